@@ -1,0 +1,1 @@
+"""A mitmproxy addon that keeps Codex threads alive on DeepSeek and OpenAI."""

@@ -1,0 +1,75 @@
+"""The reversible map between the client's tools and the flat names that DeepSeek sees."""
+
+import re
+from typing import Literal, NamedTuple
+
+from relaycore.wire.items import digest
+
+DEFAULT_NAMESPACE = "functions"
+_MAX_LENGTH = 128
+_INVALID = re.compile(r"[^a-zA-Z0-9_-]")
+_SEPARATORS = re.compile(r"[^a-z0-9]+")
+
+
+class Tool(NamedTuple):
+    """A tool as the client knows it."""
+
+    namespace: str
+    name: str
+    kind: Literal["function", "custom", "tool_search"] = "function"
+    sealed_arguments: bool = False
+    """Its schema asks for an encrypted argument, which DeepSeek writes as plain text."""
+
+    @property
+    def is_native_patch(self) -> bool:
+        return self[:3] == ("", "apply_patch", "custom")
+
+
+def is_valid_name(name: str) -> bool:
+    return 0 < len(name) <= _MAX_LENGTH and not _INVALID.search(name)
+
+
+class ToolNames:
+    def __init__(self, tools: list[Tool] | None = None) -> None:
+        self.declared: dict[str, Tool] = {}
+        self._flat: dict[tuple[str, str], str] = {}
+        # A tool whose own name will do keeps it, whatever is declared before it.
+        for tool in sorted(tools or (), key=lambda tool: bool(tool.namespace) or not is_valid_name(tool.name)):
+            flat = self._flat[tool.namespace, tool.name] = self._free_name(tool.namespace, tool.name)
+            self.declared[flat] = tool
+
+    def flat(self, namespace: str, name: str) -> str:
+        """The name for a tool or a past call. To Codex, no namespace and `functions` are the same."""
+        if flat := self._flat.get((namespace, name)):
+            return flat
+        if namespace in ("", DEFAULT_NAMESPACE) and (
+            flat := self._flat.get(("" if namespace else DEFAULT_NAMESPACE, name))
+        ):
+            return flat
+        if not namespace and is_valid_name(name):
+            return name
+        return self._free_name(namespace, name)
+
+    def resolve(self, called: str) -> Tool | None:
+        """The declared tool that the model means, if just one fits."""
+        if called in self.declared:
+            return self.declared[called]
+        wanted = _loose(called)
+        for candidates in (
+            [tool for flat, tool in self.declared.items() if _loose(flat) == wanted],
+            [tool for tool in self.declared.values() if tool.namespace == DEFAULT_NAMESPACE and tool.name == called],
+            [tool for tool in self.declared.values() if _loose(tool.name) == wanted.removeprefix("functions_")],
+        ):
+            if len(candidates) == 1:
+                return candidates[0]
+        return None
+
+    def _free_name(self, namespace: str, name: str) -> str:
+        flat = plain = _INVALID.sub("_", f"{namespace}_{name}" if namespace else name)
+        while flat in self.declared or not is_valid_name(flat):
+            flat = f"{plain[: _MAX_LENGTH - 9]}_{digest(f'{namespace} {name} {flat}', 8)}"
+        return flat
+
+
+def _loose(name: str) -> str:
+    return _SEPARATORS.sub("_", name.lower())

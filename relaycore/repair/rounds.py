@@ -1,0 +1,181 @@
+"""Lay a history out as the rounds that DeepSeek accepts: reasoning, preamble, calls, results.
+
+One pass that never looks ahead, so a longer thread leaves the earlier prompt, and its cache, as it was.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from relaycore.repair.notices import output_as_message, unknown_result
+from relaycore.repair.readable import Entry, Role
+from relaycore.repair.rules import Change, Rule
+from relaycore.wire.items import OUTPUT_TYPE_OF_CALL, Json, parts_of
+
+PLACEHOLDER: Json = {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": " "}]}
+_MADE_WITHOUT_THINKING = "_ET_"
+
+
+@dataclass(slots=True)
+class _Round:
+    position: int
+    reasoning: list[Json] = field(default_factory=list)
+    preamble: list[Json] = field(default_factory=list)
+    calls: list[Json] = field(default_factory=list)
+    results: list[Json] = field(default_factory=list)
+    after: list[Json] = field(default_factory=list)
+    has_message: bool = False
+    user_replied: bool = False
+
+
+@dataclass(slots=True)
+class _Call:
+    round: _Round
+    position: int
+    item: Json
+    result_at: int = -1
+
+
+def arrange(entries: Iterable[Entry], thinking: bool, has_tools: bool, changes: list[Change]) -> list[Json]:
+    history = _History(changes)
+    history.read(entries)
+    items: list[Json] = []
+    follows_result = False
+    for round_ in history.rounds:
+        if round_.reasoning:
+            items += round_.reasoning
+        elif thinking and _needs_reasoning(round_, follows_result, has_tools):
+            changes.append(Change(Rule.MISSING_REASONING, round_.position))
+            items.append(PLACEHOLDER)
+        items += round_.preamble
+        items += round_.calls
+        items += round_.results
+        items += round_.after
+        follows_result = (follows_result or bool(round_.calls)) and not round_.user_replied
+    return items
+
+
+def _needs_reasoning(round_: _Round, follows_result: bool, has_tools: bool) -> bool:
+    if round_.calls:
+        return not any(_MADE_WITHOUT_THINKING in call["call_id"] for call in round_.calls)
+    return round_.has_message and (follows_result or (has_tools and not round_.user_replied))
+
+
+class _History:
+    def __init__(self, changes: list[Change]) -> None:
+        self._changes = changes
+        self._round = _Round(0)
+        self.rounds = [self._round]
+        self._round_is_over = True
+        self._waiting: dict[str, list[_Call]] = {}
+        self._just_answered: dict[str, _Call] = {}
+        self._used_ids: set[str] = set()
+
+    def read(self, entries: Iterable[Entry]) -> None:
+        handlers = {
+            Role.USER: self._user,
+            Role.NOTICE: self._notice,
+            Role.ASIDE: self._aside,
+            Role.REASONING: self._reasoning,
+            Role.ASSISTANT: self._preamble,
+            Role.SEARCH: self._preamble,
+            Role.CALL: self._call,
+            Role.OUTPUT: self._output,
+        }
+        for role, position, item in entries:
+            handlers[role](position, item)
+        self._give_up_waiting()
+
+    def _note(self, rule: Rule, position: int, detail: str = "", symptom: int = 0) -> None:
+        self._changes.append(Change(rule, position, detail, symptom))
+
+    def _user(self, position: int, item: Json) -> None:
+        self._give_up_waiting()
+        self._just_answered.clear()
+        self._aside(position, item)
+
+    def _aside(self, position: int, item: Json) -> None:
+        self._round.after.append(item)
+        self._round.user_replied = self._round_is_over = True
+
+    def _notice(self, position: int, item: Json) -> None:
+        self._round.after.append(item)
+        if self._waiting:
+            self._note(Rule.SPLIT_BATCH, position, next(iter(self._waiting)))
+        elif self._round.preamble:
+            self._round_is_over = True
+
+    def _reasoning(self, position: int, item: Json) -> None:
+        current = self._round
+        if self._just_answered:
+            self._give_up_waiting()
+        elif self._waiting:
+            self._note(Rule.SPLIT_BATCH, position, next(iter(self._waiting)))
+        if current.preamble or current.calls or current.after:
+            self._round_is_over = True
+        reasoning = self._open_round(position).reasoning
+        if reasoning and reasoning[-1]["content"] == item["content"]:
+            self._note(Rule.EMPTY_REASONING, position, "a repeat")
+        else:
+            reasoning.append(item)
+
+    def _preamble(self, position: int, item: Json) -> None:
+        current = self._open_round(position)
+        if self._waiting:
+            self._note(Rule.LATE_PREAMBLE if current.calls else Rule.SPLIT_BATCH, position, next(iter(self._waiting)))
+        current.preamble.append(item)
+        current.has_message = current.has_message or "role" in item
+
+    def _call(self, position: int, item: Json) -> None:
+        current = self._open_round(position)
+        given = call_id = item.get("call_id") or ""
+        if not given or given in self._used_ids:
+            self._note(Rule.REUSED_CALL_ID, position, given, symptom=0 if given else 1)
+            suffix = len(self._used_ids)
+            while (call_id := f"{given or 'call'}_{suffix}") in self._used_ids:
+                suffix += 1
+            item = {**item, "call_id": call_id}
+        self._used_ids.add(call_id)
+        current.calls.append(item)
+        self._waiting.setdefault(given, []).append(_Call(current, position, item))
+
+    def _output(self, position: int, item: Json) -> None:
+        given = item.get("call_id")
+        if given in self._waiting:
+            call = self._just_answered[given] = self._waiting[given].pop(0)
+            if not self._waiting[given]:
+                del self._waiting[given]
+            kind, call_id = OUTPUT_TYPE_OF_CALL[call.item["type"]], call.item["call_id"]
+            call.result_at = len(call.round.results)
+            same = item["type"] == kind and given == call_id
+            call.round.results.append(item if same else {**item, "type": kind, "call_id": call_id})
+            self._round_is_over = True
+        elif given in self._just_answered:
+            self._note(Rule.REPEATED_OUTPUT, position, given)
+            call = self._just_answered[given]
+            first = call.round.results[call.result_at]
+            call.round.results[call.result_at] = {
+                **first,
+                "output": parts_of(first["output"]) + parts_of(item["output"]),
+            }
+        else:
+            # Merging it into a round that the model has moved past would rewrite the cached prompt.
+            symptom = 1 if given is None else 2 if given in self._used_ids else 0 if given else 3
+            self._note(Rule.ORPHAN_OUTPUT, position, given or "", symptom)
+            self._aside(position, output_as_message(item))
+
+    def _open_round(self, position: int) -> _Round:
+        if self._round_is_over:
+            self._round = _Round(position)
+            self.rounds.append(self._round)
+            self._round_is_over = False
+            self._just_answered.clear()
+        elif self._round.after and not (self._round.preamble or self._round.calls):
+            self._note(Rule.SPLIT_TURN, position)
+        return self._round
+
+    def _give_up_waiting(self) -> None:
+        for calls in self._waiting.values():
+            for call in calls:
+                self._note(Rule.MISSING_OUTPUT, call.position, call.item["call_id"])
+                call.round.results.append(unknown_result(call.item))
+        self._waiting.clear()

@@ -1,0 +1,156 @@
+"""Mend a tool's JSON Schema so that DeepSeek's validator takes it.
+
+A keyword that cannot be mended moves into the description, where the model still reads it.
+"""
+
+import re
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+from urllib.parse import unquote
+
+from relaycore.wire.items import Json, json_text
+
+_TYPES = {"object", "array", "string", "number", "integer", "boolean", "null"}
+_TYPE_ALIASES = {"dict": "object", "list": "array", "str": "string", "float": "number", "int": "integer"}
+_TYPE_ALIASES |= {"bool": "boolean", "none": "null"}
+_DRAFTS = re.compile(r"https?://json-schema\.org/(draft-07|draft/2019-09|draft/2020-12)/schema#?")
+
+_ONE_SCHEMA = {"items", "additionalProperties", "additionalItems", "unevaluatedProperties", "unevaluatedItems"}
+_ONE_SCHEMA |= {"contains", "propertyNames", "not", "if", "then", "else", "contentSchema"}
+_SCHEMA_LISTS = {"allOf", "anyOf", "oneOf", "prefixItems"}
+_SCHEMA_MAPS = {"properties", "patternProperties", "$defs", "definitions", "dependentSchemas"}
+
+_ESCAPE = re.compile(r"\\([pP]\{[A-Z][a-z]?\}|[^\w]|[_dDwWsSfnrtv]|x[0-9a-fA-F]{2}|u(?![dD])[0-9a-fA-F]{4})")
+_CLASS = re.compile(r"\[\^?[^]^][^]]*\]")
+_COUNT_OR_BOUNDARY = re.compile(r"\{\d{1,4}(,\d{0,4})?\}|\\[bB](?![*+?{])")
+_ONLY_IN_PYTHON = re.compile(r"[\\{[]|\(\?[aL#(]|\(\?:\)|\(\?<?[=!].*\)[*+?]")
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float)
+
+
+def _is_names(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(name, str) for name in value) and len(set(value)) == len(value)
+
+
+def is_portable_pattern(value: Any) -> bool:
+    """Whether DeepSeek's regex engine will surely take it: Python's does, and it keeps to their common syntax."""
+    if not isinstance(value, str):
+        return False
+    outline = _CLASS.sub(lambda found: "[" if "\\" in found[0] else "x", _ESCAPE.sub("x", value))
+    if _ONLY_IN_PYTHON.search(_COUNT_OR_BOUNDARY.sub("+", outline)):
+        return False
+    as_python = re.sub(r"\\[pP]\{\w+\}", r"\\w", re.sub(r"\(\?<(?=\w)", "(?P<", value))
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            re.compile(as_python)
+    except (re.error, OverflowError, RecursionError):
+        return False
+    return True
+
+
+def _each(check: Callable[[Any], bool], keywords: str) -> dict[str, Callable[[Any], bool]]:
+    return dict.fromkeys(keywords.split(), check)
+
+
+_VALID: dict[str, Callable[[Any], bool]] = {
+    **_each(lambda value: isinstance(value, str), "title description format $comment contentEncoding contentMediaType"),
+    **_each(lambda value: isinstance(value, bool), "uniqueItems deprecated readOnly writeOnly"),
+    **_each(lambda value: isinstance(value, list), "enum examples"),
+    **_each(_is_number, "minimum maximum exclusiveMinimum exclusiveMaximum"),
+    **_each(
+        lambda value: _is_number(value) and value >= 0 and value == int(value),
+        "minLength maxLength minItems maxItems minProperties maxProperties minContains maxContains",
+    ),
+    **_each(lambda value: isinstance(value, dict | bool), " ".join(_ONE_SCHEMA)),
+    **_each(lambda value: isinstance(value, list) and bool(value), " ".join(_SCHEMA_LISTS)),
+    **_each(lambda value: isinstance(value, dict), " ".join(_SCHEMA_MAPS)),
+    **_each(lambda value: isinstance(value, dict) and all(map(_is_names, value.values())), "dependentRequired"),
+    **_each(lambda value: isinstance(value, dict) and all(map(_is_names, value.values())), "dependencies"),
+    # These move the base of references, which are checked against the root alone.
+    **_each(lambda value: False, "$id $anchor $dynamicRef $dynamicAnchor $recursiveRef $recursiveAnchor $vocabulary"),
+    "$schema": lambda value: isinstance(value, str) and bool(_DRAFTS.fullmatch(value)),
+    "multipleOf": lambda value: _is_number(value) and value > 0,
+    "pattern": is_portable_pattern,
+    "patternProperties": lambda value: isinstance(value, dict) and all(map(is_portable_pattern, value)),
+    "required": _is_names,
+}
+
+
+def mend_schema(schema: Json) -> Json:
+    """Keys keep their order, which is part of the cached prompt."""
+    mended: Json = _mend(schema, schema)
+    if mended.get("type") != "object":
+        mended["type"] = "object"
+    # Mending can remove what a reference pointed to.
+    return schema if mended == schema else mend_schema(mended)
+
+
+def fits_strict_mode(schema: Any) -> bool:
+    """True only for the plain schemas that DeepSeek's strict mode is known to take."""
+    if not isinstance(schema, dict) or schema.keys() - {
+        *("type", "description", "title", "enum", "properties", "required", "additionalProperties", "items", "anyOf")
+    }:
+        return False
+    if "anyOf" in schema:
+        return all(map(fits_strict_mode, schema["anyOf"]))
+    if schema.get("type") == "object":
+        properties = schema.get("properties") or {}
+        closed = schema.get("additionalProperties") is False and set(schema.get("required", ())) == set(properties)
+        return bool(properties) and closed and all(map(fits_strict_mode, properties.values()))
+    return fits_strict_mode(schema.get("items")) if schema.get("type") == "array" else type(schema.get("type")) is str
+
+
+def _mend(node: Any, root: Json) -> Any:
+    if not isinstance(node, dict):
+        return node if isinstance(node, bool) else {}
+    mended, set_aside = {}, {}
+    for keyword, value in _modernised(node):
+        if not _is_valid(keyword, value, root):
+            if value is not None and keyword not in ("$schema", "$id"):
+                set_aside[keyword] = value
+        elif keyword in _ONE_SCHEMA:
+            mended[keyword] = _mend(value, root)
+        elif keyword in _SCHEMA_LISTS:
+            mended[keyword] = [_mend(child, root) for child in value]
+        elif keyword in _SCHEMA_MAPS:
+            mended[keyword] = {name: _mend(child, root) for name, child in value.items()}
+        else:
+            mended[keyword] = value
+    if set_aside:
+        mended["description"] = f"{mended.get('description', '')} {json_text(set_aside)}".lstrip()
+    return mended
+
+
+def _modernised(node: Json) -> Iterator[tuple[str, Any]]:
+    for keyword, value in node.items():
+        if keyword == "items" and isinstance(value, list):
+            yield "prefixItems", value
+        elif keyword == "type" and isinstance(value, str):
+            yield keyword, _TYPE_ALIASES.get(value.lower(), value.lower())
+        elif keyword == "required" and isinstance(value, list):
+            yield keyword, list(dict.fromkeys(name for name in value if isinstance(name, str)))
+        else:
+            yield keyword, value
+
+
+def _is_valid(keyword: str, value: Any, root: Json) -> bool:
+    if keyword == "type":
+        names = [value] if isinstance(value, str) else value
+        return _is_names(names) and bool(names) and _TYPES.issuperset(names)
+    if keyword == "$ref":
+        return isinstance(value, str) and _resolves(value, root)
+    return keyword not in _VALID or _VALID[keyword](value)
+
+
+def _resolves(reference: str, root: Json) -> bool:
+    if not re.fullmatch(r"#(/([\w$~.:@!&'()*+,;=-]|%[0-9a-fA-F]{2})*)*", reference, re.ASCII):
+        return False
+    node: Any = root
+    for step in reference.split("/")[1:]:
+        children = {str(index): child for index, child in enumerate(node)} if isinstance(node, list) else node
+        name = unquote(step).replace("~1", "/").replace("~0", "~")
+        node = children.get(name) if isinstance(children, dict) else None
+    return isinstance(node, dict | bool)

@@ -1,0 +1,1 @@
+"""The Responses protocol: requests, items, events and errors. No I/O."""

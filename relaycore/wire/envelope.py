@@ -1,0 +1,31 @@
+"""The envelope in which a summary written by DeepSeek travels as a `compaction` item.
+
+Codex keeps envelopes in its threads for good, so every released version must keep opening.
+Version 1 is `relaycore.1.` and the URL-safe Base64 of `{"summary": TEXT}`.
+"""
+
+import base64
+
+import orjson
+
+_MARK = "relaycore."
+_VERSION_1 = f"{_MARK}1."
+
+
+def seal(summary: str) -> str:
+    return _VERSION_1 + base64.urlsafe_b64encode(orjson.dumps({"summary": summary})).decode()
+
+
+def is_envelope(content: str) -> bool:
+    return content.startswith(_MARK)
+
+
+def unseal(content: str) -> str | None:
+    """The summary, or None if this is no envelope, a damaged one or one from a later release."""
+    if not content.startswith(_VERSION_1):
+        return None
+    try:
+        summary = orjson.loads(base64.urlsafe_b64decode(content.removeprefix(_VERSION_1)))["summary"]
+    except (ValueError, LookupError, TypeError):
+        return None
+    return summary if isinstance(summary, str) else None

@@ -1,0 +1,95 @@
+"""The vocabulary of Responses items."""
+
+import hashlib
+from typing import Any
+
+import orjson
+
+type Json = dict[str, Any]
+
+OUTPUT_TYPE_OF_CALL = {
+    "function_call": "function_call_output",
+    "custom_tool_call": "custom_tool_call_output",
+    "tool_search_call": "tool_search_output",
+}
+CALL_TYPES = frozenset(OUTPUT_TYPE_OF_CALL)
+OUTPUT_TYPES = frozenset(OUTPUT_TYPE_OF_CALL.values())
+COMPACTION_TYPES = frozenset({"compaction", "context_compaction"})
+OPENAI_CIPHERTEXT_PREFIX = "gAAAA"
+
+_WRITTEN_BY_MODEL = CALL_TYPES | {"reasoning", "web_search_call", "local_shell_call", "image_generation_call"}
+
+
+def type_of(item: Json) -> str:
+    """The API lets messages and references leave their type out."""
+    return item.get("type") or ("message" if "role" in item else "item_reference")
+
+
+def is_from_model(item: Json) -> bool:
+    return item.get("type") in _WRITTEN_BY_MODEL or item.get("role") == "assistant"
+
+
+def input_items(body: Json) -> list[Json]:
+    given = body.get("input")
+    return [message("user", given)] if isinstance(given, str) else given or []
+
+
+def text_part(text: str, role: str = "user") -> Json:
+    return {"type": "output_text" if role == "assistant" else "input_text", "text": text}
+
+
+def message(role: str, text: str) -> Json:
+    return {"type": "message", "role": role, "content": [text_part(text, role)]}
+
+
+def parts_of(content: str | list[Json | None] | None) -> list[Json]:
+    if isinstance(content, str):
+        return [text_part(content)]
+    return [part for part in content or () if part]
+
+
+def text_of(content: Any) -> str:
+    """The text in a string or in a list of parts; anything else has none."""
+    if isinstance(content, list):
+        texts = (part.get("text") for part in content if isinstance(part, dict))
+        return "\n".join(text for text in texts if text and isinstance(text, str))
+    return content if isinstance(content, str) else ""
+
+
+def without(mapping: Json, *keys: str) -> Json:
+    return {key: value for key, value in mapping.items() if key not in keys}
+
+
+def json_text(value: Any) -> str:
+    return orjson.dumps(value).decode()
+
+
+def json_or_none(text: str | bytes) -> Any:
+    try:
+        return orjson.loads(text)
+    except orjson.JSONDecodeError:
+        return None
+
+
+def digest(text: str, length: int = 16) -> str:
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:length]
+
+
+def split_rounds(items: list[Json]) -> list[list[Json]]:
+    """Cut a history wherever no call waits for its result and no reasoning for what it led to."""
+    rounds: list[list[Json]] = []
+    waiting: set[str | None] = set()
+    model_is_speaking = False
+    for item in items:
+        kind, from_model = type_of(item), is_from_model(item)
+        if item.get("role") == "user" or (kind == "reasoning" and not model_is_speaking):
+            waiting.clear()
+        if not rounds or not (waiting or kind in OUTPUT_TYPES or (from_model and model_is_speaking)):
+            rounds.append([])
+        rounds[-1].append(item)
+        if kind in CALL_TYPES:
+            waiting.add(item.get("call_id"))
+        elif kind in OUTPUT_TYPES:
+            waiting.discard(item.get("call_id"))
+        model_is_speaking = from_model
+    return rounds

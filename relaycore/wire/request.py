@@ -1,0 +1,130 @@
+"""Parse a request and check the type of every field that the relay reads.
+
+Later stages rely on these checks. Unknown fields and item types pass.
+"""
+
+from typing import Any
+
+import orjson
+
+from relaycore.wire.errors import RelayError
+from relaycore.wire.items import Json, type_of
+from relaycore.wire.limits import MAX_DEPTH
+
+type _Fields = dict[str, tuple[type, ...]]
+
+_NULL = type(None)
+_TEXT, _LIST, _OBJECT = (str, _NULL), (list, _NULL), (dict, _NULL)
+_CONTENT = (str, list, _NULL)
+_JSON_NAMES = {str: "a string", list: "an array", dict: "an object", bool: "a boolean", _NULL: "null"}
+_ORJSON_MAX_DEPTH = 254
+
+_REQUEST: _Fields = {
+    "model": (str,),
+    "input": _CONTENT,
+    "instructions": _TEXT,
+    "previous_response_id": _TEXT,
+    "prompt_cache_key": _TEXT,
+    "tools": _LIST,
+    "tool_choice": (str, dict, _NULL),
+    "stream": (bool, _NULL),
+    "store": (bool, _NULL),
+    "max_output_tokens": (int, _NULL),
+    "reasoning": _OBJECT,
+    "text": _OBJECT,
+    "client_metadata": _OBJECT,
+}
+_ITEM: _Fields = {"type": _TEXT, "id": _TEXT, "call_id": _TEXT, "role": _TEXT, "encrypted_content": _TEXT}
+_CALL: _Fields = {"name": (str,), "namespace": _TEXT}
+_ITEMS: dict[str, _Fields] = {
+    "message": {"role": (str,), "content": _CONTENT},
+    "agent_message": {"content": _CONTENT},
+    "reasoning": {"content": _LIST, "summary": _LIST},
+    "function_call": {**_CALL, "arguments": _TEXT},
+    "custom_tool_call": {**_CALL, "input": _TEXT},
+    "function_call_output": {"output": _CONTENT},
+    "custom_tool_call_output": {"output": _CONTENT},
+    "additional_tools": {"tools": _LIST},
+    "tool_search_output": {"tools": _LIST},
+    "web_search_call": {"action": _OBJECT},
+    "configuration_update": {"reasoning": _OBJECT},
+}
+_PART: _Fields = dict.fromkeys(
+    ("type", "text", "refusal", "encrypted_content", "image_url", "detail", "filename", "file_data"), _TEXT
+)
+_TOOL: _Fields = {"type": (str,), "name": _TEXT, "description": _TEXT}
+_TOOLS: dict[str, _Fields] = {
+    "function": {"name": (str,), "parameters": _OBJECT, "strict": (bool, _NULL)},
+    "custom": {"name": (str,), "format": _OBJECT},
+    "namespace": {"name": (str,), "tools": _LIST},
+    "tool_search": {"parameters": _OBJECT},
+}
+_CHOICE: _Fields = {"type": (str,), "name": _TEXT, "namespace": _TEXT}
+
+
+def parse_request(raw: bytes) -> Json:
+    try:
+        body = orjson.loads(raw)
+    except orjson.JSONDecodeError as error:
+        raise RelayError(f"The body is not valid JSON: {error}.", "invalid_json") from None
+    return check_request(body)
+
+
+def check_request(body: Any) -> Json:
+    _check(body, _REQUEST, "")
+    _check_depth(body)
+    _check_tools(body.get("tools"), "tools")
+    if isinstance(choice := body.get("tool_choice"), dict):
+        _check(choice, _CHOICE, "tool_choice")
+    if isinstance(body.get("input"), list):
+        for index, item in enumerate(body["input"]):
+            check_item(item, f"input[{index}]")
+    checked: Json = body
+    return checked
+
+
+def check_item(item: Any, path: str) -> None:
+    _check(item, _ITEM, path)
+    fields = _ITEMS.get(type_of(item), {})
+    _check(item, fields, path)
+    for name in fields:
+        if type(value := item.get(name)) is not list:
+            continue
+        if name == "tools":
+            _check_tools(value, f"{path}.tools")
+            continue
+        for index, part in enumerate(value):
+            if part is not None:
+                _check(part, _PART, f"{path}.{name}[{index}]")
+
+
+def _check_tools(tools: list[Any] | None, path: str) -> None:
+    for index, tool in enumerate(tools or ()):
+        _check(tool, _TOOL, f"{path}[{index}]")
+        _check(tool, _TOOLS.get(tool["type"], {}), f"{path}[{index}]")
+        if tool["type"] == "namespace":
+            _check_tools(tool.get("tools"), f"{path}[{index}].tools")
+
+
+def _check(value: Any, fields: _Fields, path: str) -> None:
+    if type(value) is not dict:
+        raise _wrong_type(path or "the body", (dict,), value)
+    for name, allowed in fields.items():
+        if type(value.get(name)) not in allowed:
+            raise _wrong_type(f"{path}.{name}" if path else name, allowed, value.get(name))
+
+
+def _wrong_type(path: str, allowed: tuple[type, ...], value: Any) -> RelayError:
+    wanted = " or ".join(_JSON_NAMES.get(kind, "an integer") for kind in allowed if kind is not _NULL)
+    found = "null or missing" if value is None else _JSON_NAMES.get(type(value), "a number")
+    return RelayError(f"Invalid type for '{path}': expected {wanted}, but it is {found}.", "invalid_type", param=path)
+
+
+def _check_depth(value: Any) -> None:
+    # Padding turns orjson's own depth limit into ours, far faster than a walk in Python.
+    for _ in range(_ORJSON_MAX_DEPTH - MAX_DEPTH):
+        value = [value]
+    try:
+        orjson.dumps(value)
+    except orjson.JSONEncodeError:
+        raise RelayError(f"The body is nested deeper than the limit of {MAX_DEPTH} levels.", "too_deep") from None

@@ -1,0 +1,12 @@
+"""Captured text is data: nothing in it may act on a terminal."""
+
+import re
+
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: object, limit: int | None = None) -> str:
+    """One line, with control characters spelt out."""
+    whole = str(text)
+    shown = _CONTROL.sub(lambda found: ascii(found[0])[1:-1], whole[:limit])
+    return shown + "..." if limit and len(whole) > limit else shown
