@@ -1,0 +1,104 @@
+"""DeepSeek's `/responses`: the vendor's own converter, prompt renderer and stream writer."""
+
+import json
+import uuid
+from collections import deque
+from collections.abc import Callable
+from os.path import commonprefix
+
+import deepseek_recipe as recipe
+
+from relaycore.sim.hosted import SHAPE_ERROR, check_reasoning, check_shapes
+from relaycore.sim.script import Call, Json, Rejection, Reply, Request, Say, Script, reply_with, say_done
+
+_FLASH, _PRO = recipe.ModelVersion.DeepseekV41Flash, recipe.ModelVersion.DeepseekV4Pro
+_OPTIONS = recipe.ConversionOptions(
+    reasoning_content_behavior=recipe.ReasoningContentBehavior.Reject
+).with_model_versions_by_name({"deepseek-flash": _FLASH, "deepseek-v4-flash": _FLASH, "deepseek-v4-pro": _PRO})
+_CHARACTERS_PER_TOKEN = 4
+
+
+class DeepSeek:
+    def __init__(
+        self, script: Script = say_done, context_tokens: int = 1_048_576, check: Callable[[Json], None] | None = None
+    ) -> None:
+        """`check` is one more rule to enforce: it raises a `Rejection`."""
+        self.script, self.context_tokens, self.check = script, context_tokens, check
+        self._cached: deque[str] = deque(maxlen=8)
+
+    def __call__(self, request: Request) -> Reply:
+        try:
+            parsed, request.prompt = self.accept(request.body)
+        except Rejection as rejection:
+            return rejection.reply("application/octet-stream")
+        cached = max((len(commonprefix([request.prompt, old])) for old in list(self._cached)), default=0)
+        self._cached.append(request.prompt)
+        usage = recipe.PromptUsage(
+            prompt_tokens=len(request.prompt) // _CHARACTERS_PER_TOKEN,
+            prompt_cache_hit_tokens=cached // _CHARACTERS_PER_TOKEN,
+        )
+        return reply_with(_events(request.body, parsed, self.script(request), usage), parsed.stream)
+
+    def accept(self, body: Json) -> tuple[recipe.ConversationRequest, str]:
+        """The converted request and the prompt that the model would read."""
+        try:
+            request = recipe.ResponsesRequest(json.dumps(body))
+            check_shapes(body)
+            parsed = request.convert(_OPTIONS)
+            encoding = recipe.DeepseekV4Encoding() if parsed.model_version == _PRO else recipe.DeepseekV41Encoding()
+            prompt = encoding.render_conversation(parsed.conversation).prompt
+            parsed.resolve_max_tokens(len(prompt) // _CHARACTERS_PER_TOKEN, self.context_tokens)
+        except recipe.ConversionError as error:
+            raise Rejection(json.loads(error.body)["error"]["message"], status=error.status_code) from None
+        except ValueError as error:
+            raise Rejection(SHAPE_ERROR + str(error).removeprefix("invalid request body: ")) from None
+        if parsed.conversation.thinking_mode:
+            check_reasoning(body)
+        if self.check:
+            self.check(body)
+        return parsed, prompt
+
+
+def dsml(calls: list[Call], pro: bool = False) -> str:
+    tag, block = ("｜DSML｜", "tool_calls") if pro else ("｜DSML｜ ", "calls")
+    lines = [f"<{tag}{block}>"]
+    for call in calls:
+        lines.append(f'<{tag}invoke name="{call.name}">')
+        for name, value in ({"input": call.arguments} if isinstance(call.arguments, str) else call.arguments).items():
+            is_text, text = ("true", value) if isinstance(value, str) else ("false", json.dumps(value))
+            lines.append(f'<{tag}parameter name="{name}" string="{is_text}">{text}</{tag}parameter>')
+        lines.append(f"</{tag}invoke>")
+    return "\n".join([*lines, f"</{tag}{block}>"])
+
+
+def _events(body: Json, parsed: recipe.ConversationRequest, say: Say, usage: recipe.PromptUsage) -> list[Json]:
+    conversation = parsed.conversation
+    calls = say.calls
+    if not conversation.tools and any(message.tool_calls for message in conversation.messages):
+        # With calls in its history and no tools, the model writes one more, and nothing parses it.
+        calls = calls or [Call("exec_command", {"cmd": "ls"})]
+    text = f"{say.reasoning}</think>" * conversation.thinking_mode + say.text
+    if calls:
+        text += "\n\n" + dsml(calls, parsed.model_version == _PRO)
+    response_id = str(uuid.uuid4())
+    generator = recipe.ResponsesRequest.chunk_generator(parsed, response_id, body["model"])
+    echo = recipe.ResponsesRequest(json.dumps({**body, "input": "-"})).echo()
+    stream = recipe.StreamProcessor(generator.with_echo(echo), parsed.parsing_options)
+    chunks = [
+        recipe.InferenceChunk.ready(prompt_usage=usage),
+        *(recipe.InferenceChunk.text(text[start : start + 24], 6) for start in range(0, len(text), 24)),
+        recipe.InferenceChunk.finish(recipe.InferenceFinishReason.Stop),
+    ]
+    written = "[" + ",".join(event.to_json() for chunk in chunks for event in stream.push(chunk)) + "]"
+    for item in json.loads(written)[-1]["response"]["output"]:
+        written = written.replace(f'"{item["id"]}"', f'"{uuid.uuid4()}"')  # The hosted service's ids are bare.
+    events: list[Json] = json.loads(written)
+    return _with_text_last(events) if say.text_last else events
+
+
+def _with_text_last(events: list[Json]) -> list[Json]:
+    output = events[-1]["response"]["output"]
+    order = sorted(range(len(output)), key=lambda index: output[index]["type"] == "message")
+    output[:] = [output[index] for index in order]
+    middle = [{**event, "output_index": order.index(event["output_index"])} for event in events[2:-1]]
+    return [*events[:2], *sorted(middle, key=lambda event: event["output_index"]), events[-1]]

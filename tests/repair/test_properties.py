@@ -1,0 +1,72 @@
+"""Random damaged histories and schemas, judged by DeepSeek's own converter and the OpenAI simulator."""
+
+import copy
+import json
+import re
+
+from hypothesis import assume, example, given
+from hypothesis import strategies as st
+
+from relaycore.repair.schema import mend_schema
+from relaycore.sim import OpenAI, Request
+from tests.build import FLASH, PRO, SHELL, for_deepseek, for_openai, prompt_of, reasoning, request, user
+from tests.strategies import histories, patterns, schemas, tool_lists
+
+models = st.sampled_from([FLASH, PRO])
+
+
+def texts_in(items):
+    return re.findall(r"<t\d+>", json.dumps(items))
+
+
+@given(histories(), models)
+def test_deepseek_accepts_it_and_reads_every_text_once(items, model):
+    prompt = prompt_of(for_deepseek(request(items), model).body)
+    assert sorted(re.findall(r"<t\d+>", prompt)) == sorted(texts_in(items))
+
+
+@given(histories(), tool_lists, models)
+def test_repair_is_idempotent_and_leaves_its_input_alone(items, tools, model):
+    body = request(items, tools=tools)
+    original = copy.deepcopy(body)
+    once = for_deepseek(body, model).body
+    twice = for_deepseek(once, model)
+    assert prompt_of(once)
+    assert (twice.body, twice.changes, body) == (once, [], original)
+
+
+@given(histories(), histories(), models)
+def test_a_longer_thread_keeps_the_earlier_prompt(earlier, later, model):
+    # A request ends where the model is to speak, and the next one goes on with what it thought.
+    earlier = earlier if earlier[-1].get("type", "").endswith("_output") else [*earlier, user("and now?")]
+    later = [item for item in later[1:] if item.get("type") != "additional_tools"]
+    repaired = for_deepseek(request(earlier), model).body
+    # The renderer itself joins reasoning that led to nothing with the next.
+    assume([item.get("type") for item in repaired["input"] if item.get("type") != "web_search_call"][-1] != "reasoning")
+    before = prompt_of(repaired)
+    after = prompt_of(for_deepseek(request([*earlier, reasoning("next"), *later]), model).body)
+    assert after.startswith(before)
+
+
+@given(histories(), st.booleans())
+def test_openai_accepts_it_with_every_text_but_reasoning(items, chatgpt):
+    repaired = for_openai(request(items, "gpt-5.5", store=False), chatgpt=chatgpt)
+    seen = Request(repaired.body)
+    reply = OpenAI(chatgpt=chatgpt, trusting=True)(seen)
+    assert reply.status == 200, reply.chunks
+    assert set(texts_in([item for item in items if item.get("type") != "reasoning"])) <= set(texts_in(seen.prompt))
+    assert for_openai(repaired.body, chatgpt=chatgpt).changes == []
+
+
+@given(schemas, st.booleans())
+def test_any_schema_is_mended(schema, strict):
+    tool = {**SHELL, "parameters": schema, "strict": strict}
+    assert '"name": "shell"' in prompt_of(for_deepseek(request("U", tools=[tool])).body)
+    assert mend_schema(mend_schema(schema)) == mend_schema(schema)
+
+
+@given(patterns)
+@example("a{,3}")
+def test_any_pattern_is_accepted_and_still_shown(pattern):
+    schema = {"type": "object", "properties": {"a": {"type": "string", "pattern": pattern}}}
+    assert "pattern" in prompt_of(for_deepseek(request("U", tools=[{**SHELL, "parameters": schema}])).body)
