@@ -1,0 +1,72 @@
+"""Recent turns in memory, and one shared read for each turn that is not."""
+
+import threading
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future
+
+from cachetools import TTLCache
+
+from storage.model import Config, Counters, State
+
+# Its three lists, for each item.
+_BOOKKEEPING_BYTES = 32
+
+
+class StateCache:
+    def __init__(self, config: Config, counters: Counters, clock: Callable[[], float]) -> None:
+        self._states: TTLCache[Hashable, State] = TTLCache(
+            config.cache_bytes, config.retention_seconds, clock, getsizeof=_weight
+        )
+        self._counters = counters
+        self._lock = threading.Lock()
+        self._reads: dict[Hashable, Future[State | None]] = {}
+        self._slots = threading.Semaphore(config.rebuild_concurrency)
+
+    def peek(self, key: Hashable) -> State | None:
+        with self._lock:
+            return self._states.get(key)
+
+    def put(self, key: Hashable, state: State) -> None:
+        with self._lock:
+            if _weight(state) <= self._states.maxsize:
+                self._states[key] = state
+
+    def clear(self) -> None:
+        with self._lock:
+            self._states.clear()
+
+    def get(self, key: Hashable, read: Callable[[], State | None]) -> State | None:
+        with self._lock:
+            if state := self._states.get(key):
+                self._counters.cache_hits += 1
+                return state
+            self._counters.cache_misses += 1
+            under_way = self._reads.get(key)
+            future = self._reads.setdefault(key, Future())
+        if under_way is None:
+            try:
+                future.set_result(self._read(key, read))
+            except BaseException as error:
+                future.set_exception(error)
+            with self._lock:
+                del self._reads[key]
+        return future.result()
+
+    def _read(self, key: Hashable, read: Callable[[], State | None]) -> State | None:
+        with self._slots:
+            self._count_active(+1)
+            try:
+                state = read()
+            finally:
+                self._count_active(-1)
+        if state:
+            self.put(key, state)
+        return state
+
+    def _count_active(self, step: int) -> None:
+        with self._lock:
+            self._counters.rebuild_active += step
+
+
+def _weight(state: State) -> int:
+    return state.size + _BOOKKEEPING_BYTES * len(state.turn.items)

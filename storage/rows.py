@@ -1,0 +1,80 @@
+"""The columns that a turn has in both forms, as a delta and as a snapshot."""
+
+import hashlib
+import sqlite3
+from typing import Any
+
+import orjson
+
+from storage.model import Corrupt, Header, Json, TooLarge, Turn
+
+TURNS, SNAPSHOTS = "responses_chat_turns", "responses_chat_sessions"
+HEADER_COLUMNS = "conversation, owner, thread, stored.response_id, parent_response_id, channel, details, created_at"
+
+
+def sha256(data: bytes) -> bytes:
+    return hashlib.sha256(data).digest()
+
+
+def insert(
+    connection: sqlite3.Connection,
+    table: str,
+    conversation: int,
+    turn: Turn,
+    digests: list[bytes],
+    now: float,
+    **own: Any,
+) -> None:
+    pending = orjson.dumps(turn.pending_calls)
+    columns = {
+        "conversation": conversation,
+        "response_id": turn.header.response_id,
+        "parent_response_id": turn.header.parent_id,
+        "channel": turn.header.channel,
+        "details": orjson.dumps(turn.header.details).decode(),
+        "created_at": now,
+        "pending_calls": pending,
+        "pending_hash": sha256(pending),
+        "item_count": len(turn.items),
+        "items_hash": sha256(b"".join(digests)),
+        **own,
+    }
+    marks = ", ".join("?" * len(columns))
+    connection.execute(f"INSERT INTO {table} ({', '.join(columns)}) VALUES ({marks})", tuple(columns.values()))
+
+
+def fetch(connection: sqlite3.Connection, table: str, conversation: int, response_id: str) -> sqlite3.Row | None:
+    query = f"SELECT * FROM {table} WHERE response_id = ? AND conversation = ?"
+    row: sqlite3.Row | None = connection.execute(query, (response_id, conversation)).fetchone()
+    return row
+
+
+def header_of(row: sqlite3.Row) -> Header:
+    try:
+        details = orjson.loads(row["details"])
+    except orjson.JSONDecodeError as error:
+        raise Corrupt(f"the details of turn {row['response_id']} are damaged") from error
+    return Header(row["owner"], row["thread"], row["response_id"], row["parent_response_id"], row["channel"], details)
+
+
+def checked_digests(row: sqlite3.Row, lines: list[bytes]) -> list[bytes]:
+    if len(lines) - 1 != row["item_count"]:
+        raise Corrupt(f"it has {len(lines) - 1} items instead of {row['item_count']}")
+    digests = list(map(sha256, lines))
+    if sha256(b"".join(digests)) != row["items_hash"]:
+        raise Corrupt("its items do not match their hash")
+    return digests
+
+
+def checked_pending_calls(row: sqlite3.Row, limit: int) -> list[Json]:
+    pending = row["pending_calls"]
+    if not isinstance(pending, bytes) or sha256(pending) != row["pending_hash"]:
+        raise Corrupt("its pending calls do not match their hash")
+    check_size(len(pending), limit)
+    calls: list[Json] = orjson.loads(pending)
+    return calls
+
+
+def check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise TooLarge(f"the turn has {size} bytes, over the limit of {limit}")
