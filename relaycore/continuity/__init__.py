@@ -1,0 +1,1 @@
+"""What only the session log knows: recalled before a turn, recorded after it."""

@@ -1,0 +1,158 @@
+"""The relay's options: one table for mitmproxy, the command line and the docs."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import platformdirs
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
+
+from relaycore.routing.channels import SettingError, suggestion
+from relaycore.routing.prices import parse_prices
+from relaycore.routing.routes import Router
+from storage import Config
+
+CONF_NAME = "mitm.conf"
+_SESSION = "relay_session_"
+_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+
+
+class Option(NamedTuple):
+    name: str
+    default: bool | int | str | Sequence[str]
+    help: str
+    variable: str = ""
+
+
+def _session_option(name: str, help: str) -> Option:
+    return Option(_SESSION + name, getattr(Config, name), help, f"RESPONSES_SESSION_{name.upper()}")
+
+
+OPTIONS = {
+    option.name: option
+    for option in (
+        Option(
+            "relay_channel", (), "An upstream: name=NAME kind=deepseek|openai url=BASE_URL [key_env=VAR] [proxy=URL]."
+        ),
+        Option("relay_route", (), "MODEL_GLOB=CHANNEL[:UPSTREAM_MODEL][,CHANNEL...]. The first match wins."),
+        Option("relay_price", (), "model=GLOB input=N cached=N output=N currency=CODE, for a million tokens."),
+        Option("relay_home", "", "The state folder; empty means the platform's user data folder.", "RELAYCORE_HOME"),
+        Option("relay_token_env", "", "The variable that holds the token with which other machines are served."),
+        Option("relay_repair", True, "Repair requests. Off, they are only routed, which shows the raw failure."),
+        Option("relay_recover_dsml", True, "Turn tool calls that DeepSeek leaked as text into real calls."),
+        Option("relay_keep_failures", 50, "How many failed turns to keep as dumps; 0 keeps none."),
+        Option("relay_session_log", True, "Keep the session log."),
+        _session_option("storage_mode", "incremental, shadow or legacy."),
+        _session_option("retention_seconds", "A thread is deleted this long after its last turn."),
+        _session_option("rebuild_concurrency", "How many turns are rebuilt at once, held to 1-4."),
+        _session_option("max_bytes", "The largest turn, decompressed, held to 1 MiB-1 GiB."),
+        _session_option("cache_bytes", "The size of the cache of recent turns."),
+        _session_option("blob_dir", "The folder for long strings; empty means blobs/ in the state folder."),
+        _session_option("blob_threshold_bytes", "A longer string moves to a blob file."),
+        _session_option(
+            "blob_retention_seconds", "A blob that no thread needs is deleted this long after its last use."
+        ),
+    )
+}
+
+
+@dataclass
+class Settings:
+    values: dict[str, Any]
+    sources: dict[str, str] = field(default_factory=dict)
+    mitmproxy: dict[str, Any] = field(default_factory=dict)
+    """mitmproxy's own options, as given: typed if from the file, lists of strings if from flags."""
+
+    def __post_init__(self) -> None:
+        self.router = Router(self["relay_channel"], self["relay_route"])
+        self.prices = parse_prices(self["relay_price"])
+        self.home = home_folder(self["relay_home"])
+        for name, value in self.values.items():
+            if type(value) is int and value < 0:
+                raise SettingError(f"{name} cannot be negative")
+        session = {
+            name.removeprefix(_SESSION): self[name] for name, option in OPTIONS.items() if "SESSION" in option.variable
+        }
+        try:
+            self.storage = Config(self.home, **session)
+        except ValueError as error:
+            raise SettingError(f"relay_session_storage_mode: {error}") from None
+
+    def __getitem__(self, name: str) -> Any:
+        return self.values[name]
+
+
+def home_folder(given: str) -> Path:
+    return Path(given).expanduser().absolute() if given else platformdirs.user_data_path("relaycore", appauthor=False)
+
+
+def default_of(option: Option, environment: Mapping[str, str]) -> Any:
+    given = environment.get(option.variable, "").strip()
+    return _typed(option, given, f"${option.variable}") if given else option.default
+
+
+def load_settings(conf: Path | None = None, flags: Sequence[str] = ()) -> Settings:
+    """Defaults, then the environment, then the file, then flags of the form `name=value`."""
+    values = {name: default_of(option, os.environ) for name, option in OPTIONS.items()}
+    sources = {name: f"${option.variable}" for name, option in OPTIONS.items() if os.environ.get(option.variable)}
+    from_flags: dict[str, Any] = {}
+    for flag in flags:
+        name, equals, value = flag.partition("=")
+        from_flags.setdefault(name.strip(), []).append(value if equals else "true")
+    if conf is None:
+        conf = home_folder(from_flags.get("relay_home", [values["relay_home"]])[-1]) / CONF_NAME
+        conf = conf if conf.exists() else None
+
+    others = {}
+    for source, given in ((str(conf), _read_conf(conf) if conf else {}), ("--set", from_flags)):
+        for name, value in given.items():
+            if name in OPTIONS:
+                is_list = isinstance(OPTIONS[name].default, tuple)
+                values[name] = _typed(
+                    OPTIONS[name], value[-1] if given is from_flags and not is_list else value, source
+                )
+            elif name.startswith("relay"):
+                raise unknown_option(name, source, OPTIONS)
+            else:
+                others[name] = value
+            sources[name] = source
+    return Settings(values, sources, others)
+
+
+def unknown_option(name: str, source: str, known: Mapping[str, object] | set[str]) -> SettingError:
+    return SettingError(f"unknown option {name!r} in {source}; {suggestion(name, known)}")
+
+
+def _read_conf(path: Path) -> dict[str, Any]:
+    try:
+        document = YAML(typ="safe", pure=True).load(path.read_bytes())
+    except OSError as error:
+        raise SettingError(f"{path}: {error.strerror}") from None
+    except YAMLError as error:
+        # The parser's full message quotes the line, which may hold a proxy's password.
+        mark, problem = getattr(error, "problem_mark", None), str(getattr(error, "problem", None) or "")
+        where = f", line {mark.line + 1}" if mark else ""
+        reason = problem.partition(" with value")[0] or "it is not UTF-8 or UTF-16 text"
+        raise SettingError(f"{path}{where}: not valid YAML: {reason}") from None
+    if not isinstance(document, dict | None):
+        raise SettingError(f"{path}: expected lines of the form `option: value`")
+    return {str(name): value for name, value in (document or {}).items() if value is not None}
+
+
+def _typed(option: Option, value: Any, source: str) -> Any:
+    kind = type(option.default)
+    if kind is tuple:
+        entries = value if isinstance(value, list) else [value]
+        if all(isinstance(entry, str) for entry in entries):
+            return entries
+    elif type(value) is kind:
+        return value
+    elif kind is bool and str(value).lower() in _BOOLEANS:
+        return _BOOLEANS[str(value).lower()]
+    elif kind is int and str(value).isdecimal() and len(str(value)) < 19:
+        return int(value)
+    wanted = {tuple: "a list of one-line strings", bool: "true or false", int: "a whole number"}.get(kind, "text")
+    raise SettingError(f"{option.name} in {source} must be {wanted}")
