@@ -1,0 +1,53 @@
+"""The `relaycore` command. Each subcommand is imported only when it runs, which keeps `--help` quick."""
+
+import importlib
+from typing import Any
+
+import click
+
+from relaycore.cli.common import settings_flags
+
+COMMANDS = {
+    "codex": "Run Codex through a relay of its own.",
+    "serve": "Start a relay that stays running (the default).",
+    "demo": "Show a broken thread being repaired; needs no key.",
+    "config": "Print what to paste into Codex, and the settings in force.",
+    "doctor": "Check the set-up; --live tests the real service.",
+    "log": "List and search turns.",
+    "explain": "Say why a request failed, or would.",
+    "replay": "Send saved requests again.",
+    "minimize": "Shrink a failing request to its cause.",
+    "share": "Make a copy of a request that is safe to publish.",
+    "stats": "Turns, repairs, cache hits and cost.",
+    "sessions": "Inspect and tend the session log.",
+}
+
+
+class _LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
+        return getattr(importlib.import_module(f"relaycore.cli.{name}"), name) if name in COMMANDS else None
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(COMMANDS.items()))
+
+    def invoke(self, ctx: click.Context) -> Any:
+        from relaycore.cli.failure import as_one_line
+
+        with as_one_line():
+            return super().invoke(ctx)
+
+
+@click.group(cls=_LazyGroup, invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="relaycore")
+@settings_flags
+@click.pass_context
+def main(context: click.Context) -> None:
+    """Keep Codex threads alive on DeepSeek and OpenAI."""
+    if context.invoked_subcommand is None:
+        from relaycore.cli.serve import serve
+
+        context.invoke(serve)

@@ -1,0 +1,42 @@
+"""The flags that every command shares. Imported by `--help`, so it imports little."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+if TYPE_CHECKING:
+    from relaycore.settings import Settings
+
+json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def _remember(context: click.Context, parameter: click.Parameter, value: Any) -> None:
+    if parameter.name == "conf":
+        context.meta["conf"] = value or context.meta.get("conf")
+    elif value:
+        context.meta.setdefault("flags", []).extend([f"relay_home={value}"] if parameter.name == "home" else value)
+
+
+def settings_flags[F: Callable[..., Any]](command: F) -> F:
+    """They work before a subcommand and after it."""
+    shared: dict[str, Any] = {"expose_value": False, "callback": _remember}
+    for flag in (
+        click.option("--home", metavar="DIR", help="The state folder.", **shared),
+        click.option(
+            "--set", metavar="OPTION=VALUE", multiple=True, help="Set an option; wins over the file.", **shared
+        ),
+        click.option(
+            "--conf", type=Path, metavar="FILE", help="Settings; default: mitm.conf in the state folder.", **shared
+        ),
+    ):
+        command = flag(command)
+    return command
+
+
+def chosen_settings(*more_flags: str) -> "Settings":
+    from relaycore.settings import load_settings
+
+    meta = click.get_current_context().meta
+    return load_settings(meta.get("conf"), [*meta.get("flags", ()), *more_flags])

@@ -1,0 +1,36 @@
+import os
+import signal
+import sys
+import threading
+
+import click
+
+from relaycore.cli.common import chosen_settings, settings_flags
+from relaycore.cli.config import print_pointers
+from relaycore.mitm import launch
+
+
+@click.command()
+@click.option("-p", "--port", type=click.IntRange(0, 65535), help="Default: 8787. 0 picks a free one.")
+@click.option("-w", "--save", metavar="FILE", help="Save every flow to a dump, with keys redacted.")
+@click.option("--attached", is_flag=True, hidden=True, help="Stop when standard input closes.")
+@settings_flags
+def serve(port: int | None = None, save: str | None = None, attached: bool = False) -> None:
+    """Start a relay that stays running, and print how to point Codex at it."""
+    settings = chosen_settings(*([f"save_stream_file={save}"] if save else []))
+
+    def announce(listeners: list[launch.Listener]) -> None:
+        for mode, host, bound in listeners:
+            click.echo(f"relaycore listens on {host}:{bound} ({mode})")
+        if attached:
+            threading.Thread(target=_stop_with_parent, daemon=True).start()
+        else:
+            print_pointers(settings, listeners)
+
+    launch.serve(settings, launch.modes_of(settings, port), announce)
+
+
+def _stop_with_parent() -> None:
+    """The pipe closes however the parent ends, even by `kill -9`."""
+    os.read(sys.stdin.fileno(), 1)
+    signal.raise_signal(signal.SIGTERM)

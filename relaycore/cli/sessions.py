@@ -1,0 +1,133 @@
+import sys
+from collections.abc import Mapping
+
+import click
+
+from relaycore.cli.common import chosen_settings, json_flag, settings_flags
+from relaycore.cli.failure import Failure
+from relaycore.cli.output import local_time, print_json, print_table
+from relaycore.debug.conversation import describe
+from relaycore.debug.failures import Failures
+from relaycore.journal import Journal
+from relaycore.wire.text import printable
+from storage import NewerFormat, SessionLog, StorageError, upkeep
+
+
+@click.group()
+@settings_flags
+def sessions() -> None:
+    """Inspect and tend the session log."""
+
+
+def _open() -> SessionLog:
+    log = SessionLog(chosen_settings().storage)
+    click.get_current_context().call_on_close(log.close)
+    return log
+
+
+def _thread(log: SessionLog, given: str) -> str:
+    threads = {row["thread"] for row in upkeep.threads(log)}
+    found = (
+        [given]
+        if given in threads
+        else [thread for thread in threads if thread.startswith(given) or thread.endswith(given)]
+    )
+    if len(found) != 1 or not given:
+        raise Failure(f"{given!r} matches {len(found)} threads; `relaycore sessions list` shows them.")
+    return found[0]
+
+
+def _report(counts: Mapping[str, int], as_json: bool) -> None:
+    if as_json:
+        print_json(counts)
+    else:
+        print_table([name.replace("_", " ") for name in counts], [[f"{count:,}" for count in counts.values()]])
+
+
+@sessions.command("list")
+@json_flag
+@settings_flags
+def list_threads(as_json: bool) -> None:
+    """List the threads, newest first."""
+    threads = upkeep.threads(_open())
+    if as_json:
+        print_json(threads)
+        return
+    rows = (
+        [row["thread"], local_time(row["updated_at"]), row["turns"], row["items"], row["channel"]] for row in threads
+    )
+    print_table(("thread", "updated", "turns", "items", "last channel"), rows)
+
+
+@sessions.command()
+@click.argument("thread")
+@json_flag
+@settings_flags
+def show(thread: str, as_json: bool) -> None:
+    """Show a thread's turns and its latest history. THREAD is its id, either end of that, or a response id."""
+    log = _open()
+    asked = log.header(None, thread)
+    headers = upkeep.turns(log, asked.thread if asked else _thread(log, thread))
+    last = asked or headers[-1]
+    if not (turn := log.load(last.owner, last.response_id, last.thread)):
+        raise Failure("This thread has expired.")
+    turns = [{"response_id": one.response_id, "parent": one.parent_id, "channel": one.channel} for one in headers]
+    if as_json:
+        print_json({"thread": last.thread, "turns": turns, "pending_calls": turn.pending_calls, "items": turn.items})
+        return
+    print_table(("response", "parent", "channel"), ([value or "-" for value in one.values()] for one in turns))
+    click.echo()
+    for index, item in enumerate(turn.items):
+        click.echo(f"{index:>4}  {describe(item, 100)}")
+
+
+@sessions.command()
+@json_flag
+@settings_flags
+def verify(as_json: bool) -> None:
+    """Rebuild every turn from disk and check it against its hashes."""
+    results: list[tuple[str, str | None]] = []
+    try:
+        results.extend(upkeep.verify(_open()))
+    except NewerFormat:
+        raise
+    except StorageError as error:
+        results.append(("the database", str(error)))
+    problems = [f"{what}: {problem}" for what, problem in results if problem]
+    if as_json:
+        print_json({"checked": len(results) - 1, "problems": problems})
+    else:
+        for line in (*problems, f"{len(results) - 1} turns checked, {len(problems)} problems."):
+            click.echo(printable(line))
+    sys.exit(bool(problems))
+
+
+@sessions.command()
+@json_flag
+@settings_flags
+def prune(as_json: bool) -> None:
+    """Delete expired threads and unused blobs now, and give the space back."""
+    _report(upkeep.clean_up(_open())._asdict(), as_json)
+
+
+@sessions.command()
+@click.argument("thread")
+@json_flag
+@settings_flags
+def delete(thread: str, as_json: bool) -> None:
+    """Delete a thread, with its blobs and the dumps of its failed turns."""
+    log = _open()
+    thread = _thread(log, thread)
+    failures = Failures(log.config.folder, 0)
+    for entry in Journal(log.config.folder).entries(thread):
+        if entry.thread == thread and (dump := failures.find(entry.id)):
+            dump.unlink()
+    _report(upkeep.delete_thread(log, thread)._asdict(), as_json)
+
+
+@sessions.command()
+@json_flag
+@settings_flags
+def stats(as_json: bool) -> None:
+    """Count what the log holds, and its size on disk."""
+    _report(upkeep.sizes(_open()), as_json)

@@ -1,0 +1,78 @@
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from decimal import Decimal
+from typing import Any
+
+import click
+
+from relaycore.cli.common import chosen_settings, json_flag, settings_flags
+from relaycore.cli.output import local_time, print_json, print_table
+from relaycore.journal import Entry, Journal
+from relaycore.routing.prices import Price
+
+_GROUPS: dict[str, Callable[[Entry], str]] = {
+    "channel": lambda entry: entry.channel,
+    "model": lambda entry: entry.upstream_model,
+    "thread": lambda entry: entry.thread,
+    "day": lambda entry: local_time(entry.time)[:10],
+}
+_HEADINGS = ("turns", "failures", "input", "cached", "output", "cache hits", "cost")
+
+
+@click.command()
+@click.option("--by", type=click.Choice(list(_GROUPS)), multiple=True, help="Default: channel, model and day.")
+@click.option("--days", type=click.IntRange(1), default=30, show_default=True, help="How far back to look.")
+@json_flag
+@settings_flags
+def stats(by: tuple[str, ...], days: int, as_json: bool) -> None:
+    """Turns, failures, repairs, tokens, cache hits, and cost from the prices in relay_price."""
+    settings = chosen_settings()
+    entries = Journal(settings.home).entries(since=time.time() - days * 86_400)
+    groups = {}
+    for name in by or ("channel", "model", "day"):
+        members = defaultdict(list)
+        for entry in entries:
+            members[_GROUPS[name](entry) or "-"].append(entry)
+        groups[name] = {key: _summary(members[key], settings.prices) for key in sorted(members)}
+    total = _summary(entries, settings.prices)
+    if as_json:
+        print_json({"total": total, **groups})
+        return
+    for name, summaries in groups.items():
+        print_table((name, *_HEADINGS), (_row(key, one) for key, one in [*summaries.items(), ("total", total)]))
+        click.echo()
+    if total["repairs"]:
+        print_table(("rule", "turns repaired"), total["repairs"].items())
+
+
+def _summary(entries: list[Entry], prices: list[Price]) -> dict[str, Any]:
+    cost: defaultdict[str, Decimal] = defaultdict(Decimal)
+    unpriced = 0
+    for entry in entries:
+        if price := next((price for price in prices if price.covers(entry.channel, entry.upstream_model)), None):
+            cost[price.currency] += price.cost(entry.input_tokens, entry.cached_tokens, entry.output_tokens)
+        elif entry.input_tokens:
+            unpriced += 1
+    tokens = {
+        name: sum(getattr(entry, name) for entry in entries)
+        for name in ("input_tokens", "cached_tokens", "output_tokens")
+    }
+    return {
+        "turns": len(entries),
+        "failures": sum(entry.failed for entry in entries),
+        **tokens,
+        "cache_hit_rate": tokens["cached_tokens"] / tokens["input_tokens"] if tokens["input_tokens"] else None,
+        "cost": dict(cost),
+        "unpriced_turns": unpriced,
+        # A history is repaired anew on every turn, so turns are counted, not items.
+        "repairs": dict(Counter(rule for entry in entries for rule in entry.repairs).most_common()),
+    }
+
+
+def _row(key: str, summary: dict[str, Any]) -> list[object]:
+    costs = [f"{amount:.4f} {currency}" for currency, amount in summary["cost"].items()]
+    costs += [f"{summary['unpriced_turns']} turns with no price"] if costs and summary["unpriced_turns"] else []
+    rate = "-" if summary["cache_hit_rate"] is None else f"{summary['cache_hit_rate']:.0%}"
+    counts = (f"{summary[name]:,}" for name in ("turns", "failures", "input_tokens", "cached_tokens", "output_tokens"))
+    return [key, *counts, rate, " + ".join(costs) or "-"]

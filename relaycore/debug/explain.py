@@ -1,0 +1,128 @@
+"""What an upstream would make of a saved request, and which finding accounts for a recorded error."""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from relaycore.debug.conversation import describe, row
+from relaycore.debug.exchange import Exchange
+from relaycore.debug.prefix import cache_break
+from relaycore.repair import Change, Rule, Target, repair
+from relaycore.wire.errors import ApiError, RelayError, is_overflow, is_seal_refusal
+from relaycore.wire.items import Json, input_items
+from relaycore.wire.request import parse_request
+
+_HOLE = re.compile(r"<\w+>")
+
+
+@dataclass
+class Finding:
+    where: str
+    rule: str
+    effect: str
+    item: str
+    upstream: str
+    fix: str
+
+
+@dataclass
+class Explanation:
+    label: str
+    model: str
+    target: str
+    before: str = ""
+    after: str = ""
+    findings: list[Finding] = field(default_factory=list)
+    adapted: dict[str, int] = field(default_factory=dict)
+    status: int = 0
+    error: str | None = None
+    cause: Finding | None = None
+    verdict: str | None = None
+    """What is known of an error that no finding caused."""
+    cache_break: str | None = None
+
+    @property
+    def has_problem(self) -> bool:
+        return bool(self.findings or self.error)
+
+
+def explain(exchange: Exchange, target: Target) -> Explanation:
+    try:
+        body = exchange.body()
+    except RelayError as refusal:
+        verdict = "The relay refuses this request itself, and sends nothing on."
+        return Explanation(exchange.label, "?", "the relay", status=400, error=str(refusal), verdict=verdict)
+    items, repaired = input_items(body), repair(body, target)
+    sent = _as_sent(exchange, target)
+    problems = problems_in(repaired.changes)
+    marked = {change.position for change in problems if change.position is not None}
+    after = input_items(repaired.body if sent == {**body, "model": target.model} else sent or repaired.body)
+    explanation = Explanation(exchange.label, body["model"], f"{target.kind}:{target.model}", status=exchange.status)
+    explanation.before, explanation.after = row(items, marked), row(after, around=marked)
+    explanation.findings = [_finding(change, items) for change in problems]
+    for change in repaired.changes:
+        if change.rule.effect == "adapted":
+            explanation.adapted[change.rule.label] = explanation.adapted.get(change.rule.label, 0) + 1
+
+    if error := exchange.recorded_error():
+        explanation.error = error.message
+        # Only what the upstream was really sent can have caused its error.
+        suspects = problems_in(repair(sent, target).changes) if sent else problems
+        if cause := cause_of(error.message, suspects):
+            explanation.cause = _finding(cause, input_items(sent or body))
+        else:
+            explanation.verdict = _verdict(exchange.status, error)
+    if exchange.earlier:
+        with suppress(RelayError):
+            old_target = exchange.earlier.target or target
+            earlier = _as_sent(exchange.earlier, old_target) or repair(exchange.earlier.body(), old_target).body
+            explanation.cache_break = cache_break(earlier, sent or repaired.body)
+    return explanation
+
+
+def problems_in(changes: list[Change]) -> list[Change]:
+    problems = (change for change in changes if change.rule.effect != "adapted")
+    return sorted(problems, key=lambda change: -1 if change.position is None else change.position)
+
+
+def cause_of(message: str, suspects: list[Change]) -> Change | None:
+    def fits(symptom: str) -> bool:
+        return bool(re.search(".*".join(map(re.escape, _HOLE.split(symptom))), message, re.DOTALL))
+
+    def likelihood(change: Change) -> tuple[bool, bool, bool, bool]:
+        is_named = f"input[{change.position}]" in message or bool(change.detail and change.detail in message)
+        is_exact = fits(change.rule.symptoms[change.symptom])
+        return is_named, is_exact, change.rule.effect == "rejected", change.rule is Rule.MISSING_OUTPUT
+
+    return max((change for change in suspects if any(map(fits, change.rule.symptoms))), key=likelihood, default=None)
+
+
+def _as_sent(exchange: Exchange, target: Target) -> Json | None:
+    return parse_request(exchange.sent) if exchange.sent and exchange.target == target else None
+
+
+def _finding(change: Change, items: list[Json]) -> Finding:
+    rule, position = change.rule, change.position
+    symptom = re.sub("<id>|<name>", lambda _: change.detail or "...", rule.symptoms[change.symptom], count=1)
+    symptom = symptom.replace("<path>", "" if position is None else f"input[{position}].", symptom.count("'<path>"))
+    if position is None:
+        where, item = "request", change.detail
+    else:
+        where, item = f"input[{position}]", describe(items[position])
+    return Finding(where, rule.label, rule.effect, item, _HOLE.sub("...", symptom), rule.fix)
+
+
+def _verdict(status: int, error: ApiError) -> str:
+    for applies, verdict in (
+        ("supported API model names" in error.message, "DeepSeek has no such model: give the route an upstream model."),
+        (is_overflow(error), "The history is longer than the model's context; Codex compacts it on its next turn."),
+        (is_seal_refusal(error), "Another account sealed part of the history; the relay leaves it out and retries."),
+        (error.code == "previous_response_not_found", "The upstream does not know this response id."),
+        (status in (401, 402, 403, 429), "The channel's key, balance or quota is at fault, not the request."),
+        (status >= 500, "The upstream was unavailable, whatever the request."),
+        (error.code == "relay_refused", "The relay refused this request itself, and sent nothing on."),
+        (error.code == "interrupted", "The connection or the stream broke; nothing in the request was rejected."),
+    ):
+        if applies:
+            return verdict
+    return "No known rule accounts for this error. `relaycore minimize` can find what causes it."

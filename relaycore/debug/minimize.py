@@ -1,0 +1,119 @@
+"""Delta debugging: the smallest request that still gives the same error."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import orjson
+
+from relaycore.wire.errors import ApiError, RelayError
+from relaycore.wire.items import Json, input_items, split_rounds
+from relaycore.wire.request import check_request
+
+type _Path = tuple[str | int, ...]
+
+_VARYING = re.compile(r"(?<=\[)\d+(?=\])|(?<=line )\d+|(?<=column )\d+|(?<=request id: )\w+|\b\d{4,}\b")
+# Without these a request means something else; `stream` lets an accepted one be dropped at once.
+_ESSENTIAL = {"model", "input", "stream", "type", "role", "call_id", "name", "content", "output", "arguments", "text"}
+_LONG_TEXT = 24
+
+
+def signature(status: int, error: ApiError) -> tuple[int, str]:
+    """Indexes and counts shift as a request shrinks. Ids stay, or one missing output could pass for another."""
+    return status, _VARYING.sub("#", error.message)
+
+
+class Shrinker:
+    def __init__(self, body: Json, still_fails: Callable[[Json], bool]) -> None:
+        """Whatever `still_fails` raises ends the work, and `best` stays valid."""
+        self.best, self._still_fails = body, still_fails
+        self._tried: set[int] = set()
+
+    def run(self) -> None:
+        if isinstance(self.best.get("input"), list):
+            base = self.best
+            self._reduce(
+                split_rounds(input_items(base)), lambda rounds: {**base, "input": [i for kept in rounds for i in kept]}
+            )
+        while True:
+            before = self.best
+            self._shrink(())
+            if self.best is before:
+                break
+        self._shorten_texts()
+
+    def _shrink(self, path: _Path) -> None:
+        """Remove elements or fields of the container at `path`, then of those that remain."""
+        base, value = self.best, _at(self.best, path)
+        if isinstance(value, list):
+            self._reduce(value, lambda kept: _replaced(base, path, kept))
+            children: Sequence[str | int] = range(len(_at(self.best, path)))
+        elif isinstance(value, dict):
+            fixed = _ESSENTIAL - {"text"} if not path else _ESSENTIAL if path[-1] != "properties" else set()
+            optional = [name for name in value if name not in fixed]
+            self._reduce(
+                optional,
+                lambda kept: _replaced(base, path, {n: v for n, v in value.items() if n in fixed or n in kept}),
+            )
+            children = list(_at(self.best, path))
+        else:
+            return
+        for child in children:
+            self._shrink((*path, child))
+
+    def _shorten_texts(self) -> None:
+        base = self.best
+        paths = _long_texts(base, ())
+
+        def build(kept: list[_Path]) -> Any:
+            body = base
+            for path in set(paths) - set(kept):
+                body = _replaced(body, path, "{}" if path[-1] == "arguments" else "x")
+            return body
+
+        self._reduce(paths, build)
+
+    def _reduce[T](self, units: list[T], build: Callable[[list[T]], Any]) -> None:
+        """Drop ever smaller runs of units. One culprit among n costs about 2 log n tries."""
+        size = len(units)
+        while units and size:
+            start = 0
+            while start < len(units):
+                rest = units[:start] + units[start + size :]
+                if self._try(build(rest)):
+                    units = rest
+                else:
+                    start += size
+            size = (min(size, len(units)) + 1) // 2 if size > 1 else 0
+
+    def _try(self, body: Json) -> bool:
+        if (fingerprint := hash(orjson.dumps(body))) in self._tried:
+            return False
+        self._tried.add(fingerprint)
+        try:
+            check_request(body)
+        except RelayError:
+            return False
+        if body.get("input") == [] or not self._still_fails(body):
+            return False
+        self.best = body
+        return True
+
+
+def _at(value: Any, path: _Path) -> Any:
+    return _at(value[path[0]], path[1:]) if path else value
+
+
+def _replaced(value: Any, path: _Path, new: Any) -> Any:
+    if not path:
+        return new
+    copy = value.copy()
+    copy[path[0]] = _replaced(value[path[0]], path[1:], new)
+    return copy
+
+
+def _long_texts(value: Any, path: _Path) -> list[_Path]:
+    if isinstance(value, str):
+        return [path] if len(value) > _LONG_TEXT and path[-1] not in ("model", "type", "call_id", "name") else []
+    children = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+    return [found for key, child in children for found in _long_texts(child, (*path, key))]

@@ -1,0 +1,89 @@
+"""The addon's life: options, start-up, housekeeping and shut-down. Its flows are handled in `flows`."""
+
+import asyncio
+import gc
+import logging
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from mitmproxy import contentviews, ctx, exceptions
+from mitmproxy.addonmanager import Loader
+
+from relaycore.mitm import options
+from relaycore.mitm.evidence import Evidence
+from relaycore.mitm.flows import Flows, Service
+from relaycore.mitm.view import ConversationView
+from relaycore.relay import Engine
+from relaycore.routing.channels import SettingError
+
+logger = logging.getLogger("relaycore")
+
+_HOUSEKEEPING_SECONDS = 600
+
+
+class Relay:
+    def __init__(self) -> None:
+        self.flows = Flows()
+        self.addons = [self.flows]
+        self._problem = ""
+        self._housekeeping: asyncio.Task[None] | None = None
+
+    def load(self, loader: Loader) -> None:
+        # mitmproxy has many ways to write a dump, and all of them follow the umask.
+        os.umask(0o077)
+        options.declare(loader)
+        contentviews.add(ConversationView())
+
+    def configure(self, updated: set[str]) -> None:
+        if not any(name.startswith("relay_") or name == "stream_large_bodies" for name in updated):
+            return
+        try:
+            self._apply_settings()
+        except SettingError as error:
+            if self._housekeeping:
+                raise exceptions.OptionsError(str(error)) from None
+            self._problem = str(error)  # At start, an OptionsError would come with a traceback.
+
+    def running(self) -> None:
+        if self._problem:
+            logger.error("relaycore: %s", self._problem)
+            return
+        for name, reason in options.harmful_options(
+            {name: option.current() for name, option in ctx.options.items()}
+        ).items():
+            logger.warning("relaycore: the option %s is set: %s", name, reason)
+        # Save may have opened its file before the umask was set.
+        if (dump := ctx.master.addons.get("save").current_path) and Path(dump).is_file():
+            with suppress(OSError):
+                Path(dump).chmod(0o600)
+        # Parsing a long history triggers collections, which need not visit all that start-up made.
+        gc.freeze()
+        self._housekeeping = asyncio.create_task(self._keep_house())
+
+    def done(self) -> None:
+        if self._housekeeping:
+            self._housekeeping.cancel()
+        self.flows.shut_down()
+        self._log_status()
+        if self.flows.service:
+            self.flows.service.close()
+
+    def _apply_settings(self) -> None:
+        settings = options.current_settings()
+        token = os.environ.get(settings["relay_token_env"], "").strip()
+        if settings["relay_token_env"] and not token:
+            raise SettingError("relay_token_env must name a variable that is set")
+        self._problem, self.flows.gate.token = "", token
+        self.flows.replace_service(Service(Engine(settings, os.environ), Evidence(settings)))
+
+    async def _keep_house(self) -> None:
+        while service := self.flows.service:
+            service.engine.memory.clean_up()
+            service.evidence.clean_up()
+            await asyncio.sleep(_HOUSEKEEPING_SECONDS)
+            self._log_status()
+
+    def _log_status(self) -> None:
+        if self.flows.service and (log := self.flows.service.engine.memory.log):
+            logger.info("session log: %s", log.status_line())

@@ -1,0 +1,103 @@
+"""What the relay adds to a saved flow, and how saved flows are read back.
+
+Format 1 is `flow.metadata["relaycore"]`, a dict of plain values. docs/debugging.md lists its keys.
+"""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, BinaryIO
+
+from mitmproxy import exceptions, http, io
+
+from relaycore.debug.exchange import Exchange, Unreadable
+from relaycore.mitm.forward import set_body
+from relaycore.mitm.gate import is_turn
+from relaycore.relay import Turn
+from relaycore.repair import Target
+from relaycore.wire.errors import ApiError, RelayError
+from relaycore.wire.limits import decode_body
+
+KEY = "relaycore"
+_FORMAT = 1
+
+
+@dataclass
+class Tap:
+    """What passed through a live flow, and would otherwise be gone."""
+
+    turn: Turn
+    url: str
+    path: str
+    raw: bytes
+    encoding: str
+    upstream_status: int = 0
+    received: list[bytes] = field(default_factory=list)
+    sent: list[bytes] | None = None
+
+
+def annotate(flow: http.HTTPFlow, tap: Tap) -> None:
+    turn, plan = tap.turn, tap.turn.plan
+    notes: dict[str, Any] = {"format": _FORMAT, "turn": turn.entry.id, "url": tap.url, "owner": turn.owner}
+    notes |= {"upstream_status": tap.upstream_status, "upstream": b"".join(tap.received)}
+    notes |= {"ending": turn.entry.ending, "error": turn.entry.error}
+    if plan:
+        channel = plan.destination.channel
+        notes |= {"channel": channel.name, "kind": channel.kind, "model": plan.destination.model}
+        notes |= {"chatgpt": channel.is_chatgpt}
+        notes["changes"] = [[change.rule.label, change.position, change.detail] for change in plan.changes]
+        if plan.content is not None:
+            notes["request"] = decode_body(tap.raw, tap.encoding)
+    flow.metadata[KEY] = notes
+    if flow.response and tap.sent is not None:
+        flow.response.raw_content = b"".join(tap.sent)
+
+
+def rewind(flow: http.HTTPFlow) -> str | None:
+    """Give a saved flow its client's request back, so that it is not repaired twice. Returns its owner."""
+    notes = flow.metadata.pop(KEY, {})
+    if "request" in notes:
+        set_body(flow.request, notes["request"])
+    owner: str | None = notes.get("owner")
+    return owner
+
+
+def plain_body(message: http.Message) -> bytes:
+    with suppress(RelayError):
+        return decode_body(message.raw_content or b"", message.headers.get("content-encoding", ""))
+    return message.raw_content or b""
+
+
+def exchange_of(flow: http.HTTPFlow, label: str) -> Exchange:
+    notes = flow.metadata.get(KEY, {})
+    if notes.get("format", _FORMAT) > _FORMAT:
+        raise Unreadable("it was written by a newer release of relaycore")
+    sent, response = plain_body(flow.request), flow.response
+    return Exchange(
+        label=notes.get("turn", label),
+        request=notes.get("request", sent),
+        headers={name.lower(): value for name, value in flow.request.headers.items()},
+        url=flow.request.url,
+        sent=sent if "channel" in notes else None,
+        channel=notes.get("channel"),
+        target=Target(notes["kind"], notes["model"], notes["chatgpt"]) if "channel" in notes else None,
+        status=notes.get("upstream_status") or (response.status_code if response else 0),
+        answer=notes.get("upstream") or (plain_body(response) if response else b""),
+        failure=_failure(flow, notes),
+    )
+
+
+def _failure(flow: http.HTTPFlow, notes: dict[str, Any]) -> ApiError | None:
+    if notes.get("ending") in ("refused", "cut"):
+        return ApiError("relay_refused" if notes["ending"] == "refused" else "interrupted", notes["error"])
+    return ApiError("interrupted", flow.error.msg) if flow.error and not notes and not flow.response else None
+
+
+def read_dump(file: BinaryIO) -> Iterator[Exchange]:
+    """The Responses requests in a dump. Raises `Unreadable` where it is cut off or damaged."""
+    try:
+        for number, flow in enumerate(io.FlowReader(file).stream(), 1):
+            if isinstance(flow, http.HTTPFlow) and is_turn(flow.request):
+                yield exchange_of(flow, f"flow {number}")
+    except (exceptions.FlowReadException, ValueError, LookupError, TypeError, AssertionError, MemoryError) as error:
+        raise Unreadable("the dump is cut off or damaged") from error

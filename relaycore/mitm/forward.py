@@ -1,0 +1,102 @@
+"""Point a flow at a channel, and frame what comes back."""
+
+import base64
+from urllib.parse import SplitResult, unquote, urlsplit
+
+from mitmproxy import connection, ctx, http
+from mitmproxy.net.http import status_codes
+
+from relaycore.mitm.gate import is_loopback
+from relaycore.relay.turn import JSON, Reply
+from relaycore.routing.channels import Channel, SettingError, address_of
+from relaycore.routing.credentials import TOKEN_HEADER, Credential, is_sensitive
+from relaycore.routing.proxies import proxy_for
+from relaycore.wire.errors import RelayError
+
+RETRY_MARK = "relay_retry"
+_CLIENT_BASE_PATHS = ("/backend-api/codex/", "/v1/")
+
+
+def below_base(path: str) -> str:
+    """A reverse-mode path without the part that belongs to the client's base URL."""
+    return next(("/" + path.removeprefix(base) for base in _CLIENT_BASE_PATHS if path.startswith(base)), path)
+
+
+class Forwarder:
+    def __init__(self) -> None:
+        self._proxy_logins: dict[tuple[str, int], str] = {}
+
+    def point(self, flow: http.HTTPFlow, channel: Channel, credential: Credential, path: str) -> None:
+        request, url, proxy = flow.request, urlsplit(channel.url), self._proxy(channel)
+        unwanted = [TOKEN_HEADER, "proxy-authorization", RETRY_MARK]
+        for fields in (request.headers, request.query):
+            for name in list(fields):
+                if name.lower() in unwanted or (credential.key and is_sensitive(name)):
+                    del fields[name]
+        if credential.key:
+            request.headers["authorization"] = f"Bearer {credential.key}"
+        query = request.path.partition("?")[2]
+        request.scheme = url.scheme
+        request.host, request.port = channel.address
+        request.host_header = url.netloc
+        request.path = path + f"?{query}" * bool(query)
+
+        via = ("https" if proxy.scheme == "https" else "http", address_of(proxy)) if proxy else None
+        if via or flow.server_conn.via:
+            # A new connection object, or the proxy would stick to this client's later requests.
+            flow.server_conn = connection.Server(address=channel.address, via=via)  # type: ignore[arg-type]
+
+    def log_in_to_proxy(self, connect: http.HTTPFlow) -> None:
+        if login := self._proxy_logins.get(connect.server_conn.address or ("", 0)):
+            connect.request.headers["proxy-authorization"] = login
+
+    def _proxy(self, channel: Channel) -> SplitResult | None:
+        try:
+            proxy = proxy_for(channel)
+        except SettingError as error:
+            raise RelayError(f"{error}.", "bad_proxy") from None
+        if proxy is None:
+            return None
+        host, port = address_of(proxy)
+        # The shell that set HTTPS_PROXY for Codex may have started the relay too.
+        if is_loopback(host) and any(own[1] == port for own in ctx.master.addons.get("proxyserver").listen_addrs()):
+            return None
+        if proxy.username:
+            login = f"{unquote(proxy.username)}:{unquote(proxy.password or '')}"
+            self._proxy_logins[host, port] = f"Basic {base64.b64encode(login.encode()).decode()}"
+        return proxy
+
+
+def set_body(message: http.Message, content: bytes) -> None:
+    for name in ("content-encoding", "transfer-encoding"):
+        message.headers.pop(name, None)
+    message.content = content
+
+
+def answer(flow: http.HTTPFlow, error: RelayError) -> None:
+    flow.response = http.Response.make(error.status, error.body(), {"content-type": JSON})
+    if error.status == 407:
+        flow.response.headers["proxy-authenticate"] = 'Basic realm="relaycore"'
+
+
+def replace_response(response: http.Response, reply: Reply, client_path: str) -> None:
+    response.status_code, response.reason = reply.status, status_codes.RESPONSES.get(reply.status, "")
+    response.headers["content-type"] = reply.content_type
+    if reply.status == 307:
+        response.headers["location"] = f"/{client_path.lstrip('/')}{'&' if '?' in client_path else '?'}{RETRY_MARK}=1"
+    set_body(response, reply.content)
+
+
+def can_stream(response: http.Response) -> bool:
+    """The ChatGPT backend names no content type. A compressed stream is left to be buffered and decoded."""
+    kind = response.headers.get("content-type", "text/event-stream")
+    encoding = response.headers.get("content-encoding", "identity")
+    return response.status_code == 200 and kind.startswith("text/event-stream") and encoding == "identity"
+
+
+def unframe(response: http.Response, client_request: http.Request) -> None:
+    """Restoring changes the length. Chunked framing also lets the client tell a cut from an end."""
+    response.headers.pop("content-length", None)
+    if client_request.is_http11:
+        response.http_version = "HTTP/1.1"
+        response.headers["transfer-encoding"] = "chunked"

@@ -1,0 +1,82 @@
+"""Which traffic is the relay's, and who may use it."""
+
+import base64
+import hmac
+import ipaddress
+from contextlib import suppress
+
+from mitmproxy import connection, http
+from mitmproxy.proxy.mode_specs import ReverseMode
+
+from relaycore.routing.channels import Channel
+from relaycore.routing.credentials import TOKEN_HEADER
+from relaycore.routing.routes import Router
+from relaycore.wire.errors import RelayError
+
+
+def is_reverse(client: connection.Client) -> bool:
+    return isinstance(client.proxy_mode, ReverseMode)
+
+
+def path_of(request: http.Request) -> str:
+    return request.path.partition("?")[0].rstrip("/")
+
+
+def is_turn(request: http.Request) -> bool:
+    return request.method == "POST" and path_of(request).endswith("/responses")
+
+
+def addressed_channels(router: Router, flow: http.HTTPFlow) -> list[Channel] | None:
+    """The channels that the client itself asked for: none in reverse mode. None for other people's traffic."""
+    if is_reverse(flow.client_conn):
+        return []
+    at_host = router.channels_at(flow.request.host, flow.request.port)
+    under = [channel for channel in at_host if f"{path_of(flow.request)}/".startswith(f"{channel.path}/")]
+    return under or (at_host if is_turn(flow.request) else None) or None
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host.partition("%")[0])
+    except ValueError:
+        return host == "localhost"
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+def refuse_browsers(request: http.Request) -> None:
+    # Any web page can post to a loopback port. A same-origin GET, after DNS rebinding, has no Origin.
+    if "origin" in request.headers or "sec-fetch-site" in request.headers:
+        raise RelayError("Requests from a browser (with an Origin) are refused.", "browser_origin", status=403)
+
+
+class Gate:
+    def __init__(self) -> None:
+        self.token = ""
+        self._tunnels: set[str] = set()
+
+    def is_admitted(self, client: connection.Client) -> bool:
+        return is_loopback(client.peername[0]) or client.id in self._tunnels
+
+    def admit(self, flow: http.HTTPFlow) -> None:
+        """Raise unless the client is on this machine or has the token. The token goes no further."""
+        headers, presented = flow.request.headers, False
+        for name in (TOKEN_HEADER, "proxy-authorization", "authorization"):
+            if self.token and hmac.compare_digest(_secret_in(headers.get(name, "")), self.token.encode()):
+                presented = True
+                del headers[name]
+        if presented and flow.request.method == "CONNECT":
+            self._tunnels.add(flow.client_conn.id)
+        if not (presented or self.is_admitted(flow.client_conn)):
+            message = f"Other machines need the token named by relay_token_env, in {TOKEN_HEADER}."
+            raise RelayError(message, "token_required", status=407 if flow.request.method == "CONNECT" else 403)
+
+    def forget(self, client: connection.Client) -> None:
+        self._tunnels.discard(client.id)
+
+
+def _secret_in(header: str) -> bytes:
+    scheme, _, secret = header.encode(errors="replace").rpartition(b" ")
+    if scheme.lower() == b"basic":
+        with suppress(ValueError):
+            return base64.b64decode(secret).partition(b":")[2]
+    return secret

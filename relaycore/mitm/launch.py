@@ -1,0 +1,111 @@
+"""Run the relay in a mitmproxy of its own, with the given settings and no others."""
+
+import asyncio
+import logging
+import signal
+from collections.abc import Callable
+from typing import Any
+
+from mitmproxy import ctx, exceptions, options
+from mitmproxy.proxy.mode_specs import ProxyMode
+from mitmproxy.tools.dump import DumpMaster
+
+from relaycore.mitm.addon import Relay
+from relaycore.routing.channels import SettingError
+from relaycore.settings import OPTIONS, Settings, unknown_option
+
+DEFAULT_PORT = 8787
+CERTIFICATE_FOLDER = "mitmproxy"
+
+type Listener = tuple[str, str, int]
+"""A mode's name, and the host and port on which it listens."""
+
+
+def check_options(settings: Settings) -> dict[str, Any]:
+    """mitmproxy's own options among the settings, with their types checked."""
+
+    async def check() -> dict[str, Any]:
+        chosen = options.Options()
+        master = DumpMaster(chosen, with_termlog=False, with_dumper=False)
+        try:
+            return _typed_options(chosen, settings)
+        finally:
+            master.addons.get("errorcheck").finish()
+
+    return asyncio.run(check())
+
+
+def modes_of(settings: Settings, port: int | None = None) -> list[str]:
+    if port is None and (given := settings.mitmproxy.get("mode")):
+        return [given] if isinstance(given, str) else list(given)
+    # Routes pick the upstream, so this one is never dialled. It only tells mitmproxy to expect HTTP.
+    listen_port = (
+        "" if port is None and "listen_port" in settings.mitmproxy else f"@{DEFAULT_PORT if port is None else port}"
+    )
+    return [f"reverse:http://127.0.0.1:9{listen_port}"]
+
+
+def listeners_of(settings: Settings) -> list[Listener]:
+    """Where `serve` would listen."""
+    given = check_options(settings)
+    try:
+        modes = [ProxyMode.parse(mode) for mode in modes_of(settings)]
+    except ValueError as error:
+        raise SettingError(f"mode: {error}") from None
+    host, port = given.get("listen_host", "127.0.0.1"), given.get("listen_port")
+    return [(mode.type_name, mode.listen_host(host), mode.listen_port(port) or 0) for mode in modes]
+
+
+def serve(settings: Settings, modes: list[str], on_ready: Callable[[list[Listener]], None]) -> None:
+    """Blocks until SIGINT or SIGTERM."""
+    for name in ("relaycore", "storage"):
+        logging.getLogger(name).setLevel(logging.INFO)
+    asyncio.run(_run(settings, modes, on_ready))
+
+
+class _Announcer:
+    def __init__(self, on_ready: Callable[[list[Listener]], None]) -> None:
+        self._on_ready = on_ready
+
+    def running(self) -> None:
+        if not ctx.master.addons.get("errorcheck").logger.has_errored:
+            servers = ctx.master.addons.get("proxyserver").servers
+            self._on_ready([(one.mode.type_name, *one.listen_addrs[0][:2]) for one in servers if one.listen_addrs])
+
+
+async def _run(settings: Settings, modes: list[str], on_ready: Callable[[list[Listener]], None]) -> None:
+    settings.home.mkdir(mode=0o700, parents=True, exist_ok=True)
+    chosen = options.Options(confdir=str(settings.home / CERTIFICATE_FOLDER))
+    master = DumpMaster(chosen, with_dumper=False)
+    relay = Relay()
+    master.addons.register(relay)
+    # Where a script would stand: before the addons that replay and save.
+    master.addons.chain.insert(master.addons.chain.index(master.addons.get("scriptloader")), relay)
+    master.addons.add(_Announcer(on_ready))
+    try:
+        chosen.update(**{**settings.values, **_typed_options(chosen, settings), "mode": modes})
+    except exceptions.OptionsError as error:
+        raise SettingError(str(error)) from None
+    loop = asyncio.get_running_loop()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: loop.call_soon_threadsafe(master.shutdown))
+    await master.run()
+
+
+def _typed_options(known: options.Options, settings: Settings) -> dict[str, Any]:
+    typed = {}
+    for name, value in settings.mitmproxy.items():
+        source = settings.sources[name]
+        if name not in known:
+            raise unknown_option(name, source, {*known.keys(), *OPTIONS})
+        scratch = options.Options()
+        scratch.add_option(name, known._options[name].typespec, known.default(name), "")
+        try:
+            if isinstance(value, bool | int):
+                scratch.update(**{name: value})
+            else:
+                scratch.set(*(f"{name}={one}" for one in (value if isinstance(value, list) else [value])))
+        except (exceptions.OptionsError, TypeError) as error:
+            raise SettingError(f"{name} in {source}: {error}") from None
+        typed[name] = getattr(scratch, name)
+    return typed

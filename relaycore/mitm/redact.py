@@ -1,0 +1,64 @@
+"""Keep keys, cookies and account ids out of whatever saves or prints a flow."""
+
+import re
+from contextlib import suppress
+from typing import Any
+
+from mitmproxy import http
+
+from relaycore.routing.credentials import REDACTED, Censor, is_sensitive
+from relaycore.wire.errors import RelayError
+from relaycore.wire.limits import decode_body
+
+_PARAMETER = re.compile(rb"([?&])([^=&]+)=[^&]*")
+
+
+def redact_sent(request: http.Request) -> None:
+    """For mitmproxy's screens and `--flow-detail`, once the upstream has what it needs."""
+    request.headers.fields = _fields(request.headers.fields)
+    request.data.path = _path(request.data.path)
+
+
+def redact_when_saved(flow: http.HTTPFlow, censor: Censor) -> None:
+    """Every way of saving a flow goes through `get_state`, at any moment, while the live flow stays usable."""
+
+    def get_state() -> Any:
+        state = http.HTTPFlow.get_state(flow)
+        state["backup"] = None
+        state["request"]["path"] = _path(state["request"]["path"])
+        for message in filter(None, (state["request"], state["response"])):
+            _redact_message(message, censor)
+        return _censored(state, censor)
+
+    flow.get_state = get_state  # type: ignore[method-assign]
+
+
+def _redact_message(message: dict[str, Any], censor: Censor) -> None:
+    headers = http.Headers(_fields(message["headers"]))
+    if message["content"]:
+        with suppress(RelayError):
+            plain = decode_body(message["content"], headers.get("content-encoding", ""))
+            if (censored := censor(plain)) != plain:
+                message["content"] = censored
+                headers.pop("content-encoding", None)
+                if "content-length" in headers:
+                    headers["content-length"] = str(len(censored))
+    message["headers"] = headers.fields
+
+
+def _fields(fields: tuple[tuple[bytes, bytes], ...]) -> tuple[tuple[bytes, bytes], ...]:
+    return tuple((name, REDACTED.encode() if is_sensitive(name.decode("latin-1")) else value) for name, value in fields)
+
+
+def _path(path: bytes) -> bytes:
+    return _PARAMETER.sub(
+        lambda found: found[1] + found[2] + b"=redacted" if is_sensitive(found[2].decode("latin-1")) else found[0], path
+    )
+
+
+def _censored(value: Any, censor: Censor) -> Any:
+    if isinstance(value, dict):
+        return {key: _censored(inner, censor) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(_censored(inner, censor) for inner in value)
+    return censor(value) if isinstance(value, bytes) else censor.text(value) if isinstance(value, str) else value
