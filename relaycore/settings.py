@@ -107,7 +107,7 @@ def load_settings(conf: Path | None = None, flags: Sequence[str] = ()) -> Settin
         conf = conf if conf.exists() else None
 
     others = {}
-    for source, given in ((str(conf), _read_conf(conf) if conf else {}), ("--set", from_flags)):
+    for source, given in ((str(conf), read_conf(conf) if conf else {}), ("--set", from_flags)):
         for name, value in given.items():
             if name in OPTIONS:
                 is_list = isinstance(OPTIONS[name].default, tuple)
@@ -126,7 +126,7 @@ def unknown_option(name: str, source: str, known: Mapping[str, object] | set[str
     return SettingError(f"unknown option {name!r} in {source}; {suggestion(name, known)}")
 
 
-def _read_conf(path: Path) -> dict[str, Any]:
+def read_conf(path: Path) -> dict[str, Any]:
     try:
         document = YAML(typ="safe", pure=True).load(path.read_bytes())
     except OSError as error:
@@ -136,7 +136,8 @@ def _read_conf(path: Path) -> dict[str, Any]:
         mark, problem = getattr(error, "problem_mark", None), str(getattr(error, "problem", None) or "")
         where = f", line {mark.line + 1}" if mark else ""
         reason = problem.partition(" with value")[0] or "it is not UTF-8 or UTF-16 text"
-        raise SettingError(f"{path}{where}: not valid YAML: {reason}") from None
+        hint = "; put a value that starts with * in quotes" if "alias" in reason else ""
+        raise SettingError(f"{path}{where}: not valid YAML: {reason}{hint}") from None
     if not isinstance(document, dict | None):
         raise SettingError(f"{path}: expected lines of the form `option: value`")
     return {str(name): value for name, value in (document or {}).items() if value is not None}

@@ -12,7 +12,7 @@ class ItemStore:
         self._connection, self._conversation, self._limit = connection, conversation, limit
 
     def append(self, lines: list[bytes], similar_to: int | None = None) -> range:
-        """Store a pack. Items that a client has re-serialised cost almost nothing given `similar_to`, their old form."""
+        """Store a pack. Re-serialised items cost almost nothing, given `similar_to`, their old form."""
         last = self._connection.execute(
             "SELECT first + count FROM responses_chat_items WHERE conversation = ? ORDER BY first DESC LIMIT 1",
             (self._conversation,),
@@ -30,9 +30,9 @@ class ItemStore:
         wanted = sorted(set(numbers))
         rows = self._connection.execute(
             "SELECT first, count, dictionary, data FROM responses_chat_items "
-            "WHERE conversation = ?1 AND first <= ?3 AND first >= "
-            "(SELECT max(first) FROM responses_chat_items WHERE conversation = ?1 AND first <= ?2) ORDER BY first",
-            (self._conversation, wanted[0], wanted[-1]),
+            "WHERE conversation = :conversation AND first <= :highest AND first >= (SELECT max(first) "
+            "FROM responses_chat_items WHERE conversation = :conversation AND first <= :lowest) ORDER BY first",
+            {"conversation": self._conversation, "lowest": wanted[0], "highest": wanted[-1]},
         )
         packs: dict[int, bytes] = {}
         lines: dict[int, bytes] = {}

@@ -1,9 +1,12 @@
 """A real mitmdump and the real Codex, pointed at simulators on loopback and nowhere else."""
 
+import base64
+import ipaddress
 import json
 import os
 import re
 import shutil
+import ssl
 import subprocess
 import sys
 import time
@@ -12,6 +15,8 @@ from pathlib import Path
 
 import httpx
 from codex_cli_bin import bundled_codex_path
+from cryptography import x509
+from mitmproxy import certs
 
 from relaycore.journal import Journal
 from tests.build import ROOT
@@ -63,6 +68,16 @@ def until(condition, seconds=20):
     return result
 
 
+def tls_for_loopback(folder):
+    """A server's context, and the file of the authority that signed it."""
+    store = certs.CertStore.from_store(folder, "upstream", 2048)
+    leaf = store.get_cert("upstream", [x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
+    (folder / "leaf.pem").write_bytes(leaf.cert.to_pem())
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(folder / "leaf.pem", folder / "upstream-ca.pem")
+    return context, folder / "upstream-ca-cert.pem"
+
+
 class Relay:
     """`mitmdump -s addon.py`, in reverse mode unless told otherwise."""
 
@@ -70,12 +85,13 @@ class Relay:
         folder.mkdir(parents=True, exist_ok=True)
         self.home, self.confdir, self.log_file = folder / "home", folder / "confdir", folder / "relay.log"
         self.mode, self.port, self.env = mode, 0, clean_environment(PYTHONUNBUFFERED="1", **env)
+        self.host = "127.0.0.1:"
         flags = as_flags([f"relay_home={self.home}", f"confdir={self.confdir}", *settings])
         self.command = [MITMDUMP, "-s", str(ROOT / "addon.py"), *flags, *map(str, arguments)]
 
     def spawn(self):
         with self.log_file.open("w") as log:
-            command = [*self.command, "--mode", f"{self.mode}@{self.port}"]
+            command = [*self.command, "--mode", f"{self.mode}@{self.host}{self.port}"]
             self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=self.env)
         return self
 
@@ -84,7 +100,7 @@ class Relay:
         pattern = r"listening at (\S+):(\d+)"
         until(lambda: re.search(pattern, self.log) or self.process.poll() is not None, 60)
         assert (found := re.search(pattern, self.log)), self.log
-        self.host, self.port = found[1], int(found[2])
+        self.port = int(found[2])
         self.url = f"http://127.0.0.1:{self.port}"
         self.http = httpx.Client(base_url=self.url, trust_env=False, timeout=30)
         return self
@@ -150,9 +166,18 @@ class Codex:
         return process.returncode
 
 
+def log_in_with_chatgpt(codex):
+    claims = {"exp": 4_000_000_000, "https://api.openai.com/auth": {"chatgpt_account_id": "acct-0123456789ab"}}
+    token = "e30." + base64.urlsafe_b64encode(json.dumps(claims).encode()).decode().rstrip("=") + ".sig"
+    tokens = {"id_token": token, "access_token": token, "refresh_token": "none", "account_id": "acct-0123456789ab"}
+    login = {"auth_mode": "chatgpt", "tokens": tokens, "last_refresh": "2099-01-01T00:00:00Z"}
+    (codex.home / "auth.json").write_text(json.dumps(login))
+    del codex.env["CODEX_API_KEY"]
+
+
 def events_of(response):
     text = response if isinstance(response, str) else response.text
-    return [json.loads(line[5:]) for line in text.split("\n") if line.startswith("data:")]
+    return [json.loads(line[5:]) for line in text.split("\n") if line.startswith("data: {")]
 
 
 def output_of(response):

@@ -45,6 +45,8 @@ def pelican(request):
 
 def errand_runner(request):
     """For the last `errand N`, runs one command and then reports."""
+    if "format" in request.body.get("text", {}):
+        return Say('{"title": "Errands"}')  # The interactive Codex asks for one on the side.
     number = re.findall(r"errand (\d+)", request.prompt)[-1]
     if f"fact-{int(number) * 111}" in request.prompt:
         return Say(f"Finished {number}.", reasoning=f"Wrapping up {number}.")

@@ -88,3 +88,8 @@ patterns = st.lists(
     ),
     max_size=7,
 ).map("".join)
+json_values = st.recursive(
+    st.sampled_from([None, True, 0, 1.5, "", "x", "message", "reasoning", "namespace", "custom", "function_call"]),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(["type", "text", "name"]), inner),
+    max_leaves=4,
+)

@@ -40,3 +40,10 @@ def chosen_settings(*more_flags: str) -> "Settings":
 
     meta = click.get_current_context().meta
     return load_settings(meta.get("conf"), [*meta.get("flags", ()), *more_flags])
+
+
+def settings_arguments(*more_flags: str) -> list[str]:
+    """The same settings, for another relaycore process."""
+    meta = click.get_current_context().meta
+    conf = ["--conf", str(meta["conf"])] if meta.get("conf") else []
+    return conf + [word for flag in (*meta.get("flags", ()), *more_flags) for word in ("--set", flag)]

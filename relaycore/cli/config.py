@@ -1,2 +1,81 @@
-def print_pointers(settings, listeners):
-    pass
+import json
+import re
+import shlex
+from pathlib import Path
+
+import click
+
+from relaycore.cli.common import chosen_settings, json_flag, settings_flags
+from relaycore.cli.output import print_json, print_table, write_json
+from relaycore.codex.catalog import with_deepseek
+from relaycore.codex.installed import InstalledCodex
+from relaycore.codex.overrides import OWN_PROVIDER
+from relaycore.mitm import launch
+from relaycore.routing.channels import BUILT_IN_CHANNELS, parse_channel
+from relaycore.routing.routes import BUILT_IN_ROUTES
+from relaycore.settings import Settings
+from relaycore.wire.text import printable
+
+
+@click.command()
+@click.option("--catalog", type=Path, metavar="FILE", help="Also write a model catalog that has DeepSeek's models.")
+@json_flag
+@settings_flags
+def config(catalog: Path | None, as_json: bool) -> None:
+    """Print what to paste into Codex for a relay that stays running, and the settings in force."""
+    settings = chosen_settings()
+    listeners = launch.listeners_of(settings)
+    if catalog:
+        write_json(catalog, with_deepseek(InstalledCodex().models({}), as_default=False))
+    rows = _rows(settings)
+    if as_json:
+        print_json([{"option": name, "value": value, "source": source} for name, value, source in rows])
+        return
+    print_pointers(settings, listeners, catalog)
+    if all(mode == "reverse" for mode, _, _ in listeners):
+        click.echo("\n# Or, with `relaycore serve --set mode=regular@8788`, in the shell that starts Codex:")
+        _print_proxy_variables(settings, "http://127.0.0.1:8788")
+    click.echo()
+    print_table(("option", "from", "value"), ((name, source, value) for name, value, source in rows))
+
+
+def print_pointers(settings: Settings, listeners: list[launch.Listener], catalog: Path | None = None) -> None:
+    for mode, host, port in listeners:
+        url = f"http://{'127.0.0.1' if host in ('', '0.0.0.0', '::') else f'[{host}]' if ':' in host else host}:{port}"
+        if mode != "reverse":
+            click.echo("# In the shell that starts Codex:")
+            _print_proxy_variables(settings, url)
+            continue
+        click.echo("# At the top of Codex's config.toml, for its command line, desktop app and IDE extension:")
+        click.echo(f'openai_base_url = "{url}/v1"')
+        if catalog:
+            click.echo(printable(f"model_catalog_json = {json.dumps(str(catalog.absolute()), ensure_ascii=False)}"))
+        click.echo("# With no OpenAI login, also:")
+        click.echo(f'# model = "deepseek-flash"\n# model_provider = "{OWN_PROVIDER}"')
+        click.echo(f'# model_providers.{OWN_PROVIDER} = {{ name = "{OWN_PROVIDER}", base_url = "{url}/v1" }}')
+
+
+def _print_proxy_variables(settings: Settings, url: str) -> None:
+    certificate = launch.certificate_folder(settings) / "mitmproxy-ca-cert.pem"
+    click.echo(printable(f"export HTTPS_PROXY={url} CODEX_CA_CERTIFICATE={shlex.quote(str(certificate))}"))
+
+
+def _rows(settings: Settings) -> list[tuple[str, object, str]]:
+    built_in = {
+        "relay_channel": [
+            spec for spec in BUILT_IN_CHANNELS if parse_channel(spec) in settings.router.channels.values()
+        ],
+        "relay_route": [*BUILT_IN_ROUTES, "*=openai, or chatgpt for a ChatGPT login"],
+    }
+    rows: list[tuple[str, object, str]] = []
+    for name, value in {**settings.values, "relay_home": str(settings.home), **settings.mitmproxy}.items():
+        source = settings.sources.get(name, "default")
+        rows += [(name, _masked(name, one), source) for one in (value if isinstance(value, list | tuple) else [value])]
+        rows += [(name, spec, "built in") for spec in built_in.get(name, ())]
+    return rows
+
+
+def _masked(name: str, value: object) -> object:
+    if re.search("auth|pass|modify_headers", name):
+        return "***"
+    return re.sub(r"(?<=://)\S*@", "***@", value) if isinstance(value, str) and name != "mode" else value

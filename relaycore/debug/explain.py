@@ -115,7 +115,7 @@ def _finding(change: Change, items: list[Json]) -> Finding:
 def _verdict(status: int, error: ApiError) -> str:
     for applies, verdict in (
         ("supported API model names" in error.message, "DeepSeek has no such model: give the route an upstream model."),
-        (is_overflow(error), "The history is longer than the model's context; Codex compacts it on its next turn."),
+        (is_overflow(error), "The history is longer than the model's context; compact it, with /compact in Codex."),
         (is_seal_refusal(error), "Another account sealed part of the history; the relay leaves it out and retries."),
         (error.code == "previous_response_not_found", "The upstream does not know this response id."),
         (status in (401, 402, 403, 429), "The channel's key, balance or quota is at fault, not the request."),

@@ -78,6 +78,7 @@ class Relay:
         self.flows.replace_service(Service(Engine(settings, os.environ), Evidence(settings)))
 
     async def _keep_house(self) -> None:
+        await options.move_listeners_to_loopback()
         while service := self.flows.service:
             service.engine.memory.clean_up()
             service.evidence.clean_up()

@@ -3,6 +3,7 @@
 Format 1 is `flow.metadata["relaycore"]`, a dict of plain values. docs/debugging.md lists its keys.
 """
 
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -27,18 +28,18 @@ class Tap:
     """What passed through a live flow, and would otherwise be gone."""
 
     turn: Turn
-    url: str
     path: str
     raw: bytes
     encoding: str
     upstream_status: int = 0
     received: list[bytes] = field(default_factory=list)
     sent: list[bytes] | None = None
+    last_heard: float = field(default_factory=time.monotonic)
 
 
 def annotate(flow: http.HTTPFlow, tap: Tap) -> None:
     turn, plan = tap.turn, tap.turn.plan
-    notes: dict[str, Any] = {"format": _FORMAT, "turn": turn.entry.id, "url": tap.url, "owner": turn.owner}
+    notes: dict[str, Any] = {"format": _FORMAT, "turn": turn.entry.id, "owner": turn.owner}
     notes |= {"upstream_status": tap.upstream_status, "upstream": b"".join(tap.received)}
     notes |= {"ending": turn.entry.ending, "error": turn.entry.error}
     if plan:

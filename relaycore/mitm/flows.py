@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from typing import NamedTuple
 
 from mitmproxy import connection, ctx, http, tls
@@ -99,6 +100,8 @@ class Flows:
         tap.upstream_status = response.status_code
         turn.entry.request_id = response.headers.get("x-request-id") or response.headers.get("x-ds-trace-id", "")
         response.headers["x-relay-turn"] = turn.entry.id
+        if turn.plan and turn.plan.credential.key:
+            forward.drop_sensitive(response.headers)  # They belong to the channel's account, not the client's.
         if turn.streams and forward.can_stream(response):
             forward.unframe(response, flow.request)
             tap.sent = []
@@ -112,10 +115,13 @@ class Flows:
     def error(self, flow: http.HTTPFlow) -> None:
         redact.redact_sent(flow.request)
         reason = flow.error.msg if flow.error else "unknown"
-        client_left = not flow.client_conn.connected or reason.startswith(
-            ("Client disconnected", "stream reset by client")
-        )
-        self._finish(flow, "client" if client_left else reason)
+        live = self._live.get(flow.id)
+        # mitmproxy reports its own timeout as the client's leaving.
+        if live and time.monotonic() - live.tap.last_heard > 0.9 * ctx.options.tcp_timeout:
+            reason = f"the upstream was silent for {ctx.options.tcp_timeout} seconds (tcp_timeout)"
+        elif not flow.client_conn.connected or reason.startswith(("Client disconnected", "stream reset by client")):
+            reason = "client"
+        self._finish(flow, reason)
 
     async def _route(self, flow: http.HTTPFlow) -> None:
         request = flow.request
@@ -149,7 +155,7 @@ class Flows:
         turn = service.engine.begin(Client.from_headers(request.headers), replay, forward.RETRY_MARK in request.query)
         turn.owner = recorded_owner or turn.owner
         raw, encoding = request.raw_content or b"", request.headers.get("content-encoding", "")
-        self._live[flow.id] = _Live(flow, dumps.Tap(turn, request.url, request.path, raw, encoding), service)
+        self._live[flow.id] = _Live(flow, dumps.Tap(turn, request.path, raw, encoding), service)
 
         plan = await service.engine.prepare(turn, raw, encoding, addressed)
         channel = plan.destination.channel
@@ -195,6 +201,7 @@ class Flows:
 
 def _restore_chunk(tap: dumps.Tap, chunk: bytes) -> list[bytes]:
     tap.received.append(chunk)
+    tap.last_heard = time.monotonic()
     try:
         restored = tap.turn.feed(chunk)
     except Exception as error:

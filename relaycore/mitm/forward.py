@@ -1,6 +1,7 @@
 """Point a flow at a channel, and frame what comes back."""
 
 import base64
+from collections.abc import MutableMapping
 from urllib.parse import SplitResult, unquote, urlsplit
 
 from mitmproxy import connection, ctx, http
@@ -28,12 +29,12 @@ class Forwarder:
 
     def point(self, flow: http.HTTPFlow, channel: Channel, credential: Credential, path: str) -> None:
         request, url, proxy = flow.request, urlsplit(channel.url), self._proxy(channel)
-        unwanted = [TOKEN_HEADER, "proxy-authorization", RETRY_MARK]
-        for fields in (request.headers, request.query):
-            for name in list(fields):
-                if name.lower() in unwanted or (credential.key and is_sensitive(name)):
-                    del fields[name]
+        for name in (TOKEN_HEADER, "proxy-authorization"):
+            request.headers.pop(name, None)
+        request.query.pop(RETRY_MARK, None)
         if credential.key:
+            drop_sensitive(request.headers)
+            drop_sensitive(request.query)
             request.headers["authorization"] = f"Bearer {credential.key}"
         query = request.path.partition("?")[2]
         request.scheme = url.scheme
@@ -65,6 +66,11 @@ class Forwarder:
             login = f"{unquote(proxy.username)}:{unquote(proxy.password or '')}"
             self._proxy_logins[host, port] = f"Basic {base64.b64encode(login.encode()).decode()}"
         return proxy
+
+
+def drop_sensitive(fields: MutableMapping[str, str]) -> None:
+    for name in list(filter(is_sensitive, fields)):
+        del fields[name]
 
 
 def set_body(message: http.Message, content: bytes) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import signal
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from mitmproxy import ctx, exceptions, options
@@ -15,7 +16,6 @@ from relaycore.routing.channels import SettingError
 from relaycore.settings import OPTIONS, Settings, unknown_option
 
 DEFAULT_PORT = 8787
-CERTIFICATE_FOLDER = "mitmproxy"
 
 type Listener = tuple[str, str, int]
 """A mode's name, and the host and port on which it listens."""
@@ -33,6 +33,11 @@ def check_options(settings: Settings) -> dict[str, Any]:
             master.addons.get("errorcheck").finish()
 
     return asyncio.run(check())
+
+
+def certificate_folder(settings: Settings) -> Path:
+    given = settings.mitmproxy.get("confdir")
+    return Path(given[-1] if isinstance(given, list) else given).expanduser() if given else settings.home / "mitmproxy"
 
 
 def modes_of(settings: Settings, port: int | None = None) -> list[str]:
@@ -75,7 +80,7 @@ class _Announcer:
 
 async def _run(settings: Settings, modes: list[str], on_ready: Callable[[list[Listener]], None]) -> None:
     settings.home.mkdir(mode=0o700, parents=True, exist_ok=True)
-    chosen = options.Options(confdir=str(settings.home / CERTIFICATE_FOLDER))
+    chosen = options.Options(confdir=str(certificate_folder(settings)))
     master = DumpMaster(chosen, with_dumper=False)
     relay = Relay()
     master.addons.register(relay)

@@ -37,6 +37,15 @@ def declare(loader: Loader) -> None:
     ctx.options.update(**{name: value for name, value in SAFER_DEFAULTS.items() if not ctx.options.has_changed(name)})
 
 
+async def move_listeners_to_loopback() -> None:
+    """mitmproxy opens its ports a moment before it loads a script, and so before our `listen_host` applies."""
+    for server in ctx.master.addons.get("proxyserver").servers:
+        is_open_to_all = any(address[0] in ("0.0.0.0", "::") for address in server.listen_addrs)
+        if is_open_to_all and server.mode.listen_host(ctx.options.listen_host) == SAFER_DEFAULTS["listen_host"]:
+            await server.stop()
+            await server.start()
+
+
 def _default(name: str) -> Any:
     try:
         default = default_of(OPTIONS[name], os.environ)

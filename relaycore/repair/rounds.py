@@ -106,7 +106,8 @@ class _History:
 
     def _reasoning(self, position: int, item: Json) -> None:
         current = self._round
-        if self._just_answered:
+        # A request may have ended here, and its prompt has said that these results are unknown.
+        if self._just_answered or current.after:
             self._give_up_waiting()
         elif self._waiting:
             self._note(Rule.SPLIT_BATCH, position, next(iter(self._waiting)))

@@ -94,6 +94,8 @@ def fits_strict_mode(schema: Any) -> bool:
         *("type", "description", "title", "enum", "properties", "required", "additionalProperties", "items", "anyOf")
     }:
         return False
+    if _mend(schema, schema) != schema:
+        return False
     if "anyOf" in schema:
         return all(map(fits_strict_mode, schema["anyOf"]))
     if schema.get("type") == "object":

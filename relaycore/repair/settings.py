@@ -2,6 +2,7 @@
 
 from relaycore.repair.names import ToolNames
 from relaycore.repair.rules import Change, Rule
+from relaycore.repair.schema import fits_strict_mode
 from relaycore.wire.items import Json, message, without
 
 _MAX_OUTPUT_TOKENS = 393_216
@@ -24,6 +25,10 @@ def mend_settings(body: Json, items: list[Json], changes: list[Change]) -> Json:
     if (body.get("text") or {}).get("format", {}) is None:
         changes.append(Change(Rule.BAD_SETTING, None, "text.format"))
         body["text"] = without(body["text"], "format")
+    wanted = (body.get("text") or {}).get("format")
+    if isinstance(wanted, dict) and wanted.get("strict") and not fits_strict_mode(wanted.get("schema")):
+        changes.append(Change(Rule.STRICT_SCHEMA, None, "text.format"))
+        body["text"] = {**body["text"], "format": {**wanted, "strict": False}}
     if (body.get("max_output_tokens") or 0) > _MAX_OUTPUT_TOKENS:
         changes.append(Change(Rule.BAD_SETTING, None, "max_output_tokens", symptom=1))
         body["max_output_tokens"] = _MAX_OUTPUT_TOKENS

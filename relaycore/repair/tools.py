@@ -12,6 +12,8 @@ from relaycore.repair.schema import fits_strict_mode, mend_schema
 from relaycore.wire.items import Json, without
 
 _NAMED_TOOLS = ("function", "custom", "tool_search")
+_CODE_MODE_TOOLS = {("functions", "exec"), ("functions", "wait")}
+_RETIRED = {"description": "Used earlier in this thread, and no longer available. Do not call it.", "format": None}
 _RAW_INPUT = {
     "type": "object",
     "properties": {"input": {"type": "string", "description": "The tool's raw input, with no Markdown fence."}},
@@ -70,9 +72,20 @@ def flatten_tools(body: Json, items: list[Json], changes: list[Change]) -> tuple
                 changes += _faults(declared, latest.get(declared.tool[:2]))
             latest[declared.tool[:2]] = declared
 
+    if _has_left_code_mode(body):
+        for key in _CODE_MODE_TOOLS & latest.keys():
+            if latest[key].position is not None:
+                latest[key] = latest[key]._replace(definition={**latest[key].definition, **_RETIRED})
+
     names = ToolNames([declared.tool for declared in latest.values()])
     flat = [_lower(declared, names, changes) for declared in latest.values()]
     return flat + list(built_in.values()), names
+
+
+def _has_left_code_mode(body: Json) -> bool:
+    """Codex then sends `tools`, leaves the old `additional_tools` in the history, and refuses to run `exec`."""
+    names = {tool.get("name") for tool in body.get("tools") or ()}
+    return "exec_command" in names and "exec" not in names
 
 
 def _faults(declared: Declaration, earlier: Declaration | None) -> Iterator[Change]:

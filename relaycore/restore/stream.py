@@ -34,7 +34,7 @@ class AnswerStream:
 
     def close(self) -> bytes:
         """Call when the upstream's body ends."""
-        last = self.feed(b"\n\n") if self._splitter.rest().strip() else b""
+        last = self.feed(b"\n\n") if self._splitter.rest().rstrip().endswith(b"}") else b""
         reported = self.answer.error
         return last + self.fail(reported.message if reported else "it ended before the response did")
 

@@ -36,10 +36,12 @@ class Router:
         self.channels = parse_channels(channel_specs)
         self.routes = [parse_route(spec, self.channels) for spec in (*route_specs, *BUILT_IN_ROUTES)]
 
+    def route_for(self, model: str) -> Route | None:
+        return next((route for route in self.routes if fnmatchcase(model, route.pattern)), None)
+
     def destinations(self, model: str, default: Channel | None = None) -> list[Destination]:
-        for route in self.routes:
-            if fnmatchcase(model, route.pattern):
-                return [Destination(channel, upstream or model) for channel, upstream in route.targets]
+        if route := self.route_for(model):
+            return [Destination(channel, upstream or model) for channel, upstream in route.targets]
         return [Destination(default or self.channels["openai"], model)]
 
     def default_channel(self, client: Client, addressed: Sequence[Channel]) -> Channel:

@@ -17,13 +17,14 @@ def seal(summary: str) -> str:
 
 
 def is_envelope(content: str) -> bool:
-    return content.startswith(_MARK)
+    """Other relays put a bare summary there. No ciphertext has a space in it, so that counts too."""
+    return content.startswith(_MARK) or " " in content[:200]
 
 
 def unseal(content: str) -> str | None:
     """The summary, or None if this is no envelope, a damaged one or one from a later release."""
     if not content.startswith(_VERSION_1):
-        return None
+        return content if is_envelope(content) and not content.startswith(_MARK) else None
     try:
         summary = orjson.loads(base64.urlsafe_b64decode(content.removeprefix(_VERSION_1)))["summary"]
     except (ValueError, LookupError, TypeError):

@@ -1,15 +1,12 @@
 """The real Codex finishes a task on the DeepSeek simulator, through a real mitmdump."""
 
-import ipaddress
-import ssl
+from itertools import pairwise
 
 import pytest
-from cryptography import x509
-from mitmproxy import certs
 
 from relaycore.codex import pelican as task
 from relaycore.sim import DeepSeek, Server
-from tests.harness import KEYS, Codex, Relay, channels, until
+from tests.harness import KEYS, Codex, Relay, channels, tls_for_loopback, until
 from tests.models import PAGE, pelican
 
 
@@ -42,7 +39,7 @@ def test_codex_draws_the_pelican(all_to_deepseek, tmp_path, model):
     assert [entry.ending for entry in entries] == ["completed"] * 4
     assert "late-preamble" in entries[-1].repairs
     prompts = [seen.prompt for seen in upstream.requests]
-    assert all(later.startswith(earlier) for earlier, later in zip(prompts, prompts[1:], strict=False))
+    assert all(later.startswith(earlier) for earlier, later in pairwise(prompts))
 
 
 def test_without_repair_it_fails(tmp_path):
@@ -58,16 +55,6 @@ def test_without_repair_it_fails(tmp_path):
         classic = Codex(tmp_path / "classic", relay.url)
         assert classic.run("deepseek-flash", task.TASK) == 1
         assert "No tool output found for tool call" in classic.output
-
-
-def tls_for_loopback(folder):
-    """A server's context, and the file of the authority that signed it."""
-    store = certs.CertStore.from_store(folder, "upstream", 2048)
-    leaf = store.get_cert("upstream", [x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
-    (folder / "leaf.pem").write_bytes(leaf.cert.to_pem())
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(folder / "leaf.pem", folder / "upstream-ca.pem")
-    return context, folder / "upstream-ca-cert.pem"
 
 
 def test_regular_mode_with_tls(tmp_path):

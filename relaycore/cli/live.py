@@ -1,0 +1,98 @@
+"""`doctor --live`: the acceptance test on the real service."""
+
+import os
+import re
+import secrets
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from relaycore.cli.attached import attached_relay
+from relaycore.cli.common import settings_arguments
+from relaycore.cli.output import write_json
+from relaycore.codex import overrides, pelican
+from relaycore.codex.catalog import with_deepseek
+from relaycore.codex.installed import InstalledCodex
+from relaycore.debug.probes import probe
+from relaycore.debug.send import live_sender
+from relaycore.journal import Journal
+from relaycore.routing.channels import SettingError
+from relaycore.routing.credentials import Client, Keys
+from relaycore.routing.routes import Destination
+from relaycore.settings import Settings
+
+_TASK_SECONDS = 900
+_CONFIGURATION = f"""
+analytics.enabled = false
+features.plugins = false
+features.apps = false
+features.shell_snapshot = false
+check_for_update_on_startup = false
+feedback.enabled = false
+approval_policy = "never"
+sandbox_mode = "workspace-write"
+model_providers.{overrides.OWN_PROVIDER}.env_key = "RELAYCORE_THROW_AWAY_KEY"
+"""
+
+
+class Check(NamedTuple):
+    name: str
+    ok: bool
+    detail: str
+
+
+def live_checks(settings: Settings, model: str) -> Iterator[Check]:
+    destination = settings.router.destinations(model)[0]
+    channel = destination.channel
+    keys = Keys([channel], os.environ)
+    if not keys.has_key(channel):
+        raise SettingError(f"channel {channel.name} has no key of its own, so nothing was sent")
+    yield from _task(settings, model, destination)
+    if channel.kind == "deepseek":
+        send = live_sender(channel, keys.credential(channel, Client()).key or "")
+        yield from (Check(f"live shape {shape}", ok, detail) for shape, ok, detail in probe(send, destination.model))
+
+
+def _task(settings: Settings, model: str, destination: Destination) -> Iterator[Check]:
+    codex = InstalledCodex()
+    with tempfile.TemporaryDirectory(prefix="relaycore-live-") as folder:
+        home, work, catalog = Path(folder, "home"), Path(folder, "work"), Path(folder, "catalog.json")
+        home.mkdir()
+        work.mkdir()
+        (home / "config.toml").write_text(_CONFIGURATION, encoding="utf-8")
+        write_json(catalog, with_deepseek(codex.models({}), as_default=True))
+        # The model runs commands here, so it is not handed the keys.
+        hidden = {
+            "CODEX_API_KEY",
+            "OPENAI_API_KEY",
+            *(channel.key_env for channel in settings.router.channels.values()),
+        }
+        environment = {name: value for name, value in overrides.environment().items() if name not in hidden}
+        environment |= {"CODEX_HOME": str(home), "RELAYCORE_THROW_AWAY_KEY": secrets.token_hex()}
+        with attached_relay(settings.home, settings_arguments()) as relay:
+            command = [codex.program, *overrides.flags(relay.url, catalog, {"model_providers": {}}, logged_in=False)]
+            command += ["exec", "--skip-git-repo-check", "--json", "-m", model, pelican.TASK]
+            try:
+                run = subprocess.run(
+                    command,
+                    stdin=subprocess.DEVNULL,
+                    capture_output=True,
+                    cwd=work,
+                    env=environment,
+                    timeout=_TASK_SECONDS,
+                )
+            except subprocess.TimeoutExpired:
+                raise SettingError(f"Codex did not finish in {_TASK_SECONDS} seconds; see {relay.log}") from None
+        problem = pelican.problem_with(work)
+
+    yield Check("live file", problem is None, problem or f"{pelican.FILE} holds an animated SVG")
+    thread = re.search(rb'"thread_id":"([\w-]+)"', run.stdout)
+    if not (entries := Journal(settings.home).entries(thread[1].decode()) if thread else []):
+        raise SettingError(f"no request reached the relay: {run.stderr.decode(errors='replace')[-300:]}")
+    served = {f"{entry.channel}:{entry.upstream_model}" for entry in entries}
+    yield Check("live route", served == {str(destination)}, f"{len(entries)} turns on {', '.join(sorted(served))}")
+    last = entries[-1]
+    advice = f": {last.error}; relaycore explain {last.id}" if last.failed else ""
+    yield Check("live stream", last.ending == "completed", f"the last turn's ending is {last.ending}{advice}")

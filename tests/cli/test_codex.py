@@ -1,0 +1,171 @@
+"""`relaycore codex` and `relaycore doctor`, with the real Codex on PATH."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+import uuid
+from pathlib import Path
+
+import psutil
+import pytest
+
+from relaycore.sim import DeepSeek, OpenAI, Say
+from relaycore.sim.script import Rejection
+from tests.harness import CLIENT_KEY, CODEX, KEYS, Codex, as_flags, channels, log_in_with_chatgpt, relaycore, until
+from tests.models import errand_runner, pelican
+
+PATH = f"{Path(CODEX).parent}{os.pathsep}{os.environ['PATH']}"
+
+
+@pytest.fixture
+def flags(world, tmp_path):
+    world.deepseek.upstream, world.openai.upstream = DeepSeek(errand_runner), OpenAI(errand_runner)
+    world.chatgpt.upstream = OpenAI(errand_runner, chatgpt=True)
+    return ["--home", str(tmp_path / "state"), *as_flags(world.settings)]
+
+
+def launcher(flags):
+    return [sys.executable, "-P", "-m", "relaycore", *flags, "codex"]
+
+
+def user_files(codex):
+    return {name: (codex.home / name).read_bytes() for name in ("config.toml", "auth.json") if (codex.home / name).exists()}
+
+
+def store_api_key(codex):
+    (codex.home / "auth.json").write_text(json.dumps({"OPENAI_API_KEY": CLIENT_KEY}))
+    del codex.env["CODEX_API_KEY"]
+
+
+@pytest.mark.parametrize("log_in", [store_api_key, log_in_with_chatgpt])
+def test_an_existing_thread_is_resumed_on_deepseek_and_no_file_changes(world, flags, tmp_path, log_in):
+    codex = Codex(tmp_path, world.relay.url, built_in=True, PATH=PATH, **KEYS)
+    log_in(codex)
+    (codex.work / "storage.py").write_text("raise SystemExit('a module of the project shadowed ours')")
+    assert codex.run("gpt-6.1-sol", "errand 1") == 0
+    before = user_files(codex)
+    assert codex.run("deepseek-v4-pro", "errand 2", resume=True, command=launcher(flags)) == 0, codex.output
+    assert ("Finished 2." in codex.output, "relaycore" in codex.output, "fallback metadata" in codex.output) == (True, False, False)
+    seen = world.deepseek.requests[-1]
+    assert ("fact-111" in seen.prompt, '{"name": "apply_patch"' in seen.prompt) == (True, True)
+    assert user_files(codex) == before
+    assert "deepseek-v4-pro 200 completed" in next((tmp_path / "state/logs").iterdir()).read_text()
+
+
+def test_two_run_at_once_with_nothing_but_a_deepseek_key(world, flags, tmp_path):
+    homes = [Codex(tmp_path / name, PATH=PATH, CODEX_API_KEY="", **KEYS) for name in "ab"]
+    running = [codex.spawn(None, f"errand {number}", command=launcher(flags)) for number, codex in enumerate(homes, 1)]
+    outputs = [process.communicate(timeout=90)[0] for process in running]
+    assert ["Finished 1." in outputs[0], "Finished 2." in outputs[1]] == [True, True], outputs
+    assert {seen.body["model"] for seen in world.deepseek.requests} == {"deepseek-flash"}
+
+
+def test_the_key_of_a_users_own_provider_still_goes_to_that_provider(world, flags, tmp_path):
+    codex = Codex(tmp_path, world.openai.url, PATH=PATH, **KEYS)
+    only_deepseek = ["--home", str(tmp_path / "state"), *as_flags(channels(world.deepseek.url)[:1])]
+    assert codex.run("gpt-6.1-sol", "errand 1", command=launcher(only_deepseek)) == 0, codex.output
+    assert codex.run("deepseek-flash", "errand 2", resume=True, command=launcher(only_deepseek)) == 0, codex.output
+    assert ("Finished 2." in codex.output, world.openai.requests[0].headers["authorization"]) == (True, f"Bearer {CLIENT_KEY}")
+
+
+def test_a_failure_gives_its_exit_status_and_the_command_that_explains_it(world, flags, tmp_path):
+    world.deepseek.upstream = lambda _: Rejection("No.").reply()
+    codex = Codex(tmp_path, PATH=PATH, **KEYS)
+    assert codex.run("deepseek-flash", "hello", command=launcher(flags)) == 1
+    assert "| relaycore explain " in codex.output.splitlines()[-1]
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_the_relay_ends_with_the_command(world, flags, tmp_path, number):
+    world.deepseek.upstream = lambda _: time.sleep(5) or Rejection("No.").reply()
+    with Codex(tmp_path, PATH=PATH, **KEYS).spawn("deepseek-flash", "hello", command=launcher(flags)) as process:
+        until(lambda: world.deepseek.requests, 60)
+        relay, codex = sorted(psutil.Process(process.pid).children(), key=lambda child: "serve" not in child.cmdline())
+        process.send_signal(number)
+        assert process.wait(20) == (128 + number if number == signal.SIGTERM else -number)
+        until(lambda: not relay.is_running() or relay.status() == psutil.STATUS_ZOMBIE)
+        if number == signal.SIGKILL:
+            codex.kill()
+
+
+@pytest.mark.skipif(not shutil.which("tmux"), reason="needs tmux")
+def test_model_switches_in_the_interactive_codex(world, flags, tmp_path):
+    codex = Codex(tmp_path, config=f'[projects."{tmp_path / "work"}"]\ntrust_level = "trusted"', PATH=PATH, TERM="xterm", **KEYS)
+    store_api_key(codex)
+    before, server = user_files(codex), ["tmux", "-L", uuid.uuid4().hex]
+
+    def tmux(*arguments):
+        return subprocess.run([*server, *arguments], env=codex.env, capture_output=True, text=True, check=True).stdout
+
+    def press(keys, then_see):
+        tmux("send-keys", keys)
+        until(lambda: then_see in tmux("capture-pane", "-p"), 40)
+        time.sleep(0.3)  # Codex takes keys that follow each other closely for a paste.
+
+    tmux("new", "-d", "-x", "120", "-y", "50", "-c", str(codex.work), *launcher(flags))
+    try:
+        press("", "GPT-6.1-Sol")
+        for keys, then_see in (
+            ("errand 1", "errand 1"),
+            ("Enter", "Finished 1."),
+            ("/model", "/model"),
+            ("Enter", "DeepSeek V4 Pro"),
+            ("Down", "› 2. DeepSeek Flash"),
+            ("Enter", "Thorough thinking"),
+            ("Enter", "Model changed to deepseek-flash high"),
+            ("errand 2", "errand 2"),
+            ("Enter", "Finished 2."),
+        ):
+            press(keys, then_see)
+    finally:
+        tmux("kill-server")
+    assert "fact-111" in world.deepseek.requests[-1].prompt
+    assert user_files(codex) == before
+
+
+def doctor(flags, tmp_path, *more, **env):
+    codex = Codex(tmp_path / uuid.uuid4().hex, PATH=PATH, TMPDIR=str(tmp_path), **env)
+    result = relaycore(*flags, "--set", "listen_port=0", "doctor", "--json", *more, env=codex.env)
+    assert not any(key in result.stdout + result.stderr for key in KEYS.values())
+    return result, {check["name"]: check["detail"] for check in json.loads(result.stdout) if not check["ok"]}
+
+
+def test_doctor_finds_each_kind_of_problem(world, flags, tmp_path):
+    result, problems = doctor(flags, tmp_path, **KEYS)
+    assert (result.returncode, problems, "0.169.0" in result.stdout) == (0, {}, True)
+    (tmp_path / "state").chmod(0o755)
+    bad = as_flags(["allow_hosts=x", "relay_route=*=deepseek", "relay_route=a=openai", f"listen_port={world.openai.server_port}"])
+    codex = Codex(tmp_path / "no-codex", PATH=str(tmp_path))
+    result = relaycore(*flags, *bad, "doctor", "--json", env=codex.env)
+    names = {check["name"] for check in json.loads(result.stdout) if not check["ok"]}
+    assert names == {"codex", "route", "channel deepseek", "channel second", "port", "state", "mitmproxy"}
+    assert result.returncode == 1
+
+
+def test_doctor_live_passes_on_the_simulator_and_leaves_nothing(world, flags, tmp_path):
+    world.deepseek.upstream = DeepSeek(pelican)
+    result, problems = doctor(flags, tmp_path, "--live", **KEYS)
+    assert (result.returncode, problems, "spends tokens" in result.stderr) == (0, {}, True)
+    assert result.stdout.count('"live ') == 13
+    assert list(tmp_path.glob("relaycore-live-*")) == []
+
+
+def test_doctor_live_reports_an_idle_model_and_a_changed_rule(world, flags, tmp_path):
+    def no_placeholders(body):
+        if '"text": " "' in json.dumps(body):
+            raise Rejection("Blank reasoning.")
+
+    world.deepseek.upstream = DeepSeek(lambda _: Say("Done!"), check=no_placeholders)
+    result, problems = doctor(flags, tmp_path, "--live", **KEYS)
+    assert (result.returncode, set(problems)) == (1, {"live file", "live shape U ph C1 O1", "live shape U R C1 O1 ph A"})
+
+
+@pytest.mark.skipif(not os.environ.get("RELAYCORE_LIVE_KEY"), reason="spends tokens; set RELAYCORE_LIVE_KEY to opt in")
+def test_the_pelican_on_the_real_service(tmp_path):
+    environment = {**os.environ, "PATH": PATH, "DEEPSEEK_API_KEY": os.environ["RELAYCORE_LIVE_KEY"]}
+    command = [sys.executable, "-m", "relaycore", "--home", tmp_path, "--set", "listen_port=0", "doctor", "--live"]
+    assert subprocess.run(command, env=environment).returncode == 0

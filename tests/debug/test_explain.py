@@ -1,0 +1,165 @@
+"""`explain` against the vendor's converter and the simulators."""
+
+import json
+
+import orjson
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from relaycore.debug.documents import read_documents
+from relaycore.debug.exchange import Exchange
+from relaycore.debug.explain import explain
+from relaycore.debug.send import offline_sender
+from relaycore.debug.share import findings_of, share
+from relaycore.repair import Rule, Target, repair
+from relaycore.wire.errors import error_body
+from tests.build import (
+    CAPTURES,
+    CODE_MODE,
+    FLASH,
+    PRO,
+    ROOT,
+    SHELL,
+    call,
+    history,
+    message,
+    namespace,
+    output,
+    prompt_of,
+    reasoning,
+    request,
+    user,
+)
+from tests.strategies import histories, tool_lists
+
+TARGETS = [Target("deepseek", FLASH), Target("deepseek", PRO), Target("openai", "gpt-5.5")]
+SHARED = sorted((ROOT / "fixtures").glob("*.json"))
+
+
+def explained_after_sending(body, target):
+    body = {**body, "model": target.model}
+    status, error, _ = offline_sender(target)(body)
+    answer = error_body(error.message, error.code) if error else b""
+    return explain(Exchange("-", orjson.dumps(body), status=status, answer=answer), target)
+
+
+def check_agreement(body, target):
+    explanation = explained_after_sending(body, target)
+    if explanation.error:
+        assert explanation.cause, (explanation.error, explanation.findings)
+    else:
+        assert [finding for finding in explanation.findings if finding.effect == "rejected"] == []
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.model)
+@pytest.mark.parametrize("path", CAPTURES, ids=lambda path: path.stem)
+def test_explain_agrees_with_the_upstream_on_captures(path, target):
+    check_agreement(json.loads(path.read_text())["body"], target)
+
+
+@given(histories(), tool_lists, st.sampled_from(TARGETS))
+def test_explain_agrees_with_the_upstream_on_random_histories(items, tools, target):
+    check_agreement(request(items, tools=tools, store=False), target)
+
+
+REJECTED = {
+    Rule.LATE_PREAMBLE: (request("U R C1 A O1"), "input[3]"),
+    Rule.SPLIT_BATCH: (request("U R C1 D O1"), "input[3]"),
+    Rule.MISSING_REASONING: (request("U R C1 O1 C2 O2"), "input[4]"),
+    Rule.MISSING_OUTPUT: (request("U R C1 C2 O1"), "input[3]"),
+    Rule.ORPHAN_OUTPUT: (request("U O1"), "input[1]"),
+    Rule.REPEATED_OUTPUT: (request("U R C1 O1 O1"), "input[4]"),
+    Rule.REUSED_CALL_ID: (request("U R C1 O1 R C1 O1"), "input[5]"),
+    Rule.CUSTOM_TOOL: (request("U", tools=[{"type": "custom", "name": "exec"}]), "request"),
+    Rule.TOOL_NAME: (request("U", tools=[SHELL, SHELL]), "request"),
+    Rule.TOOL_SCHEMA: (request("U", tools=[{**SHELL, "parameters": {}}]), "request"),
+    Rule.BAD_PART: (request([user(), {"role": "user", "content": [{"type": "text", "text": "a"}]}]), "input[1]"),
+    Rule.SEARCH_QUERIES: (request([user(), {"type": "web_search_call", "action": {"type": "search"}}]), "input[1]"),
+    Rule.BAD_SETTING: (request("U", reasoning={"summary": "none"}), "request"),
+    Rule.FORCED_TOOL: (request("U", tool_choice="required"), "request"),
+}
+
+
+@pytest.mark.parametrize("rule", [rule for rule in Rule if rule.effect == "rejected" and rule.upstream != "openai"])
+def test_each_rule_predicts_the_error_and_names_the_item(rule):
+    body, where = REJECTED[rule]
+    explanation = explained_after_sending(body, TARGETS[0])
+    assert (explanation.cause.rule, explanation.cause.where) == (rule.label, where)
+    assert all(piece in explanation.error for piece in explanation.cause.upstream.split("..."))
+
+
+@pytest.mark.parametrize(
+    ("item", "rule"),
+    [
+        ({**CODE_MODE, "tools": [namespace("n", {**SHELL, "name": "needle"})]}, "hidden-tools"),
+        ({"type": "agent_message", "content": [{"type": "input_text", "text": "needle"}]}, "unread-item"),
+        ({"type": "reasoning", "summary": [{"type": "summary_text", "text": "needle"}]}, "summary-as-reasoning"),
+        ({"role": "user", "content": [{"type": "input_file", "filename": "needle"}]}, "unread-part"),
+    ],
+)
+def test_what_is_reported_as_dropped_is_missing_from_the_prompt(item, rule):
+    body = request([user(), item, user()])
+    assert [(one.rule, one.effect) for one in explained_after_sending(body, TARGETS[0]).findings] == [(rule, "dropped")]
+    assert ("needle" in prompt_of(body), "needle" in prompt_of(repair(body, TARGETS[0]).body)) == (False, True)
+
+
+def test_an_error_is_not_blamed_on_what_the_relay_had_already_repaired():
+    body = request("U R C1 A O1")
+    exchange = Exchange("-", orjson.dumps(body), sent=orjson.dumps(repair(body, TARGETS[0]).body), target=TARGETS[0])
+    exchange.status, exchange.answer = 400, error_body("No tool output found for tool call c1.", "x")
+    explanation = explain(exchange, TARGETS[0])
+    assert (explanation.cause, explanation.verdict[:13]) == (None, "No known rule")
+
+
+@pytest.mark.parametrize(
+    ("later", "why"),
+    [
+        (request("U R C1 O1 R A U"), None),
+        (request("U R C1 O1", reasoning={"effort": "max"}), "the effort changed from None to max"),
+        (request([*history("U R C1 O1"), CODE_MODE]), "at the tools: functions_exec was added"),
+        (request([*history("U R C1"), output("c1", "cut short")]), "at item 3 of 4 as sent: an earlier item was rewritten"),
+    ],
+)
+def test_a_broken_cache_is_placed_and_the_renderer_agrees(later, why):
+    earlier = request("U R C1 O1")
+    found = explain(Exchange("-", orjson.dumps(later), earlier=Exchange("-", orjson.dumps(earlier))), TARGETS[0]).cache_break
+    assert why in found if why else found is None
+    assert prompt_of(repair(later, TARGETS[0]).body).startswith(prompt_of(earlier)) == (why is None)
+
+
+@given(histories(), tool_lists, st.sampled_from(TARGETS))
+def test_a_shared_copy_has_no_text_and_fails_in_the_same_way(items, tools, target):
+    body = request(items, tools=tools, store=False)
+    document, is_faithful = share(Exchange("-", orjson.dumps(body)), target)
+    assert is_faithful
+    assert "<t" not in json.dumps(document)
+    before, after = (explained_after_sending(one, target) for one in (body, document["body"]))
+    assert (before.status, before.cause and before.cause.rule) == (after.status, after.cause and after.cause.rule)
+
+
+def test_nothing_private_survives_sharing():
+    schema = {"type": "object", "properties": {"acme": {"const": "acme", "pattern": "acme"}}, "required": ["acme"]}
+    image = {"type": "input_image", "image_url": "https://acme.example/a.png"}
+    items = [
+        message("user", "open /home/acme/plan.md"),
+        {"role": "user", "content": [image], "id": "msg_acme"},
+        reasoning("acme 机密", encrypted_content="gAAAAAacme"),
+        call("call_acme", "get", namespace="mcp__acme", arguments='{"acme": ["acme", 8675309]}'),
+        {"type": "agent_message", "author": "/root/acme", "content": [{"type": "encrypted_content", "encrypted_content": "acme"}]},
+    ]
+    body = request(items, tools=[namespace("mcp__acme", {**SHELL, "parameters": schema})], metadata={"acme": "acme"})
+    body |= {"user": "ann@acme.example", "prompt_cache_key": "acme", "client_metadata": {"thread_id": "acme"}}
+    error = error_body("No tool output found for tool call call_acme. 机密 org-Secret1 bob@corp.example", "x")
+    text = json.dumps(share(Exchange("-", orjson.dumps(body), {"cookie": "acme"}, status=400, answer=error), TARGETS[0])[0])
+    assert [word for word in ("acme", "8675309", "\\u673a", "Secret1", "corp", "plan") if word in text] == []
+    assert "No tool output found for tool call call_" in text
+
+
+@pytest.mark.parametrize("path", SHARED, ids=lambda path: path.stem)
+def test_shared_fixtures(path):
+    """Whatever `relaycore share` writes into fixtures/ keeps its findings, and is accepted once repaired."""
+    (exchange,) = read_documents(path.read_bytes())
+    recorded = json.loads(path.read_text())["relaycore"]["findings"]
+    assert [finding for finding in recorded if finding not in findings_of(exchange.body(), exchange.target)] == []
+    assert offline_sender(exchange.target)(repair(exchange.body(), exchange.target).body).error is None
