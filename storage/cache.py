@@ -22,10 +22,6 @@ class StateCache:
         self._reads: dict[Hashable, Future[State | None]] = {}
         self._slots = threading.Semaphore(config.rebuild_concurrency)
 
-    def peek(self, key: Hashable) -> State | None:
-        with self._lock:
-            return self._states.get(key)
-
     def put(self, key: Hashable, state: State) -> None:
         with self._lock:
             if _weight(state) <= self._states.maxsize:

@@ -109,8 +109,8 @@ class SessionLog:
             for batch in batched(keys, 900):
                 found.update(
                     connection.execute(
-                        "SELECT key, value FROM responses_chat_marks CROSS JOIN responses_chat_heads USING (conversation) "
-                        f"WHERE key IN ({', '.join('?' * len(batch))}) "
+                        "SELECT key, value FROM responses_chat_marks CROSS JOIN responses_chat_heads "
+                        f"USING (conversation) WHERE key IN ({', '.join('?' * len(batch))}) "
                         "AND owner = coalesce(?, owner) AND thread = coalesce(?, thread)",
                         (*batch, owner, thread),
                     )
@@ -134,7 +134,7 @@ class SessionLog:
         with self.database.reading() as connection:
             for table in (rows.TURNS, rows.SNAPSHOTS):
                 row = connection.execute(
-                    f"SELECT {rows.HEADER_COLUMNS} FROM {table} AS stored JOIN responses_chat_heads USING (conversation) "
+                    f"{rows.select_headers(table)} "
                     "WHERE stored.response_id = ? AND owner = coalesce(?, owner) AND thread = coalesce(?, thread) "
                     "AND updated_at > ? ORDER BY created_at DESC",
                     (response_id, owner, thread, self.clock() - self.config.retention_seconds),
@@ -183,7 +183,7 @@ class SessionLog:
             found = self._locate(header.owner, header.parent_id, header.thread) if header.parent_id else None
             if not (found := found or self._locate_head(header.owner, header.thread)):
                 return None, None
-            state = self.cache.peek((found[0], found[1].response_id))
+            state = self._state(*found)
             if not (state and state.numbers):
                 with self.database.reading() as connection:
                     state = deltas.read(connection, *found, self.decoder())

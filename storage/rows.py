@@ -9,7 +9,6 @@ import orjson
 from storage.model import Corrupt, Header, Json, TooLarge, Turn
 
 TURNS, SNAPSHOTS = "responses_chat_turns", "responses_chat_sessions"
-HEADER_COLUMNS = "conversation, owner, thread, stored.response_id, parent_response_id, channel, details, created_at"
 
 
 def sha256(data: bytes) -> bytes:
@@ -49,6 +48,13 @@ def fetch(connection: sqlite3.Connection, table: str, conversation: int, respons
     return row
 
 
+def select_headers(table: str) -> str:
+    return (
+        "SELECT conversation, owner, thread, stored.response_id, parent_response_id, channel, details, created_at "
+        f"FROM {table} AS stored JOIN responses_chat_heads USING (conversation)"
+    )
+
+
 def header_of(row: sqlite3.Row) -> Header:
     try:
         details = orjson.loads(row["details"])
@@ -60,7 +66,7 @@ def header_of(row: sqlite3.Row) -> Header:
 def checked_digests(row: sqlite3.Row, lines: list[bytes]) -> list[bytes]:
     if len(lines) - 1 != row["item_count"]:
         raise Corrupt(f"it has {len(lines) - 1} items instead of {row['item_count']}")
-    digests = list(map(sha256, lines))
+    digests = [hashlib.sha256(line).digest() for line in lines]
     if sha256(b"".join(digests)) != row["items_hash"]:
         raise Corrupt("its items do not match their hash")
     return digests

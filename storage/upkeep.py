@@ -33,8 +33,7 @@ def threads(log: SessionLog) -> list[Json]:
 def turns(log: SessionLog, thread: str) -> list[Header]:
     with log.database.reading() as connection:
         found = connection.execute(
-            f"SELECT {rows.HEADER_COLUMNS} FROM {_EITHER_FORM} AS stored JOIN responses_chat_heads USING (conversation) "
-            "WHERE thread = ? ORDER BY created_at",
+            f"{rows.select_headers(_EITHER_FORM)} WHERE thread = ? ORDER BY created_at",
             (thread,),
         )
         return [rows.header_of(row) for row in found]
@@ -62,10 +61,7 @@ def verify(log: SessionLog) -> Iterator[tuple[str, str | None]]:
         verdict = connection.execute("PRAGMA quick_check").fetchone()[0]
         yield "the database", None if verdict == "ok" else verdict
         for table, read in ((rows.TURNS, deltas.read), (rows.SNAPSHOTS, snapshots.read)):
-            query = (
-                f"SELECT {rows.HEADER_COLUMNS} FROM {table} AS stored JOIN responses_chat_heads USING (conversation)"
-            )
-            for row in connection.execute(query).fetchall():
+            for row in connection.execute(rows.select_headers(table)).fetchall():
                 problem = None
                 try:
                     read(connection, row["conversation"], rows.header_of(row), log.decoder())

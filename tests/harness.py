@@ -97,10 +97,11 @@ class Relay:
 
     def start(self):
         self.spawn()
-        pattern = r"listening at (\S+):(\d+)"
+        pattern = r"listening at \S+:(\d+)"
         until(lambda: re.search(pattern, self.log) or self.process.poll() is not None, 60)
-        assert (found := re.search(pattern, self.log)), self.log
-        self.port = int(found[2])
+        found = re.search(pattern, self.log)
+        assert found, self.log
+        self.port = int(found[1])
         self.url = f"http://127.0.0.1:{self.port}"
         self.http = httpx.Client(base_url=self.url, trust_env=False, timeout=30)
         return self

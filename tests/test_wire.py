@@ -25,7 +25,10 @@ from tests.strategies import histories, json_values
         (request([user(), 7]), "input[1]"),
         (request([{"role": "user", "content": [{"type": "input_text", "text": 7}]}]), "input[0].content[0].text"),
         (request([{"type": "function_call", "name": "f", "arguments": {}}]), "input[0].arguments"),
-        (request("U", tools=[{"type": "namespace", "name": "n", "tools": [{"type": "function"}]}]), "tools[0].tools[0].name"),
+        (
+            request("U", tools=[{"type": "namespace", "name": "n", "tools": [{"type": "function"}]}]),
+            "tools[0].tools[0].name",
+        ),
         (request("U", stream="yes"), "stream"),
     ],
 )
@@ -41,7 +44,11 @@ def places(value):
         yield from places(value[key])
 
 
-@given(st.sampled_from(["classic_tool_search_mcp_images", "subagent_child", "compact_remote_trigger"]), json_values, st.data())
+@given(
+    st.sampled_from(["classic_tool_search_mcp_images", "subagent_child", "compact_remote_trigger"]),
+    json_values,
+    st.data(),
+)
 def test_any_value_anywhere_is_repaired_or_refused(name, value, data):
     body = capture(name)["body"]
     spots = list(places(body))
@@ -76,7 +83,10 @@ def test_bodies_are_decoded_within_the_limit(encoding, compress, monkeypatch):
         limits.decode_body(b"rubbish", encoding)
 
 
-@given(st.lists(histories(), min_size=2, max_size=4), st.sampled_from([orjson.dumps, lambda body: json.dumps(body).encode()]))
+@given(
+    st.lists(histories(), min_size=2, max_size=4),
+    st.sampled_from([orjson.dumps, lambda body: json.dumps(body).encode()]),
+)
 def test_parsing_the_tail_equals_parsing_the_whole(additions, dumps):
     parser, items = TailParser(), []
     for turn, addition in enumerate(additions):
@@ -97,9 +107,11 @@ def test_the_tail_parser_reuses_items_and_reports_true_indexes():
 def test_frames_do_not_depend_on_where_chunks_are_cut(stream, data):
     cuts = sorted(data.draw(st.lists(st.integers(0, len(stream)))))
     whole, pieces = Splitter(), Splitter()
-    frames = [frame for start, end in zip([0, *cuts], [*cuts, None], strict=True) for frame in pieces.feed(stream[start:end])]
+    frames = [
+        frame for start, end in zip([0, *cuts], [*cuts, None], strict=True) for frame in pieces.feed(stream[start:end])
+    ]
     assert frames == whole.feed(stream)
-    assert b"".join(frames) + pieces.rest() == stream
+    assert b"".join(frames) + pieces.pending == stream
 
 
 def test_an_envelope_of_version_1_opens():

@@ -142,7 +142,7 @@ class Aim:
 
 
 def aim(settings: Settings, exchange: Exchange, channel_name: str | None, model: str | None) -> Aim:
-    """The flags, else where it went, else where the routes would send it. A host in a file picks only among channels."""
+    """By the flags, else where it went, else by the routes. A host in a file picks only among the channels."""
     router, recorded = settings.router, exchange.target
     if channel_name and channel_name not in router.channels:
         raise Failure(f"Unknown channel {channel_name!r}; {suggestion(channel_name, router.channels)}")

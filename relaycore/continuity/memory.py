@@ -3,13 +3,13 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 
 from cachetools import LRUCache
 
 from relaycore.continuity import record as recording
-from relaycore.continuity.recall import Recall, Recalled, needs_log
+from relaycore.continuity.recall import Known, Recall, Recalled, needs_log
 from relaycore.repair import Kind
 from relaycore.routing.affinity import Seat
 from relaycore.wire.errors import RelayError
@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 _MAX_QUEUED_WRITES = 256
 _PATIENCE_SECONDS = 1
 _PATIENCE_FOR_AN_ID_SECONDS = 30
+_PATIENCE_AT_EXIT_SECONDS = 10
 
 type _Key = tuple[str, str]
 
@@ -32,7 +33,7 @@ class Memory:
         self._unwritten: dict[_Key, Future[None]] = {}
         self._queue: list[Future[None]] = []
         self._refused: LRUCache[_Key, frozenset[str]] = LRUCache(256)
-        self._reasoning: LRUCache[_Key, dict[bytes, list[Json]]] = LRUCache(64)
+        self._known: LRUCache[tuple[str, str, str], Known] = LRUCache(64)
 
     async def recall(self, body: Json, owner: str, thread: str, named: bool, kind: Kind, account: str) -> Recalled:
         """`named` says that the client named the thread itself."""
@@ -46,7 +47,7 @@ class Memory:
             if previous:
                 await self._history(recall, named, must_succeed=kind == "deepseek")
                 result.foreign = self.refused(result.thread, account)
-            known = self._reasoning.setdefault((owner, result.thread), {})
+            known = self._known.setdefault((owner, result.thread, account), Known())
             await self._try(lambda: recall.everything_else(known))
         if kind == "deepseek" and result.body.get("previous_response_id"):
             # DeepSeek would answer with a 200, as if there were no history.
@@ -95,7 +96,8 @@ class Memory:
             self._write("clean-up failed", lambda: upkeep.clean_up(log))
 
     def close(self) -> None:
-        self._writer.shutdown()
+        wait(self._queue, _PATIENCE_AT_EXIT_SECONDS)
+        self._writer.shutdown(cancel_futures=True)
         if self.log:
             self.log.close()
 

@@ -7,7 +7,7 @@ from relaycore.continuity.marks import Anchors, maker_key, refusal_key
 from relaycore.repair import Change, Kind, Rule
 from relaycore.wire.ciphertext import seal_of, seals_in
 from relaycore.wire.envelope import is_envelope
-from relaycore.wire.items import COMPACTION_TYPES, OUTPUT_TYPES, Json, input_items, is_from_model, text_of, without
+from relaycore.wire.items import CALL_TYPES, COMPACTION_TYPES, OUTPUT_TYPES, Json, input_items, is_from_model, without
 from storage import Header, SessionLog
 
 _NESTED_COMPACTIONS = 8
@@ -27,6 +27,14 @@ class Recalled:
     warnings: list[str] = field(default_factory=list)
 
 
+@dataclass
+class Known:
+    """What the log has said about one thread, so that it is asked only about what is new."""
+
+    reasoning: dict[bytes, list[Json]] = field(default_factory=dict)
+    is_own: dict[str, bool | None] = field(default_factory=dict)
+
+
 def rounds_without_reasoning(items: list[Json]) -> list[tuple[int, int]]:
     """For each: where the round starts, and where its first message or call is."""
     found = []
@@ -35,8 +43,9 @@ def rounds_without_reasoning(items: list[Json]) -> list[tuple[int, int]]:
         kind = item.get("type")
         if kind == "reasoning":
             start = index if start is None else start
-            settled = settled or bool(item.get("content") and text_of(item["content"]).strip())
-        elif kind in OUTPUT_TYPES or not is_from_model(item):
+            first = (item.get("content") or (None,))[0]
+            settled = settled or bool(first and first.get("text") not in (None, "", " "))
+        elif kind in OUTPUT_TYPES or not (kind in CALL_TYPES or is_from_model(item)):
             start, settled = None, False
         elif not settled:
             found.append((index if start is None else start, index))
@@ -83,20 +92,27 @@ class Recall:
         result.body = result.whole
         result.changes.append(Change(Rule.RECALLED_HISTORY, None, f"{len(turn.items)} items"))
 
-    def everything_else(self, known_reasoning: dict[bytes, list[Json]]) -> None:
+    def everything_else(self, known: Known) -> None:
         self._compactions()
         if self._kind == "openai":
-            self._seals()
+            self._seals(known.is_own)
         else:
-            self._reasoning(known_reasoning)
+            self._reasoning(known.reasoning)
 
-    def _seals(self) -> None:
-        seals = {maker_key(seal): seal for seal in seals_in(input_items(self.result.body))}
-        makers = {seals[key]: account for key, account in self._log.marks(seals).items()}
-        refusals = {refusal_key(self._account, seal): seal for seal in seals.values()}
-        refused = {refusals[key] for key in self._log.marks(refusals)}
-        self.result.foreign |= refused | {seal for seal, account in makers.items() if account != self._account}
-        self.result.own = frozenset(makers) - self.result.foreign
+    def _seals(self, is_own: dict[str, bool | None]) -> None:
+        seals = set(seals_in(input_items(self.result.body)))
+        is_own.update(self._origins(seals - is_own.keys()))
+        self.result.foreign |= {seal for seal in seals if is_own[seal] is False}
+        self.result.own = frozenset(filter(is_own.get, seals))
+
+    def _origins(self, seals: set[str]) -> dict[str, bool | None]:
+        """Whether this account can open each; None where the log does not know."""
+        keys = {seal: (refusal_key(self._account, seal), maker_key(seal)) for seal in seals}
+        facts = self._log.marks(key for pair in keys.values() for key in pair)
+        return {
+            seal: False if refusal in facts else facts[maker] == self._account if maker in facts else None
+            for seal, (refusal, maker) in keys.items()
+        }
 
     def _compactions(self) -> None:
         items = input_items(self.result.body)
@@ -118,10 +134,7 @@ class Recall:
         seal = seal_of(item)
         if is_envelope(seal):
             return True
-        if self._kind != "openai" or seal in self.result.foreign:
-            return False
-        facts = self._log.marks([maker_key(seal), refusal_key(self._account, seal)])
-        return all(value == self._account for value in facts.values())
+        return self._kind == "openai" and seal not in self.result.foreign and self._origins({seal})[seal] is not False
 
     def _replaced_by(self, item: Json) -> list[Json]:
         made_by = self._log.marks(Anchors([item]).latest_first(1), self._owner)
@@ -131,7 +144,6 @@ class Recall:
         return turn.items[: len(turn.items) - turn.header.details["outputs"]]
 
     def _reasoning(self, known: dict[bytes, list[Json]]) -> None:
-        """`known` holds the answers so far for this thread, and gains the new ones."""
         items = input_items(self.result.body)
         anchors = Anchors(items)
         gaps = [(start, first, key) for start, first in rounds_without_reasoning(items) if (key := anchors.key(first))]

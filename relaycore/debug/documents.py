@@ -1,6 +1,7 @@
 """Read requests from JSON: a HAR file, captures, shared fixtures or bare bodies, one or many."""
 
 import base64
+import codecs
 import json
 import re
 from collections.abc import Iterator
@@ -20,7 +21,8 @@ _LIST_START = re.compile(r'\s*(\[|\{\s*"log"\s*:.*?"entries"\s*:\s*\[)', re.DOTA
 def read_documents(data: bytes) -> Iterator[Exchange]:
     """Raises `Unreadable` at the point where the file stops making sense, after yielding what came before."""
     try:
-        text = data.decode(json.detect_encoding(data), errors="surrogateescape")
+        # Incremental, since a file that is cut off may end inside a character.
+        text = codecs.getincrementaldecoder(json.detect_encoding(data))().decode(data)
         for number, document in enumerate(_values(text), 1):
             if isinstance(document, dict) and (exchange := _exchange(document, f"request {number}")):
                 yield exchange
@@ -87,4 +89,4 @@ def _is_responses(url: str) -> bool:
 
 
 def _bytes(value: Any) -> bytes:
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode()
+    return json.dumps(value, separators=(",", ":")).encode()

@@ -90,7 +90,7 @@ def cause_of(message: str, suspects: list[Change]) -> Change | None:
         return bool(re.search(".*".join(map(re.escape, _HOLE.split(symptom))), message, re.DOTALL))
 
     def likelihood(change: Change) -> tuple[bool, bool, bool, bool]:
-        is_named = f"input[{change.position}]" in message or bool(change.detail and change.detail in message)
+        is_named = f"input[{change.position}]" in message or change.detail in re.findall(r"[\w-]+", message)
         is_exact = fits(change.rule.symptoms[change.symptom])
         return is_named, is_exact, change.rule.effect == "rejected", change.rule is Rule.MISSING_OUTPUT
 

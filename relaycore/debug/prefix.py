@@ -1,4 +1,4 @@
-"""Where a request stops sharing its prompt with the one before it. The prompt runs effort, instructions, tools, history."""
+"""Where a request stops sharing its prompt with the one before it."""
 
 from relaycore.debug.conversation import describe
 from relaycore.wire.items import COMPACTION_TYPES, Json, input_items, json_text, text_of, type_of
@@ -6,7 +6,10 @@ from relaycore.wire.text import printable
 
 
 def cache_break(earlier: Json, later: Json) -> str | None:
-    """Both are requests as the upstream got them. None if the later one only adds to the earlier."""
+    """Both are requests as the upstream got them. None if the later one only adds to the earlier.
+
+    The checks follow the prompt's order: effort, instructions, tools, history.
+    """
     for name, before, after in (
         ("model", earlier["model"], later["model"]),
         ("effort", (earlier.get("reasoning") or {}).get("effort"), (later.get("reasoning") or {}).get("effort")),

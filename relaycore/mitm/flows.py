@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from functools import partial
 from typing import NamedTuple
 
 from mitmproxy import connection, ctx, http, tls
@@ -92,7 +93,11 @@ class Flows:
 
     def responseheaders(self, flow: http.HTTPFlow) -> None:
         redact.redact_sent(flow.request)
-        if not (live := self._live.get(flow.id)) or not (response := flow.response):
+        if not (response := flow.response):
+            return
+        if not (live := self._live.get(flow.id)):
+            # mitmproxy would hold back other people's streams until they end.
+            response.stream = response.stream or "text/event-stream" in response.headers.get("content-type", "")
             return
         tap, turn = live.tap, live.tap.turn
         if turn.replay == "server" or turn.entry.ending:
@@ -105,7 +110,7 @@ class Flows:
         if turn.streams and forward.can_stream(response):
             forward.unframe(response, flow.request)
             tap.sent = []
-            response.stream = lambda chunk: _restore_chunk(tap, chunk)
+            response.stream = partial(_restore_chunk, tap)
 
     def response(self, flow: http.HTTPFlow) -> None:
         if (live := self._live.get(flow.id)) and flow.response and live.tap.upstream_status and live.tap.sent is None:

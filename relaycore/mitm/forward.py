@@ -1,6 +1,7 @@
 """Point a flow at a channel, and frame what comes back."""
 
 import base64
+import functools
 from collections.abc import MutableMapping
 from urllib.parse import SplitResult, unquote, urlsplit
 
@@ -25,6 +26,7 @@ def below_base(path: str) -> str:
 
 class Forwarder:
     def __init__(self) -> None:
+        self._proxy_for = functools.cache(proxy_for)  # It reads the whole environment.
         self._proxy_logins: dict[tuple[str, int], str] = {}
 
     def point(self, flow: http.HTTPFlow, channel: Channel, credential: Credential, path: str) -> None:
@@ -53,7 +55,7 @@ class Forwarder:
 
     def _proxy(self, channel: Channel) -> SplitResult | None:
         try:
-            proxy = proxy_for(channel)
+            proxy = self._proxy_for(channel)
         except SettingError as error:
             raise RelayError(f"{error}.", "bad_proxy") from None
         if proxy is None:

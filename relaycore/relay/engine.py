@@ -1,12 +1,13 @@
 """The request side of a turn, and what the relay remembers between turns."""
 
 from collections.abc import Mapping
+from operator import itemgetter
 
-import orjson
+from cachetools import LRUCache
 
 from relaycore.continuity.memory import Memory
 from relaycore.relay.turn import Plan, Replay, Turn
-from relaycore.repair import Repaired, repair
+from relaycore.repair import Repaired, Settled, repair
 from relaycore.routing import affinity
 from relaycore.routing.channels import Channel
 from relaycore.routing.credentials import Client, Credential, Keys, account_of
@@ -14,7 +15,7 @@ from relaycore.routing.routes import Destination
 from relaycore.settings import Settings
 from relaycore.wire.items import Json, digest, input_items, json_or_none, json_text
 from relaycore.wire.limits import decode_body
-from relaycore.wire.tail import TailParser
+from relaycore.wire.tail import REMEMBERED_BYTES, TailParser
 from storage import SessionLog
 
 
@@ -25,6 +26,7 @@ class Engine:
         self.memory = Memory(SessionLog(settings.storage) if settings["relay_session_log"] else None)
         self.affinity = affinity.Affinity()
         self._parser = TailParser()
+        self._settled: LRUCache[str, tuple[Settled, int]] = LRUCache(REMEMBERED_BYTES, getsizeof=itemgetter(1))
 
     async def prepare(self, turn: Turn, raw: bytes, encoding: str, addressed: list[Channel]) -> Plan:
         """Decide what to send where, or raise a `RelayError`. `addressed` are the channels at the host asked for."""
@@ -46,13 +48,15 @@ class Engine:
         recalled = await self.memory.recall(body, owner, thread, bool(client.thread), channel.kind, credential.account)
         turn.entry.thread = recalled.thread
         if self.settings["relay_repair"]:
-            repaired = repair(recalled.body, destination.target(recalled.foreign))
+            settled, _ = self._settled.pop(recalled.thread, (Settled(), 0))
+            repaired = repair(recalled.body, destination.target(recalled.foreign), settled)
         else:
             routed = {**recalled.body, "model": destination.model}
             repaired = Repaired(recalled.body if routed == recalled.body else routed, [])
         if not turn.replay:
             self.affinity.keep(owner, recalled.thread, body["model"], destination)
-        content = None if repaired.body is body else orjson.dumps(repaired.body)
+        content = None if repaired.body is body else repaired.serialised()
+        self._settled[recalled.thread] = repaired.settled, min(len(content or plain), REMEMBERED_BYTES)
         plan = Plan(body, options, destination, credential, recalled, repaired, content)
         turn.follow(plan, self.settings["relay_recover_dsml"])
         return plan

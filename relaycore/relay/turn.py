@@ -89,7 +89,7 @@ class Turn:
     def feed(self, chunk: bytes) -> bytes:
         """A piece of a streamed 200; an empty one is its end."""
         sent = self._stream.feed(chunk) if chunk else self._stream.close()
-        if self.answer.ending:
+        if self._stream.answer.ending:
             # Before the client sees the last event, so that its next request finds this turn.
             self._conclude()
         return sent

@@ -5,30 +5,52 @@ from relaycore.repair.readable import Reader
 from relaycore.repair.rounds import arrange
 from relaycore.repair.rules import Change, Rule
 from relaycore.repair.settings import is_thinking, mend_settings, mend_tool_choice
+from relaycore.repair.stretches import Settled, Stretch, mend_in_stretches
 from relaycore.repair.summary import summary_wanted, transcribe
 from relaycore.repair.target import Repaired, Target
 from relaycore.repair.tools import flatten_tools
-from relaycore.wire.items import Json, input_items, message, without
+from relaycore.wire.items import Json, input_items, message, text_of, without
 
 
-def repair_for_deepseek(given: Json, target: Target) -> Repaired:
+def repair_for_deepseek(given: Json, target: Target, settled: Settled | None) -> Repaired:
     changes: list[Change] = []
     items = input_items(given)
     body = mend_settings(given, items, changes)
     tools, names = flatten_tools(body, items, changes)
-    entries = Reader(names, is_pro="-pro" in target.model, changes=changes).read(items)
+    is_pro, thinking = "-pro" in target.model, is_thinking(body)
 
     if summary := summary_wanted(body, items):
         body = without(body, "tools", "tool_choice", "parallel_tool_calls", "text")
-        body["input"] = list(transcribe(entries))
+        body["input"] = list(transcribe(Reader(names, is_pro, changes).read(items, range(len(items)))))
         if summary == "compaction":
             body["input"].append(message("user", SUMMARY_PROMPT))
         if body != given:
             changes.append(Change(Rule.SUMMARY_REQUEST, len(items) - 1))
         return Repaired(body, changes, summary=summary)
 
+    def mend(positions: range, before: Stretch) -> Stretch:
+        found: list[Change] = []
+        return arrange(Reader(names, is_pro, found).read(items, positions), before, thinking, bool(tools), found)
+
+    context = (target, names.declared, thinking, bool(tools))
+    history, settled = mend_in_stretches(items, context, mend, settled, counts=_has_text)
+    changes += [_graded(change, given, items, is_pro) for change in history.changes]
     body, demands = mend_tool_choice(body, names, changes)
-    body["input"] = arrange(entries, is_thinking(body), bool(tools), changes) + demands
+    body["input"] = history.items + demands
     if tools or "tools" in body:
         body["tools"] = tools
-    return Repaired(body, changes, names)
+    return Repaired(body, changes, names, settled=settled)
+
+
+def _has_text(reasoning: Json) -> bool:
+    return bool(text_of(reasoning.get("content")) or text_of(reasoning.get("summary")))
+
+
+def _graded(change: Change, given: Json, items: list[Json], is_pro: bool) -> Change:
+    """A plain message must have reasoning only after the last user message. To Pro, a developer is a user."""
+    if change.rule is not Rule.KEPT_PLACEHOLDER or not given.get("tools"):
+        return change
+    users = ("user", "developer") if is_pro else ("user",)
+    later = (items[at] for at in range(change.position or 0, len(items)))
+    was_answered = any(item.get("role") in users and "tools" not in item for item in later)
+    return change if was_answered else change._replace(rule=Rule.MISSING_REASONING)

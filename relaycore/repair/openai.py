@@ -1,11 +1,13 @@
 """The OpenAI profile: undo what other upstreams, and interrupted turns, left in a history."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from relaycore.repair.names import DEFAULT_NAMESPACE
 from relaycore.repair.notices import compaction_as_message, opened_part
 from relaycore.repair.openai_pairing import Placed, mend_pairing
 from relaycore.repair.rules import Change, Rule
+from relaycore.repair.stretches import Settled, Stretch, mend_in_stretches
 from relaycore.repair.target import Repaired, Target
 from relaycore.repair.tools import declarations, tool_lists
 from relaycore.wire.ciphertext import is_deepseek_ciphertext, seal_of
@@ -22,6 +24,7 @@ from relaycore.wire.items import (
     without,
 )
 
+_TRIGGER = "compaction_trigger"
 _MAX_ID_LENGTH = 64
 _ID_PREFIXES = {
     "message": "msg",
@@ -35,19 +38,35 @@ _ID_PREFIXES = {
 }
 
 
-def repair_for_openai(body: Json, target: Target) -> Repaired:
+def repair_for_openai(body: Json, target: Target, settled: Settled | None) -> Repaired:
     changes: list[Change] = []
     items = input_items(body)
     if target.chatgpt:
         body = _for_chatgpt(body, items, changes)
-    placed = list(_Mender(body, items, target, changes).mend())
-    placed = mend_pairing(placed, bool(body.get("previous_response_id") or body.get("conversation")), changes)
-    mended = [item for _, item in placed]
-    for position, item in placed[:-1]:
-        if item.get("type") == "compaction_trigger":
-            changes.append(Change(Rule.TRIGGER_LAST, position))
-            mended = [*(other for other in mended if other.get("type") != "compaction_trigger"), item]
-    return Repaired({**body, "input": mended} if changes else body, changes)
+    namespace_of, is_stored = _namespaces(body, items), body.get("store") is not False
+    continues_stored_history = bool(body.get("previous_response_id") or body.get("conversation"))
+
+    def mend(positions: range, before: Stretch) -> Stretch:
+        found: list[Change] = []
+        placed = _Mender(items, target, namespace_of, is_stored, found).mend(positions)
+        return mend_pairing(placed, before, continues_stored_history, found)
+
+    context = (target, namespace_of, is_stored, continues_stored_history)
+    history, settled = mend_in_stretches(items, context, mend, settled)
+    changes += history.changes
+    if not changes:
+        return Repaired(body, changes, settled=settled)
+    triggers = [item for item in items if item.get("type") == _TRIGGER]
+    return Repaired({**body, "input": history.items + triggers[-1:]}, changes, settled=settled)
+
+
+def _namespaces(body: Json, items: list[Json]) -> dict[str, str]:
+    """For each tool that is declared in one namespace alone, that namespace."""
+    homes: dict[str, set[str]] = {}
+    for tools, position in tool_lists(body, items):
+        for declared in declarations(tools, position):
+            homes.setdefault(declared.tool.name, set()).add(declared.tool.namespace or DEFAULT_NAMESPACE)
+    return {name: found.pop() for name, found in homes.items() if len(found) == 1 and DEFAULT_NAMESPACE not in found}
 
 
 def _for_chatgpt(body: Json, items: list[Json], changes: list[Change]) -> Json:
@@ -58,24 +77,24 @@ def _for_chatgpt(body: Json, items: list[Json], changes: list[Change]) -> Json:
     return body
 
 
+@dataclass
 class _Mender:
-    def __init__(self, body: Json, items: list[Json], target: Target, changes: list[Change]) -> None:
-        self._items, self._target, self._changes = items, target, changes
-        self._stored = body.get("store") is not False
-        homes: dict[str, set[str]] = {}
-        for tools, position in tool_lists(body, items):
-            for declared in declarations(tools, position):
-                homes.setdefault(declared.tool.name, set()).add(declared.tool.namespace or DEFAULT_NAMESPACE)
-        self._namespace_of = {
-            name: next(iter(found))
-            for name, found in homes.items()
-            if len(found) == 1 and DEFAULT_NAMESPACE not in found
-        }
+    _items: list[Json]
+    _target: Target
+    _namespace_of: dict[str, str]
+    _stored: bool
+    _changes: list[Change]
 
-    def mend(self) -> Iterator[Placed]:
+    def mend(self, positions: range) -> Iterator[Placed]:
         lost_its_reasoning = False
-        for position, item in enumerate(self._items):
+        for position in positions:
+            item = self._items[position]
             kind = type_of(item)
+            if kind == _TRIGGER:
+                # It is put back after all else, the results that pairing may add too.
+                if position != len(self._items) - 1:
+                    self._note(Rule.TRIGGER_LAST, position)
+                continue
             if kind == "reasoning":
                 kept = self._reasoning(position, item)
                 lost_its_reasoning = kept is None or (lost_its_reasoning and "id" not in kept)

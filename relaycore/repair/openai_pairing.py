@@ -1,14 +1,19 @@
 """Pair calls with outputs as OpenAI does: by `call_id`, whatever stands between them."""
 
+from collections.abc import Iterable
+
 from relaycore.repair.notices import output_as_message, unknown_result
 from relaycore.repair.rules import Change, Rule
+from relaycore.repair.stretches import Stretch
 from relaycore.wire.items import CALL_TYPES, OUTPUT_TYPE_OF_CALL, OUTPUT_TYPES, Json, is_from_model
 
 type Placed = tuple[int, Json]
 
 
-def mend_pairing(placed: list[Placed], continues_stored_history: bool, changes: list[Change]) -> list[Placed]:
-    expected: set[tuple[str, str | None]] = set()
+def mend_pairing(
+    placed: Iterable[Placed], before: Stretch, continues_stored_history: bool, changes: list[Change]
+) -> Stretch:
+    expected = set(before.calls)
     unanswered: dict[tuple[str, str | None], int] = {}
     paired: list[Placed] = []
     for position, item in placed:
@@ -37,4 +42,5 @@ def mend_pairing(placed: list[Placed], continues_stored_history: bool, changes: 
         while index < len(paired) and is_from_model(paired[index][1]):
             index += 1
         paired.insert(index, (position, unknown_result(call)))
-    return paired
+    # An output may yet come for a call that has none, however much later.
+    return Stretch([item for _, item in paired], changes, frozenset(expected), is_final=not unanswered)

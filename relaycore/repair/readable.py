@@ -46,7 +46,7 @@ class Reader:
         self._names, self._is_pro, self._changes = names, is_pro, changes
         self._opening_length = 0
 
-    def read(self, items: list[Json]) -> Iterator[Entry]:
+    def read(self, items: list[Json], positions: range) -> Iterator[Entry]:
         readers = {
             "message": self._message,
             "reasoning": self._reasoning,
@@ -58,7 +58,8 @@ class Reader:
             "tool_search_output": self._tool_search_output,
             "web_search_call": self._web_search,
         }
-        for position, item in enumerate(items):
+        for position in positions:
+            item = items[position]
             if entry := readers.get(type_of(item), self._unread)(position, item):
                 yield entry
 
@@ -110,7 +111,8 @@ class Reader:
             item = {**item, field: "" if is_custom else "{}"}
         lower = is_custom and not ((tool := self._names.declared.get(name)) and tool.is_native_patch)
         if lower or name != item["name"] or "namespace" in item:
-            self._note(Rule.FLAT_NAME, position, name)
+            if name not in self._names.declared:  # A declared tool's change covers its calls.
+                self._note(Rule.FLAT_NAME, position, name)
             item = {**item, "name": name}
             item.pop("namespace", None)
         if lower:

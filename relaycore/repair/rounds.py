@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from relaycore.repair.notices import output_as_message, unknown_result
 from relaycore.repair.readable import Entry, Role
 from relaycore.repair.rules import Change, Rule
+from relaycore.repair.stretches import Stretch
 from relaycore.wire.items import OUTPUT_TYPE_OF_CALL, Json, parts_of
 
 PLACEHOLDER: Json = {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": " "}]}
@@ -35,23 +36,26 @@ class _Call:
     result_at: int = -1
 
 
-def arrange(entries: Iterable[Entry], thinking: bool, has_tools: bool, changes: list[Change]) -> list[Json]:
-    history = _History(changes)
+def arrange(
+    entries: Iterable[Entry], before: Stretch, thinking: bool, has_tools: bool, changes: list[Change]
+) -> Stretch:
+    history = _History(set(before.calls), changes)
     history.read(entries)
     items: list[Json] = []
-    follows_result = False
+    follows_result = before.follows_result
     for round_ in history.rounds:
         if round_.reasoning:
             items += round_.reasoning
         elif thinking and _needs_reasoning(round_, follows_result, has_tools):
-            changes.append(Change(Rule.MISSING_REASONING, round_.position))
+            is_required = round_.calls or follows_result
+            changes.append(Change(Rule.MISSING_REASONING if is_required else Rule.KEPT_PLACEHOLDER, round_.position))
             items.append(PLACEHOLDER)
         items += round_.preamble
         items += round_.calls
         items += round_.results
         items += round_.after
         follows_result = (follows_result or bool(round_.calls)) and not round_.user_replied
-    return items
+    return Stretch(items, changes, frozenset(history.used_ids), follows_result)
 
 
 def _needs_reasoning(round_: _Round, follows_result: bool, has_tools: bool) -> bool:
@@ -61,14 +65,14 @@ def _needs_reasoning(round_: _Round, follows_result: bool, has_tools: bool) -> b
 
 
 class _History:
-    def __init__(self, changes: list[Change]) -> None:
+    def __init__(self, used_ids: set[object], changes: list[Change]) -> None:
         self._changes = changes
         self._round = _Round(0)
         self.rounds = [self._round]
         self._round_is_over = True
         self._waiting: dict[str, list[_Call]] = {}
         self._just_answered: dict[str, _Call] = {}
-        self._used_ids: set[str] = set()
+        self.used_ids = used_ids
 
     def read(self, entries: Iterable[Entry]) -> None:
         handlers = {
@@ -129,13 +133,13 @@ class _History:
     def _call(self, position: int, item: Json) -> None:
         current = self._open_round(position)
         given = call_id = item.get("call_id") or ""
-        if not given or given in self._used_ids:
+        if not given or given in self.used_ids:
             self._note(Rule.REUSED_CALL_ID, position, given, symptom=0 if given else 1)
-            suffix = len(self._used_ids)
-            while (call_id := f"{given or 'call'}_{suffix}") in self._used_ids:
+            suffix = len(self.used_ids)
+            while (call_id := f"{given or 'call'}_{suffix}") in self.used_ids:
                 suffix += 1
             item = {**item, "call_id": call_id}
-        self._used_ids.add(call_id)
+        self.used_ids.add(call_id)
         current.calls.append(item)
         self._waiting.setdefault(given, []).append(_Call(current, position, item))
 
@@ -160,7 +164,7 @@ class _History:
             }
         else:
             # Merging it into a round that the model has moved past would rewrite the cached prompt.
-            symptom = 1 if given is None else 2 if given in self._used_ids else 0 if given else 3
+            symptom = 1 if given is None else 2 if given in self.used_ids else 0 if given else 3
             self._note(Rule.ORPHAN_OUTPUT, position, given or "", symptom)
             self._aside(position, output_as_message(item))
 

@@ -39,6 +39,10 @@ class Rule(Enum):
         "deepseek", "rejected", _NO_REASONING,
         "A turn that needs reasoning and has none opens with a single space.", "docs, converter, live",
     )
+    KEPT_PLACEHOLDER = (
+        "deepseek", "adapted", "",
+        "A message that needed a placeholder while it ended the history keeps it, and so keeps the cache.", "converter",
+    )
     SUMMARY_AS_REASONING = (
         "deepseek", "dropped", f"{_BEHIND_200} | {_NO_REASONING}",
         "Reasoning that has only a summary gets that summary as its text.", "converter, live",
@@ -104,7 +108,7 @@ class Rule(Enum):
     )
     # DeepSeek: items and settings
     UNREAD_ITEM = (
-        "deepseek", "dropped", f"{_BEHIND_200} | <shape>invalid input item",
+        "deepseek", "dropped", f"{_BEHIND_200} | <shape>invalid input item | {_NO_REASONING}",
         "An item type that DeepSeek skips becomes a message, a call or a setting.", "converter, live",
     )
     UNREAD_PART = (
@@ -135,11 +139,11 @@ class Rule(Enum):
     )
     # Moving between upstreams
     ENVELOPE = (
-        "both", "dropped", f"{_BEHIND_200} | The encrypted content<rest>",
+        "both", "dropped", f"{_BEHIND_200} | The encrypted content<rest> | {_NO_REASONING}",
         "A summary in the relay's envelope becomes a user message.", "converter, reports",
     )
     SEALED = (
-        "both", "lost", "only the account that sealed it can read it",
+        "both", "lost", f"only the account that sealed it can read it | {_NO_REASONING}",
         "A sealed compaction or sub-agent task that cannot be recovered leaves a notice.", "reports",
     )
     PLAIN_TASK = (
@@ -165,7 +169,8 @@ class Rule(Enum):
         "reports",
     )
     TRIGGER_LAST = (
-        "openai", "rejected", "<start>compaction_trigger must be the last input item", "`compaction_trigger` moves to the end.", "reports",
+        "openai", "rejected", "<start>compaction_trigger must be the last input item",
+        "`compaction_trigger` moves to the end.", "reports",
     )
     CHATGPT_BACKEND = (
         "openai", "rejected",

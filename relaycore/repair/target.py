@@ -5,6 +5,7 @@ from typing import Literal
 
 from relaycore.repair.names import ToolNames
 from relaycore.repair.rules import Change
+from relaycore.repair.stretches import Settled
 from relaycore.wire.items import Json
 
 type Kind = Literal["deepseek", "openai"]
@@ -27,3 +28,7 @@ class Repaired:
     names: ToolNames = field(default_factory=ToolNames)
     summary: Literal["message", "compaction"] | None = None
     """The form in which the client expects a summary back, if it asked for one."""
+    settled: Settled = field(default_factory=Settled)
+
+    def serialised(self) -> bytes:
+        return self.settled.serialise(self.body)

@@ -45,6 +45,10 @@ class Rewriter:
             **dict.fromkeys(ENDINGS, self._ended),
         }
 
+    def lets_pass(self, delta: str) -> bool:
+        """Whether a delta of text or reasoning surely needs no rewriting."""
+        return "<" not in delta and not self._texts and self._summary != "compaction"
+
     def rewrite(self, event: Json) -> list[Json] | None:
         """The events to send instead, or None to send this one untouched."""
         handler = self._handlers.get(event.get("type", ""))
@@ -90,20 +94,22 @@ class Rewriter:
     def _text_delta(self, event: Json) -> list[Json] | None:
         if not self.leaks.holds_text or event.get("content_index"):
             return None
-        held = self._texts.get(place := event.get("output_index")) or self._texts.setdefault(place, HeldText())
+        held = self._texts.pop(event.get("output_index"), None) or HeldText()
         delta = held.push(event["delta"])
+        if held.pieces:
+            self._texts[event.get("output_index")] = held
         return None if delta == event["delta"] else [{**event, "delta": delta}]
 
     def _text_done(self, event: Json) -> list[Json] | None:
         if event.get("content_index"):
             return None
         prose = self.leaks.prose(event["text"])
-        rest = self._released(event, prose)
+        rest = self._released(event, event["text"], prose)
         return [*rest, {**event, "text": prose}] if rest or prose != event["text"] else None
 
-    def _released(self, event: Json, prose: str) -> list[Json]:
+    def _released(self, event: Json, text: str, prose: str) -> list[Json]:
         held = self._texts.pop(event.get("output_index"), None)
-        if not (rest := held.release(prose) if held else ""):
+        if not (rest := held.release(text, prose) if held else ""):
             return []
         place = {"item_id": event.get("item_id"), "output_index": event.get("output_index"), "content_index": 0}
         return [{"type": "response.output_text.delta", **place, "delta": rest, "logprobs": []}]
@@ -117,7 +123,8 @@ class Rewriter:
 
     def _item_done(self, event: Json) -> list[Json] | None:
         item = self._finish(event["item"])
-        before = self._released({**event, "item_id": item.get("id")}, text_of(item.get("content")))
+        text, prose = (text_of(form.get("content")) for form in (event["item"], item))
+        before = self._released({**event, "item_id": item.get("id")}, text, prose)
         if self._retyped.pop(event.get("output_index"), None):
             before += payload_events(item, event.get("output_index", 0))
         return [*before, {**event, "item": item}] if before or item is not event["item"] else None

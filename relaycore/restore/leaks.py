@@ -49,27 +49,24 @@ class Leaks:
 
 
 class HeldText:
-    """One streaming message. Text passes at once, except from where a leak may be starting."""
+    """The end of a streaming message, from where a leak may be starting."""
 
     def __init__(self) -> None:
-        self._sent: list[str] = []
-        self._held: list[str] = []
+        self.pieces: list[str] = []
         self._in_block = False
 
     def push(self, delta: str) -> str:
         """The text that can be sent now."""
         if self._in_block:
-            self._held.append(delta)
+            self.pieces.append(delta)
             return ""
-        if self._held or "<" in delta:
-            text = "".join(self._held) + delta
-            opener = dsml.OPENER.search(text)
-            self._in_block = opener is not None
-            cut = opener.start() if opener else dsml.unfinished_opener(text)
-            delta, self._held = (text, []) if cut is None else (text[:cut], [text[cut:]])
-        self._sent.append(delta)
-        return delta
+        text = "".join(self.pieces) + delta
+        opener = dsml.OPENER.search(text)
+        self._in_block = opener is not None
+        cut = opener.start() if opener else dsml.unfinished_opener(text)
+        self.pieces = [] if cut is None else [text[cut:]]
+        return text[:cut]
 
-    def release(self, prose: str) -> str:
-        """What the client still lacks of the final text."""
-        return prose[sum(map(len, self._sent)) :] if self._held else ""
+    def release(self, text: str, prose: str) -> str:
+        """What the client still lacks, now that the whole text and the part of it that stays are known."""
+        return prose[len(text) - sum(map(len, self.pieces)) :]

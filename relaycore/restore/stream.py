@@ -1,10 +1,14 @@
 """Upstream bytes in, client bytes out. A stream that goes wrong ends in `response.failed`, never in silence."""
 
+import re
+
 from relaycore.restore.deepseek import KEEP_ALIVE, Rewriter
 from relaycore.wire.errors import RelayError
 from relaycore.wire.events import Answer
-from relaycore.wire.items import Json, without
+from relaycore.wire.items import Json, json_or_none, without
 from relaycore.wire.sse import BrokenStream, Splitter, read_event, write_event
+
+_TEXT_DELTA = re.compile(rb"event: (response\.(?:output|reasoning)_text\.delta)\ndata: (\{.*\})\n\n")
 
 MALFORMED = (RelayError, LookupError, TypeError, AttributeError, ValueError)
 """What reading an answer of the wrong shape raises."""
@@ -24,6 +28,8 @@ class AnswerStream:
             return b""
         sent: list[bytes] = []
         try:
+            if self._is_plain_delta(chunk):
+                return chunk
             for frame in self._splitter.feed(chunk):
                 sent.append(self._restore(frame))
         except BrokenStream as error:
@@ -34,7 +40,7 @@ class AnswerStream:
 
     def close(self) -> bytes:
         """Call when the upstream's body ends."""
-        last = self.feed(b"\n\n") if self._splitter.rest().rstrip().endswith(b"}") else b""
+        last = self.feed(b"\n\n") if self._splitter.pending.rstrip().endswith(b"}") else b""
         reported = self.answer.error
         return last + self.fail(reported.message if reported else "it ended before the response did")
 
@@ -46,6 +52,19 @@ class AnswerStream:
         error = {"code": "server_error", "message": f"relaycore: the upstream's stream broke: {reason}"}
         response = {**self.answer.whole(), "status": "failed", "error": error}
         return self._emit({"type": "response.failed", "response": response})
+
+    def _is_plain_delta(self, chunk: bytes) -> bool:
+        """Nearly every chunk is one, and this short cut halves what it costs."""
+        if self._splitter.pending or not (found := _TEXT_DELTA.fullmatch(chunk)):
+            return False
+        event = json_or_none(found[2]) or {}
+        number, delta = event.get("sequence_number"), event.get("delta")
+        if event.get("type") != found[1].decode() or type(number) is not int or type(delta) is not str:
+            return False
+        if number <= self._sequence or (self._rewriter and not self._rewriter.lets_pass(delta)):
+            return False
+        self._sequence = number
+        return True
 
     def _restore(self, frame: bytes) -> bytes:
         if self.answer.ending:

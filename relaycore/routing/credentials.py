@@ -11,8 +11,8 @@ from relaycore.wire.items import digest
 REDACTED = "[redacted]"
 TOKEN_HEADER = "x-relay-token"
 _SENSITIVE_NAME = re.compile(
-    r"authorization|cookie|(^|[-_]|api)key$|token$|secret|password|account|organization|openai-project"
-    r"|attestation|^chatgpt-",
+    r"authorization|cookie|(^|(?<!idempotency)[-_]|api)key$|token$|secret|password"
+    r"|account|organization|openai-project|attestation|^chatgpt-",
     re.IGNORECASE,
 )
 # Shorter values are dummies such as "test", and replacing them would mangle ordinary text.

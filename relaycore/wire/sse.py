@@ -16,13 +16,11 @@ class BrokenStream(Exception):
 
 class Splitter:
     def __init__(self) -> None:
-        self._pending = bytearray()
+        self.pending = bytearray()
 
     def feed(self, chunk: bytes) -> list[bytes]:
         """The frames that this chunk completes, each with its closing blank line."""
-        pending = self._pending
-        if not pending and chunk.find(b"\n\n") == len(chunk) - 2 >= 0 and b"\r" not in chunk:
-            return [chunk]
+        pending = self.pending
         # Resuming the scan keeps a large event linear.
         position = max(0, len(pending) - 2)
         pending += chunk
@@ -30,14 +28,11 @@ class Splitter:
         for blank_line in _BLANK_LINE.finditer(pending, position):
             frames.append(bytes(pending[start : blank_line.end()]))
             start = blank_line.end()
-        self._pending = pending[start:] if start else pending
-        if len(self._pending) > MAX_EVENT_BYTES:
-            self._pending = bytearray()
+        self.pending = pending[start:] if start else pending
+        if len(self.pending) > MAX_EVENT_BYTES:
+            self.pending = bytearray()
             raise BrokenStream(f"an event is larger than the limit of {MAX_EVENT_BYTES // MIB} MiB")
         return frames
-
-    def rest(self) -> bytes:
-        return bytes(self._pending)
 
 
 def read_event(frame: bytes) -> Json | None:

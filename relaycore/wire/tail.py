@@ -14,6 +14,9 @@ from relaycore.wire.items import Json
 from relaycore.wire.limits import MIB
 from relaycore.wire.request import parse_request
 
+REMEMBERED_BYTES = 24 * MIB
+"""Of recent requests in all; a single larger one is remembered alone."""
+
 
 class _Seen(NamedTuple):
     prefix: memoryview
@@ -23,14 +26,14 @@ class _Seen(NamedTuple):
 
 
 class TailParser:
-    def __init__(self, max_bytes: int = 24 * MIB) -> None:
-        self._seen: LRUCache[str, _Seen] = LRUCache(max_bytes, getsizeof=lambda seen: len(seen.prefix))
+    def __init__(self, max_bytes: int = REMEMBERED_BYTES) -> None:
+        self._seen: LRUCache[str, _Seen] = LRUCache(max_bytes, getsizeof=lambda seen: min(len(seen.prefix), max_bytes))
 
     def parse(self, thread: str, raw: bytes) -> Json:
         """The same result as `parse_request(raw)`."""
         seen = self._seen.pop(thread, None)
         body = (seen and _extend(seen, raw)) or parse_request(raw)
-        if (seen := _prefix_of(body, raw)) and len(seen.prefix) <= self._seen.maxsize:
+        if seen := _prefix_of(body, raw):
             self._seen[thread] = seen
         return body
 

@@ -33,7 +33,9 @@ def launcher(flags):
 
 
 def user_files(codex):
-    return {name: (codex.home / name).read_bytes() for name in ("config.toml", "auth.json") if (codex.home / name).exists()}
+    return {
+        name: (codex.home / name).read_bytes() for name in ("config.toml", "auth.json") if (codex.home / name).exists()
+    }
 
 
 def store_api_key(codex):
@@ -49,7 +51,11 @@ def test_an_existing_thread_is_resumed_on_deepseek_and_no_file_changes(world, fl
     assert codex.run("gpt-6.1-sol", "errand 1") == 0
     before = user_files(codex)
     assert codex.run("deepseek-v4-pro", "errand 2", resume=True, command=launcher(flags)) == 0, codex.output
-    assert ("Finished 2." in codex.output, "relaycore" in codex.output, "fallback metadata" in codex.output) == (True, False, False)
+    assert ("Finished 2." in codex.output, "relaycore" in codex.output, "fallback metadata" in codex.output) == (
+        True,
+        False,
+        False,
+    )
     seen = world.deepseek.requests[-1]
     assert ("fact-111" in seen.prompt, '{"name": "apply_patch"' in seen.prompt) == (True, True)
     assert user_files(codex) == before
@@ -69,7 +75,10 @@ def test_the_key_of_a_users_own_provider_still_goes_to_that_provider(world, flag
     only_deepseek = ["--home", str(tmp_path / "state"), *as_flags(channels(world.deepseek.url)[:1])]
     assert codex.run("gpt-6.1-sol", "errand 1", command=launcher(only_deepseek)) == 0, codex.output
     assert codex.run("deepseek-flash", "errand 2", resume=True, command=launcher(only_deepseek)) == 0, codex.output
-    assert ("Finished 2." in codex.output, world.openai.requests[0].headers["authorization"]) == (True, f"Bearer {CLIENT_KEY}")
+    assert ("Finished 2." in codex.output, world.openai.requests[0].headers["authorization"]) == (
+        True,
+        f"Bearer {CLIENT_KEY}",
+    )
 
 
 def test_a_failure_gives_its_exit_status_and_the_command_that_explains_it(world, flags, tmp_path):
@@ -94,7 +103,9 @@ def test_the_relay_ends_with_the_command(world, flags, tmp_path, number):
 
 @pytest.mark.skipif(not shutil.which("tmux"), reason="needs tmux")
 def test_model_switches_in_the_interactive_codex(world, flags, tmp_path):
-    codex = Codex(tmp_path, config=f'[projects."{tmp_path / "work"}"]\ntrust_level = "trusted"', PATH=PATH, TERM="xterm", **KEYS)
+    codex = Codex(
+        tmp_path, config=f'[projects."{tmp_path / "work"}"]\ntrust_level = "trusted"', PATH=PATH, TERM="xterm", **KEYS
+    )
     store_api_key(codex)
     before, server = user_files(codex), ["tmux", "-L", uuid.uuid4().hex]
 
@@ -138,7 +149,9 @@ def test_doctor_finds_each_kind_of_problem(world, flags, tmp_path):
     result, problems = doctor(flags, tmp_path, **KEYS)
     assert (result.returncode, problems, "0.169.0" in result.stdout) == (0, {}, True)
     (tmp_path / "state").chmod(0o755)
-    bad = as_flags(["allow_hosts=x", "relay_route=*=deepseek", "relay_route=a=openai", f"listen_port={world.openai.server_port}"])
+    bad = as_flags(
+        ["allow_hosts=x", "relay_route=*=deepseek", "relay_route=a=openai", f"listen_port={world.openai.server_port}"]
+    )
     codex = Codex(tmp_path / "no-codex", PATH=str(tmp_path))
     result = relaycore(*flags, *bad, "doctor", "--json", env=codex.env)
     names = {check["name"] for check in json.loads(result.stdout) if not check["ok"]}
@@ -161,7 +174,10 @@ def test_doctor_live_reports_an_idle_model_and_a_changed_rule(world, flags, tmp_
 
     world.deepseek.upstream = DeepSeek(lambda _: Say("Done!"), check=no_placeholders)
     result, problems = doctor(flags, tmp_path, "--live", **KEYS)
-    assert (result.returncode, set(problems)) == (1, {"live file", "live shape U ph C1 O1", "live shape U R C1 O1 ph A"})
+    assert (result.returncode, set(problems)) == (
+        1,
+        {"live file", "live shape U ph C1 O1", "live shape U R C1 O1 ph A"},
+    )
 
 
 @pytest.mark.skipif(not os.environ.get("RELAYCORE_LIVE_KEY"), reason="spends tokens; set RELAYCORE_LIVE_KEY to opt in")

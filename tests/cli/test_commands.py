@@ -23,7 +23,9 @@ from tests.storage_log.turns import grow, open_log, sql
 
 @pytest.fixture
 def run(tmp_path):
-    return lambda *arguments: CliRunner().invoke(main, ["--home", str(tmp_path), *map(str, arguments)], catch_exceptions=False)
+    return lambda *arguments: CliRunner().invoke(
+        main, ["--home", str(tmp_path), *map(str, arguments)], catch_exceptions=False
+    )
 
 
 def test_demo_shows_the_400_the_repairs_and_the_200():
@@ -45,7 +47,9 @@ def test_serve_prints_a_working_address_and_one_line_a_turn(world, tmp_path):
     command = [sys.executable, "-u", "-m", "relaycore", "--home", tmp_path, *as_flags(world.settings[:3])]
     with subprocess.Popen(command, env=clean_environment(**KEYS), stdout=subprocess.PIPE, text=True) as process:
         try:
-            url = tomllib.loads(next(line for line in process.stdout if line.startswith("openai_base_url")))["openai_base_url"]
+            url = tomllib.loads(next(line for line in process.stdout if line.startswith("openai_base_url")))[
+                "openai_base_url"
+            ]
             assert httpx.post(f"{url}/responses", json=request("U R C1 A O1", "mine"), trust_env=False).is_success
         finally:
             process.terminate()
@@ -101,7 +105,9 @@ def test_any_option_string_parses_or_is_refused_in_one_line(text):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_files_saved_on_windows_give_the_same_result(run, tmp_path, encoding):
-    (tmp_path / "mitm.conf").write_text("# 路由\nrelay_route:\n  - 'gpt-*=deepseek:deepseek-flash'\n", encoding, newline="\r\n")
+    (tmp_path / "mitm.conf").write_text(
+        "# 路由\nrelay_route:\n  - 'gpt-*=deepseek:deepseek-flash'\n", encoding, newline="\r\n"
+    )
     assert load_settings(tmp_path / "mitm.conf")["relay_route"] == ["gpt-*=deepseek:deepseek-flash"]
     text = json.dumps(capture("lite_parallel_then_preamble"), indent=2)
     (tmp_path / "clean.json").write_text(text)
@@ -138,17 +144,29 @@ def test_captured_text_never_acts_on_the_terminal(run, tmp_path):
     (tmp_path / "in.json").write_text(json.dumps(body))
     for command in (["explain"], ["explain", "--json"], ["replay", "--offline", "--raw"]):
         result = run(*command, tmp_path / "in.json")
-        assert (result.exit_code, "[red]" in result.stdout, set(result.output) & set("\x1b\x07\x9b\u202e")) == (1, True, set())
+        assert (result.exit_code, "[red]" in result.stdout, set(result.output) & set("\x1b\x07\x9b\u202e")) == (
+            1,
+            True,
+            set(),
+        )
 
 
 def test_a_sound_request_exits_0(run, tmp_path):
     (tmp_path / "in.json").write_text(json.dumps(request("U R C1 O1")))
-    assert (run("explain", tmp_path / "in.json").exit_code, run("replay", "--offline", tmp_path / "in.json").exit_code) == (0, 0)
+    assert (
+        run("explain", tmp_path / "in.json").exit_code,
+        run("replay", "--offline", tmp_path / "in.json").exit_code,
+    ) == (0, 0)
 
 
 def test_stats_adds_up_tokens_and_keeps_currencies_apart(run, tmp_path):
     journal, tokens = Journal(tmp_path), {"input_tokens": 1_000_000, "cached_tokens": 750_000, "output_tokens": 100_000}
-    for model, ending in (("deepseek-flash", "completed"), ("deepseek-flash", "error"), ("gpt", "completed"), ("x", "completed")):
+    for model, ending in (
+        ("deepseek-flash", "completed"),
+        ("deepseek-flash", "error"),
+        ("gpt", "completed"),
+        ("x", "completed"),
+    ):
         journal.add(Entry("id", time.time(), "t", "c", model, model, 200, ending, {"late-preamble": 9}, **tokens))
     prices = ["model=deepseek-* input=1 cached=0.02 output=2 currency=cny", "model=gpt input=2 output=10 currency=USD"]
     flags = as_flags(f"relay_price={price}" for price in prices)
@@ -166,11 +184,18 @@ def test_sessions_are_listed_shown_verified_pruned_and_deleted(run, tmp_path):
     def sessions(*arguments):
         return json.loads(run("sessions", *arguments, "--json").stdout)
 
-    assert [(row["thread"], row["turns"], row["items"]) for row in sessions("list")] == [("thread-new", 3, 3), ("thread-old", 2, 2)]
+    assert [(row["thread"], row["turns"], row["items"]) for row in sessions("list")] == [
+        ("thread-new", 3, 3),
+        ("thread-old", 2, 2),
+    ]
     assert sessions("verify") == {"checked": 5, "problems": []}
     assert (sessions("prune")["threads"], sessions("stats")["turns"]) == (1, 3)
     assert (len(sessions("show", "new")["items"]), len(sessions("show", "r2")["items"])) == (3, 2)
     sql(tmp_path, "UPDATE responses_chat_turns SET item_count = 9 WHERE depth = 2")
     damaged = run("sessions", "verify")
     assert (damaged.exit_code, "turn r2: it has 2 items instead of 9" in damaged.stdout) == (1, True)
-    assert (sessions("delete", "thread-new")["threads"], sessions("list"), run("sessions", "show", "gone").exit_code) == (1, [], 2)
+    assert (
+        sessions("delete", "thread-new")["threads"],
+        sessions("list"),
+        run("sessions", "show", "gone").exit_code,
+    ) == (1, [], 2)

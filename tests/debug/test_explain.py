@@ -118,12 +118,17 @@ def test_an_error_is_not_blamed_on_what_the_relay_had_already_repaired():
         (request("U R C1 O1 R A U"), None),
         (request("U R C1 O1", reasoning={"effort": "max"}), "the effort changed from None to max"),
         (request([*history("U R C1 O1"), CODE_MODE]), "at the tools: functions_exec was added"),
-        (request([*history("U R C1"), output("c1", "cut short")]), "at item 3 of 4 as sent: an earlier item was rewritten"),
+        (
+            request([*history("U R C1"), output("c1", "cut short")]),
+            "at item 3 of 4 as sent: an earlier item was rewritten",
+        ),
     ],
 )
 def test_a_broken_cache_is_placed_and_the_renderer_agrees(later, why):
     earlier = request("U R C1 O1")
-    found = explain(Exchange("-", orjson.dumps(later), earlier=Exchange("-", orjson.dumps(earlier))), TARGETS[0]).cache_break
+    found = explain(
+        Exchange("-", orjson.dumps(later), earlier=Exchange("-", orjson.dumps(earlier))), TARGETS[0]
+    ).cache_break
     assert why in found if why else found is None
     assert prompt_of(repair(later, TARGETS[0]).body).startswith(prompt_of(earlier)) == (why is None)
 
@@ -146,12 +151,18 @@ def test_nothing_private_survives_sharing():
         {"role": "user", "content": [image], "id": "msg_acme"},
         reasoning("acme 机密", encrypted_content="gAAAAAacme"),
         call("call_acme", "get", namespace="mcp__acme", arguments='{"acme": ["acme", 8675309]}'),
-        {"type": "agent_message", "author": "/root/acme", "content": [{"type": "encrypted_content", "encrypted_content": "acme"}]},
+        {
+            "type": "agent_message",
+            "author": "/root/acme",
+            "content": [{"type": "encrypted_content", "encrypted_content": "acme"}],
+        },
     ]
     body = request(items, tools=[namespace("mcp__acme", {**SHELL, "parameters": schema})], metadata={"acme": "acme"})
     body |= {"user": "ann@acme.example", "prompt_cache_key": "acme", "client_metadata": {"thread_id": "acme"}}
     error = error_body("No tool output found for tool call call_acme. 机密 org-Secret1 bob@corp.example", "x")
-    text = json.dumps(share(Exchange("-", orjson.dumps(body), {"cookie": "acme"}, status=400, answer=error), TARGETS[0])[0])
+    text = json.dumps(
+        share(Exchange("-", orjson.dumps(body), {"cookie": "acme"}, status=400, answer=error), TARGETS[0])[0]
+    )
     assert [word for word in ("acme", "8675309", "\\u673a", "Secret1", "corp", "plan") if word in text] == []
     assert "No tool output found for tool call call_" in text
 

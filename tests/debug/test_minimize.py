@@ -51,7 +51,9 @@ def planted_rule(body):
 def test_a_rule_that_repair_does_not_know_is_found(world, minimize):
     world.deepseek.upstream = DeepSeek(check=planted_rule)
     body = long_thread("R Cx Ox", 120)
-    next(item for item in body["input"] if item.get("call_id") == "cx" and "output" in item)["output"] = "a forbidden word"
+    next(item for item in body["input"] if item.get("call_id") == "cx" and "output" in item)["output"] = (
+        "a forbidden word"
+    )
     assert minimize(body).returncode == 0
     smallest = minimize.result()
     assert (row_of(smallest["input"]), smallest["input"][-1]["output"]) == ("Cx Ox", "a forbidden word")

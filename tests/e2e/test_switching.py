@@ -121,7 +121,9 @@ def test_a_sub_agent_gets_its_task(world, tmp_path, child_model):
             return Say("The child is done.")
         if "Delegating." in request.prompt:
             return Say(calls=[Call("collaboration_wait_agent", {"timeout_ms": 20000})])
-        task = {"task_name": "kid", "message": "errand 7", "fork_turns": "none"} | ({"model": child_model} if child_model else {})
+        task = {"task_name": "kid", "message": "errand 7", "fork_turns": "none"} | (
+            {"model": child_model} if child_model else {}
+        )
         return Say("Delegating.", [Call("collaboration_spawn_agent", task)])
 
     world.deepseek.upstream, world.openai.upstream = DeepSeek(model), OpenAI(model)

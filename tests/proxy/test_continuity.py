@@ -57,31 +57,44 @@ def test_the_sdk_chains_ids_in_every_direction(world, first, second, headers):
     for number, (model, more) in enumerate([(second, {}), (first, {"instructions": "new rules"})]):
         result = [output(answer.output[-1].call_id, f"result {number}")]
         previous = answer.id
-        answer = client.responses.create(model=model, previous_response_id=previous, input=result, tools=[SHELL], **more)
+        answer = client.responses.create(
+            model=model, previous_response_id=previous, input=result, tools=[SHELL], **more
+        )
     seen = {"deepseek-v4-pro": world.deepseek, "gpt-5.5": gpt, "second/x": world.openai}[first].requests[-1]
-    counts = [seen.prompt.count(text) for text in ("the first question", "result 0", "result 1", "new rules", "old rules")]
+    counts = [
+        seen.prompt.count(text) for text in ("the first question", "result 0", "result 1", "new rules", "old rules")
+    ]
     assert counts == [1, 1, 1, 1, 0]
     is_resolvable = first == second and (first == "second/x" or (first == "gpt-5.5" and not headers))
     assert seen.body.get("previous_response_id") == (previous if is_resolvable else None)
 
 
 def test_an_id_works_after_a_restart_and_only_for_its_owner(world, tmp_path):
-    with Relay(tmp_path, world.settings) as relay, sdk(relay).responses.stream(model=MODELS[0], input="my secret", instructions="rules") as stream:
+    with (
+        Relay(tmp_path, world.settings) as relay,
+        sdk(relay).responses.stream(model=MODELS[0], input="my secret", instructions="rules") as stream,
+    ):
         known = stream.get_final_response().id
     with relay:
         sdk(relay).responses.create(model=MODELS[0], previous_response_id=known, input="and?")
         for key, unknown in (("sk-someone-else", known), (CLIENT_KEY, "resp_unknown")):
-            with pytest.raises(openai.BadRequestError, ) as refusal:
+            with pytest.raises(
+                openai.BadRequestError,
+            ) as refusal:
                 sdk(relay, key).responses.create(model=MODELS[0], previous_response_id=unknown, input="and?")
             assert refusal.value.code == "previous_response_not_found"
         assert relay.post(request("U", "gpt-5.5", previous_response_id="resp_unknown")).status_code == 400
-    assert [(seen.prompt.count("my secret"), seen.prompt.count("rules")) for seen in world.deepseek.requests] == [(1, 1)] * 2
+    assert [(seen.prompt.count("my secret"), seen.prompt.count("rules")) for seen in world.deepseek.requests] == [
+        (1, 1)
+    ] * 2
     assert world.openai.requests[0].body["previous_response_id"] == "resp_unknown"
 
 
 def test_a_chatgpt_login_keeps_its_threads_when_its_token_rotates(world):
     known = sdk(world.relay, "token-1", default_headers=CHATGPT).responses.create(model=MODELS[0], input="remember").id
-    sdk(world.relay, "token-2", default_headers=CHATGPT).responses.create(model=MODELS[0], previous_response_id=known, input="?")
+    sdk(world.relay, "token-2", default_headers=CHATGPT).responses.create(
+        model=MODELS[0], previous_response_id=known, input="?"
+    )
     assert "remember" in world.deepseek.requests[-1].prompt
 
 
@@ -110,8 +123,14 @@ def test_deepseeks_reasoning_is_put_back_only_in_its_own_thread(world, emptied):
     items, _ = step(world.relay, items, thread)
     thoughts = [item["content"][0]["text"] for item in items if item["type"] == "reasoning"]
     hollow = {"type": "reasoning", "summary": [{"type": "summary_text", "text": "gist"}]}
-    items = [hollow if item["type"] == "reasoning" else item for item in items if emptied or item["type"] != "reasoning"]
-    for options, count in (({"thread": thread}, 1), ({"thread": "other"}, 0), ({"thread": thread, "key": "sk-other"}, 0)):
+    items = [
+        hollow if item["type"] == "reasoning" else item for item in items if emptied or item["type"] != "reasoning"
+    ]
+    for options, count in (
+        ({"thread": thread}, 1),
+        ({"thread": "other"}, 0),
+        ({"thread": thread, "key": "sk-other"}, 0),
+    ):
         step(world.relay, [*items, user()], **options)
         prompt = world.deepseek.requests[-1].prompt
         assert [prompt.count(thought) for thought in thoughts] == [count, count]
@@ -141,11 +160,16 @@ def test_any_sequence_of_switches_and_compactions_is_accepted(world, legs):
 
 
 def test_a_rejection_of_ciphertext_is_retried_once_and_never_loops(world):
-    world.openai.upstream = lambda _: Rejection("The upstream could not validate encrypted continuation context.").reply()
+    world.openai.upstream = lambda _: Rejection(
+        "The upstream could not validate encrypted continuation context."
+    ).reply()
     sealed = {"type": "reasoning", "summary": [], "encrypted_content": f"gAAAAA{uuid.uuid4()}"}
     with pytest.raises(openai.BadRequestError, match="could not validate"):
         sdk(world.relay).responses.create(model="gpt-5.5", input=[user(), sealed, message("assistant", "hi"), user()])
-    assert [(seen.path, b"gAAAAA" in seen.raw) for seen in world.openai.requests] == [("/v1/responses", True), ("/v1/responses", False)]
+    assert [(seen.path, b"gAAAAA" in seen.raw) for seen in world.openai.requests] == [
+        ("/v1/responses", True),
+        ("/v1/responses", False),
+    ]
 
 
 def test_a_compaction_that_the_log_never_saw_leaves_a_notice_and_a_warning(world):

@@ -40,11 +40,18 @@ def captured(tmp_path_factory):
             reply = Rejection(f"Bad key \x1b[2J{seen.headers['authorization']}", status=401).reply()
             return Reply(401, reply.chunks, {"set-cookie": "served-secret"})
         frames = model(seen).chunks
-        return Reply(200, frames if seen.headers["thread-id"] == "whole" else (f for f in frames if f is not frames[-1] or release.wait(30)))
+        return Reply(
+            200,
+            frames
+            if seen.headers["thread-id"] == "whole"
+            else (f for f in frames if f is not frames[-1] or release.wait(30)),
+        )
 
     with Server(upstream) as deepseek, Server(OpenAI()) as openai:
         settings = channels(deepseek.url, openai.url)
-        relay = Relay(folder, settings, "-w", folder / "flows", "--set", f"hardump={folder / 'flows.har'}", "--flow-detail", 2)
+        relay = Relay(
+            folder, settings, "-w", folder / "flows", "--set", f"hardump={folder / 'flows.har'}", "--flow-detail", 2
+        )
         with relay:
             answer = relay.post(BROKEN, "whole", PRIVATE)
             leaky = zstandard.compress(json.dumps(request([user(f"my key is {CLIENT_KEY}")], "gpt-5.5")).encode())
@@ -52,7 +59,10 @@ def captured(tmp_path_factory):
             relay.post(BROKEN, "echo", PRIVATE)
             for thread in ("hang-up", "in flight"):
                 headers = {"thread-id": thread, "authorization": f"Bearer {CLIENT_KEY}", **PRIVATE}
-                response = relay.http.send(relay.http.build_request("POST", "/v1/responses?key=another-secret", json=BROKEN, headers=headers), stream=True)
+                response = relay.http.send(
+                    relay.http.build_request("POST", "/v1/responses?key=another-secret", json=BROKEN, headers=headers),
+                    stream=True,
+                )
                 lines = response.iter_lines()
                 next(line for line in lines if "custom_tool_call_input.done" in line)
                 if thread == "hang-up":
@@ -61,7 +71,9 @@ def captured(tmp_path_factory):
             relay.process.terminate()
             relay.process.wait(30)
         release.set()
-        yield SimpleNamespace(folder=folder, dump=folder / "flows", relay=relay, answer=answer, deepseek=deepseek, settings=settings)
+        yield SimpleNamespace(
+            folder=folder, dump=folder / "flows", relay=relay, answer=answer, deepseek=deepseek, settings=settings
+        )
 
 
 def test_a_dump_holds_the_original_the_changes_and_both_streams(captured):
@@ -82,7 +94,10 @@ def test_no_file_holds_a_secret_and_all_are_private(captured):
     unpacked = str(turns).encode() + b"".join(flow.request.content for flow in flows_in(captured.dump))
     files = [captured.dump, captured.folder / "flows.har", *(p for p in captured.relay.home.rglob("*") if p.is_file())]
     assert len(files) >= 6
-    for name, content in [("unpacked", unpacked), *((path, path.read_bytes()) for path in [*files, captured.relay.log_file])]:
+    for name, content in [
+        ("unpacked", unpacked),
+        *((path, path.read_bytes()) for path in [*files, captured.relay.log_file]),
+    ]:
         assert [secret for secret in SECRETS if secret.encode() in content] == [], name
     assert {stat.S_IMODE(path.stat().st_mode) for path in files} == {0o600}
     assert stat.S_IMODE(captured.relay.home.stat().st_mode) == 0o700
@@ -128,7 +143,8 @@ def run_to_the_end(relay):
 def test_reading_a_dump_repairs_nothing_twice(captured, tmp_path):
     run_to_the_end(Relay(tmp_path, captured.settings, "-n", "-r", captured.dump, "-w", tmp_path / "copy"))
     original, copy = (
-        {flow.id: (flow.request.content, flow.metadata) for flow in flows_in(path)} for path in (captured.dump, tmp_path / "copy")
+        {flow.id: (flow.request.content, flow.metadata) for flow in flows_in(path)}
+        for path in (captured.dump, tmp_path / "copy")
     )
     assert copy == original
 
@@ -152,13 +168,29 @@ def test_a_server_replay_stays_offline(captured, tmp_path):
 
 
 def test_replay_sends_keys_to_configured_channels_only(captured, world):
-    before, flags = len(captured.deepseek.requests), as_flags([f"relay_home={captured.folder / 'none'}", *world.settings])
-    result = relaycore("replay", captured.dump, "--flow", 1, "--compare", "--json", *flags, env=clean_environment(**KEYS))
+    before, flags = (
+        len(captured.deepseek.requests),
+        as_flags([f"relay_home={captured.folder / 'none'}", *world.settings]),
+    )
+    result = relaycore(
+        "replay", captured.dump, "--flow", 1, "--compare", "--json", *flags, env=clean_environment(**KEYS)
+    )
     (report,) = json.loads(result.stdout)
     assert (report["raw"]["status"], report["repaired"]["ending"], result.returncode) == (400, "completed", 0)
     assert (len(world.deepseek.requests), len(captured.deepseek.requests)) == (2, before)
 
-    moved = relaycore("replay", captured.dump, "--flow", 1, "--channel", "second", "--model", "gpt-5.5", *flags, env=clean_environment(**KEYS))
+    moved = relaycore(
+        "replay",
+        captured.dump,
+        "--flow",
+        1,
+        "--channel",
+        "second",
+        "--model",
+        "gpt-5.5",
+        *flags,
+        env=clean_environment(**KEYS),
+    )
     assert (moved.returncode, world.openai.requests[0].headers["authorization"]) == (0, f"Bearer {KEYS['SECOND_KEY']}")
     keyless = relaycore("replay", captured.dump, "--flow", 2, *flags)
     assert (keyless.returncode, "key_env" in keyless.stderr) == (2, True)

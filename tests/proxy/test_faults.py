@@ -36,7 +36,9 @@ def test_32_threads_at_once_share_nothing(world):
 
     def converse(number):
         # All flatten to `a_b_c`, and each must come back as its own.
-        group, tool = [("a", {**EXEC, "name": "b_c"}), ("a_b", {**WAIT, "name": "c"}), ("a", {**WAIT, "name": "b_c"})][number % 3]
+        group, tool = [("a", {**EXEC, "name": "b_c"}), ("a_b", {**WAIT, "name": "c"}), ("a", {**WAIT, "name": "b_c"})][
+            number % 3
+        ]
         thread, model = f"{run}-{number:02}", ("deepseek-flash", "gpt-5.5", "deepseek-v4-pro", "second/x")[number % 4]
         fields, new = {"model": model, "stream": True, "tools": [namespace(group, tool)]}, [user(thread)]
         for _ in range(3):
@@ -44,7 +46,10 @@ def test_32_threads_at_once_share_nothing(world):
             _, message, call = output_of(answer)
             assert (message["content"][0]["text"], call["namespace"], call["name"]) == (thread, group, tool["name"])
             assert (call["type"] == "custom_tool_call") == (tool["type"] == "custom" and "deepseek" in model)
-            fields["previous_response_id"], new = events_of(answer)[-1]["response"]["id"], [output(call["call_id"], thread)]
+            fields["previous_response_id"], new = (
+                events_of(answer)[-1]["response"]["id"],
+                [output(call["call_id"], thread)],
+            )
 
     run = uuid.uuid4().hex
     world.deepseek.upstream, world.openai.upstream = DeepSeek(model), OpenAI(model)
@@ -62,7 +67,9 @@ def test_32_threads_at_once_share_nothing(world):
         Reply(200, [brotli.compress(WHOLE)], {**SSE, "content-encoding": "br"}),
         Reply(200, [*FRAMES[:3], b'data: {"type": "response.unheard_of"}\n\n', *FRAMES[3:], b"data: [DONE]\n\n"], {}),
         Reply(200, [WHOLE[index : index + 7] for index in range(0, len(WHOLE), 7)]),
-        Reply(200, [json.dumps(events_of(WHOLE.decode())[-1]["response"]).encode()], {"content-type": "application/json"}),
+        Reply(
+            200, [json.dumps(events_of(WHOLE.decode())[-1]["response"]).encode()], {"content-type": "application/json"}
+        ),
     ],
     ids=["content-length", "gzip", "brotli", "unknown event", "tiny chunks", "not streamed"],
 )
@@ -119,7 +126,9 @@ def test_a_refused_or_stalled_upstream_does_not_hang_the_client(world, tmp_path)
 @pytest.mark.parametrize("sent", [0, 4, len(FRAMES) - 1, len(FRAMES)])
 def test_a_client_that_hangs_up_ends_the_upstream_request(world, sent):
     thread, ended = str(uuid.uuid4()), threading.Event()
-    frames = [frame.replace(events_of(WHOLE.decode())[0]["response"]["id"].encode(), thread.encode()) for frame in FRAMES]
+    frames = [
+        frame.replace(events_of(WHOLE.decode())[0]["response"]["id"].encode(), thread.encode()) for frame in FRAMES
+    ]
 
     def lingering():
         try:

@@ -16,7 +16,6 @@ import zstandard
 from relaycore.sim import DeepSeek, Reply, Server
 from relaycore.sim.script import Rejection
 from tests.build import capture, request
-
 from tests.harness import CLIENT_KEY, KEYS, Relay, channels, output_of, tls_for_loopback, until
 
 ACCOUNT = {"chatgpt-account-id": "acct-1", "cookie": "a=b", "openai-organization": "org-1", "x-api-key": "k"}
@@ -51,7 +50,11 @@ def test_a_gpt_request_that_needs_no_change_goes_byte_for_byte(world, encoding):
 def test_other_paths_reach_the_right_upstream(world):
     for key, more in ((CLIENT_KEY, {}), (CLIENT_KEY, ACCOUNT), (KEYS["DEEPSEEK_API_KEY"], {})):
         assert world.relay.http.get("/v1/models?v=1", headers={"authorization": f"Bearer {key}", **more}).is_success
-    seen = [(one.path, one.headers["authorization"][7:]) for s in (world.openai, world.chatgpt, world.deepseek) for one in s.requests]
+    seen = [
+        (one.path, one.headers["authorization"][7:])
+        for s in (world.openai, world.chatgpt, world.deepseek)
+        for one in s.requests
+    ]
     assert seen == [
         ("/v1/models?v=1", CLIENT_KEY),
         ("/backend-api/codex/models?v=1", CLIENT_KEY),
@@ -82,7 +85,11 @@ def test_an_upstream_error_arrives_unchanged(world):
     reply = Rejection("Insufficient Balance", status=402).reply("application/octet-stream")
     world.deepseek.upstream = lambda _: reply
     answer = world.relay.post(request("U", stream=True))
-    assert (answer.status_code, answer.content, answer.headers["content-type"]) == (402, *reply.chunks, "application/octet-stream")
+    assert (answer.status_code, answer.content, answer.headers["content-type"]) == (
+        402,
+        *reply.chunks,
+        "application/octet-stream",
+    )
 
 
 def test_a_fault_of_our_own_fails_closed(world, tmp_path):
@@ -99,7 +106,9 @@ def test_regular_mode_touches_only_the_channels_hosts(world, tmp_path):
     with Server(DeepSeek(), context) as other, Relay(tmp_path, world.settings, mode="regular", env={}) as relay:
         own_key = {"authorization": f"Bearer {CLIENT_KEY}"}
         # Trusting only the server's own authority proves that the connection was not intercepted.
-        with httpx.Client(proxy=relay.url, verify=ssl.create_default_context(cafile=authority), headers=own_key) as client:
+        with httpx.Client(
+            proxy=relay.url, verify=ssl.create_default_context(cafile=authority), headers=own_key
+        ) as client:
             assert client.post(f"{other.url}/responses", json=request("U C1 O1")).status_code == 400
             assert client.post(f"{world.deepseek.url}/v1/responses", json=request("U C1 O1")).status_code == 200
             elsewhere = client.post(f"{world.openai.url}/v1/responses", json=request("U"))
@@ -157,13 +166,19 @@ def test_a_channel_is_reached_through_a_company_proxy(world, tmp_path, given_by)
     with socketserver.ThreadingTCPServer(("127.0.0.1", 0), CompanyProxy) as proxy:
         proxy.seen, proxy.daemon_threads = [], True
         threading.Thread(target=proxy.serve_forever, args=(0.02,), daemon=True).start()
-        url, settings = f"http://ann:p%40ss@127.0.0.1:{proxy.server_address[1]}", channels(world.deepseek.url, world.openai.url)
+        url, settings = (
+            f"http://ann:p%40ss@127.0.0.1:{proxy.server_address[1]}",
+            channels(world.deepseek.url, world.openai.url),
+        )
         if given_by == "channel":
             settings[0] += f" proxy={url}"
         else:
             settings[1] += " proxy=none"
         with Relay(tmp_path, settings, env={**KEYS, "HTTP_PROXY": url} if given_by == "environment" else KEYS) as relay:
-            assert [relay.post(request("U", model)).status_code for model in ("deepseek-flash", "gpt-5.5")] == [200, 200]
+            assert [relay.post(request("U", model)).status_code for model in ("deepseek-flash", "gpt-5.5")] == [
+                200,
+                200,
+            ]
         proxy.shutdown()
     (connect,) = proxy.seen
     assert f":{world.deepseek.server_port} " in connect

@@ -53,7 +53,9 @@ def test_a_rejected_history_is_rearranged(given, expected):
     assert all(prompt.count(f"<text {index}>") == 1 for index, word in enumerate(given.split()) if word[0] != "C")
 
 
-@pytest.mark.parametrize("row", ["U A U", "U R A C1 C2 O2 O1", "U R C1 O1 R C2 O2 R A U", "U C_ET_1 O_ET_1", "D U R R A D U"])
+@pytest.mark.parametrize(
+    "row", ["U A U", "U R A C1 C2 O2 O1", "U R C1 O1 R C2 O2 R A U", "U C_ET_1 O_ET_1", "D U R R A D U"]
+)
 def test_a_sound_history_is_left_alone(row):
     repaired = for_deepseek(request(row))
     assert (repaired.body, repaired.changes) == (request(row), [])
@@ -82,7 +84,10 @@ def test_foreign_reasoning_comes_from_its_text_else_its_summary():
 
 
 def test_repeated_reasoning_goes_back_once():
-    assert prompt_of(for_deepseek(request([user(), reasoning("hm"), reasoning("hm"), call(), output()])).body).count("hm<") == 1
+    assert (
+        prompt_of(for_deepseek(request([user(), reasoning("hm"), reasoning("hm"), call(), output()])).body).count("hm<")
+        == 1
+    )
 
 
 def test_a_late_system_message_keeps_the_cache_on_pro():
@@ -98,16 +103,25 @@ def test_a_late_system_message_keeps_the_cache_on_pro():
     [
         ({"type": "compaction", "encrypted_content": seal("we chose 蓝色")}, "we chose 蓝色"),
         ({"type": "compaction", "encrypted_content": "gAAAAAx"}, "compacted into a form that this model cannot read"),
-        ({"type": "compaction", "encrypted_content": "relaycore.2.x"}, "compacted into a form that this model cannot read"),
+        (
+            {"type": "compaction", "encrypted_content": "relaycore.2.x"},
+            "compacted into a form that this model cannot read",
+        ),
         ({"type": "compaction", "encrypted_content": "a bare summary"}, "a bare summary"),
         ({"type": "item_reference", "id": "msg_1"}, "item of type item_reference was left out"),
         ({"type": "local_shell_call", "call_id": "s", "action": {"command": ["ls", "-la"]}}, '["ls", "-la"]'),
-        ({"type": "agent_message", "content": [{"type": "encrypted_content", "encrypted_content": "gAAAAAx"}]}, "encrypted"),
+        (
+            {"type": "agent_message", "content": [{"type": "encrypted_content", "encrypted_content": "gAAAAAx"}]},
+            "encrypted",
+        ),
         ({"type": "function_call_output", "name": "automation", "output": "run the report"}, "run the report"),
         ({"role": "user", "content": [{"type": "input_file", "file_data": "data:text/plain;base64,aGk0Mg=="}]}, "hi42"),
         ({"role": "user", "content": [{"type": "input_file", "filename": "a.pdf"}]}, "the file a.pdf was left out"),
         ({"role": "user", "content": [{"type": "input_image", "file_id": "f"}]}, "an image was left out"),
-        ({"role": "assistant", "content": [{"type": "input_image", "image_url": "http://a/b"}]}, "an image was left out"),
+        (
+            {"role": "assistant", "content": [{"type": "input_image", "image_url": "http://a/b"}]},
+            "an image was left out",
+        ),
         ({"role": "tool", "content": "said the tool"}, "said the tool"),
     ],
 )
@@ -125,7 +139,13 @@ def test_what_deepseek_cannot_read_leaves_text(item, read, model):
         {"max_output_tokens": 1_000_000},
         {"tool_choice": "required"},
         {"tool_choice": {"type": "function", "name": "shell"}},
-        {"tool_choice": {"type": "allowed_tools", "mode": "required", "tools": [{"type": "function", "name": "shell"}]}},
+        {
+            "tool_choice": {
+                "type": "allowed_tools",
+                "mode": "required",
+                "tools": [{"type": "function", "name": "shell"}],
+            }
+        },
     ],
 )
 def test_settings_are_mended_and_thinking_stays_on(fields):

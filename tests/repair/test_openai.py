@@ -30,7 +30,10 @@ def verdict(body, chatgpt=False):
         ([call(name="sleep"), output()], "missing-namespace"),
         ([{"type": "compaction", "encrypted_content": seal("so far")}], "envelope"),
         ([{"type": "compaction_trigger"}, user()], "trigger-last"),
-        ([{"type": "agent_message", "content": [{"type": "encrypted_content", "encrypted_content": "do"}]}], "plain-task"),
+        (
+            [{"type": "agent_message", "content": [{"type": "encrypted_content", "encrypted_content": "do"}]}],
+            "plain-task",
+        ),
     ],
 )
 def test_a_rejected_history_is_accepted_after_repair(items, rule):

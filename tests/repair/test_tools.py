@@ -50,14 +50,20 @@ def test_a_custom_tool_keeps_its_description_and_grammar_and_its_calls():
     past = {"type": "custom_tool_call", "call_id": "c1", "name": "exec", "input": 'text("hi")'}
     result = {"type": "custom_tool_call_output", "call_id": "c1", "output": "hi"}
     repaired = for_deepseek({"model": FLASH, "input": [CODE_MODE, user(), reasoning(), past, result]}).body
-    assert repaired["input"][2:] == [call(name="functions_exec", arguments='{"input":"text(\\"hi\\")"}'), output(text="hi")]
+    assert repaired["input"][2:] == [
+        call(name="functions_exec", arguments='{"input":"text(\\"hi\\")"}'),
+        output(text="hi"),
+    ]
     assert all(text in prompt_of(repaired) for text in ("Run JavaScript.", "start: SOURCE"))
 
 
 def test_the_last_definition_wins_and_keeps_its_place():
     newer = {**CODE_MODE, "tools": [namespace("functions", {"type": "custom", "name": "exec", "description": "New."})]}
     tools = for_deepseek({"model": FLASH, "input": [CODE_MODE, user(), newer]}).body["tools"]
-    assert [(tool["name"], tool.get("description")) for tool in tools] == [("functions_exec", "New."), ("functions_wait", None)]
+    assert [(tool["name"], tool.get("description")) for tool in tools] == [
+        ("functions_exec", "New."),
+        ("functions_wait", None),
+    ]
 
 
 def test_a_top_level_apply_patch_stays_native():
@@ -71,7 +77,9 @@ def test_exec_is_marked_unavailable_once_codex_has_left_code_mode():
     assert "no longer available" in next(tool for tool in tools if tool.get("name") == "functions_exec")["description"]
 
 
-names = st.sampled_from(["a", "b", "a_b", "a.b", "b_a", "", "鹈鹕", "x" * 200, "functions", "tool_search", "apply_patch"])
+names = st.sampled_from(
+    ["a", "b", "a_b", "a.b", "b_a", "", "鹈鹕", "x" * 200, "functions", "tool_search", "apply_patch"]
+)
 
 
 @given(st.lists(st.tuples(st.none() | names.filter(bool), names), min_size=1, max_size=8, unique=True))

@@ -21,7 +21,9 @@ from tests.strategies import json_values
 SEARCH = {"type": "tool_search", "execution": "client", "description": "Find.", "parameters": {"type": "object"}}
 BODY = {"model": FLASH, "stream": True, "tools": [SEARCH], "input": [CODE_MODE, user()]}
 SCRIPT = 'text("鹈鹕 <b>\\n")\n'
-BUSY = Say("Hi <b> 鹈鹕", [Call("functions_exec", SCRIPT), Call("functions_wait", {"ms": 1}), Call("tool_search", {"q": "x"})])
+BUSY = Say(
+    "Hi <b> 鹈鹕", [Call("functions_exec", SCRIPT), Call("functions_wait", {"ms": 1}), Call("tool_search", {"q": "x"})]
+)
 
 
 def upstream_frames(say, body=BODY):
@@ -35,7 +37,9 @@ def restored(chunks, body=BODY, recover=True):
 
 def read_with_sdk(text):
     """The final items, once every other telling of them has been found to agree."""
-    transport = httpx2.MockTransport(lambda _: httpx2.Response(200, text=text, headers={"content-type": "text/event-stream"}))
+    transport = httpx2.MockTransport(
+        lambda _: httpx2.Response(200, text=text, headers={"content-type": "text/event-stream"})
+    )
     client = openai.OpenAI(api_key="-", base_url="http://127.0.0.1:9", http_client=httpx2.Client(transport=transport))
     with client.responses.stream(model="m", input="-") as stream:
         final = stream.get_final_response()
@@ -47,7 +51,9 @@ def read_with_sdk(text):
     assert numbers == sorted(set(numbers))
     for index, item in enumerate(items):
         own = [event for event in events if event.get("output_index") == index]
-        assert [own[0]["item"].get(name) for name in ("type", "id", "name")] == [item.get(name) for name in ("type", "id", "name")]
+        assert [own[0]["item"].get(name) for name in ("type", "id", "name")] == [
+            item.get(name) for name in ("type", "id", "name")
+        ]
         assert {event["item_id"] for event in own if "item_id" in event} <= {item["id"]}
         whole = item["content"][0]["text"] if "content" in item else item.get("input", item.get("arguments"))
         if isinstance(whole, str):
@@ -123,7 +129,12 @@ def leaking(text):
 
 @pytest.mark.parametrize(
     "leak",
-    [LEAK, dsml([Call("exec", SCRIPT), Call("wait", {"ms": 1})], pro=True), LEAK.replace("｜", "|"), LEAK.replace("｜", "｜｜")],
+    [
+        LEAK,
+        dsml([Call("exec", SCRIPT), Call("wait", {"ms": 1})], pro=True),
+        LEAK.replace("｜", "|"),
+        LEAK.replace("｜", "｜｜"),
+    ],
 )
 @pytest.mark.parametrize("prose", ["", "Running it.\n\n", "```\ncode\n```\n"])
 def test_a_leak_becomes_calls(prose, leak):
@@ -154,7 +165,9 @@ def test_any_other_markup_stays_text_with_a_warning(text, recover):
     assert rewriter.leaks.warnings
 
 
-@given(st.lists(st.sampled_from([*LEAK.split("\n"), LEAK, "<", "<｜", "|", "```", "\n", "a", " "]), min_size=1, max_size=8))
+@given(
+    st.lists(st.sampled_from([*LEAK.split("\n"), LEAK, "<", "<｜", "|", "```", "\n", "a", " "]), min_size=1, max_size=8)
+)
 def test_no_text_is_lost_around_markup(pieces):
     text = "a" + "".join(pieces) + "\n" * (len(pieces) % 2)
     frames = leaking(text)
@@ -185,13 +198,19 @@ def test_keep_alives_become_events():
 
 def test_an_oversized_event_fails_the_stream(monkeypatch):
     monkeypatch.setattr(sse, "MAX_EVENT_BYTES", 1000)
-    assert "larger than the limit" in restored([b"data: " + b"x" * 600, b"x" * 600, b"\n\n", *upstream_frames(Say("Hi"))])
+    assert "larger than the limit" in restored(
+        [b"data: " + b"x" * 600, b"x" * 600, b"\n\n", *upstream_frames(Say("Hi"))]
+    )
 
 
 FRAMES = upstream_frames(BUSY)
 
 
-@given(st.integers(0, len(FRAMES) - 1), st.sampled_from(["type", "item", "response", "delta", "output_index", "part"]), json_values)
+@given(
+    st.integers(0, len(FRAMES) - 1),
+    st.sampled_from(["type", "item", "response", "delta", "output_index", "part"]),
+    json_values,
+)
 def test_any_damaged_event_leaves_exactly_one_ending(index, field, value):
     event = events_of(FRAMES[index].decode())[0] | {field: value}
     events = events_of(restored([*FRAMES[:index], f"data: {json.dumps(event)}\n\n".encode(), *FRAMES[index + 1 :]]))

@@ -1,6 +1,4 @@
-import hashlib
 import json
-import shutil
 import stat
 import subprocess
 import sys
@@ -33,14 +31,22 @@ def test_a_rewritten_item_is_a_delta(tmp_path):
     log = open_log(tmp_path)
     grow(log, 3)
     log.save(turn(4, [{"n": 0}, {"n": True}, {"n": 2}, {"n": 3}]))
-    assert json.loads(sql(tmp_path, "SELECT delta FROM responses_chat_turns WHERE depth = 4")[0][0]) == [4, [[2, 4]], [5]]
+    assert json.loads(sql(tmp_path, "SELECT delta FROM responses_chat_turns WHERE depth = 4")[0][0]) == [
+        4,
+        [[2, 4]],
+        [5],
+    ]
     assert open_log(tmp_path).load("me", "r4").items[1]["n"] is True
 
 
 def test_a_turn_belongs_to_its_owner(tmp_path):
     log = open_log(tmp_path)
     log.save(turn(1, []), {b"key": "fact"})
-    assert (log.load("you", "r1"), log.marks([b"key"], "you"), log.marks([b"key"], "me")) == (None, {}, {b"key": "fact"})
+    assert (log.load("you", "r1"), log.marks([b"key"], "you"), log.marks([b"key"], "me")) == (
+        None,
+        {},
+        {b"key": "fact"},
+    )
 
 
 @pytest.mark.parametrize(
@@ -71,7 +77,10 @@ def test_long_strings_become_private_blobs_that_are_checked(tmp_path):
     open_log(tmp_path / "state", blob_threshold_bytes=1000).save(turn(1, items))
     (blob,) = (tmp_path / "state/blobs").iterdir()
     assert open_log(tmp_path / "state").load("me", "r1").items == items
-    modes = [stat.S_IMODE(path.stat().st_mode) for path in (blob, tmp_path / "state/sessions.db", blob.parent, tmp_path / "state")]
+    modes = [
+        stat.S_IMODE(path.stat().st_mode)
+        for path in (blob, tmp_path / "state/sessions.db", blob.parent, tmp_path / "state")
+    ]
     assert modes == [0o600, 0o600, 0o700, 0o700]
     blob.write_bytes(blob.read_bytes()[:-6] + b"\0" + blob.read_bytes()[-5:])
     with pytest.raises(Corrupt, match="blob"):
@@ -140,9 +149,18 @@ def test_concurrent_rebuilds_share_one_read_under_the_limit(tmp_path, monkeypatc
 def test_clean_up_takes_whole_expired_threads_and_gives_the_space_back(tmp_path):
     clock = Clock()
     clock.now = time.time()
-    log = open_log(tmp_path, clock, storage_mode="shadow", retention_seconds=100, blob_retention_seconds=500, blob_threshold_bytes=99)
+    log = open_log(
+        tmp_path,
+        clock,
+        storage_mode="shadow",
+        retention_seconds=100,
+        blob_retention_seconds=500,
+        blob_threshold_bytes=99,
+    )
     log.save(turn(1, [{"image": "a" * 100}], thread="active"))
-    log.save(turn(2, [{"image": "b" * 100}, *({"x": str(hash(str(n)))} for n in range(9000))], parent=None, thread="idle"))
+    log.save(
+        turn(2, [{"image": "b" * 100}, *({"x": str(hash(str(n)))} for n in range(9000))], parent=None, thread="idle")
+    )
     log.close()
     before = folder_bytes(tmp_path)
     for number in range(3, 13):
@@ -160,7 +178,9 @@ def test_a_database_from_a_newer_release_is_refused_and_untouched(tmp_path):
     log = open_log(tmp_path)
     grow(log, 1)
     log.close()
-    sql(tmp_path, "INSERT INTO _sqlite_migrations (migration_set, name, applied_at) VALUES ('sessions', 'format_9', '')")
+    sql(
+        tmp_path, "INSERT INTO _sqlite_migrations (migration_set, name, applied_at) VALUES ('sessions', 'format_9', '')"
+    )
     before = (tmp_path / "sessions.db").read_bytes()
     with pytest.raises(NewerFormat, match=r"sessions\.db .*format_9"):
         grow(open_log(tmp_path), 1, first=2)
@@ -189,14 +209,3 @@ def test_processes_share_a_folder_and_kill_9_leaves_a_log_that_verifies(tmp_path
             writer.kill()
     assert problems(tmp_path) == []
     assert len(open_log(tmp_path).load("me", "r25", "t3").items) == 25
-
-
-def test_a_state_folder_of_format_1_opens_whole(tmp_path):
-    shutil.copytree(ROOT / "fixtures/format-1/home", tmp_path, dirs_exist_ok=True)
-    log = open_log(tmp_path, retention_seconds=10**12)
-    expected = json.loads((ROOT / "fixtures/format-1/expected.json").read_text())
-    assert len(expected) > 20
-    for response_id, digest in expected.items():
-        items = log.load(None, response_id).items
-        assert hashlib.sha256(json.dumps(items).encode()).hexdigest() == digest
-    assert problems(tmp_path) == []

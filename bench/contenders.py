@@ -1,0 +1,99 @@
+"""What is measured: each is a process on a loopback port, before the same upstream."""
+
+import http.client
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).parent.parent
+PEERS = {"codex-relay": "codex-relay", "litellm": "litellm[proxy]"}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+class Contender:
+    def __init__(self, port, pid):
+        self.connection, self.process = http.client.HTTPConnection("127.0.0.1", port, timeout=120), psutil.Process(pid)
+
+    def turn(self, thread, name, deltas=1, delta_bytes=4):
+        """Milliseconds to the first text delta, and to the end."""
+        body = thread.body()
+        headers = {"content-type": "application/json", "authorization": "Bearer sk-bench", "thread-id": name}
+        headers["x-bench"] = f"{thread.rounds} {thread.gpt:d} {deltas} {delta_bytes}"
+        started, first, last = time.perf_counter(), None, b""
+        self.connection.request("POST", "/v1/responses", body, headers)
+        response = self.connection.getresponse()
+        while chunk := response.read1(65536):
+            first = first or (b"output_text.delta" in chunk and time.perf_counter())
+            last = last[-65536:] + chunk
+        ended = time.perf_counter()
+        if b"response.completed" not in last or not first:
+            raise RuntimeError(f"{response.status}: {last[:300]}")
+        return (first - started) * 1000, (ended - started) * 1000
+
+    def cpu(self):
+        return sum(self.process.cpu_times()[:2]) * 1000
+
+    def megabytes(self):
+        return self.process.memory_info().rss / 1e6
+
+
+@contextmanager
+def running(command, port, folder, **variables):
+    environment = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")} | variables
+    log = folder / f"{port}.log"
+    with (
+        log.open("w") as output,
+        subprocess.Popen(command, stdout=output, stderr=output, env=environment, cwd=ROOT) as process,
+    ):
+        try:
+            for _ in range(1200):
+                with suppress(ConnectionRefusedError), socket.create_connection(("127.0.0.1", port)):
+                    break
+                if process.poll() is not None:
+                    raise RuntimeError(log.read_text())
+                time.sleep(0.1)
+            time.sleep(0.3)  # mitmproxy opens its port before it loads a script.
+            yield Contender(port, process.pid)
+        finally:
+            process.terminate()
+
+
+def start(name, upstream_port, folder):
+    port, url = free_port(), f"http://127.0.0.1:{upstream_port}"
+    if name == "codex-relay":
+        return running(
+            [_peer(name), "--port", str(port), "--upstream", f"{url}/v1", "--api-key", "sk-bench"], port, folder
+        )
+    if name == "litellm":
+        command = [_peer(name), "--host", "127.0.0.1", "--port", str(port), "--model", "deepseek/deepseek-flash"]
+        # It would otherwise fetch a price list at start.
+        offline = {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "HTTPS_PROXY": "http://127.0.0.1:9", "NO_PROXY": "127.0.0.1"}
+        keys = {"DEEPSEEK_API_KEY": "sk-bench", "LITELLM_MASTER_KEY": "sk-bench"}
+        return running([*command, "--api_base", f"{url}/v1"], port, folder, **offline, **keys)
+    command = [shutil.which("mitmdump", path=Path(sys.executable).parent), "--mode", f"reverse:{url}@127.0.0.1:{port}"]
+    settings = [f"confdir={folder}", "flow_detail=0"]
+    if name == "relaycore":
+        settings += [f"relay_channel=name={kind} kind={kind} url={url}" for kind in ("deepseek", "openai")]
+        settings += [f"relay_home={folder / str(port)}"]
+    command += ["-s", "addon.py" if name == "relaycore" else "bench/baseline_addon.py"]
+    command += [word for setting in settings for word in ("--set", setting)]
+    return running(command, port, folder, FLOOR="1" * (name == "floor"))
+
+
+def _peer(name):
+    environment = ROOT / "bench/.peers" / name
+    if not (program := environment / "bin" / name).exists():
+        subprocess.run([sys.executable, "-m", "venv", environment], check=True)
+        subprocess.run([environment / "bin/pip", "install", "--quiet", PEERS[name]], check=True)
+    return str(program)
