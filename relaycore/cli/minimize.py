@@ -9,7 +9,7 @@ from relaycore.cli.common import chosen_settings, json_flag
 from relaycore.cli.output import print_field, print_json, warn, write_json
 from relaycore.cli.replay import prepared
 from relaycore.debug.conversation import row
-from relaycore.debug.minimize import Shrinker, signature
+from relaycore.debug.minimize import Shrinker, known_faults, signature
 from relaycore.debug.send import Outcome
 from relaycore.wire.items import Json, input_items, json_text
 
@@ -59,8 +59,10 @@ def minimize(
         return outcome
 
     def still_fails(body: Json) -> bool:
+        if raw and not known_faults(body, chosen.target) <= faults:
+            return False
         status, error, _ = ask(body)
-        if not error or signature(status, error) != wanted:
+        if not error or signature(status, error, original) != wanted:
             return False
         write_json(output, {**body, "model": chosen.target.model})
         warn(f"request {spent} of {limit}: {len(input_items(body))} items, {len(json_text(body))} characters")
@@ -75,7 +77,7 @@ def minimize(
     if error is None:
         warn("The request is accepted, so there is nothing to shrink." + ("" if raw else " --raw skips the repair."))
         sys.exit(1)
-    wanted, stopped = signature(status, error), ""
+    wanted, faults, stopped = signature(status, error, original), known_faults(original, chosen.target), ""
     shrinker = Shrinker(original, still_fails)
     write_json(output, original)
     signal.signal(signal.SIGTERM, signal.default_int_handler)

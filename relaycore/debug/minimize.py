@@ -2,25 +2,37 @@
 
 import re
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any
 
 import orjson
 
+from relaycore.repair import Rule, Target, repair
 from relaycore.wire.errors import ApiError, RelayError
 from relaycore.wire.items import Json, input_items, split_rounds
 from relaycore.wire.request import check_request
 
 type _Path = tuple[str | int, ...]
 
-_VARYING = re.compile(r"(?<=\[)\d+(?=\])|(?<=line )\d+|(?<=column )\d+|(?<=request id: )\w+|\b\d{4,}\b")
+_VARYING = re.compile(r"(?<=\[)\d+(?=\])|(?<=line )\d+|(?<=column )\d+|[Rr]equest[ _][Ii][Dd]\W+[\w-]+|\b\d{4,}\b")
 # Without these a request means something else; `stream` lets an accepted one be dropped at once.
 _ESSENTIAL = {"model", "input", "stream", "type", "role", "call_id", "name", "content", "output", "arguments", "text"}
+_UNPAIRED = (Rule.MISSING_OUTPUT, Rule.ORPHAN_OUTPUT)
 _LONG_TEXT = 24
 
 
-def signature(status: int, error: ApiError) -> tuple[int, str]:
-    """Indexes and counts shift as a request shrinks. Ids stay, or one missing output could pass for another."""
-    return status, _VARYING.sub("#", error.message)
+def signature(status: int, error: ApiError, original: Json) -> tuple[int, str]:
+    """Indexes and counts shift as a request shrinks, and of several faulty calls the upstream may name any."""
+    call_ids = {item.get("call_id") for item in input_items(original)}
+    return status, _VARYING.sub(
+        "#", re.sub(r"[\w-]+", lambda word: "#" if word[0] in call_ids else word[0], error.message)
+    )
+
+
+def known_faults(body: Json, target: Target) -> set[tuple[Rule, str]]:
+    """Shrinking must add none: any call with its output cut away gives the error of a misplaced preamble."""
+    rejected = (change for change in repair(body, target).changes if change.rule.effect == "rejected")
+    return {(change.rule, change.detail if change.rule in _UNPAIRED else "") for change in rejected}
 
 
 class Shrinker:
@@ -31,16 +43,26 @@ class Shrinker:
 
     def run(self) -> None:
         if isinstance(self.best.get("input"), list):
-            base = self.best
-            self._reduce(
-                split_rounds(input_items(base)), lambda rounds: {**base, "input": [i for kept in rounds for i in kept]}
-            )
+            self._drop_rounds()
+            self._drop_calls()
         while True:
             before = self.best
             self._shrink(())
             if self.best is before:
                 break
         self._shorten_texts()
+
+    def _drop_rounds(self) -> None:
+        base = self.best
+        self._reduce(split_rounds(base["input"]), lambda kept: {**base, "input": list(chain.from_iterable(kept))})
+
+    def _drop_calls(self) -> None:
+        """A call and its outputs go together."""
+        base, items = self.best, self.best["input"]
+        self._reduce(
+            list(dict.fromkeys(item["call_id"] for item in items if item.get("call_id"))),
+            lambda kept: {**base, "input": [one for one in items if not one.get("call_id") or one["call_id"] in kept]},
+        )
 
     def _shrink(self, path: _Path) -> None:
         """Remove elements or fields of the container at `path`, then of those that remain."""

@@ -1,8 +1,10 @@
 import json
+import re
 import signal
 import subprocess
 import sys
 import time
+import uuid
 
 import pytest
 
@@ -35,17 +37,17 @@ def minimize(world, tmp_path):
 
 @pytest.mark.parametrize("at", [0, 77, 199])
 def test_one_bad_round_among_600_items(world, minimize, at):
-    result = minimize(long_thread("R Cx A Ox", at), "--raw")
+    result = minimize(long_thread("R Cx Cy Cz A Oz Ox Oy", at), "--raw")
     assert (result.returncode, "at most 99 requests" in result.stderr.splitlines()[0]) == (0, True), result.stderr
     assert len(world.deepseek.requests) < 100
-    assert len(minimize.result()["input"]) <= 4
-    with pytest.raises(Rejection, match="No tool output found for tool call cx"):
+    assert re.fullmatch(r"R C(.) A O\1", row_of(minimize.result()["input"]))
+    with pytest.raises(Rejection, match="No tool output found for tool call"):
         DeepSeek().accept(minimize.result())
 
 
 def planted_rule(body):
     if any("forbidden" in str(item.get("output")) for item in body["input"]):
-        raise Rejection("Something went wrong.")
+        raise Rejection(f"Something went wrong. (request_id: {uuid.uuid4()})")
 
 
 def test_a_rule_that_repair_does_not_know_is_found(world, minimize):
