@@ -7,7 +7,16 @@ from relaycore.continuity.marks import Anchors, maker_key, refusal_key
 from relaycore.repair import Change, Kind, Rule
 from relaycore.wire.ciphertext import seal_of, seals_in
 from relaycore.wire.envelope import is_envelope
-from relaycore.wire.items import CALL_TYPES, COMPACTION_TYPES, OUTPUT_TYPES, Json, input_items, is_from_model, without
+from relaycore.wire.items import (
+    CALL_TYPES,
+    COMPACTION_TYPES,
+    OUTPUT_TYPES,
+    Json,
+    input_items,
+    is_from_model,
+    text_of,
+    without,
+)
 from storage import Header, SessionLog
 
 _NESTED_COMPACTIONS = 8
@@ -147,11 +156,11 @@ class Recall:
         items = input_items(self.result.body)
         anchors = Anchors(items)
         gaps = [(start, first, key) for start, first in rounds_without_reasoning(items) if (key := anchors.key(first))]
-        unknown = [key for _, _, key in gaps if key not in known]
+        unknown = {key: items[first] for _, first, key in gaps if key not in known}
         made_by = self._log.marks(unknown, self._owner, self.result.thread)
-        for key in unknown:
+        for key, item in unknown.items():
             header = self._log.header(self._owner, made_by[key], self.result.thread) if key in made_by else None
-            known[key] = self._reasoning_of(header) if header else []
+            known[key] = self._reasoning_before(item, header) if header else []
         restored = list(items)
         for start, first, key in reversed(gaps):
             if known[key]:
@@ -159,7 +168,15 @@ class Recall:
                 self.result.changes.append(Change(Rule.RECALLED_REASONING, None, f"before item {first}"))
                 self.result.body = {**self.result.body, "input": restored}
 
-    def _reasoning_of(self, header: Header) -> list[Json]:
+    def _reasoning_before(self, item: Json, header: Header) -> list[Json]:
         if header.details["kind"] != "deepseek":
             return []
-        return [item for item in self._log.last_items(header, header.details["outputs"]) if item["type"] == "reasoning"]
+        output = self._log.last_items(header, header.details["outputs"])
+        # A client may part one answer into several rounds. Only the first gets the reasoning, or it would repeat.
+        opener = next((one for one in output if one.get("type") != "reasoning"), {})
+        if (opener.get("call_id"), text_of(opener.get("content"))) != (
+            item.get("call_id"),
+            text_of(item.get("content")),
+        ):
+            return []
+        return [one for one in output if one.get("type") == "reasoning"]

@@ -137,6 +137,15 @@ def test_deepseeks_reasoning_is_put_back_only_in_its_own_thread(world, emptied):
         assert ("gist" in prompt) == (emptied and not count)
 
 
+def test_reasoning_is_not_repeated_when_a_client_parts_one_answer(world):
+    world.deepseek.upstream = DeepSeek(lambda _: Say(calls=[Call("shell", {}), Call("shell", {})], reasoning="Both."))
+    thread = str(uuid.uuid4())
+    (start, thought, one, two, first_result, second_result), _ = step(world.relay, [user()], thread)
+    for kept in ([thought], []):
+        step(world.relay, [start, *kept, one, first_result, two, second_result], thread)
+        assert world.deepseek.requests[-1].prompt.count("Both.") == 1
+
+
 @settings(max_examples=settings().max_examples // 8)
 @given(st.lists(st.tuples(st.sampled_from(MODELS), st.sampled_from([False, False, True])), min_size=2, max_size=7))
 def test_any_sequence_of_switches_and_compactions_is_accepted(world, legs):
