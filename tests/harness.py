@@ -22,7 +22,8 @@ from relaycore.journal import Journal
 from tests.build import ROOT
 
 MITMDUMP = shutil.which("mitmdump", path=Path(sys.executable).parent)
-CODEX = str(bundled_codex_path())
+CODEX = os.environ.get("TEST_CODEX") or str(bundled_codex_path())
+CODEX_ON_PATH = f"{Path(CODEX).parent}{os.pathsep}{os.environ['PATH']}"
 DEAD_END = "http://127.0.0.1:9"
 CLIENT_KEY = "sk-client-0123456789abcdef"
 KEYS = {"DEEPSEEK_API_KEY": "sk-deepseek-0123456789abcdef", "SECOND_KEY": "sk-second-0123456789abcdef"}

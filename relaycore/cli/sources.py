@@ -74,6 +74,8 @@ def _read_file(path: Path) -> list[Exchange]:
     exchanges: list[Exchange] = []
     try:
         with path.open("rb") as file:
+            if not file.peek(1):
+                raise Unreadable("it is empty")
             if re.match(rb"\d+:", file.peek(16)):
                 from relaycore.mitm.dumps import read_dump  # mitmproxy takes most of a second to import.
 

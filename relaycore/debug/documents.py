@@ -33,7 +33,7 @@ def read_documents(data: bytes) -> Iterator[Exchange]:
         raise Unreadable("it is not UTF-8 or UTF-16 text") from None
     except RecursionError:
         raise Unreadable("it is nested too deeply") from None
-    except (LookupError, TypeError, AttributeError, ValueError) as error:
+    except (LookupError, TypeError, AttributeError, ValueError, ArithmeticError) as error:
         raise Unreadable(f"an entry has an unexpected shape ({type(error).__name__}: {error})") from None
 
 
@@ -76,7 +76,7 @@ def _from_har(request: Json, response: Json, label: str) -> Exchange | None:
         return None
     headers = {header["name"].lower(): str(header["value"]) for header in request.get("headers", ())}
     body, answer = _har_body(request.get("postData")), _har_body(response.get("content"))
-    return Exchange(label, body, headers, request["url"], status=int(response.get("status", 0)), answer=answer)
+    return Exchange(label, body, headers, request["url"], status=int(response.get("status") or 0), answer=answer)
 
 
 def _har_body(content: Json | None) -> bytes:

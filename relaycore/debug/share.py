@@ -17,6 +17,7 @@ _ENUMS = {"type", "role", "status", "phase", "effort", "summary", "verbosity", "
 _ENUMS |= {"tool_choice", "include", "context", "truncation", "service_tier", "format", "search_content_types"}
 _IDENTIFIERS = {"id", "call_id", "name", "namespace", "previous_response_id", "prompt_cache_key", "required", "$ref"}
 _NAME_MAPS = {"properties", "$defs", "definitions", "dependentSchemas", "dependentRequired", "patternProperties"}
+_NAME_MAPS |= {"dependencies"}
 _FREE_FORM = {"metadata", "arguments", "default", "const", "enum", "examples", "user_location", "env", "variables"}
 _PUBLIC_WORDS = {"functions", "exec", "wait", "apply", "patch", "tool", "search", "input", "call", "ET", "resp"}
 _PUBLIC_WORDS |= {"msg", "rs", "fc", "fco", "ctc", "ctco", "ws", "tsc", "tso", "at", "amsg", "cmp", "00", "01", "0"}

@@ -8,17 +8,25 @@ import subprocess
 import sys
 import time
 import uuid
-from pathlib import Path
 
 import psutil
 import pytest
 
 from relaycore.sim import DeepSeek, OpenAI, Say
 from relaycore.sim.script import Rejection
-from tests.harness import CLIENT_KEY, CODEX, KEYS, Codex, as_flags, channels, log_in_with_chatgpt, relaycore, until
+from tests.harness import (
+    CLIENT_KEY,
+    CODEX,
+    CODEX_ON_PATH,
+    KEYS,
+    Codex,
+    as_flags,
+    channels,
+    log_in_with_chatgpt,
+    relaycore,
+    until,
+)
 from tests.models import errand_runner, pelican
-
-PATH = f"{Path(CODEX).parent}{os.pathsep}{os.environ['PATH']}"
 
 
 @pytest.fixture
@@ -45,7 +53,7 @@ def store_api_key(codex):
 
 @pytest.mark.parametrize("log_in", [store_api_key, log_in_with_chatgpt])
 def test_an_existing_thread_is_resumed_on_deepseek_and_no_file_changes(world, flags, tmp_path, log_in):
-    codex = Codex(tmp_path, world.relay.url, built_in=True, PATH=PATH, **KEYS)
+    codex = Codex(tmp_path, world.relay.url, built_in=True, PATH=CODEX_ON_PATH, **KEYS)
     log_in(codex)
     (codex.work / "storage.py").write_text("raise SystemExit('a module of the project shadowed ours')")
     assert codex.run("gpt-6.1-sol", "errand 1") == 0
@@ -63,7 +71,7 @@ def test_an_existing_thread_is_resumed_on_deepseek_and_no_file_changes(world, fl
 
 
 def test_two_run_at_once_with_nothing_but_a_deepseek_key(world, flags, tmp_path):
-    homes = [Codex(tmp_path / name, PATH=PATH, CODEX_API_KEY="", **KEYS) for name in "ab"]
+    homes = [Codex(tmp_path / name, PATH=CODEX_ON_PATH, CODEX_API_KEY="", **KEYS) for name in "ab"]
     running = [codex.spawn(None, f"errand {number}", command=launcher(flags)) for number, codex in enumerate(homes, 1)]
     outputs = [process.communicate(timeout=90)[0] for process in running]
     assert ["Finished 1." in outputs[0], "Finished 2." in outputs[1]] == [True, True], outputs
@@ -71,7 +79,7 @@ def test_two_run_at_once_with_nothing_but_a_deepseek_key(world, flags, tmp_path)
 
 
 def test_the_key_of_a_users_own_provider_still_goes_to_that_provider(world, flags, tmp_path):
-    codex = Codex(tmp_path, world.openai.url, PATH=PATH, **KEYS)
+    codex = Codex(tmp_path, world.openai.url, PATH=CODEX_ON_PATH, **KEYS)
     only_deepseek = ["--home", str(tmp_path / "state"), *as_flags(channels(world.deepseek.url)[:1])]
     assert codex.run("gpt-6.1-sol", "errand 1", command=launcher(only_deepseek)) == 0, codex.output
     assert codex.run("deepseek-flash", "errand 2", resume=True, command=launcher(only_deepseek)) == 0, codex.output
@@ -83,7 +91,7 @@ def test_the_key_of_a_users_own_provider_still_goes_to_that_provider(world, flag
 
 def test_a_failure_gives_its_exit_status_and_the_command_that_explains_it(world, flags, tmp_path):
     world.deepseek.upstream = lambda _: Rejection("No.").reply()
-    codex = Codex(tmp_path, PATH=PATH, **KEYS)
+    codex = Codex(tmp_path, PATH=CODEX_ON_PATH, **KEYS)
     assert codex.run("deepseek-flash", "hello", command=launcher(flags)) == 1
     assert "| relaycore explain " in codex.output.splitlines()[-1]
 
@@ -91,7 +99,9 @@ def test_a_failure_gives_its_exit_status_and_the_command_that_explains_it(world,
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_the_relay_ends_with_the_command(world, flags, tmp_path, number):
     world.deepseek.upstream = lambda _: time.sleep(5) or Rejection("No.").reply()
-    with Codex(tmp_path, PATH=PATH, **KEYS).spawn("deepseek-flash", "hello", command=launcher(flags)) as process:
+    with Codex(tmp_path, PATH=CODEX_ON_PATH, **KEYS).spawn(
+        "deepseek-flash", "hello", command=launcher(flags)
+    ) as process:
         until(lambda: world.deepseek.requests, 60)
         relay, codex = sorted(psutil.Process(process.pid).children(), key=lambda child: "serve" not in child.cmdline())
         process.send_signal(number)
@@ -104,7 +114,11 @@ def test_the_relay_ends_with_the_command(world, flags, tmp_path, number):
 @pytest.mark.skipif(not shutil.which("tmux"), reason="needs tmux")
 def test_model_switches_in_the_interactive_codex(world, flags, tmp_path):
     codex = Codex(
-        tmp_path, config=f'[projects."{tmp_path / "work"}"]\ntrust_level = "trusted"', PATH=PATH, TERM="xterm", **KEYS
+        tmp_path,
+        config=f'[projects."{tmp_path / "work"}"]\ntrust_level = "trusted"',
+        PATH=CODEX_ON_PATH,
+        TERM="xterm",
+        **KEYS,
     )
     store_api_key(codex)
     before, server = user_files(codex), ["tmux", "-L", uuid.uuid4().hex]
@@ -139,7 +153,7 @@ def test_model_switches_in_the_interactive_codex(world, flags, tmp_path):
 
 
 def doctor(flags, tmp_path, *more, **env):
-    codex = Codex(tmp_path / uuid.uuid4().hex, PATH=PATH, TMPDIR=str(tmp_path), **env)
+    codex = Codex(tmp_path / uuid.uuid4().hex, PATH=CODEX_ON_PATH, TMPDIR=str(tmp_path), **env)
     result = relaycore(*flags, "--set", "listen_port=0", "doctor", "--json", *more, env=codex.env)
     assert not any(key in result.stdout + result.stderr for key in KEYS.values())
     return result, {check["name"]: check["detail"] for check in json.loads(result.stdout) if not check["ok"]}
@@ -147,7 +161,7 @@ def doctor(flags, tmp_path, *more, **env):
 
 def test_doctor_finds_each_kind_of_problem(world, flags, tmp_path):
     result, problems = doctor(flags, tmp_path, **KEYS)
-    assert (result.returncode, problems, "0.169.0" in result.stdout) == (0, {}, True)
+    assert (result.returncode, problems, f" at {CODEX}" in result.stdout) == (0, {}, True)
     (tmp_path / "state").chmod(0o755)
     bad = as_flags(
         ["allow_hosts=x", "relay_route=*=deepseek", "relay_route=a=openai", f"listen_port={world.openai.server_port}"]
@@ -182,6 +196,6 @@ def test_doctor_live_reports_an_idle_model_and_a_changed_rule(world, flags, tmp_
 
 @pytest.mark.skipif(not os.environ.get("RELAYCORE_LIVE_KEY"), reason="spends tokens; set RELAYCORE_LIVE_KEY to opt in")
 def test_the_pelican_on_the_real_service(tmp_path):
-    environment = {**os.environ, "PATH": PATH, "DEEPSEEK_API_KEY": os.environ["RELAYCORE_LIVE_KEY"]}
+    environment = {**os.environ, "PATH": CODEX_ON_PATH, "DEEPSEEK_API_KEY": os.environ["RELAYCORE_LIVE_KEY"]}
     command = [sys.executable, "-m", "relaycore", "--home", tmp_path, "--set", "listen_port=0", "doctor", "--live"]
     assert subprocess.run(command, env=environment).returncode == 0

@@ -120,7 +120,7 @@ def test_files_saved_on_windows_give_the_same_result(run, tmp_path, encoding):
     ("content", "cause"),
     [
         (None, "No such file"),
-        (b"", "no request"),
+        (b"", "is empty"),
         (b'{"name": "package"}', "no request"),
         (b'{"model": "m", "input": [', "cut off"),
         (b"<html>", "not valid JSON"),

@@ -2,13 +2,14 @@
 
 import json
 import re
+import subprocess
 import time
 
 import pytest
 
 from relaycore.sim import Call, DeepSeek, OpenAI, Reply, Say, Server
 from relaycore.sim.deepseek import dsml
-from tests.harness import Codex, Relay, channels, log_in_with_chatgpt
+from tests.harness import CODEX, Codex, Relay, channels, log_in_with_chatgpt
 from tests.models import errand_runner
 
 COMPACT_AT_ONCE = "model_auto_compact_token_limit = 100"
@@ -173,3 +174,34 @@ def test_a_chatgpt_login_with_its_compressed_bodies(world, tmp_path):
     assert "fact-222" in turns[-1].prompt
     assert statuses(world.deepseek, world.chatgpt) == {200}
     assert not any("chatgpt-account-id" in seen.headers for seen in world.deepseek.requests)
+
+
+def test_codexs_automatic_review_follows_the_thread_to_deepseek(world, tmp_path):
+    def model(request):
+        if "x-openai-subagent" in request.headers:
+            return Say(
+                '{"outcome": "allow", "risk_level": "low", "user_authorization": "high", "rationale": "Asked for."}'
+            )
+        if "<tool_result>" in request.prompt:
+            return Say("Done.")
+        arguments = {
+            "cmd": "echo yes > approved",
+            "sandbox_permissions": "require_escalated",
+            "justification": "To test.",
+        }
+        return Say(calls=[Call("exec_command", arguments)])
+
+    world.deepseek.upstream = DeepSeek(model)
+    codex = Codex(tmp_path, world.relay.url, built_in=True, config='approvals_reviewer = "auto_review"')
+    path = codex.home / "config.toml"
+    path.write_text(
+        path.read_text().replace('"never"', '"on-request"').replace("danger-full-access", "workspace-write")
+    )
+    log_in_with_chatgpt(codex)
+    catalog = tmp_path / "catalog.json"
+    catalog.write_bytes(subprocess.check_output([CODEX, "debug", "models", "--bundled"], env=codex.env))
+    configure(codex, f'model_catalog_json = "{catalog}"', present=True)
+    assert codex.run("deepseek-flash", "write the file") == 0, codex.output
+    assert (codex.work / "approved").read_text() == "yes\n"
+    (review,) = (seen for seen in world.deepseek.requests if "x-openai-subagent" in seen.headers)
+    assert world.relay.entries(review.headers["thread-id"])[0].client_model == "codex-auto-review"

@@ -127,6 +127,23 @@ def test_it_listens_on_loopback_unless_told_otherwise(tmp_path):
         assert [one.laddr.ip for one in sockets if one.status == "LISTEN"] == ["127.0.0.1"]
 
 
+def test_options_change_while_it_runs_and_a_bad_one_is_refused(world, tmp_path):
+    changer = tmp_path / "changer.py"
+    changer.write_text(
+        "from contextlib import suppress\n"
+        "from mitmproxy import ctx, exceptions\n"
+        "def requestheaders(flow):\n"
+        "    print('tcp_timeout', ctx.options.tcp_timeout)\n"
+        "    with suppress(exceptions.OptionsError):\n"
+        "        ctx.options.relay_route = [flow.request.headers['route']]\n"
+    )
+    with Relay(tmp_path, world.settings, "-s", changer) as relay:
+        for route in ("m=deepseek:deepseek-flash", "m=deepseek:deepseek-v4-pro", "m=nowhere"):
+            assert relay.post(request("U", "m"), headers={"route": route}).status_code == 200
+    assert [seen.body["model"] for seen in world.deepseek.requests] == ["deepseek-flash", *["deepseek-v4-pro"] * 2]
+    assert "tcp_timeout 3600" in relay.log, "a long silent think must outlast mitmproxy's ten minutes"
+
+
 def test_other_machines_need_the_token(world, tmp_path):
     afar = tmp_path / "afar.py"
     afar.write_text("def client_connected(client):\n    client.peername = ('192.168.0.9', 1)\n")  # Only a label.
