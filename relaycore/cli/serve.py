@@ -1,7 +1,7 @@
 import os
-import signal
 import sys
 import threading
+from collections.abc import Callable
 
 import click
 
@@ -19,18 +19,18 @@ def serve(port: int | None = None, save: str | None = None, attached: bool = Fal
     """Start a relay that stays running, and print how to point Codex at it."""
     settings = chosen_settings(*([f"save_stream_file={save}"] if save else []))
 
-    def announce(listeners: list[launch.Listener]) -> None:
+    def announce(listeners: list[launch.Listener], stop: Callable[[], None]) -> None:
         for mode, host, bound in listeners:
             click.echo(f"relaycore listens on {host}:{bound} ({mode})")
         if attached:
-            threading.Thread(target=_stop_with_parent, daemon=True).start()
+            threading.Thread(target=_stop_with_parent, args=(stop,), daemon=True).start()
         else:
             print_pointers(settings, listeners)
 
     launch.serve(settings, launch.modes_of(settings, port), announce)
 
 
-def _stop_with_parent() -> None:
+def _stop_with_parent(stop: Callable[[], None]) -> None:
     """The pipe closes however the parent ends, even by `kill -9`."""
     os.read(sys.stdin.fileno(), 1)
-    signal.raise_signal(signal.SIGTERM)
+    stop()

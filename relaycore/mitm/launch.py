@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import signal
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,8 @@ DEFAULT_PORT = 8787
 
 type Listener = tuple[str, str, int]
 """A mode's name, and the host and port on which it listens."""
+type OnReady = Callable[[list[Listener], Callable[[], None]], None]
+"""Takes the listeners, and a function that stops the relay from any thread."""
 
 
 def check_options(settings: Settings) -> dict[str, Any]:
@@ -61,24 +64,25 @@ def listeners_of(settings: Settings) -> list[Listener]:
     return [(mode.type_name, mode.listen_host(host), mode.listen_port(port) or 0) for mode in modes]
 
 
-def serve(settings: Settings, modes: list[str], on_ready: Callable[[list[Listener]], None]) -> None:
-    """Blocks until SIGINT or SIGTERM."""
+def serve(settings: Settings, modes: list[str], on_ready: OnReady) -> None:
+    """Blocks until it is stopped, or gets SIGINT or SIGTERM."""
     for name in ("relaycore", "storage"):
         logging.getLogger(name).setLevel(logging.INFO)
     asyncio.run(_run(settings, modes, on_ready))
 
 
 class _Announcer:
-    def __init__(self, on_ready: Callable[[list[Listener]], None]) -> None:
+    def __init__(self, on_ready: OnReady) -> None:
         self._on_ready = on_ready
 
     def running(self) -> None:
         if not ctx.master.addons.get("errorcheck").logger.has_errored:
             servers = ctx.master.addons.get("proxyserver").servers
-            self._on_ready([(one.mode.type_name, *one.listen_addrs[0][:2]) for one in servers if one.listen_addrs])
+            listeners = [(one.mode.type_name, *one.listen_addrs[0][:2]) for one in servers if one.listen_addrs]
+            self._on_ready(listeners, ctx.master.shutdown)
 
 
-async def _run(settings: Settings, modes: list[str], on_ready: Callable[[list[Listener]], None]) -> None:
+async def _run(settings: Settings, modes: list[str], on_ready: OnReady) -> None:
     settings.home.mkdir(mode=0o700, parents=True, exist_ok=True)
     chosen = options.Options(confdir=str(certificate_folder(settings)))
     master = DumpMaster(chosen, with_dumper=False)
@@ -91,9 +95,11 @@ async def _run(settings: Settings, modes: list[str], on_ready: Callable[[list[Li
         chosen.update(**{**settings.values, **_typed_options(chosen, settings), "mode": modes})
     except exceptions.OptionsError as error:
         raise SettingError(str(error)) from None
-    loop = asyncio.get_running_loop()
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: loop.call_soon_threadsafe(master.shutdown))
+        if sys.platform == "win32":
+            signal.signal(number, lambda *_: master.shutdown())
+        else:  # Unlike `signal.signal`, this wakes an idle loop whichever thread the signal lands on.
+            asyncio.get_running_loop().add_signal_handler(number, master.shutdown)
     await master.run()
 
 

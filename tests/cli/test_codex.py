@@ -12,6 +12,7 @@ import uuid
 import psutil
 import pytest
 
+from relaycore.cli.attached import attached_relay
 from relaycore.sim import DeepSeek, OpenAI, Say
 from relaycore.sim.script import Rejection
 from tests.harness import (
@@ -109,6 +110,12 @@ def test_the_relay_ends_with_the_command(world, flags, tmp_path, number):
         until(lambda: not relay.is_running() or relay.status() == psutil.STATUS_ZOMBIE)
         if number == signal.SIGKILL:
             codex.kill()
+
+
+def test_an_idle_relay_stops_by_itself_and_is_not_killed(world, tmp_path):
+    with attached_relay(tmp_path, ["--home", str(tmp_path), *as_flags(world.settings)]) as relay:
+        time.sleep(1)  # Until nothing is left that would wake its event loop.
+    assert "session log: " in relay.log.read_text().splitlines()[-1]
 
 
 @pytest.mark.skipif(not shutil.which("tmux"), reason="needs tmux")
