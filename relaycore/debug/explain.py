@@ -61,7 +61,7 @@ def explain(exchange: Exchange, target: Target) -> Explanation:
     explanation.before, explanation.after = row(items, marked), row(after, around=marked)
     explanation.findings = [_finding(change, items) for change in problems]
     for change in repaired.changes:
-        if change.rule.effect == "adapted":
+        if change.effect == "adapted":
             explanation.adapted[change.rule.label] = explanation.adapted.get(change.rule.label, 0) + 1
 
     if error := exchange.recorded_error():
@@ -81,7 +81,7 @@ def explain(exchange: Exchange, target: Target) -> Explanation:
 
 
 def problems_in(changes: list[Change]) -> list[Change]:
-    problems = (change for change in changes if change.rule.effect != "adapted")
+    problems = (change for change in changes if change.effect != "adapted")
     return sorted(problems, key=lambda change: -1 if change.position is None else change.position)
 
 
@@ -92,7 +92,7 @@ def cause_of(message: str, suspects: list[Change]) -> Change | None:
     def likelihood(change: Change) -> tuple[bool, bool, bool, bool]:
         is_named = f"input[{change.position}]" in message or change.detail in re.findall(r"[\w-]+", message)
         is_exact = fits(change.rule.symptoms[change.symptom])
-        return is_named, is_exact, change.rule.effect == "rejected", change.rule is Rule.MISSING_OUTPUT
+        return is_named, is_exact, change.effect == "rejected", change.rule is Rule.MISSING_OUTPUT
 
     return max((change for change in suspects if any(map(fits, change.rule.symptoms))), key=likelihood, default=None)
 
@@ -109,7 +109,7 @@ def _finding(change: Change, items: list[Json]) -> Finding:
         where, item = "request", change.detail
     else:
         where, item = f"input[{position}]", describe(items[position])
-    return Finding(where, rule.label, rule.effect, item, _HOLE.sub("...", symptom), rule.fix)
+    return Finding(where, rule.label, change.effect, item, _HOLE.sub("...", symptom), rule.fix)
 
 
 def _verdict(status: int, error: ApiError) -> str:

@@ -31,7 +31,7 @@ def signature(status: int, error: ApiError, original: Json) -> tuple[int, str]:
 
 def known_faults(body: Json, target: Target) -> set[tuple[Rule, str]]:
     """Shrinking must add none: any call with its output cut away gives the error of a misplaced preamble."""
-    rejected = (change for change in repair(body, target).changes if change.rule.effect == "rejected")
+    rejected = (change for change in repair(body, target).changes if change.effect == "rejected")
     return {(change.rule, change.detail if change.rule in _UNPAIRED else "") for change in rejected}
 
 

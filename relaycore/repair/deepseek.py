@@ -34,7 +34,8 @@ def repair_for_deepseek(given: Json, target: Target, settled: Settled | None) ->
 
     context = (target, names.declared, thinking, bool(tools))
     history, settled = mend_in_stretches(items, context, mend, settled, counts=_has_text)
-    changes += [_graded(change, given, items, is_pro) for change in history.changes]
+    is_checked = thinking and given.get("tools")
+    changes += [_graded(change, items, is_pro) for change in history.changes] if is_checked else history.changes
     body, demands = mend_tool_choice(body, names, changes)
     body["input"] = history.items + demands
     if tools or "tools" in body:
@@ -46,11 +47,15 @@ def _has_text(reasoning: Json) -> bool:
     return bool(text_of(reasoning.get("content")) or text_of(reasoning.get("summary")))
 
 
-def _graded(change: Change, given: Json, items: list[Json], is_pro: bool) -> Change:
+def _graded(change: Change, items: list[Json], is_pro: bool) -> Change:
     """A plain message must have reasoning only after the last user message. To Pro, a developer is a user."""
-    if change.rule is not Rule.KEPT_PLACEHOLDER or not given.get("tools"):
+    if change.rule is Rule.KEPT_PLACEHOLDER:
+        required = change._replace(rule=Rule.MISSING_REASONING)
+    elif change.rule is Rule.SPLIT_TURN and not change.detail and items[change.position or 0].get("role"):
+        required = change._replace(is_precaution=False)
+    else:
         return change
     users = ("user", "developer") if is_pro else ("user",)
     later = (items[at] for at in range(change.position or 0, len(items)))
     was_answered = any(item.get("role") in users and "tools" not in item for item in later)
-    return change if was_answered else change._replace(rule=Rule.MISSING_REASONING)
+    return change if was_answered else required

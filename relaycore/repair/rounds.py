@@ -26,6 +26,8 @@ class _Round:
     after: list[Json] = field(default_factory=list)
     has_message: bool = False
     user_replied: bool = False
+    split_at: int | None = None
+    """Where it goes on after a notice that stood behind its reasoning."""
 
 
 @dataclass(slots=True)
@@ -44,10 +46,14 @@ def arrange(
     items: list[Json] = []
     follows_result = before.follows_result
     for round_ in history.rounds:
+        is_needed = thinking and _needs_reasoning(round_, follows_result, has_tools)
+        is_required = is_needed and bool(round_.calls or follows_result)
+        if round_.split_at is not None:
+            call_id = round_.calls[0]["call_id"] if round_.calls else ""
+            changes.append(Change(Rule.SPLIT_TURN, round_.split_at, call_id, is_precaution=not is_required))
         if round_.reasoning:
             items += round_.reasoning
-        elif thinking and _needs_reasoning(round_, follows_result, has_tools):
-            is_required = round_.calls or follows_result
+        elif is_needed:
             changes.append(Change(Rule.MISSING_REASONING if is_required else Rule.KEPT_PLACEHOLDER, round_.position))
             items.append(PLACEHOLDER)
         items += round_.preamble
@@ -175,7 +181,7 @@ class _History:
             self._round_is_over = False
             self._just_answered.clear()
         elif self._round.after and not (self._round.preamble or self._round.calls):
-            self._note(Rule.SPLIT_TURN, position)
+            self._round.split_at = position
         return self._round
 
     def _give_up_waiting(self) -> None:

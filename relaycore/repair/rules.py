@@ -27,7 +27,7 @@ class Rule(Enum):
         "Whatever else stands between calls and their results moves behind the results.", "converter, live",
     )
     SPLIT_TURN = (
-        "deepseek", "adapted", "",
+        "deepseek", "rejected", _NO_REASONING,
         "A developer notice between reasoning and what it led to moves behind the round.", "converter, live",
     )
     LATE_SYSTEM = (
@@ -204,3 +204,9 @@ class Change(NamedTuple):
     detail: str = ""
     symptom: int = 0
     """Which of the rule's symptoms this case has."""
+    is_precaution: bool = False
+    """The upstream would have accepted this case."""
+
+    @property
+    def effect(self) -> Effect:
+        return "adapted" if self.is_precaution else self.rule.effect

@@ -1,6 +1,7 @@
 """`explain` against the vendor's converter and the simulators."""
 
 import json
+from itertools import product
 
 import orjson
 import pytest
@@ -63,7 +64,14 @@ def test_explain_agrees_with_the_upstream_on_random_histories(items, tools, targ
     check_agreement(request(items, tools=tools, store=False), target)
 
 
+@pytest.mark.parametrize("target", TARGETS[:2], ids=lambda target: target.model)
+def test_explain_agrees_with_the_converter_on_every_order_of_four_items(target):
+    for words in product(("U", "D", "A", "R", "C1", "C2", "O1"), repeat=4):
+        check_agreement(request(" ".join(("U", *words))), target)
+
+
 REJECTED = {
+    Rule.SPLIT_TURN: (request("U R D C1 O1"), "input[3]"),
     Rule.LATE_PREAMBLE: (request("U R C1 A O1"), "input[3]"),
     Rule.SPLIT_BATCH: (request("U R C1 D O1"), "input[3]"),
     Rule.MISSING_REASONING: (request("U R C1 O1 C2 O2"), "input[4]"),
@@ -133,6 +141,11 @@ def test_a_broken_cache_is_placed_and_the_renderer_agrees(later, why):
     assert prompt_of(repair(later, TARGETS[0]).body).startswith(prompt_of(earlier)) == (why is None)
 
 
+def kind_of_error(explanation):
+    """Ids are replaced, and of several unanswered calls the converter may name any, so only the wording can match."""
+    return explanation.cause and next(rule.symptoms[0] for rule in Rule if rule.label == explanation.cause.rule)
+
+
 @given(histories(), tool_lists, st.sampled_from(TARGETS))
 def test_a_shared_copy_has_no_text_and_fails_in_the_same_way(items, tools, target):
     body = request(items, tools=tools, store=False)
@@ -140,7 +153,7 @@ def test_a_shared_copy_has_no_text_and_fails_in_the_same_way(items, tools, targe
     assert is_faithful
     assert "<t" not in json.dumps(document)
     before, after = (explained_after_sending(one, target) for one in (body, document["body"]))
-    assert (before.status, before.cause and before.cause.rule) == (after.status, after.cause and after.cause.rule)
+    assert (before.status, kind_of_error(before)) == (after.status, kind_of_error(after))
 
 
 def test_nothing_private_survives_sharing():
