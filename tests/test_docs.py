@@ -1,0 +1,92 @@
+"""The manual says what the product does."""
+
+import re
+import shlex
+
+import pytest
+
+from relaycore.cli import COMMANDS
+from relaycore.cli.sessions import sessions
+from relaycore.repair import Rule
+from relaycore.settings import OPTIONS, load_settings
+from relaycore.sim import DeepSeek
+from tests.build import ROOT, for_deepseek, request, row_of
+from tests.harness import CODEX_ON_PATH, KEYS, Codex, relaycore
+from tests.models import pelican
+
+PAGES = [*ROOT.glob("README*.md"), *ROOT.glob("docs/*.md")]
+
+
+def page(name):
+    return (ROOT / name).read_text()
+
+
+def rules_table():
+    lines = ["| Rule | For | Effect | Repair | Evidence |", "|---|---|---|---|---|"]
+    lines += [f"| `{rule.label}` | {rule.upstream} | {rule.effect} | {rule.fix} | {rule.evidence} |" for rule in Rule]
+    return "\n".join(lines)
+
+
+def test_the_rules_page_has_the_table_of_rules():
+    assert f"\n\n{rules_table()}\n\n" in page("docs/rules.md")
+
+
+def test_the_examples_of_order_are_what_repair_does():
+    examples = re.findall(r"^\| `(U[^`]*)` \| `([^`]*)` \|", page("docs/rules.md"), re.MULTILINE)
+    assert examples
+    assert [(given, row_of(for_deepseek(request(given)).body["input"])) for given, _ in examples] == examples
+
+
+def test_the_example_conf_has_every_option_at_its_default():
+    settings = load_settings(ROOT / "mitm.conf.example")
+    for name, option in OPTIONS.items():
+        assert settings[name] == ([] if option.default == () else option.default)
+        variable = f" (${option.variable})" if option.variable else ""
+        assert f"# {option.help}{variable}\n{name}:" in page("mitm.conf.example")
+
+
+def test_the_settings_examples_load(tmp_path):
+    (tmp_path / "conf").write_text("".join(re.findall(r"```yaml\n(.*?)```", page("docs/settings.md"), re.DOTALL)))
+    assert [str(one) for one in load_settings(tmp_path / "conf").router.destinations("gpt-6")] == [
+        "work:gpt-6",
+        "openai:gpt-6",
+    ]
+
+
+def test_every_command_is_in_the_manual():
+    manual = "".join(path.read_text() for path in PAGES)
+    commands = [*COMMANDS, *(f"sessions {name}" for name in sessions.commands)]
+    assert [
+        name for name in commands if f"relaycore {name}" not in manual and f"scripts/run {name}" not in manual
+    ] == []
+
+
+@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
+def test_links_lead_somewhere(path):
+    assert [link for link in re.findall(r"\]\(([^)#]+)", path.read_text()) if not (path.parent / link).exists()] == []
+
+
+def test_the_readme_shows_real_output(tmp_path):
+    command, shown = re.search(r"```console\n\$ relaycore (.*?)\n(.*?)```", page("README.md"), re.DOTALL).groups()
+    assert relaycore("--home", tmp_path, *command.split(), cwd=ROOT).stdout == shown
+
+
+def test_the_walk_from_a_failure_to_a_fixture(world, tmp_path):
+    world.deepseek.upstream = DeepSeek(pelican)
+    codex = Codex(tmp_path, PATH=CODEX_ON_PATH, RELAYCORE_HOME=str(tmp_path), **KEYS)
+    channels = [setting.removeprefix("relay_channel=") for setting in world.settings[:3]]
+    (tmp_path / "mitm.conf").write_text(f"relay_channel: {channels}")
+    commands = re.search(r"```sh\n(.*?)```", page("docs/debugging.md"), re.DOTALL)[1].splitlines()
+    results = [relaycore(*shlex.split(command)[1:], env=codex.env, cwd=codex.work, input="") for command in commands]
+    assert [result.returncode for result in results] == [1, 0, 1, 0, 0, 0], [result.stderr for result in results]
+    _, log, explain, replay, minimize, _ = (result.stdout for result in results)
+    assert "No tool output found" in log
+    assert re.search(r"cause +input\[\d+\], late-preamble", explain)
+    assert re.search(r"status +400 +200", replay)
+    assert "smallest  R C1 A O1 (4 of" in minimize
+    shared = relaycore("explain", "late-preamble.json", env=codex.env, cwd=codex.work).stdout
+    assert "late-preamble\n" in shared
+
+
+if __name__ == "__main__":
+    print(rules_table())
