@@ -45,12 +45,14 @@ def output(call_id="c1", text="result"):
 
 
 def history(row):
-    """`history("U R C1 O1")`. Every text is unique."""
+    """`history("U R C1 O1")`. Every text is unique. `r` is sealed reasoning, and `G` a message from another agent."""
     makers = {
         "U": lambda text, _: user(text),
         "D": lambda text, _: message("developer", text),
         "A": lambda text, _: message("assistant", text),
         "R": lambda text, _: reasoning(text),
+        "r": lambda *_: {"type": "reasoning", "summary": [], "encrypted_content": "gAAAAAy"},
+        "G": lambda text, _: {"type": "agent_message", "content": [{"type": "input_text", "text": text}]},
         "C": lambda _, call_id: call(call_id),
         "O": lambda text, call_id: output(call_id, text),
     }

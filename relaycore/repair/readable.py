@@ -30,6 +30,8 @@ class Role(IntEnum):
     ASIDE = auto()
     """A user message that repair made. Unlike the user's own, it does not cut a call off from its result."""
     REASONING = auto()
+    BLANK = auto()
+    """Reasoning with no text. It is left out, but as given it would have cut a call off from its result."""
     ASSISTANT = auto()
     SEARCH = auto()
     CALL = auto()
@@ -86,7 +88,7 @@ class Reader:
         content = readable_content(given, role, not self._is_pro, position, self._changes)
         return item if content is given else {**item, field: content}
 
-    def _reasoning(self, position: int, item: Json) -> Entry | None:
+    def _reasoning(self, position: int, item: Json) -> Entry:
         content = item.get("content")
         if not (content and len(content) == 1 and _is_reasoning_text(content[0])):
             text = text_of(content)
@@ -96,7 +98,7 @@ class Reader:
                 self._note(Rule.SUMMARY_AS_REASONING, position)
             if not text:
                 self._note(Rule.EMPTY_REASONING, position)
-                return None
+                return Role.BLANK, position, item
             item = {**item, "summary": [], "content": [{"type": "reasoning_text", "text": text}]}
         if (item.get("encrypted_content") or "").startswith(OPENAI_CIPHERTEXT_PREFIX):
             item = without(item, "encrypted_content")

@@ -26,6 +26,8 @@ class _Round:
     after: list[Json] = field(default_factory=list)
     has_message: bool = False
     user_replied: bool = False
+    was_interrupted: bool = False
+    """By a message of the client's. Unrepaired, DeepSeek skips the items that became asides."""
     split_at: int | None = None
     """Where it goes on after a notice that stood behind its reasoning."""
 
@@ -44,7 +46,7 @@ def arrange(
     history = _History(set(before.calls), changes)
     history.read(entries)
     items: list[Json] = []
-    follows_result = before.follows_result
+    follows_result, had_reasoning = before.follows_result, False
     for round_ in history.rounds:
         is_needed = thinking and _needs_reasoning(round_, follows_result, has_tools)
         is_required = is_needed and bool(round_.calls or follows_result)
@@ -54,13 +56,15 @@ def arrange(
         if round_.reasoning:
             items += round_.reasoning
         elif is_needed:
-            changes.append(Change(Rule.MISSING_REASONING if is_required else Rule.KEPT_PLACEHOLDER, round_.position))
+            rule = Rule.MISSING_REASONING if is_required else Rule.KEPT_PLACEHOLDER
+            changes.append(Change(rule, round_.position, is_precaution=had_reasoning))
             items.append(PLACEHOLDER)
         items += round_.preamble
         items += round_.calls
         items += round_.results
         items += round_.after
         follows_result = (follows_result or bool(round_.calls)) and not round_.user_replied
+        had_reasoning = bool(had_reasoning or round_.reasoning) and not (round_.calls or round_.was_interrupted)
     return Stretch(items, changes, frozenset(history.used_ids), follows_result)
 
 
@@ -86,6 +90,7 @@ class _History:
             Role.NOTICE: self._notice,
             Role.ASIDE: self._aside,
             Role.REASONING: self._reasoning,
+            Role.BLANK: self._blank,
             Role.ASSISTANT: self._preamble,
             Role.SEARCH: self._preamble,
             Role.CALL: self._call,
@@ -101,6 +106,7 @@ class _History:
     def _user(self, position: int, item: Json) -> None:
         self._give_up_waiting()
         self._just_answered.clear()
+        self._round.was_interrupted = True
         self._aside(position, item)
 
     def _aside(self, position: int, item: Json) -> None:
@@ -109,6 +115,7 @@ class _History:
 
     def _notice(self, position: int, item: Json) -> None:
         self._round.after.append(item)
+        self._round.was_interrupted = True
         if self._waiting:
             self._note(Rule.SPLIT_BATCH, position, next(iter(self._waiting)))
         elif self._round.preamble:
@@ -128,6 +135,10 @@ class _History:
             self._note(Rule.EMPTY_REASONING, position, "a repeat")
         else:
             reasoning.append(item)
+
+    def _blank(self, position: int, _: Json) -> None:
+        if self._waiting:
+            self._note(Rule.SPLIT_BATCH, position, next(iter(self._waiting)))
 
     def _preamble(self, position: int, item: Json) -> None:
         current = self._open_round(position)

@@ -24,7 +24,8 @@ class Rule(Enum):
     )
     SPLIT_BATCH = (
         "deepseek", "rejected", _UNANSWERED,
-        "Whatever else stands between calls and their results moves behind the results.", "converter, live",
+        "Whatever else stands between calls and their results moves behind them, or goes if it is empty.",
+        "converter, live",
     )
     SPLIT_TURN = (
         "deepseek", "rejected", _NO_REASONING,

@@ -30,5 +30,5 @@ def transcribe(entries: Iterable[Entry]) -> Iterator[Json]:
             yield message("user", f"[The assistant used the tool {item['name']} ({item.get('call_id')})]\n{payload}")
         elif role is Role.OUTPUT:
             yield output_as_message(item)
-        elif role not in (Role.REASONING, Role.SEARCH):
+        elif role not in (Role.REASONING, Role.BLANK, Role.SEARCH):
             yield item

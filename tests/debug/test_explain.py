@@ -66,7 +66,7 @@ def test_explain_agrees_with_the_upstream_on_random_histories(items, tools, targ
 
 @pytest.mark.parametrize("target", TARGETS[:2], ids=lambda target: target.model)
 def test_explain_agrees_with_the_converter_on_every_order_of_four_items(target):
-    for words in product(("U", "D", "A", "R", "C1", "C2", "O1"), repeat=4):
+    for words in product(("U", "D", "A", "R", "r", "G", "C1", "C2", "O1"), repeat=4):
         check_agreement(request(" ".join(("U", *words))), target)
 
 
