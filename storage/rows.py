@@ -66,7 +66,7 @@ def header_of(row: sqlite3.Row) -> Header:
 def checked_digests(row: sqlite3.Row, lines: list[bytes]) -> list[bytes]:
     if len(lines) - 1 != row["item_count"]:
         raise Corrupt(f"it has {len(lines) - 1} items instead of {row['item_count']}")
-    digests = [hashlib.sha256(line).digest() for line in lines]
+    digests = list(map(sha256, lines))
     if sha256(b"".join(digests)) != row["items_hash"]:
         raise Corrupt("its items do not match their hash")
     return digests

@@ -7,16 +7,7 @@ from relaycore.continuity.marks import Anchors, maker_key, refusal_key
 from relaycore.repair import Change, Kind, Rule
 from relaycore.wire.ciphertext import seal_of, seals_in
 from relaycore.wire.envelope import is_envelope
-from relaycore.wire.items import (
-    CALL_TYPES,
-    COMPACTION_TYPES,
-    OUTPUT_TYPES,
-    Json,
-    input_items,
-    is_from_model,
-    text_of,
-    without,
-)
+from relaycore.wire.items import COMPACTION_TYPES, OUTPUT_TYPES, Json, input_items, is_from_model, text_of, without
 from storage import Header, SessionLog
 
 _NESTED_COMPACTIONS = 8
@@ -54,7 +45,7 @@ def rounds_without_reasoning(items: list[Json]) -> list[tuple[int, int]]:
             start = index if start is None else start
             first = (item.get("content") or (None,))[0]
             settled = settled or bool(first and first.get("text") not in (None, "", " "))
-        elif kind in OUTPUT_TYPES or not (kind in CALL_TYPES or is_from_model(item)):
+        elif kind in OUTPUT_TYPES or not is_from_model(item):
             start, settled = None, False
         elif not settled:
             found.append((index if start is None else start, index))
@@ -118,10 +109,13 @@ class Recall:
         """Whether this account can open each; None where the log does not know."""
         keys = {seal: (refusal_key(self._account, seal), maker_key(seal)) for seal in seals}
         facts = self._log.marks(key for pair in keys.values() for key in pair)
-        return {
-            seal: False if refusal in facts else facts[maker] == self._account if maker in facts else None
-            for seal, (refusal, maker) in keys.items()
-        }
+        is_own: dict[str, bool | None] = dict.fromkeys(seals)
+        for seal, (refusal, maker) in keys.items():
+            if refusal in facts:
+                is_own[seal] = False
+            elif maker in facts:
+                is_own[seal] = facts[maker] == self._account
+        return is_own
 
     def _compactions(self) -> None:
         items = input_items(self.result.body)
@@ -174,9 +168,7 @@ class Recall:
         output = self._log.last_items(header, header.details["outputs"])
         # A client may part one answer into several rounds. Only the first gets the reasoning, or it would repeat.
         opener = next((one for one in output if one.get("type") != "reasoning"), {})
-        if (opener.get("call_id"), text_of(opener.get("content"))) != (
-            item.get("call_id"),
-            text_of(item.get("content")),
-        ):
+        is_same_call = opener.get("call_id") == item.get("call_id")
+        if not is_same_call or text_of(opener.get("content")) != text_of(item.get("content")):
             return []
         return [one for one in output if one.get("type") == "reasoning"]

@@ -103,6 +103,11 @@ class _History:
     def _note(self, rule: Rule, position: int, detail: str = "", symptom: int = 0) -> None:
         self._changes.append(Change(rule, position, detail, symptom))
 
+    def _note_if_waiting(self, rule: Rule, position: int) -> None:
+        """The item at `position` stands between a call and its result."""
+        if self._waiting:
+            self._note(rule, position, next(iter(self._waiting)))
+
     def _user(self, position: int, item: Json) -> None:
         self._give_up_waiting()
         self._just_answered.clear()
@@ -116,9 +121,8 @@ class _History:
     def _notice(self, position: int, item: Json) -> None:
         self._round.after.append(item)
         self._round.was_interrupted = True
-        if self._waiting:
-            self._note(Rule.SPLIT_BATCH, position, next(iter(self._waiting)))
-        elif self._round.preamble:
+        self._note_if_waiting(Rule.SPLIT_BATCH, position)
+        if self._round.preamble and not self._waiting:
             self._round_is_over = True
 
     def _reasoning(self, position: int, item: Json) -> None:
@@ -126,8 +130,7 @@ class _History:
         # A request may have ended here, and its prompt has said that these results are unknown.
         if self._just_answered or current.after:
             self._give_up_waiting()
-        elif self._waiting:
-            self._note(Rule.SPLIT_BATCH, position, next(iter(self._waiting)))
+        self._note_if_waiting(Rule.SPLIT_BATCH, position)
         if current.preamble or current.calls or current.after:
             self._round_is_over = True
         reasoning = self._open_round(position).reasoning
@@ -137,13 +140,11 @@ class _History:
             reasoning.append(item)
 
     def _blank(self, position: int, _: Json) -> None:
-        if self._waiting:
-            self._note(Rule.SPLIT_BATCH, position, next(iter(self._waiting)))
+        self._note_if_waiting(Rule.SPLIT_BATCH, position)
 
     def _preamble(self, position: int, item: Json) -> None:
         current = self._open_round(position)
-        if self._waiting:
-            self._note(Rule.LATE_PREAMBLE if current.calls else Rule.SPLIT_BATCH, position, next(iter(self._waiting)))
+        self._note_if_waiting(Rule.LATE_PREAMBLE if current.calls else Rule.SPLIT_BATCH, position)
         current.preamble.append(item)
         current.has_message = current.has_message or "role" in item
 

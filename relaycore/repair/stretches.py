@@ -11,7 +11,7 @@ from functools import cached_property
 import orjson
 
 from relaycore.repair.rules import Change
-from relaycore.wire.items import OUTPUT_TYPES, Json
+from relaycore.wire.items import OUTPUT_TYPES, Json, type_of
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ def _is_seam(items: list[Json], at: int, counts: Callable[[Json], object]) -> bo
     if not 0 < at < len(items) or items[at].get("type") != "reasoning":
         return False
     before = items[at - 1]
-    is_users = before.get("role") == "user" and before.get("type") in (None, "message")
+    is_users = before.get("role") == "user" and type_of(before) == "message"
     return (is_users or before.get("type") in OUTPUT_TYPES) and bool(counts(items[at]))
 
 
