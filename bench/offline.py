@@ -8,6 +8,7 @@ from statistics import median
 import orjson
 
 from bench.threads import OPENING, Thread, round_items
+from relaycore.profiles.library import built_in
 from relaycore.repair import Target, repair
 from relaycore.sim import DeepSeek
 from storage import Config, Header, SessionLog, Turn
@@ -52,7 +53,7 @@ def cache_kept(turns):
             body = orjson.loads(thread.body())
             # Some rounds have lost their reasoning, so that repair has work to do.
             body["input"] = [item for item in body["input"] if not item.get("id", "").startswith(("rs_2", "rs_5"))]
-            prompts.append(DeepSeek().accept(repair(body, Target("deepseek", model)).body)[1])
+            prompts.append(DeepSeek().accept(repair(body, Target.of(built_in("deepseek"), model)).body)[1])
             thread.grow()
         shares += [len(commonprefix(pair)) / len(pair[0]) for pair in pairwise(prompts)]
     return min(shares)

@@ -27,7 +27,7 @@ def format_1(database: sqlite_utils.Database) -> None:
 
 
 @dataclass
-class Entry:
+class JournalEntry:
     id: str
     time: float
     thread: str = ""
@@ -66,12 +66,12 @@ class Journal:
     def __init__(self, home: Path) -> None:
         self._database = Database(home / "turns.db", migrations)
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: JournalEntry) -> None:
         row = asdict(entry) | {"repairs": orjson.dumps(entry.repairs).decode()}
         with self._database.writing() as connection:
             connection.execute(f"INSERT INTO turns ({', '.join(row)}) VALUES (:{', :'.join(row)})", row)
 
-    def entries(self, search: str = "", since: float = 0) -> list[Entry]:
+    def entries(self, search: str = "", since: float = 0) -> list[JournalEntry]:
         """Oldest first."""
         if not self._database.path.exists():
             return []
@@ -79,7 +79,7 @@ class Journal:
         with self._database.reading() as connection:
             query = f"SELECT * FROM turns WHERE time >= :since AND (:search = '' OR {matches}) ORDER BY time"
             rows = connection.execute(query, {"search": search, "since": since}).fetchall()
-        return [Entry(**{**dict(row), "repairs": orjson.loads(row["repairs"])}) for row in rows]
+        return [JournalEntry(**{**dict(row), "repairs": orjson.loads(row["repairs"])}) for row in rows]
 
     def clean_up(self) -> None:
         with self._database.writing() as connection:

@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import platformdirs
-from ruamel.yaml import YAML
-from ruamel.yaml.error import YAMLError
 
-from relaycore.routing.channels import SettingError, suggestion
+from relaycore.profiles.files import parse_yaml
+from relaycore.profiles.library import Library
+from relaycore.repair import RULES
 from relaycore.routing.prices import parse_prices
 from relaycore.routing.routes import Router
+from relaycore.wire.errors import SettingError
+from relaycore.wire.text import suggestion
 from storage import Config
 
 CONF_NAME = "mitm.conf"
@@ -34,9 +36,7 @@ def _session_option(name: str, help: str) -> Option:
 OPTIONS = {
     option.name: option
     for option in (
-        Option(
-            "relay_channel", (), "An upstream: name=NAME kind=deepseek|openai url=BASE_URL [key_env=VAR] [proxy=URL]."
-        ),
+        Option("relay_channel", (), "An upstream: name=NAME kind=PROFILE [url=BASE_URL] [key_env=VAR] [proxy=URL]."),
         Option("relay_route", (), "MODEL_GLOB=CHANNEL[:UPSTREAM_MODEL][,CHANNEL...]. The first match wins."),
         Option("relay_price", (), "model=GLOB input=N cached=N output=N currency=CODE, for a million tokens."),
         Option("relay_home", "", "The state folder; empty means the platform's user data folder.", "RELAYCORE_HOME"),
@@ -67,9 +67,10 @@ class Settings:
     """mitmproxy's own options, as given: typed if from the file, lists of strings if from flags."""
 
     def __post_init__(self) -> None:
-        self.router = Router(self["relay_channel"], self["relay_route"])
-        self.prices = parse_prices(self["relay_price"])
         self.home = home_folder(self["relay_home"])
+        self.profiles = Library(self.home / "profiles", RULES)
+        self.router = Router(self["relay_channel"], self["relay_route"], self.profiles)
+        self.prices = parse_prices(self["relay_price"])
         for name, value in self.values.items():
             if type(value) is int and value < 0:
                 raise SettingError(f"{name} cannot be negative")
@@ -128,16 +129,9 @@ def unknown_option(name: str, source: str, known: Mapping[str, object] | set[str
 
 def read_conf(path: Path) -> dict[str, Any]:
     try:
-        document = YAML(typ="safe", pure=True).load(path.read_bytes())
+        document = parse_yaml(path, path.read_bytes())
     except OSError as error:
         raise SettingError(f"{path}: {error.strerror}") from None
-    except YAMLError as error:
-        # The parser's full message quotes the line, which may hold a proxy's password.
-        mark, problem = getattr(error, "problem_mark", None), str(getattr(error, "problem", None) or "")
-        where = f", line {mark.line + 1}" if mark else ""
-        reason = problem.partition(" with value")[0] or "it is not UTF-8 or UTF-16 text"
-        hint = "; put a value that starts with * in quotes" if "alias" in reason else ""
-        raise SettingError(f"{path}{where}: not valid YAML: {reason}{hint}") from None
     if not isinstance(document, dict | None):
         raise SettingError(f"{path}: expected lines of the form `option: value`")
     return {str(name): value for name, value in (document or {}).items() if value is not None}

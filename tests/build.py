@@ -3,6 +3,8 @@
 import json
 from pathlib import Path
 
+from relaycore.profiles.layers import with_remedy
+from relaycore.profiles.library import built_in
 from relaycore.repair import Target, repair
 from relaycore.sim import DeepSeek
 from relaycore.wire.request import check_request
@@ -81,12 +83,18 @@ def capture(name):
     return json.loads((ROOT / f"fixtures/captures/{name}.json").read_text())
 
 
+def target_for(profile, model=FLASH, **overlay):
+    """Keywords are further lines of the profile."""
+    return Target(with_remedy(Target.of(built_in(profile), model).profile, overlay), model)
+
+
 def for_deepseek(body, model=FLASH):
-    return repair(check_request(body), Target("deepseek", model))
+    return repair(check_request(body), target_for("deepseek", model))
 
 
-def for_openai(body, **target):
-    return repair(check_request(body), Target("openai", body["model"], **target))
+def for_openai(body, chatgpt=False, foreign=frozenset()):
+    target = target_for("chatgpt" if chatgpt else "openai", body["model"])
+    return repair(check_request(body), Target(target.profile, target.model, foreign))
 
 
 def prompt_of(body):
@@ -95,4 +103,4 @@ def prompt_of(body):
 
 
 def rules_of(repaired):
-    return {change.rule.label for change in repaired.changes}
+    return {change.rule.name for change in repaired.changes}

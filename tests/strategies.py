@@ -4,9 +4,10 @@ import itertools
 
 from hypothesis import strategies as st
 
+from relaycore.repair.examples import PIXEL
 from tests.build import EXEC, SHELL, WAIT, call, message, namespace, output, reasoning
 
-PNG = {"type": "input_image", "image_url": "data:image/png;base64,iVBORw0KGgo="}
+PNG = {"type": "input_image", "image_url": f"data:image/png;base64,{PIXEL}"}
 
 
 def _text(text):

@@ -7,7 +7,8 @@ import pytest
 
 from relaycore.cli import COMMANDS
 from relaycore.cli.sessions import sessions
-from relaycore.repair import Rule
+from relaycore.debug.rulebook import profiles_with
+from relaycore.repair import RULES
 from relaycore.settings import OPTIONS, load_settings
 from relaycore.sim import DeepSeek
 from tests.build import ROOT, for_deepseek, request, row_of
@@ -22,8 +23,11 @@ def page(name):
 
 
 def rules_table():
-    lines = ["| Rule | For | Effect | Repair | Evidence |", "|---|---|---|---|---|"]
-    lines += [f"| `{rule.label}` | {rule.upstream} | {rule.effect} | {rule.fix} | {rule.evidence} |" for rule in Rule]
+    lines = ["| Rule | For | Effect | Repair | TurnRecorder |", "|---|---|---|---|---|"]
+    for rule in RULES.values():
+        names = [name for name in profiles_with(rule) if name in ("deepseek", "openai", "generic")]
+        scope = "all" if len(names) == 3 else ", ".join(names or profiles_with(rule)) or "a profile that asks"
+        lines.append(f"| `{rule.name}` | {scope} | {rule.effect} | {rule.fix} | {rule.evidence} |")
     return "\n".join(lines)
 
 

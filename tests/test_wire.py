@@ -7,13 +7,13 @@ import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
 
-from relaycore.repair import Target, repair
+from relaycore.repair import repair
 from relaycore.wire import envelope, limits
 from relaycore.wire.errors import RelayError
 from relaycore.wire.request import parse_request
 from relaycore.wire.sse import Splitter
 from relaycore.wire.tail import TailParser
-from tests.build import capture, request, user
+from tests.build import capture, request, target_for, user
 from tests.strategies import histories, json_values
 
 
@@ -60,7 +60,7 @@ def test_any_value_anywhere_is_repaired_or_refused(name, value, data):
         assert refusal.param
         return
     for kind in ("deepseek", "openai"):
-        assert parse_request(orjson.dumps(repair(parsed, Target(kind, "deepseek-flash")).body))
+        assert parse_request(orjson.dumps(repair(parsed, target_for(kind, "deepseek-flash")).body))
 
 
 def test_nesting_has_a_limit():
@@ -115,11 +115,11 @@ def test_frames_do_not_depend_on_where_chunks_are_cut(stream, data):
 
 
 def test_an_envelope_of_version_1_opens():
-    assert envelope.unseal("relaycore.1.eyJzdW1tYXJ5Ijoi6bmI6bmVIn0=") == "鹈鹕"
+    assert envelope.open_envelope("relaycore.1.eyJzdW1tYXJ5Ijoi6bmI6bmVIn0=") == "鹈鹕"
 
 
 @given(st.text(), st.text(), st.integers(0, 40))
 def test_envelopes_round_trip_and_damage_never_raises(summary, noise, cut):
-    sealed = envelope.seal(summary)
-    assert envelope.unseal(sealed) == summary
-    assert isinstance(envelope.unseal(sealed[:cut] + noise), str | None)
+    sealed = envelope.make_envelope(summary)
+    assert envelope.open_envelope(sealed) == summary
+    assert isinstance(envelope.open_envelope(sealed[:cut] + noise), str | None)

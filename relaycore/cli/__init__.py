@@ -13,6 +13,8 @@ COMMANDS = {
     "demo": "Show a broken thread being repaired; needs no key.",
     "config": "Print what to paste into Codex, and the settings in force.",
     "doctor": "Check the set-up; --live tests the real service.",
+    "profiles": "List the upstreams' profiles, or print one.",
+    "rules": "List the repairs, or explain one.",
     "log": "List and search turns.",
     "explain": "Say why a request failed, or would.",
     "replay": "Send saved requests again.",

@@ -12,10 +12,10 @@ from relaycore.cli.attached import attached_relay
 from relaycore.cli.common import chosen_settings, settings_arguments
 from relaycore.cli.output import warn, write_json
 from relaycore.codex import overrides
-from relaycore.codex.catalog import with_deepseek
+from relaycore.codex.catalog import routed_models, with_routed_models
 from relaycore.codex.installed import InstalledCodex
 from relaycore.routing.channels import parse_channel
-from relaycore.routing.credentials import Keys
+from relaycore.routing.keys import Keys
 from relaycore.routing.routes import DEFAULT_DEEPSEEK_MODEL
 from relaycore.settings import Settings
 from relaycore.wire.items import Json
@@ -36,9 +36,11 @@ def codex(arguments: list[str]) -> None:
     configuration = installed.configuration(overrides.chosen_profile(arguments) or overrides.PROFILE)
     logged_in = installed.is_logged_in()
     has_gpt = logged_in or bool(overrides.users_provider(configuration))
-    channel = settings.router.destinations(DEFAULT_DEEPSEEK_MODEL)[0].channel
-    if not has_gpt and channel.key_env and not Keys([channel], os.environ).has_key(channel):
-        warn(f"relaycore: {channel.key_env} is not set, and Codex has no login; no model will answer.")
+    channel = next(
+        iter(routed_models(settings.router).values()), settings.router.destinations(DEFAULT_DEEPSEEK_MODEL)[0]
+    ).channel
+    if not has_gpt and channel.key_source and not Keys([channel], os.environ).has_key(channel):
+        warn(f"relaycore: {channel.key_source} is not set, and Codex has no login; no model will answer.")
 
     relay_arguments = settings_arguments(*_channels_keeping_former_url(settings, configuration))
     with (
@@ -46,7 +48,9 @@ def codex(arguments: list[str]) -> None:
         attached_relay(settings.home, relay_arguments) as relay,
     ):
         catalog = Path(folder, "catalog.json")
-        write_json(catalog, with_deepseek(installed.models(configuration), as_default=not has_gpt))
+        write_json(
+            catalog, with_routed_models(installed.models(configuration), settings.router, as_default=not has_gpt)
+        )
         command = [installed.program, *overrides.flags(relay.url, catalog, configuration, logged_in)]
         if overrides.wants_own_profile(arguments):
             command += ["--profile", overrides.PROFILE, *installed.supported("--no-daemon")]
@@ -65,7 +69,7 @@ def _channels_keeping_former_url(settings: Settings, configuration: Json) -> lis
     if not (url := overrides.former_base_url(configuration)):
         return []
     own = settings["relay_channel"]
-    taken = {parse_channel(spec).name for spec in own}
+    taken = {parse_channel(spec, settings.profiles).name for spec in own}
     added = [f"name={name} kind=openai url={url}" for name in ("openai", "chatgpt") if name not in taken]
     # A flag replaces the file's list, so the file's channels are repeated.
     repeated = own if added and settings.sources.get("relay_channel") != "--set" else []

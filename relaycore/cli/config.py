@@ -5,12 +5,14 @@ from pathlib import Path
 
 import click
 
+import relaycore
 from relaycore.cli.common import chosen_settings, json_flag, settings_flags
 from relaycore.cli.output import print_json, print_table, write_json
-from relaycore.codex.catalog import with_deepseek
+from relaycore.codex.catalog import with_routed_models
 from relaycore.codex.installed import InstalledCodex
 from relaycore.codex.overrides import OWN_PROVIDER
 from relaycore.mitm import launch
+from relaycore.profiles.library import BUILT_IN_FOLDER
 from relaycore.routing.channels import BUILT_IN_CHANNELS, parse_channel
 from relaycore.routing.routes import BUILT_IN_ROUTES
 from relaycore.settings import Settings
@@ -18,15 +20,19 @@ from relaycore.wire.text import printable
 
 
 @click.command()
-@click.option("--catalog", type=Path, metavar="FILE", help="Also write a model catalog that has DeepSeek's models.")
+@click.option("--catalog", type=Path, metavar="FILE", help="Also write a model catalog that has the routed models.")
+@click.option("--paths", is_flag=True, help="Only print where the addon, the example settings and the profiles are.")
 @json_flag
 @settings_flags
-def config(catalog: Path | None, as_json: bool) -> None:
+def config(catalog: Path | None, paths: bool, as_json: bool) -> None:
     """Print what to paste into Codex for a relay that stays running, and the settings in force."""
     settings = chosen_settings()
+    if paths:
+        _print_paths(settings, as_json)
+        return
     listeners = launch.listeners_of(settings)
     if catalog:
-        write_json(catalog, with_deepseek(InstalledCodex().models({}), as_default=False))
+        write_json(catalog, with_routed_models(InstalledCodex().models({}), settings.router, as_default=False))
     rows = _rows(settings)
     if as_json:
         print_json([{"option": name, "value": value, "source": source} for name, value, source in rows])
@@ -37,6 +43,20 @@ def config(catalog: Path | None, as_json: bool) -> None:
         _print_proxy_variables(settings, "http://127.0.0.1:8788")
     click.echo()
     print_table(("option", "from", "value"), ((name, source, value) for name, value, source in rows))
+
+
+def _print_paths(settings: Settings, as_json: bool) -> None:
+    package = Path(relaycore.__file__).parent
+    paths = {
+        "addon": package / "mitm/script.py",
+        "example_settings": package / "mitm.conf.example",
+        "built_in_profiles": BUILT_IN_FOLDER,
+        "own_profiles": settings.home / "profiles",
+    }
+    if as_json:
+        print_json(paths)
+    else:
+        print_table(("what", "where"), ((name.replace("_", " "), path) for name, path in paths.items()))
 
 
 def print_pointers(settings: Settings, listeners: list[launch.Listener], catalog: Path | None = None) -> None:
@@ -63,7 +83,9 @@ def _print_proxy_variables(settings: Settings, url: str) -> None:
 def _rows(settings: Settings) -> list[tuple[str, object, str]]:
     built_in = {
         "relay_channel": [
-            spec for spec in BUILT_IN_CHANNELS if parse_channel(spec) in settings.router.channels.values()
+            spec
+            for spec in BUILT_IN_CHANNELS
+            if parse_channel(spec, settings.profiles) in settings.router.channels.values()
         ],
         "relay_route": [*BUILT_IN_ROUTES, "*=openai, or chatgpt for a ChatGPT login"],
     }

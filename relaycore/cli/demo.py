@@ -10,10 +10,10 @@ from relaycore.cli.attached import attached_relay
 from relaycore.cli.explain import print_explanation
 from relaycore.cli.output import print_field
 from relaycore.debug.conversation import LEGEND, describe
-from relaycore.debug.exchange import Exchange, assemble
 from relaycore.debug.explain import explain
-from relaycore.repair import Target
 from relaycore.routing.routes import DEFAULT_DEEPSEEK_MODEL as MODEL
+from relaycore.routing.routes import Router
+from relaycore.sources.exchange import Exchange, assemble
 from relaycore.wire.errors import read_error
 from relaycore.wire.items import message
 
@@ -47,7 +47,7 @@ def demo() -> None:
         print_field(str(direct.status_code), read_error(direct.content).message, "red")
 
         click.secho("\n2. What is wrong, and the repairs", bold=True)
-        print_explanation(explain(Exchange("the thread", request), Target("deepseek", MODEL)))
+        print_explanation(explain(Exchange("the thread", request), Router().destinations(MODEL)[0].target()))
 
         click.secho("3. The same request through the relay", bold=True)
         channel = f"relay_channel=name=deepseek kind=deepseek url={server.url} proxy=none"

@@ -16,11 +16,12 @@ from relaycore.cli.output import print_field, print_json, warn
 from relaycore.codex.installed import InstalledCodex
 from relaycore.mitm import launch
 from relaycore.mitm.options import harmful_options
-from relaycore.routing.channels import SettingError
-from relaycore.routing.credentials import Keys
+from relaycore.routing.channels import Channel, parse_channel
+from relaycore.routing.keys import Keys
 from relaycore.routing.proxies import proxy_for
 from relaycore.routing.routes import DEFAULT_DEEPSEEK_MODEL
 from relaycore.settings import Settings, read_conf
+from relaycore.wire.errors import SettingError
 from storage import SessionLog, StorageError, upkeep
 
 _OLDEST_CODEX = (0, 162)
@@ -75,25 +76,33 @@ def _codex(settings: Settings) -> Iterator[Check]:
 def _routes(settings: Settings) -> Iterator[Check]:
     router = settings.router
     keys = Keys(router.channels.values(), os.environ)
-    used = {}
-    for index, route in enumerate(router.routes):
+    for route in router.routes:
         first = router.route_for(route.pattern)
         if first is route or first is None:
-            used.update({channel.name: channel for channel, _ in route.targets})
             targets = ", ".join(f"{channel.name}:{model}".rstrip(":") for channel, model in route.targets)
             yield Check("route", True, f"{route.pattern} -> {targets}")
-        elif index < len(settings["relay_route"]):
+        elif route in router.own_routes:
             yield Check("route", False, f"{route.pattern} is never reached: {first.pattern} comes first")
-    for channel in used.values():
+    for channel in channels_in_use(settings, keys):
         proxy = proxy_for(channel)
         place = channel.url + (f" through {proxy.hostname}" if proxy else "")
-        if channel.key_env:
+        if channel.key_source:
             has_key = keys.has_key(channel)
             yield Check(
-                f"channel {channel.name}", has_key, f"{place}, {channel.key_env} is {'' if has_key else 'not '}set"
+                f"channel {channel.name}", has_key, f"{place}, {channel.key_source} is {'' if has_key else 'not '}set"
             )
         else:
-            yield Check(f"channel {channel.name}", True, f"{place}, with the client's credential")
+            sent = "with the client's credential" if channel.profile.takes_client_key else "with no key"
+            yield Check(f"channel {channel.name}", True, f"{place}, {sent}")
+
+
+def channels_in_use(settings: Settings, keys: Keys) -> list[Channel]:
+    """Those that the user has routed to or defined. A built-in one counts if it has its key, or is all there is."""
+    router, own = settings.router, {parse_channel(spec, settings.profiles) for spec in settings["relay_channel"]}
+    reached = [route for route in router.routes if router.route_for(route.pattern) in (route, None)]
+    routed = {channel: None for route in reached for channel, _ in route.targets}
+    chosen = {channel for route in router.own_routes for channel, _ in route.targets} | (own & routed.keys())
+    return [channel for channel in routed if channel in chosen or keys.has_key(channel) or not chosen]
 
 
 def _ports(settings: Settings) -> Iterator[Check]:

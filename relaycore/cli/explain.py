@@ -24,7 +24,7 @@ def explain(source: str | None, channel: str | None, model: str | None, flow: in
     """
     settings = chosen_settings()
     explanations = [
-        explaining.explain(exchange, sources.aim(settings, exchange, channel, model).target)
+        explaining.explain(exchange, sources.replay_target(settings, exchange, channel, model).target)
         for exchange in sources.load(settings, source, flow)
     ]
     if as_json:

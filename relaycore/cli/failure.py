@@ -5,8 +5,7 @@ from contextlib import contextmanager
 
 import click
 
-from relaycore.routing.channels import SettingError
-from relaycore.wire.errors import RelayError
+from relaycore.wire.errors import RelayError, SettingError
 from relaycore.wire.text import printable
 from storage import StorageError
 

@@ -13,15 +13,15 @@ from relaycore.cli.attached import attached_relay
 from relaycore.cli.common import settings_arguments
 from relaycore.cli.output import write_json
 from relaycore.codex import overrides, pelican
-from relaycore.codex.catalog import with_deepseek
+from relaycore.codex.catalog import with_routed_models
 from relaycore.codex.installed import InstalledCodex
 from relaycore.debug.probes import probe
 from relaycore.debug.send import live_sender
 from relaycore.journal import Journal
-from relaycore.routing.channels import SettingError
-from relaycore.routing.credentials import Client, Keys
+from relaycore.routing.keys import Keys
 from relaycore.routing.routes import Destination
 from relaycore.settings import Settings
+from relaycore.wire.errors import SettingError
 
 _TASK_SECONDS = 900
 _CONFIGURATION = f"""
@@ -47,11 +47,11 @@ def live_checks(settings: Settings, model: str) -> Iterator[Check]:
     destination = settings.router.destinations(model)[0]
     channel = destination.channel
     keys = Keys([channel], os.environ)
-    if not keys.has_key(channel):
+    if not keys.has_key(channel) and channel.profile.takes_client_key:
         raise SettingError(f"channel {channel.name} has no key of its own, so nothing was sent")
     yield from _task(settings, model, destination)
-    if channel.kind == "deepseek":
-        send = live_sender(channel, keys.credential(channel, Client()).key or "")
+    if destination.target(model).profile.needs_reasoning:
+        send = live_sender(channel, keys)
         yield from (Check(f"live shape {shape}", ok, detail) for shape, ok, detail in probe(send, destination.model))
 
 
@@ -62,12 +62,12 @@ def _task(settings: Settings, model: str, destination: Destination) -> Iterator[
         home.mkdir()
         work.mkdir()
         (home / "config.toml").write_text(_CONFIGURATION, encoding="utf-8")
-        write_json(catalog, with_deepseek(codex.models({}), as_default=True))
+        write_json(catalog, with_routed_models(codex.models({}), settings.router, as_default=True))
         # The model runs commands here, so it is not handed the keys.
         hidden = {
             "CODEX_API_KEY",
             "OPENAI_API_KEY",
-            *(channel.key_env for channel in settings.router.channels.values()),
+            *(name for channel in settings.router.channels.values() for name in channel.key_variables),
         }
         environment = {name: value for name, value in overrides.environment().items() if name not in hidden}
         environment |= {"CODEX_HOME": str(home), "RELAYCORE_THROW_AWAY_KEY": secrets.token_hex()}

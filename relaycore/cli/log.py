@@ -4,7 +4,7 @@ import click
 
 from relaycore.cli.common import chosen_settings, json_flag, settings_flags
 from relaycore.cli.output import local_time, print_json, print_table
-from relaycore.journal import Entry, Journal
+from relaycore.journal import Journal, JournalEntry
 
 _HEADINGS = ("time", "id", "thread", "route", "status", "ending", "in/cached/out", "request id", "repairs and errors")
 
@@ -28,7 +28,7 @@ def log(search: str, failed: bool, limit: int, as_json: bool) -> None:
         click.echo("No turns found.")
 
 
-def _row(entry: Entry) -> list[object]:
+def _row(entry: JournalEntry) -> list[object]:
     return [
         local_time(entry.time),
         entry.id,

@@ -42,7 +42,7 @@ def minimize(
     """Shrink a failing request to the smallest body that gives the same error."""
     settings = chosen_settings()
     exchange = sources.load_one(settings, source, flow)
-    chosen = sources.aim(settings, exchange, channel, model)
+    chosen = sources.replay_target(settings, exchange, channel, model)
     send = sources.sender_for(settings, exchange, chosen, offline)
     limit, spent = budget or (5000 if offline else 99), 0
     if chosen.channel and not offline:

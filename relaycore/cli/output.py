@@ -1,5 +1,6 @@
 """Printing. Every cell and label passes through `printable`, and none is read as markup."""
 
+import io
 import json
 import os
 import sys
@@ -12,12 +13,22 @@ import click
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+from ruamel.yaml import YAML
 
 from relaycore.wire.text import printable
 
 
 def print_json(value: Any) -> None:
     click.echo(json.dumps(value, indent=2, default=str))
+
+
+def print_yaml(value: Any, *comments: str) -> None:
+    """Lines that can be pasted into a profile. The writer escapes whatever a terminal would act on."""
+    writer, text = YAML(typ="safe", pure=True), io.StringIO()
+    writer.sort_base_mapping_type_on_output, writer.width = False, 120  # type: ignore[assignment]
+    writer.dump(value, text)
+    for line in (*(f"# {comment}" for comment in comments), *text.getvalue().splitlines()):
+        click.echo(printable(line))
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -39,7 +39,7 @@ def replay(
             warn(f"{exchange.label} is not sent: {error}")
             failed = True
             continue
-        chosen = sources.aim(settings, exchange, channel, model)
+        chosen = sources.replay_target(settings, exchange, channel, model)
         send = sources.sender_for(settings, exchange, chosen, offline)
         results = {form: _result(send(prepared(body, chosen.target, form == "raw"))) for form in forms}
         failed |= bool(results[forms[-1]]["error"])

@@ -7,8 +7,8 @@ from relaycore.cli.common import chosen_settings, json_flag, settings_flags
 from relaycore.cli.failure import Failure
 from relaycore.cli.output import local_time, print_json, print_table
 from relaycore.debug.conversation import describe
-from relaycore.debug.failures import Failures
 from relaycore.journal import Journal
+from relaycore.sources.failures import Failures
 from relaycore.wire.text import printable
 from storage import NewerFormat, SessionLog, StorageError, upkeep
 

@@ -17,7 +17,7 @@ def share(source: str | None, channel: str | None, model: str | None, flow: int 
     """Write a copy for a bug report, with text, paths, images and identifiers replaced."""
     settings = chosen_settings()
     exchange = sources.load_one(settings, source, flow)
-    document, is_faithful = sharing.share(exchange, sources.aim(settings, exchange, channel, model).target)
+    document, is_faithful = sharing.share(exchange, sources.replay_target(settings, exchange, channel, model).target)
     write_json(output, document)
     click.echo(printable(f"Wrote {output}. Model names, field names and the error's wording are kept: read it first."))
     if not is_faithful:

@@ -14,18 +14,21 @@ import orjson
 from relaycore.cli.common import settings_flags
 from relaycore.cli.failure import Failure
 from relaycore.cli.output import warn
-from relaycore.debug.documents import read_documents
-from relaycore.debug.exchange import Exchange, Unreadable
-from relaycore.debug.failures import Failures
 from relaycore.debug.send import LITE_HEADER, Sender, live_sender, offline_sender
 from relaycore.journal import Journal
+from relaycore.profiles.library import Library, from_stored
 from relaycore.repair import Target
-from relaycore.routing.channels import Channel, suggestion
-from relaycore.routing.credentials import Client, Keys
-from relaycore.routing.routes import DEFAULT_DEEPSEEK_MODEL, Destination
+from relaycore.routing.channels import Channel
+from relaycore.routing.credentials import Client
+from relaycore.routing.keys import Keys
+from relaycore.routing.routes import Destination
 from relaycore.settings import Settings
+from relaycore.sources.documents import read_documents
+from relaycore.sources.exchange import Exchange, Unreadable
+from relaycore.sources.failures import Failures
 from relaycore.wire.items import json_or_none
 from relaycore.wire.limits import MIB
+from relaycore.wire.text import suggestion
 from storage import SessionLog
 
 _MAX_JSON_FILE_BYTES = 1024 * MIB
@@ -111,7 +114,7 @@ def _read_turn(settings: Settings, failures: Failures, turn_id: str) -> list[Exc
         return _read_file(dump)
     log = SessionLog(settings.storage)
     if settings.storage.database.exists() and (
-        exchange := _from_log(log, entries[-1].response_id if entries else turn_id, turn_id)
+        exchange := _from_log(log, settings.profiles, entries[-1].response_id if entries else turn_id, turn_id)
     ):
         return [exchange]
     if entries:
@@ -119,13 +122,19 @@ def _read_turn(settings: Settings, failures: Failures, turn_id: str) -> list[Exc
     raise Failure(f"{turn_id} is neither a file nor the id of a turn; `relaycore log` lists the turns.")
 
 
-def _from_log(log: SessionLog, response_id: str, label: str, with_parent: bool = True) -> Exchange | None:
+def _from_log(
+    log: SessionLog, library: Library, response_id: str, label: str, with_parent: bool = True
+) -> Exchange | None:
     if not (turn := log.load(None, response_id)):
         return None
     header, details = turn.header, turn.header.details
     body = {**turn.settings, "input": turn.items[: len(turn.items) - details["outputs"]]}
-    target = Target(details["kind"], details["model"], details.get("chatgpt", False))
-    earlier = _from_log(log, header.parent_id, label, with_parent=False) if with_parent and header.parent_id else None
+    target = Target.of(from_stored(details, library), details["model"], details.get("client_model", ""))
+    earlier = (
+        _from_log(log, library, header.parent_id, label, with_parent=False)
+        if with_parent and header.parent_id
+        else None
+    )
     return Exchange(label, orjson.dumps(body), channel=header.channel, target=target, earlier=earlier)
 
 
@@ -135,7 +144,7 @@ def _field(exchange: Exchange, name: str) -> str:
 
 
 @dataclass
-class Aim:
+class ReplayTarget:
     """Where a saved request is judged to go."""
 
     target: Target
@@ -143,7 +152,7 @@ class Aim:
     """None if the saved channel is not in the settings."""
 
 
-def aim(settings: Settings, exchange: Exchange, channel_name: str | None, model: str | None) -> Aim:
+def replay_target(settings: Settings, exchange: Exchange, channel_name: str | None, model: str | None) -> ReplayTarget:
     """By the flags, else where it went, else by the routes. A host in a file picks only among the channels."""
     router, recorded = settings.router, exchange.target
     if channel_name and channel_name not in router.channels:
@@ -153,7 +162,7 @@ def aim(settings: Settings, exchange: Exchange, channel_name: str | None, model:
             channel = router.channels.get(exchange.channel)
         else:
             channel = router.destinations(recorded.model)[0].channel
-        return Aim(recorded, channel if channel and channel.kind == recorded.kind else None)
+        return ReplayTarget(recorded, channel if channel and channel.profile.name == recorded.profile.name else None)
 
     client_model = _field(exchange, "model")
     default = router.default_channel(Client.from_headers(exchange.headers), ())
@@ -166,21 +175,23 @@ def aim(settings: Settings, exchange: Exchange, channel_name: str | None, model:
         at_url = (one for one in router.channels.values() if urlsplit(one.url).netloc == _host(exchange))
         channel = next(at_url, options[0].channel)
     upstream_model = next((option.model for option in options if option.channel == channel), model or client_model)
-    if channel_name and channel.kind == "deepseek" and not model and not upstream_model.startswith("deepseek"):
-        upstream_model = DEFAULT_DEEPSEEK_MODEL
-    return Aim(Destination(channel, upstream_model).target(), channel)
+    is_routed = any(option.channel == channel for option in options)
+    if channel_name and not (model or is_routed or channel.profile.entry_for(upstream_model)):
+        upstream_model = channel.profile.default_model or upstream_model
+    return ReplayTarget(Destination(channel, upstream_model).target(model or client_model), channel)
 
 
 def _host(exchange: Exchange) -> str:
     return exchange.url.partition("://")[2].partition("/")[0]
 
 
-def sender_for(settings: Settings, exchange: Exchange, chosen: Aim, offline: bool) -> Sender:
+def sender_for(settings: Settings, exchange: Exchange, chosen: ReplayTarget, offline: bool) -> Sender:
     if offline:
         return offline_sender(chosen.target)
     if (channel := chosen.channel) is None:
         raise Failure("The channel of this request is not in the settings; pick one with --channel, or use --offline.")
-    if not channel.key_env:
+    if not channel.key_source and channel.profile.takes_client_key and channel.profile.url:
         raise Failure(f"Channel {channel.name} has no key of its own: give it a key_env, or use --offline.")
-    key = Keys(settings.router.channels.values(), os.environ).credential(channel, Client()).key
-    return live_sender(channel, key or "", is_lite=LITE_HEADER in exchange.headers)
+    return live_sender(
+        channel, Keys(settings.router.channels.values(), os.environ), is_lite=LITE_HEADER in exchange.headers
+    )

@@ -8,10 +8,10 @@ import click
 
 from relaycore.cli.common import chosen_settings, json_flag, settings_flags
 from relaycore.cli.output import local_time, print_json, print_table
-from relaycore.journal import Entry, Journal
+from relaycore.journal import Journal, JournalEntry
 from relaycore.routing.prices import Price
 
-_GROUPS: dict[str, Callable[[Entry], str]] = {
+_GROUPS: dict[str, Callable[[JournalEntry], str]] = {
     "channel": lambda entry: entry.channel,
     "model": lambda entry: entry.upstream_model,
     "thread": lambda entry: entry.thread,
@@ -46,7 +46,7 @@ def stats(by: tuple[str, ...], days: int, as_json: bool) -> None:
         print_table(("rule", "turns repaired"), total["repairs"].items())
 
 
-def _summary(entries: list[Entry], prices: list[Price]) -> dict[str, Any]:
+def _summary(entries: list[JournalEntry], prices: list[Price]) -> dict[str, Any]:
     cost: defaultdict[str, Decimal] = defaultdict(Decimal)
     unpriced = 0
     for entry in entries:

@@ -6,7 +6,7 @@ import subprocess
 import tomllib
 from pathlib import Path
 
-from relaycore.routing.channels import SettingError
+from relaycore.wire.errors import SettingError
 from relaycore.wire.items import Json, json_or_none
 
 

@@ -4,8 +4,8 @@ from collections.abc import Collection, Sequence
 from itertools import groupby
 from typing import Any
 
-from relaycore.debug.exchange import assemble
-from relaycore.repair.tools import declarations
+from relaycore.repair.declarations import declarations
+from relaycore.sources.exchange import assemble
 from relaycore.wire.errors import read_error
 from relaycore.wire.items import (
     CALL_TYPES,

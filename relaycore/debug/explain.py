@@ -5,10 +5,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from relaycore.debug.conversation import describe, row
-from relaycore.debug.exchange import Exchange
 from relaycore.debug.prefix import cache_break
-from relaycore.repair import Change, Rule, Target, repair
-from relaycore.wire.errors import ApiError, RelayError, is_overflow, is_seal_refusal
+from relaycore.profiles import refusals
+from relaycore.profiles.refusals import Cause
+from relaycore.repair import Change, Target, repair
+from relaycore.repair.rules.pairing import MissingOutput
+from relaycore.sources.exchange import Exchange
+from relaycore.wire.errors import ApiError, RelayError
 from relaycore.wire.items import Json, input_items
 from relaycore.wire.request import parse_request
 
@@ -57,12 +60,12 @@ def explain(exchange: Exchange, target: Target) -> Explanation:
     problems = problems_in(repaired.changes)
     marked = {change.position for change in problems if change.position is not None}
     after = input_items(repaired.body if sent == {**body, "model": target.model} else sent or repaired.body)
-    explanation = Explanation(exchange.label, body["model"], f"{target.kind}:{target.model}", status=exchange.status)
+    explanation = Explanation(exchange.label, body["model"], str(target), status=exchange.status)
     explanation.before, explanation.after = row(items, marked), row(after, around=marked)
     explanation.findings = [_finding(change, items) for change in problems]
     for change in repaired.changes:
         if change.effect == "adapted":
-            explanation.adapted[change.rule.label] = explanation.adapted.get(change.rule.label, 0) + 1
+            explanation.adapted[change.rule.name] = explanation.adapted.get(change.rule.name, 0) + 1
 
     if error := exchange.recorded_error():
         explanation.error = error.message
@@ -71,7 +74,9 @@ def explain(exchange: Exchange, target: Target) -> Explanation:
         if cause := cause_of(error.message, suspects):
             explanation.cause = _finding(cause, input_items(sent or body))
         else:
-            explanation.verdict = _verdict(exchange.status, error)
+            explanation.verdict = _verdict(
+                exchange.status, error, refusals.cause_of(target.profile, exchange.status, error)
+            )
     if exchange.earlier:
         with suppress(RelayError):
             old_target = exchange.earlier.target or target
@@ -91,10 +96,12 @@ def cause_of(message: str, suspects: list[Change]) -> Change | None:
 
     def likelihood(change: Change) -> tuple[bool, bool, bool, bool]:
         is_named = f"input[{change.position}]" in message or change.detail in re.findall(r"[\w-]+", message)
-        is_exact = fits(change.rule.symptoms[change.symptom])
-        return is_named, is_exact, change.effect == "rejected", change.rule is Rule.MISSING_OUTPUT
+        is_exact = fits(change.wording)
+        return is_named, is_exact, change.effect == "rejected", change.rule is MissingOutput
 
-    return max((change for change in suspects if any(map(fits, change.rule.symptoms))), key=likelihood, default=None)
+    return max(
+        (change for change in suspects if any(map(fits, change.rule.symptoms.values()))), key=likelihood, default=None
+    )
 
 
 def _as_sent(exchange: Exchange, target: Target) -> Json | None:
@@ -103,20 +110,23 @@ def _as_sent(exchange: Exchange, target: Target) -> Json | None:
 
 def _finding(change: Change, items: list[Json]) -> Finding:
     rule, position = change.rule, change.position
-    symptom = re.sub("<id>|<name>", lambda _: change.detail or "...", rule.symptoms[change.symptom], count=1)
+    symptom = re.sub("<id>|<name>", lambda _: change.detail or "...", change.wording, count=1)
     symptom = symptom.replace("<path>", "" if position is None else f"input[{position}].", symptom.count("'<path>"))
     if position is None:
         where, item = "request", change.detail
     else:
         where, item = f"input[{position}]", describe(items[position])
-    return Finding(where, rule.label, change.effect, item, _HOLE.sub("...", symptom), rule.fix)
+    return Finding(where, rule.name, change.effect, item, _HOLE.sub("...", symptom), rule.fix)
 
 
-def _verdict(status: int, error: ApiError) -> str:
+def _verdict(status: int, error: ApiError, cause: Cause) -> str:
     for applies, verdict in (
         ("supported API model names" in error.message, "DeepSeek has no such model: give the route an upstream model."),
-        (is_overflow(error), "The history is longer than the model's context; compact it, with /compact in Codex."),
-        (is_seal_refusal(error), "Another account sealed part of the history; the relay leaves it out and retries."),
+        (
+            cause is Cause.OVERFLOW,
+            "The history is longer than the model's context; compact it, with /compact in Codex.",
+        ),
+        (cause is Cause.CIPHERTEXT, "Another account sealed part of the history; the relay leaves it out and retries."),
         (error.code == "previous_response_not_found", "The upstream does not know this response id."),
         (status in (401, 402, 403, 429), "The channel's key, balance or quota is at fault, not the request."),
         (status >= 500, "The upstream was unavailable, whatever the request."),

@@ -8,6 +8,7 @@ from typing import Any
 import orjson
 
 from relaycore.repair import Rule, Target, repair
+from relaycore.repair.rules.pairing import MissingOutput, OrphanOutput
 from relaycore.wire.errors import ApiError, RelayError
 from relaycore.wire.items import Json, input_items, split_rounds
 from relaycore.wire.request import check_request
@@ -17,7 +18,7 @@ type _Path = tuple[str | int, ...]
 _VARYING = re.compile(r"(?<=\[)\d+(?=\])|(?<=line )\d+|(?<=column )\d+|[Rr]equest[ _][Ii][Dd]\W+[\w-]+|\b\d{4,}\b")
 # Without these a request means something else; `stream` lets an accepted one be dropped at once.
 _ESSENTIAL = {"model", "input", "stream", "type", "role", "call_id", "name", "content", "output", "arguments", "text"}
-_UNPAIRED = (Rule.MISSING_OUTPUT, Rule.ORPHAN_OUTPUT)
+_UNPAIRED = (MissingOutput, OrphanOutput)
 _LONG_TEXT = 24
 
 
@@ -29,7 +30,7 @@ def signature(status: int, error: ApiError, original: Json) -> tuple[int, str]:
     )
 
 
-def known_faults(body: Json, target: Target) -> set[tuple[Rule, str]]:
+def known_faults(body: Json, target: Target) -> set[tuple[type[Rule], str]]:
     """Shrinking must add none: any call with its output cut away gives the error of a misplaced preamble."""
     rejected = (change for change in repair(body, target).changes if change.effect == "rejected")
     return {(change.rule, change.detail if change.rule in _UNPAIRED else "") for change in rejected}

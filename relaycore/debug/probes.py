@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from relaycore.debug.send import Sender
-from relaycore.repair.rounds import PLACEHOLDER
+from relaycore.repair.notices import PLACEHOLDER
 from relaycore.wire.items import Json, message
 
 _NO_REASONING, _NO_OUTPUT = "reasoning_text", "No tool output found"

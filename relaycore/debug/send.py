@@ -6,12 +6,13 @@ from typing import NamedTuple, Protocol
 import httpx
 import orjson
 
-from relaycore.debug.exchange import assemble
 from relaycore.repair import Target
 from relaycore.restore.stream import AnswerStream
 from relaycore.routing.channels import Channel
-from relaycore.routing.credentials import Censor
+from relaycore.routing.credentials import Client
+from relaycore.routing.keys import Keys
 from relaycore.routing.proxies import proxy_for
+from relaycore.sources.exchange import assemble
 from relaycore.wire.errors import ApiError, read_error
 from relaycore.wire.events import Answer
 from relaycore.wire.items import Json
@@ -34,7 +35,7 @@ class Sender(Protocol):
 def offline_sender(target: Target) -> Sender:
     from relaycore import sim  # An optional extra.
 
-    upstream = sim.DeepSeek() if target.kind == "deepseek" else sim.OpenAI(chatgpt=target.chatgpt, trusting=True)
+    upstream = sim.for_saved_requests(target.profile.simulator)
 
     def send(body: Json, verdict_only: bool = False) -> Outcome:
         reply = upstream(sim.Request(body))
@@ -43,12 +44,15 @@ def offline_sender(target: Target) -> Sender:
     return send
 
 
-def live_sender(channel: Channel, key: str, is_lite: bool = False) -> Sender:
-    headers = {"authorization": f"Bearer {key}", "content-type": "application/json"}
-    headers |= {LITE_HEADER: "true"} if is_lite else {}
+def live_sender(channel: Channel, keys: Keys, is_lite: bool = False) -> Sender:
+    credential = keys.credential(channel, Client())
+    headers = {"content-type": "application/json", **credential.all_headers(channel)}
+    headers |= {LITE_HEADER: "true"} if is_lite and not channel.profile.lowers_tools else {}
     proxy = proxy_for(channel)
     transport = httpx.HTTPTransport(proxy=proxy.geturl() if proxy else None)
-    client = httpx.Client(transport=transport, headers=headers, timeout=httpx.Timeout(660, connect=30))
+    client = httpx.Client(
+        transport=transport, headers=headers, params=credential.query, timeout=httpx.Timeout(660, connect=30)
+    )
 
     def send(body: Json, verdict_only: bool = False) -> Outcome:
         try:
@@ -58,7 +62,7 @@ def live_sender(channel: Channel, key: str, is_lite: bool = False) -> Sender:
         except httpx.HTTPError as error:
             outcome = Outcome(0, ApiError("unreachable", f"{channel.url}: {error}"), Answer())
         if outcome.error:
-            return outcome._replace(error=outcome.error._replace(message=Censor([key]).text(outcome.error.message)))
+            return outcome._replace(error=outcome.error._replace(message=keys.redactor().text(outcome.error.message)))
         return outcome
 
     return send

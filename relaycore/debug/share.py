@@ -3,15 +3,15 @@
 import re
 from typing import Any
 
-from relaycore.debug.documents import SHARE_FORMAT
-from relaycore.debug.exchange import Exchange
 from relaycore.debug.explain import problems_in
-from relaycore.repair import Rule, Target, repair
+from relaycore.profiles.library import stored_form
+from relaycore.repair import RULES, Target, repair
 from relaycore.repair.schema import is_portable_pattern
-from relaycore.repair.summary import request_kind
+from relaycore.sources.documents import SHARE_FORMAT
+from relaycore.sources.exchange import Exchange
 from relaycore.wire.ciphertext import is_deepseek_ciphertext
-from relaycore.wire.envelope import seal, unseal
-from relaycore.wire.items import OPENAI_CIPHERTEXT_PREFIX, Json, json_or_none, json_text, without
+from relaycore.wire.envelope import make_envelope, open_envelope
+from relaycore.wire.items import OPENAI_CIPHERTEXT_PREFIX, Json, json_or_none, json_text, request_kind, without
 
 _ENUMS = {"type", "role", "status", "phase", "effort", "summary", "verbosity", "detail", "execution", "syntax", "mode"}
 _ENUMS |= {"tool_choice", "include", "context", "truncation", "service_tier", "format", "search_content_types"}
@@ -25,7 +25,9 @@ _PUBLIC_WORDS |= {"defs", "definitions", "properties", "items", "anyOf", "oneOf"
 _WORD = re.compile(r"[A-Za-z0-9]+|[^\x20-\x7e]")
 _FIELD_NAME = re.compile(r"\$?[a-z][A-Za-z_]{0,48}")
 _PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
-_ERROR_WORDS = {word for rule in Rule for symptom in rule.symptoms for word in re.findall(r"[A-Za-z]+", symptom)}
+_ERROR_WORDS = {
+    word for rule in RULES.values() for symptom in rule.symptoms.values() for word in re.findall(r"[A-Za-z]+", symptom)
+}
 
 
 def share(exchange: Exchange, target: Target) -> tuple[Json, bool]:
@@ -35,7 +37,7 @@ def share(exchange: Exchange, target: Target) -> tuple[Json, bool]:
     if request_kind(body) == "compaction":
         copy["client_metadata"] = {"x-codex-turn-metadata": json_text({"request_kind": "compaction"})}
     findings = findings_of(copy, target)
-    notes: Json = {"format": SHARE_FORMAT, "kind": target.kind, "model": target.model, "chatgpt": target.chatgpt}
+    notes: Json = {"format": SHARE_FORMAT, "model": target.model, **stored_form(target.profile, whole=False)}
     notes["findings"] = findings
     if error := exchange.recorded_error():
         code = error.code if _FIELD_NAME.fullmatch(error.code) else ""
@@ -45,7 +47,7 @@ def share(exchange: Exchange, target: Target) -> tuple[Json, bool]:
 
 
 def findings_of(body: Json, target: Target) -> list[list[Any]]:
-    return [[change.rule.label, change.position] for change in problems_in(repair(body, target).changes)]
+    return [[change.rule.name, change.position] for change in problems_in(repair(body, target).changes)]
 
 
 class _Scrubber:
@@ -107,8 +109,8 @@ class _Scrubber:
             return self._identifier(text)
         if field == "encrypted_content" and text.startswith(OPENAI_CIPHERTEXT_PREFIX):
             return "gAAAAA" + self._text(text).replace(" ", "_")
-        if field == "encrypted_content" and unseal(text) is not None:
-            return seal(self._text(text))
+        if field == "encrypted_content" and open_envelope(text) is not None:
+            return make_envelope(self._text(text))
         if field == "arguments" and text:
             return "{" if (parsed := json_or_none(text)) is None else json_text(self._opaque(parsed))
         if field == "pattern":

@@ -11,11 +11,11 @@ from mitmproxy import contentviews, ctx, exceptions
 from mitmproxy.addonmanager import Loader
 
 from relaycore.mitm import options
-from relaycore.mitm.evidence import Evidence
 from relaycore.mitm.flows import Flows, Service
+from relaycore.mitm.recorder import TurnRecorder
 from relaycore.mitm.view import ConversationView
 from relaycore.relay import Engine
-from relaycore.routing.channels import SettingError
+from relaycore.wire.errors import SettingError
 
 logger = logging.getLogger("relaycore")
 
@@ -75,16 +75,16 @@ class Relay:
         if settings["relay_token_env"] and not token:
             raise SettingError("relay_token_env must name a variable that is set")
         self._problem, self.flows.gate.token = "", token
-        self.flows.replace_service(Service(Engine(settings, os.environ), Evidence(settings)))
+        self.flows.replace_service(Service(Engine(settings, os.environ), TurnRecorder(settings)))
 
     async def _keep_house(self) -> None:
         await options.move_listeners_to_loopback()
         while service := self.flows.service:
-            service.engine.memory.clean_up()
-            service.evidence.clean_up()
+            service.engine.history.clean_up()
+            service.recorder.clean_up()
             await asyncio.sleep(_HOUSEKEEPING_SECONDS)
             self._log_status()
 
     def _log_status(self) -> None:
-        if self.flows.service and (log := self.flows.service.engine.memory.log):
+        if self.flows.service and (log := self.flows.service.engine.history.log):
             logger.info("session log: %s", log.status_line())

@@ -1,6 +1,6 @@
 """What the relay adds to a saved flow, and how saved flows are read back.
 
-Format 1 is `flow.metadata["relaycore"]`, a dict of plain values. docs/debugging.md lists its keys.
+It is `flow.metadata["relaycore"]`, a dict of plain values. docs/debugging.md lists its keys.
 """
 
 import time
@@ -11,20 +11,21 @@ from typing import Any, BinaryIO
 
 from mitmproxy import exceptions, http, io
 
-from relaycore.debug.exchange import Exchange, Unreadable
 from relaycore.mitm.forward import set_body
 from relaycore.mitm.gate import is_turn
+from relaycore.profiles.library import from_stored, stored_form
 from relaycore.relay import Turn
 from relaycore.repair import Target
+from relaycore.sources.exchange import Exchange, Unreadable
 from relaycore.wire.errors import ApiError, RelayError
 from relaycore.wire.limits import decode_body
 
 KEY = "relaycore"
-_FORMAT = 1
+_FORMAT = 2
 
 
 @dataclass
-class Tap:
+class FlowCapture:
     """What passed through a live flow, and would otherwise be gone."""
 
     turn: Turn
@@ -37,21 +38,20 @@ class Tap:
     last_heard: float = field(default_factory=time.monotonic)
 
 
-def annotate(flow: http.HTTPFlow, tap: Tap) -> None:
-    turn, plan = tap.turn, tap.turn.plan
+def annotate(flow: http.HTTPFlow, capture: FlowCapture) -> None:
+    turn, plan = capture.turn, capture.turn.plan
     notes: dict[str, Any] = {"format": _FORMAT, "turn": turn.entry.id, "owner": turn.owner}
-    notes |= {"upstream_status": tap.upstream_status, "upstream": b"".join(tap.received)}
+    notes |= {"upstream_status": capture.upstream_status, "upstream": b"".join(capture.received)}
     notes |= {"ending": turn.entry.ending, "error": turn.entry.error}
     if plan:
         channel = plan.destination.channel
-        notes |= {"channel": channel.name, "kind": channel.kind, "model": plan.destination.model}
-        notes |= {"chatgpt": channel.is_chatgpt}
-        notes["changes"] = [[change.rule.label, change.position, change.detail] for change in plan.changes]
+        notes |= {"channel": channel.name, "model": plan.destination.model, **stored_form(plan.target.profile)}
+        notes["changes"] = [[change.rule.name, change.position, change.detail] for change in plan.changes]
         if plan.content is not None:
-            notes["request"] = decode_body(tap.raw, tap.encoding)
+            notes["request"] = decode_body(capture.raw, capture.encoding)
     flow.metadata[KEY] = notes
-    if flow.response and tap.sent is not None:
-        flow.response.raw_content = b"".join(tap.sent)
+    if flow.response and capture.sent is not None:
+        flow.response.raw_content = b"".join(capture.sent)
 
 
 def rewind(flow: http.HTTPFlow) -> str | None:
@@ -81,7 +81,7 @@ def exchange_of(flow: http.HTTPFlow, label: str) -> Exchange:
         url=flow.request.url,
         sent=sent if "channel" in notes else None,
         channel=notes.get("channel"),
-        target=Target(notes["kind"], notes["model"], notes["chatgpt"]) if "channel" in notes else None,
+        target=Target.of(from_stored(notes), notes["model"]) if "channel" in notes else None,
         status=notes.get("upstream_status") or (response.status_code if response else 0),
         answer=notes.get("upstream") or (plain_body(response) if response else b""),
         failure=_failure(flow, notes),

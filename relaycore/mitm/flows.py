@@ -9,11 +9,11 @@ from typing import NamedTuple
 from mitmproxy import connection, ctx, http, tls
 
 from relaycore.mitm import dumps, forward, gate, redact
-from relaycore.mitm.evidence import Evidence
+from relaycore.mitm.recorder import TurnRecorder
 from relaycore.relay import Engine
 from relaycore.relay.turn import Replay
 from relaycore.routing.channels import Channel
-from relaycore.routing.credentials import Censor, Client
+from relaycore.routing.credentials import Client, Redactor
 from relaycore.wire.errors import RelayError
 from relaycore.wire.limits import decode_body
 from relaycore.wire.text import printable
@@ -27,16 +27,16 @@ class Service(NamedTuple):
     """All that depends on the settings."""
 
     engine: Engine
-    evidence: Evidence
+    recorder: TurnRecorder
 
     def close(self) -> None:
-        self.engine.memory.close()
-        self.evidence.close()
+        self.engine.history.close()
+        self.recorder.close()
 
 
 class _Live(NamedTuple):
     flow: http.HTTPFlow
-    tap: dumps.Tap
+    capture: dumps.FlowCapture
     service: Service
 
 
@@ -78,7 +78,9 @@ class Flows:
     def requestheaders(self, flow: http.HTTPFlow) -> None:
         client = Client.from_headers(flow.request.headers)
         secrets = (client.key, client.chatgpt_account, self.gate.token)
-        redact.redact_when_saved(flow, self.service.engine.keys.censor(*secrets) if self.service else Censor(secrets))
+        redact.redact_when_saved(
+            flow, self.service.engine.keys.redactor(*secrets) if self.service else Redactor(secrets)
+        )
 
     async def request(self, flow: http.HTTPFlow) -> None:
         if not flow.live:
@@ -99,22 +101,27 @@ class Flows:
             # mitmproxy would hold back other people's streams until they end.
             response.stream = response.stream or "text/event-stream" in response.headers.get("content-type", "")
             return
-        tap, turn = live.tap, live.tap.turn
+        capture, turn = live.capture, live.capture.turn
         if turn.replay == "server" or turn.entry.ending:
             return
-        tap.upstream_status = response.status_code
+        capture.upstream_status = response.status_code
         turn.entry.request_id = response.headers.get("x-request-id") or response.headers.get("x-ds-trace-id", "")
         response.headers["x-relay-turn"] = turn.entry.id
         if turn.plan and turn.plan.credential.key:
             forward.drop_sensitive(response.headers)  # They belong to the channel's account, not the client's.
         if turn.streams and forward.can_stream(response):
             forward.unframe(response, flow.request)
-            tap.sent = []
-            response.stream = partial(_restore_chunk, tap)
+            capture.sent = []
+            response.stream = partial(_restore_chunk, capture)
 
     def response(self, flow: http.HTTPFlow) -> None:
-        if (live := self._live.get(flow.id)) and flow.response and live.tap.upstream_status and live.tap.sent is None:
-            _restore_whole(live.tap, flow.response)
+        if (
+            (live := self._live.get(flow.id))
+            and flow.response
+            and live.capture.upstream_status
+            and live.capture.sent is None
+        ):
+            _restore_whole(live.capture, flow.response)
         self._finish(flow, None)
 
     def error(self, flow: http.HTTPFlow) -> None:
@@ -122,7 +129,7 @@ class Flows:
         reason = flow.error.msg if flow.error else "unknown"
         live = self._live.get(flow.id)
         # mitmproxy reports its own timeout as the client's leaving.
-        if live and time.monotonic() - live.tap.last_heard > 0.9 * ctx.options.tcp_timeout:
+        if live and time.monotonic() - live.capture.last_heard > 0.9 * ctx.options.tcp_timeout:
             reason = f"the upstream was silent for {ctx.options.tcp_timeout} seconds (tcp_timeout)"
         elif not flow.client_conn.connected or reason.startswith(("Client disconnected", "stream reset by client")):
             reason = "client"
@@ -160,7 +167,7 @@ class Flows:
         turn = service.engine.begin(Client.from_headers(request.headers), replay, forward.RETRY_MARK in request.query)
         turn.owner = recorded_owner or turn.owner
         raw, encoding = request.raw_content or b"", request.headers.get("content-encoding", "")
-        self._live[flow.id] = _Live(flow, dumps.Tap(turn, request.path, raw, encoding), service)
+        self._live[flow.id] = _Live(flow, dumps.FlowCapture(turn, request.path, raw, encoding), service)
 
         plan = await service.engine.prepare(turn, raw, encoding, addressed)
         channel = plan.destination.channel
@@ -168,13 +175,13 @@ class Flows:
         request.headers["accept-encoding"] = "identity"
         if plan.content is not None:
             forward.set_body(request, plan.content)
-        elif encoding and channel.kind == "deepseek":
+        elif encoding and encoding not in plan.target.profile.compression:
             forward.set_body(request, decode_body(raw, encoding))
 
     def _refuse(self, flow: http.HTTPFlow, error: RelayError) -> None:
         forward.answer(flow, error)
         if live := self._live.get(flow.id):
-            live.tap.turn.entry.ending, live.tap.turn.entry.error = "refused", str(error)
+            live.capture.turn.entry.ending, live.capture.turn.entry.error = "refused", str(error)
         elif error.status != 426:
             logger.warning("refused %s: %s", printable(gate.path_of(flow.request), 80), printable(error))
 
@@ -182,18 +189,18 @@ class Flows:
         """For `response`, `error` and shut-down alike: which of them comes says nothing about success."""
         if not (live := self._live.pop(flow.id, None)):
             return
-        turn = live.tap.turn
+        turn = live.capture.turn
         if turn.replay == "server" and not turn.entry.ending:
             turn.entry.ending = "replayed" if flow.is_replay else "refused"
         entry = turn.finish(flow.response.status_code if flow.response else 0, interruption)
         is_shown = bool(ctx.master.addons.get("view") or ctx.options.hardump)
         is_saved = bool(ctx.options.save_stream_file)
         if is_shown or is_saved or entry.failed:
-            dumps.annotate(flow, live.tap)
+            dumps.annotate(flow, live.capture)
         flow.comment = printable(f"{entry.line()} {entry.error}".strip(), 300)
         if entry.failed:
             flow.marked = ":x:"
-        live.service.evidence.report(entry, flow, bool(turn.replay))
+        live.service.recorder.report(entry, flow, bool(turn.replay))
         if not is_shown:
             # Once the addons after this one have seen it.
             asyncio.get_running_loop().call_later(1 if is_saved else 0, _release, flow)
@@ -204,33 +211,33 @@ class Flows:
             service.close()
 
 
-def _restore_chunk(tap: dumps.Tap, chunk: bytes) -> list[bytes]:
-    tap.received.append(chunk)
-    tap.last_heard = time.monotonic()
+def _restore_chunk(capture: dumps.FlowCapture, chunk: bytes) -> list[bytes]:
+    capture.received.append(chunk)
+    capture.last_heard = time.monotonic()
     try:
-        restored = tap.turn.feed(chunk)
+        restored = capture.turn.feed(chunk)
     except Exception as error:
         logger.exception("relaycore failed on a stream")
-        restored = tap.turn.fail(f"internal fault: {type(error).__name__}")
+        restored = capture.turn.fail(f"internal fault: {type(error).__name__}")
     if not restored:
         return []  # An empty chunk would end an HTTP/1 body.
-    if tap.sent is not None:
-        tap.sent.append(restored)
+    if capture.sent is not None:
+        capture.sent.append(restored)
     return [restored]
 
 
-def _restore_whole(tap: dumps.Tap, response: http.Response) -> None:
+def _restore_whole(capture: dumps.FlowCapture, response: http.Response) -> None:
     try:
         raw, encoding = response.raw_content or b"", response.headers.get("content-encoding", "")
-        tap.received.append(decode_body(raw, encoding) if encoding in ("gzip", "zstd") else response.content or b"")
-        reply = tap.turn.reply_to(response.status_code, tap.received[0])
+        capture.received.append(decode_body(raw, encoding) if encoding in ("gzip", "zstd") else response.content or b"")
+        reply = capture.turn.reply_to(response.status_code, capture.received[0])
     except (RelayError, ValueError) as error:
-        reply = tap.turn.bad_gateway(f"the upstream's answer cannot be decoded: {error}")
+        reply = capture.turn.bad_gateway(f"the upstream's answer cannot be decoded: {error}")
     except Exception as error:
         logger.exception("relaycore failed on a response")
-        reply = tap.turn.bad_gateway(f"internal fault: {type(error).__name__}")
+        reply = capture.turn.bad_gateway(f"internal fault: {type(error).__name__}")
     if reply:
-        forward.replace_response(response, reply, tap.path)
+        forward.replace_response(response, reply, capture.path)
 
 
 def _release(flow: http.HTTPFlow) -> None:

@@ -9,11 +9,11 @@ from mitmproxy import connection, ctx, http
 from mitmproxy.net.http import status_codes
 
 from relaycore.mitm.gate import is_loopback
-from relaycore.relay.turn import JSON, Reply
-from relaycore.routing.channels import Channel, SettingError, address_of
-from relaycore.routing.credentials import TOKEN_HEADER, Credential, is_sensitive
+from relaycore.relay.turn import JSON, ClientReply
+from relaycore.routing.channels import Channel, address_of, is_sensitive
+from relaycore.routing.credentials import TOKEN_HEADER, Credential
 from relaycore.routing.proxies import proxy_for
-from relaycore.wire.errors import RelayError
+from relaycore.wire.errors import RelayError, SettingError
 
 RETRY_MARK = "relay_retry"
 _CLIENT_BASE_PATHS = ("/backend-api/codex/", "/v1/")
@@ -34,10 +34,12 @@ class Forwarder:
         for name in (TOKEN_HEADER, "proxy-authorization"):
             request.headers.pop(name, None)
         request.query.pop(RETRY_MARK, None)
-        if credential.key:
+        if credential.key is not None:
             drop_sensitive(request.headers)
             drop_sensitive(request.query)
-            request.headers["authorization"] = f"Bearer {credential.key}"
+        request.headers.update(credential.all_headers(channel))
+        for name, value in credential.query:
+            request.query[name] = value
         query = request.path.partition("?")[2]
         request.scheme = url.scheme
         request.host, request.port = channel.address
@@ -87,7 +89,7 @@ def answer(flow: http.HTTPFlow, error: RelayError) -> None:
         flow.response.headers["proxy-authenticate"] = 'Basic realm="relaycore"'
 
 
-def replace_response(response: http.Response, reply: Reply, client_path: str) -> None:
+def replace_response(response: http.Response, reply: ClientReply, client_path: str) -> None:
     response.status_code, response.reason = reply.status, status_codes.RESPONSES.get(reply.status, "")
     response.headers["content-type"] = reply.content_type
     if reply.status == 307:

@@ -13,8 +13,8 @@ from mitmproxy.proxy.mode_specs import ProxyMode
 from mitmproxy.tools.dump import DumpMaster
 
 from relaycore.mitm.addon import Relay
-from relaycore.routing.channels import SettingError
 from relaycore.settings import OPTIONS, Settings, unknown_option
+from relaycore.wire.errors import SettingError
 
 DEFAULT_PORT = 8787
 

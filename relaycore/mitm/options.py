@@ -7,8 +7,8 @@ from typing import Any
 from mitmproxy import ctx
 from mitmproxy.addonmanager import Loader
 
-from relaycore.routing.channels import SettingError
 from relaycore.settings import OPTIONS, Settings, default_of, unknown_option
+from relaycore.wire.errors import SettingError
 
 SAFER_DEFAULTS = {
     # The relay spends the user's keys.

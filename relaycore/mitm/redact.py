@@ -6,7 +6,8 @@ from typing import Any
 
 from mitmproxy import http
 
-from relaycore.routing.credentials import REDACTED, Censor, is_sensitive
+from relaycore.routing.channels import is_sensitive
+from relaycore.routing.credentials import REDACTED, Redactor
 from relaycore.wire.errors import RelayError
 from relaycore.wire.limits import decode_body
 
@@ -19,7 +20,7 @@ def redact_sent(request: http.Request) -> None:
     request.data.path = _path(request.data.path)
 
 
-def redact_when_saved(flow: http.HTTPFlow, censor: Censor) -> None:
+def redact_when_saved(flow: http.HTTPFlow, redactor: Redactor) -> None:
     """Every way of saving a flow goes through `get_state`, at any moment, while the live flow stays usable."""
 
     def get_state() -> Any:
@@ -27,22 +28,22 @@ def redact_when_saved(flow: http.HTTPFlow, censor: Censor) -> None:
         state["backup"] = None
         state["request"]["path"] = _path(state["request"]["path"])
         for message in filter(None, (state["request"], state["response"])):
-            _redact_message(message, censor)
-        return _censored(state, censor)
+            _redact_message(message, redactor)
+        return _redacted(state, redactor)
 
     flow.get_state = get_state  # type: ignore[method-assign]
 
 
-def _redact_message(message: dict[str, Any], censor: Censor) -> None:
+def _redact_message(message: dict[str, Any], redactor: Redactor) -> None:
     headers = http.Headers(_fields(message["headers"]))
     if message["content"]:
         with suppress(RelayError):
             plain = decode_body(message["content"], headers.get("content-encoding", ""))
-            if (censored := censor(plain)) != plain:
-                message["content"] = censored
+            if (redacted := redactor(plain)) != plain:
+                message["content"] = redacted
                 headers.pop("content-encoding", None)
                 if "content-length" in headers:
-                    headers["content-length"] = str(len(censored))
+                    headers["content-length"] = str(len(redacted))
     message["headers"] = headers.fields
 
 
@@ -56,9 +57,9 @@ def _path(path: bytes) -> bytes:
     )
 
 
-def _censored(value: Any, censor: Censor) -> Any:
+def _redacted(value: Any, redactor: Redactor) -> Any:
     if isinstance(value, dict):
-        return {key: _censored(inner, censor) for key, inner in value.items()}
+        return {key: _redacted(inner, redactor) for key, inner in value.items()}
     if isinstance(value, list | tuple):
-        return type(value)(_censored(inner, censor) for inner in value)
-    return censor(value) if isinstance(value, bytes) else censor.text(value) if isinstance(value, str) else value
+        return type(value)(_redacted(inner, redactor) for inner in value)
+    return redactor(value) if isinstance(value, bytes) else redactor.text(value) if isinstance(value, str) else value

@@ -8,18 +8,19 @@ from typing import Literal, NamedTuple
 
 import orjson
 
-from relaycore.continuity.memory import Memory
-from relaycore.continuity.recall import Recalled
-from relaycore.continuity.record import Record
-from relaycore.journal import Entry
-from relaycore.repair import Change, Repaired, Rule
+from relaycore.history.recall import Recalled
+from relaycore.history.record import Record
+from relaycore.history.store import HistoryStore
+from relaycore.journal import JournalEntry
+from relaycore.profiles.refusals import Cause, cause_of
+from relaycore.repair import Change, Repaired, Target
 from relaycore.restore.deepseek import Rewriter
 from relaycore.restore.stream import MALFORMED, AnswerStream
 from relaycore.routing.affinity import Affinity, is_channel_failure, successor
-from relaycore.routing.credentials import Censor, Client, Credential
+from relaycore.routing.credentials import Client, Credential, Redactor
 from relaycore.routing.routes import Destination
-from relaycore.wire.ciphertext import seals_in
-from relaycore.wire.errors import ApiError, error_body, is_overflow, is_seal_refusal, read_error
+from relaycore.wire.ciphertext import ciphertexts_in
+from relaycore.wire.errors import ApiError, error_body, read_error
 from relaycore.wire.events import Answer, response_events
 from relaycore.wire.items import Json, input_items, json_or_none
 from relaycore.wire.sse import BrokenStream, write_event
@@ -34,6 +35,7 @@ class Plan:
     request: Json
     options: list[Destination]
     destination: Destination
+    target: Target
     credential: Credential
     recalled: Recalled
     repaired: Repaired
@@ -53,7 +55,7 @@ class Plan:
         ]
 
 
-class Reply(NamedTuple):
+class ClientReply(NamedTuple):
     status: int
     content_type: str
     content: bytes
@@ -61,13 +63,19 @@ class Reply(NamedTuple):
 
 class Turn:
     def __init__(
-        self, client: Client, censor: Censor, memory: Memory, affinity: Affinity, replay: Replay, is_retry: bool
+        self,
+        client: Client,
+        redactor: Redactor,
+        history: HistoryStore,
+        affinity: Affinity,
+        replay: Replay,
+        is_retry: bool,
     ) -> None:
-        self.client, self.owner, self.censor, self.replay = client, client.owner, censor, replay
-        self.entry = Entry(secrets.token_hex(4), time.time(), client.thread)
+        self.client, self.owner, self.redactor, self.replay = client, client.owner, redactor, replay
+        self.entry = JournalEntry(secrets.token_hex(4), time.time(), client.thread)
         self.plan: Plan | None = None
         self.warnings: list[str] = []
-        self._memory, self._affinity, self._is_retry = memory, affinity, is_retry
+        self._history, self._affinity, self._is_retry = history, affinity, is_retry
         self._rewriter: Rewriter | None = None
         self._stream = AnswerStream(None)
         self._concluded = False
@@ -78,8 +86,8 @@ class Turn:
 
     def follow(self, plan: Plan, recover_dsml: bool) -> None:
         self.plan = plan
-        if plan.destination.channel.kind == "deepseek":
-            self._rewriter = Rewriter(plan.repaired, recover_dsml)
+        if plan.target.profile.lowers_tools:
+            self._rewriter = Rewriter(plan.repaired, recover_dsml and plan.target.profile.leaks_dsml)
         self._stream = AnswerStream(self._rewriter, needs_created_first=self.client.is_openai_sdk)
 
     @property
@@ -97,7 +105,7 @@ class Turn:
     def fail(self, reason: str) -> bytes:
         return self._stream.fail(reason)
 
-    def reply_to(self, status: int, body: bytes) -> Reply | None:
+    def reply_to(self, status: int, body: bytes) -> ClientReply | None:
         """For an answer that came in one piece. None passes it on as it is."""
         if status >= 300:
             return self._error_reply(status, read_error(body))
@@ -112,13 +120,17 @@ class Turn:
                 f"the upstream answered {status} with no response: {read_error(body).message[:200]}"
             )
         sent = self.feed(body) + self.feed(b"")
-        return Reply(200, EVENT_STREAM, sent) if self.streams else Reply(200, JSON, orjson.dumps(self.answer.whole()))
+        return (
+            ClientReply(200, EVENT_STREAM, sent)
+            if self.streams
+            else ClientReply(200, JSON, orjson.dumps(self.answer.whole()))
+        )
 
-    def bad_gateway(self, reason: str) -> Reply:
+    def bad_gateway(self, reason: str) -> ClientReply:
         self.entry.ending, self.entry.error = "error", reason
-        return Reply(502, JSON, error_body(f"relaycore: {reason}", "bad_upstream_answer", status=502))
+        return ClientReply(502, JSON, error_body(f"relaycore: {reason}", "bad_upstream_answer", status=502))
 
-    def finish(self, status: int, interruption: str | None) -> Entry:
+    def finish(self, status: int, interruption: str | None) -> JournalEntry:
         """`interruption` is why the exchange stopped early, if it did."""
         self._conclude()
         entry, answer, plan = self.entry, self.answer, self.plan
@@ -129,15 +141,15 @@ class Turn:
             entry.error = entry.error or (answer.error.message if answer.error else interruption or "")
         if plan:
             changes = [*plan.recalled.changes, *plan.repaired.changes]
-            entry.repairs = dict(Counter([change.rule.label for change in changes]))
+            entry.repairs = dict(Counter([change.rule.name for change in changes]))
             self.warnings += plan.recalled.warnings + (self._rewriter.leaks.warnings if self._rewriter else [])
-            self.warnings += {f"{one.detail} is sealed and was left out" for one in changes if one.rule is Rule.SEALED}
+            self.warnings += {one.rule.warning.format(one.detail) for one in changes if one.rule.warning and one.detail}
         if self._rewriter and self._rewriter.leaks.recovered:
             entry.repairs["leaked-dsml"] = len(self._rewriter.leaks.recovered)
-        entry.error, entry.warnings = self.censor.text(entry.error), "; ".join(self.warnings)
+        entry.error, entry.warnings = self.redactor.text(entry.error), "; ".join(self.warnings)
         return entry
 
-    def _whole_reply(self, given: Json) -> Reply | None:
+    def _whole_reply(self, given: Json) -> ClientReply | None:
         response = self._rewriter.rewrite_whole(given) if self._rewriter else given
         events = response_events(response)
         for event in events:
@@ -146,16 +158,16 @@ class Turn:
             self.entry.ending = str(response.get("status"))  # A background response.
         self._conclude()
         if self.streams:
-            return Reply(200, EVENT_STREAM, b"".join(map(write_event, events)))
-        return None if response is given else Reply(200, JSON, orjson.dumps(response))
+            return ClientReply(200, EVENT_STREAM, b"".join(map(write_event, events)))
+        return None if response is given else ClientReply(200, JSON, orjson.dumps(response))
 
-    def _error_reply(self, status: int, error: ApiError) -> Reply | None:
+    def _error_reply(self, status: int, error: ApiError) -> ClientReply | None:
         self.entry.ending, self.entry.error = "error", error.message
         if self._learn_from(status, error) and not self._is_retry:
             self.entry.ending = "retried"
-            return Reply(307, JSON, error_body(f"relaycore: send this again. {error.message}", error.code))
-        if self._rewriter and is_overflow(error):
-            return Reply(400, JSON, error_body(error.message, "context_length_exceeded", "input"))
+            return ClientReply(307, JSON, error_body(f"relaycore: send this again. {error.message}", error.code))
+        if self._rewriter and self.plan and cause_of(self.plan.target.profile, status, error) is Cause.OVERFLOW:
+            return ClientReply(400, JSON, error_body(error.message, "context_length_exceeded", "input"))
         return None
 
     def _learn_from(self, status: int, error: ApiError) -> bool:
@@ -167,10 +179,13 @@ class Turn:
             following = successor(plan.options, destination)
             self._affinity.keep(self.owner, thread, plan.request["model"], following)
             self.warnings.append(f"channel {destination.channel.name} failed, so this thread moves to {following}")
-        if destination.channel.kind != "openai" or not is_seal_refusal(error):
+        if (
+            not plan.target.profile.reads_ciphertext
+            or cause_of(plan.target.profile, status, error) is not Cause.CIPHERTEXT
+        ):
             return False
-        sent = frozenset(seals_in(input_items(plan.repaired.body)))
-        self._memory.refuse(thread, plan.credential.account, sent - plan.recalled.own or sent)
+        sent = frozenset(ciphertexts_in(input_items(plan.repaired.body)))
+        self._history.refuse(thread, plan.credential.account, sent - plan.recalled.own or sent)
         return bool(sent)
 
     def _conclude(self) -> None:
@@ -186,8 +201,8 @@ class Turn:
         if not (answer.items or answer.ending in ("completed", "incomplete")):
             return
         recalled, account = plan.recalled, plan.credential.account
-        resolvable = plan.destination.channel.kind == "openai" and plan.repaired.body.get("store") is not False
-        self._memory.record(
+        resolvable = plan.target.profile.stores_responses and plan.repaired.body.get("store") is not False
+        self._history.record(
             Record(
                 owner=self.owner,
                 thread=recalled.thread,
@@ -197,7 +212,7 @@ class Turn:
                 destination=plan.destination,
                 account=account,
                 is_resolvable=resolvable and answer.response.get("store") is not False,
-                refused=self._memory.refused(recalled.thread, account),
-                censor=self.censor,
+                refused=self._history.refused(recalled.thread, account),
+                redactor=self.redactor,
             )
         )

@@ -1,4 +1,4 @@
-"""The reversible map between the client's tools and the flat names that DeepSeek sees."""
+"""The reversible map between the client's tools and the flat names that an upstream sees."""
 
 import re
 from typing import Literal, NamedTuple
@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from relaycore.wire.items import digest
 
 DEFAULT_NAMESPACE = "functions"
-_MAX_LENGTH = 128
+MAX_LENGTH = 128
 _INVALID = re.compile(r"[^a-zA-Z0-9_-]")
 _SEPARATORS = re.compile(r"[^a-z0-9]+")
 
@@ -17,26 +17,31 @@ class Tool(NamedTuple):
     namespace: str
     name: str
     kind: Literal["function", "custom", "tool_search"] = "function"
-    sealed_arguments: bool = False
-    """Its schema asks for an encrypted argument, which DeepSeek writes as plain text."""
+    encrypted_arguments: bool = False
+    """Its schema asks for an encrypted argument, which this upstream's model writes as plain text."""
 
     @property
-    def is_native_patch(self) -> bool:
+    def is_apply_patch(self) -> bool:
         return self[:3] == ("", "apply_patch", "custom")
 
 
-def is_valid_name(name: str) -> bool:
-    return 0 < len(name) <= _MAX_LENGTH and not _INVALID.search(name)
+def is_valid_name(name: str, max_length: int = MAX_LENGTH) -> bool:
+    return 0 < len(name) <= max_length and not _INVALID.search(name)
 
 
 class ToolNames:
-    def __init__(self, tools: list[Tool] | None = None) -> None:
+    def __init__(self, tools: list[Tool] | None = None, max_length: int = MAX_LENGTH, mends: bool = True) -> None:
+        """Unless it `mends`, names are joined to their namespaces and otherwise left as they are."""
+        self._max_length, self._mends = max_length, mends
         self.declared: dict[str, Tool] = {}
         self._flat: dict[tuple[str, str], str] = {}
         # A tool whose own name will do keeps it, whatever is declared before it.
-        for tool in sorted(tools or (), key=lambda tool: bool(tool.namespace) or not is_valid_name(tool.name)):
+        for tool in sorted(tools or (), key=lambda tool: bool(tool.namespace) or not self.is_valid(tool.name)):
             flat = self._flat[tool.namespace, tool.name] = self._free_name(tool.namespace, tool.name)
             self.declared[flat] = tool
+
+    def is_valid(self, name: str) -> bool:
+        return is_valid_name(name, self._max_length)
 
     def flat(self, namespace: str, name: str) -> str:
         """The name for a tool or a past call. To Codex, no namespace and `functions` are the same."""
@@ -46,7 +51,7 @@ class ToolNames:
             flat := self._flat.get(("" if namespace else DEFAULT_NAMESPACE, name))
         ):
             return flat
-        if not namespace and is_valid_name(name):
+        if not namespace and self.is_valid(name):
             return name
         return self._free_name(namespace, name)
 
@@ -65,9 +70,12 @@ class ToolNames:
         return None
 
     def _free_name(self, namespace: str, name: str) -> str:
-        flat = plain = _INVALID.sub("_", f"{namespace}_{name}" if namespace else name)
-        while flat in self.declared or not is_valid_name(flat):
-            flat = f"{plain[: _MAX_LENGTH - 9]}_{digest(f'{namespace} {name} {flat}', 8)}"
+        joined = f"{namespace}_{name}" if namespace else name
+        if not self._mends:
+            return joined
+        flat = plain = _INVALID.sub("_", joined)
+        while flat in self.declared or not self.is_valid(flat):
+            flat = f"{plain[: self._max_length - 9]}_{digest(f'{namespace} {name} {flat}', 8)}"
         return flat
 
 

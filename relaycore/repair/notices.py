@@ -1,18 +1,12 @@
 """The words that repair puts into a history. Changing one costs every open thread a cache miss."""
 
-from relaycore.repair.rules import Change, Rule
-from relaycore.wire.envelope import unseal
-from relaycore.wire.items import OPENAI_CIPHERTEXT_PREFIX, OUTPUT_TYPE_OF_CALL, Json, message, parts_of, text_part
+from relaycore.wire.items import OUTPUT_TYPE_OF_CALL, Json, parts_of, text_part
 
-SUMMARY_PROMPT = (
-    "The conversation above is about to be replaced by your summary of it, and the work will continue from that "
-    "summary alone. Write it now: the user's goals and constraints, what has been done and learned (exact paths, "
-    "names, values and errors), and what is left to do. Answer in prose. No tools are available."
-)
+PLACEHOLDER: Json = {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": " "}]}
 
 
-def left_out(what: str) -> str:
-    return f"[relaycore: {what} was left out here, because this model cannot read it.]"
+def left_out(what: str, why: str = "this model cannot read it") -> str:
+    return f"[relaycore: {what} was left out here, because {why}.]"
 
 
 def unknown_result(call: Json) -> Json:
@@ -28,23 +22,7 @@ def output_as_message(output: Json) -> Json:
     return {"type": "message", "role": "user", "content": [heading, *parts_of(output.get("output"))]}
 
 
-def compaction_as_message(item: Json, position: int, changes: list[Change]) -> Json:
-    summary = unseal(item.get("encrypted_content") or "")
-    if summary is not None:
-        changes.append(Change(Rule.ENVELOPE, position))
-        return message("user", f"[Summary of the conversation so far]\n{summary}")
-    changes.append(Change(Rule.SEALED, position, "a compaction"))
-    return message(
-        "user",
-        "[relaycore: earlier work in this thread was compacted into a form that this model cannot read. "
-        "Tell the user so, and check the workspace before relying on anything from before this point.]",
-    )
-
-
-def opened_part(part: Json, position: int, changes: list[Change]) -> Json:
-    """Codex files a sub-agent's task under `encrypted_content` even when it is plain text."""
-    text = part.get("encrypted_content") or ""
-    if not text.startswith(OPENAI_CIPHERTEXT_PREFIX):
-        return text_part(text)
-    changes.append(Change(Rule.SEALED, position, "a message from another agent"))
-    return text_part(left_out("an encrypted message") + " Ask its sender to repeat it another way.")
+def as_user_message(item: Json) -> Json:
+    """A message in a role that cannot be sent, headed by that role."""
+    parts = [{**part, "type": "input_text"} if "text" in part else part for part in parts_of(item.get("content"))]
+    return {"type": "message", "role": "user", "content": [text_part(f"[{item['role'].title()} message]"), *parts]}

@@ -1,4 +1,4 @@
-"""Mend a tool's JSON Schema so that DeepSeek's validator takes it.
+"""Mend a tool's JSON Schema so that a strict validator, such as DeepSeek's, takes it.
 
 A keyword that cannot be mended moves into the description, where the model still reads it.
 """
@@ -9,7 +9,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 from urllib.parse import unquote
 
-from relaycore.wire.items import Json, json_text
+from orjson import Fragment
+
+from relaycore.wire.items import Json, json_text, without
 
 _TYPES = {"object", "array", "string", "number", "integer", "boolean", "null"}
 _TYPE_ALIASES = {"dict": "object", "list": "array", "str": "string", "float": "number", "int": "integer"}
@@ -20,6 +22,9 @@ _ONE_SCHEMA = {"items", "additionalProperties", "additionalItems", "unevaluatedP
 _ONE_SCHEMA |= {"contains", "propertyNames", "not", "if", "then", "else", "contentSchema"}
 _SCHEMA_LISTS = {"allOf", "anyOf", "oneOf", "prefixItems"}
 _SCHEMA_MAPS = {"properties", "patternProperties", "$defs", "definitions", "dependentSchemas"}
+
+# References that point at references can double a schema at every step.
+_MAX_INLINED = 100
 
 _ESCAPE = re.compile(r"\\([pP]\{[A-Z][a-z]?\}|[^\w]|[_dDwWsSfnrtv]|x[0-9a-fA-F]{2}|u(?![dD])[0-9a-fA-F]{4})")
 _CLASS = re.compile(r"\[\^?[^]^][^]]*\]")
@@ -59,7 +64,9 @@ _VALID: dict[str, Callable[[Any], bool]] = {
     **_each(lambda value: isinstance(value, str), "title description format $comment contentEncoding contentMediaType"),
     **_each(lambda value: isinstance(value, bool), "uniqueItems deprecated readOnly writeOnly"),
     **_each(lambda value: isinstance(value, list), "enum examples"),
-    **_each(_is_number, "minimum maximum exclusiveMinimum exclusiveMaximum"),
+    **_each(
+        lambda value: _is_number(value) or type(value) is Fragment, "minimum maximum exclusiveMinimum exclusiveMaximum"
+    ),
     **_each(
         lambda value: _is_number(value) and value >= 0 and value == int(value),
         "minLength maxLength minItems maxItems minProperties maxProperties minContains maxContains",
@@ -105,6 +112,51 @@ def fits_strict_mode(schema: Any) -> bool:
     return fits_strict_mode(schema.get("items")) if schema.get("type") == "array" else type(schema.get("type")) is str
 
 
+def without_keywords(schema: Json, is_accepted: Callable[[str], bool]) -> Json:
+    """References are written out where they are not accepted; any other such keyword moves into the description."""
+    inlines = not all(map(is_accepted, ("$ref", "$defs", "definitions")))
+    room = _MAX_INLINED
+
+    def plain(node: Any, references: tuple[str, ...]) -> Any:
+        nonlocal room
+        if not isinstance(node, dict):
+            return node
+        if inlines and isinstance(reference := node.get("$ref"), str):
+            room -= 1
+            target = _resolved(reference, schema) if room > 0 and reference not in references else None
+            if isinstance(target, dict):
+                return plain(target | without(node, "$ref"), (*references, reference))
+        kept: Json = {}
+        set_aside = {}
+        for keyword, value in node.items():
+            if inlines and keyword in ("$defs", "definitions"):
+                continue
+            if not is_accepted(keyword) or (inlines and keyword == "$ref"):
+                set_aside[keyword] = value
+            elif keyword in _SCHEMA_LISTS and isinstance(value, list):
+                kept[keyword] = [plain(child, references) for child in value]
+            elif keyword in _SCHEMA_MAPS and isinstance(value, dict):
+                kept[keyword] = {name: plain(child, references) for name, child in value.items()}
+            else:
+                kept[keyword] = plain(value, references) if keyword in _ONE_SCHEMA else value
+        if set_aside and is_accepted("description"):
+            kept["description"] = f"{kept.get('description', '')} {json_text(set_aside)}".lstrip()
+        return kept
+
+    simpler: Json = plain(schema, ())
+    return schema if simpler == schema else simpler
+
+
+def keywords_in(node: Any) -> Iterator[str]:
+    for keyword, value in node.items() if isinstance(node, dict) else ():
+        yield keyword
+        if keyword in _SCHEMA_MAPS and isinstance(value, dict):
+            value = list(value.values())
+        if keyword in _ONE_SCHEMA or keyword in _SCHEMA_LISTS or keyword in _SCHEMA_MAPS:
+            for child in value if isinstance(value, list) else [value]:
+                yield from keywords_in(child)
+
+
 def _mend(node: Any, root: Json) -> Any:
     if not isinstance(node, dict):
         return node if isinstance(node, bool) else {}
@@ -143,16 +195,16 @@ def _is_valid(keyword: str, value: Any, root: Json) -> bool:
         names = [value] if isinstance(value, str) else value
         return _is_names(names) and bool(names) and _TYPES.issuperset(names)
     if keyword == "$ref":
-        return isinstance(value, str) and _resolves(value, root)
+        return isinstance(value, str) and isinstance(_resolved(value, root), dict | bool)
     return keyword not in _VALID or _VALID[keyword](value)
 
 
-def _resolves(reference: str, root: Json) -> bool:
+def _resolved(reference: str, root: Json) -> Any:
     if not re.fullmatch(r"#(/([\w$~.:@!&'()*+,;=-]|%[0-9a-fA-F]{2})*)*", reference, re.ASCII):
-        return False
+        return None
     node: Any = root
     for step in reference.split("/")[1:]:
         children = {str(index): child for index, child in enumerate(node)} if isinstance(node, list) else node
         name = unquote(step).replace("~1", "/").replace("~0", "~")
         node = children.get(name) if isinstance(children, dict) else None
-    return isinstance(node, dict | bool)
+    return node

@@ -1,23 +1,33 @@
 """What repair takes and gives."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 
+from relaycore.profiles import Profile
+from relaycore.profiles.layers import for_model
 from relaycore.repair.names import ToolNames
-from relaycore.repair.rules import Change
-from relaycore.repair.stretches import Settled
+from relaycore.repair.rule import Change
+from relaycore.repair.segments import RepairCache
 from relaycore.wire.items import Json
 
-type Kind = Literal["deepseek", "openai"]
+type SummaryForm = Literal["message", "compaction"]
 
 
 @dataclass(frozen=True)
 class Target:
-    kind: Kind
+    profile: Profile
+    """That of this one model."""
     model: str
-    chatgpt: bool = False
     foreign: frozenset[str] = frozenset()
-    """Seals that another account made, or that this one has refused."""
+    """Ciphertexts that another account made, or that this one has refused."""
+
+    @classmethod
+    def of(cls, profile: Profile, model: str, client_model: str = "") -> "Target":
+        return cls(for_model(profile, model, client_model), model)
+
+    def __str__(self) -> str:
+        return f"{self.profile.name}:{self.model}"
 
 
 @dataclass
@@ -26,9 +36,10 @@ class Repaired:
     """The very object that was passed in, when nothing changed."""
     changes: list[Change]
     names: ToolNames = field(default_factory=ToolNames)
-    summary: Literal["message", "compaction"] | None = None
-    """The form in which the client expects a summary back, if it asked for one."""
-    settled: Settled = field(default_factory=Settled)
+    summary: SummaryForm | None = None
+    """The form in which the client expects a summary back, if the relay has asked the model for one."""
+    cache: RepairCache = field(default_factory=RepairCache)
 
-    def serialised(self) -> bytes:
-        return self.settled.serialise(self.body)
+    @cached_property
+    def content(self) -> bytes:
+        return self.cache.serialise(self.body)

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from relaycore.repair.names import Tool, ToolNames
-from relaycore.wire.items import Json, json_or_none, json_text, without
+from relaycore.wire.items import Json, exact_json_or_none, json_text, without
 
 # In code mode Codex runs it although no request declares it.
 _UNDECLARED_PATCH = Tool("", "apply_patch", "custom")
@@ -26,12 +26,12 @@ def restore_item(item: Json, names: ToolNames) -> Json:
     call = {**without(item, "namespace"), "name": tool.name}
     if tool.namespace:
         call["namespace"] = tool.namespace
-    if tool.sealed_arguments:
+    if tool.encrypted_arguments:
         call["encrypted_function_args"] = []  # Or Codex would pass the plain text on as ciphertext.
     if kind == "function_call" and tool.kind == "custom":
         call = _retyped(call, "custom_tool_call", "ctc", input=raw_input(item.get("arguments") or ""))
     elif kind == "function_call" and tool.kind == "tool_search":
-        arguments = json_or_none(text := item.get("arguments") or "{}")
+        arguments = exact_json_or_none(text := item.get("arguments") or "{}")
         arguments = arguments if isinstance(arguments, dict) else {"query": text}
         call = _retyped(without(call, "name"), "tool_search_call", "tsc", execution="client", arguments=arguments)
     return item if call == item else call
@@ -39,7 +39,7 @@ def restore_item(item: Json, names: ToolNames) -> Json:
 
 def raw_input(arguments: str) -> str:
     """The text that the model meant for a custom tool. When in doubt, all that it wrote."""
-    text = _unwrapped(json_or_none(arguments))
+    text = _unwrapped(exact_json_or_none(arguments))
     text = arguments if text is None else text
     fenced = _FENCED.fullmatch(text)
     return fenced[1] if fenced else text
@@ -56,7 +56,7 @@ def _unwrapped(value: Any) -> str | None:
         if keys[0] == "input" and not isinstance(value, str | dict):
             return json_text(value)
         if keys[0] == "arguments" and isinstance(value, str):
-            value = json_or_none(value) or value
+            value = exact_json_or_none(value) or value
     return value if isinstance(value, str) else None
 
 

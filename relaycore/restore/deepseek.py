@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from relaycore.repair.target import Repaired
 from relaycore.restore.calls import restore_item
 from relaycore.restore.leaks import HeldText, Leaks
-from relaycore.wire.envelope import seal
+from relaycore.wire.envelope import make_envelope
 from relaycore.wire.events import ENDINGS, item_events, payload_events
 from relaycore.wire.items import Json, digest, text_of
 from relaycore.wire.sse import BrokenStream
@@ -162,4 +162,4 @@ class Rewriter:
         if self._summary == "message":
             return items
         compaction = {"type": "compaction", "id": f"cmp_{digest(self._response_id, 32)}"}
-        return [{**compaction, "encrypted_content": seal(summary)}] if completed else []
+        return [{**compaction, "encrypted_content": make_envelope(summary)}] if completed else []

@@ -3,8 +3,7 @@
 import re
 from typing import NamedTuple
 
-import orjson
-
+from relaycore.wire.exact import loads_exactly
 from relaycore.wire.items import Json
 
 # Live leaks have doubled or ASCII bars.
@@ -72,8 +71,8 @@ def _read_calls(text: str, position: int) -> list[tuple[str, Json]] | None:
                 return None
             value = text[parameter.end() : end.start()]
             try:
-                arguments[parameter[1]] = value if parameter[2] == "true" else orjson.loads(value)
-            except orjson.JSONDecodeError:
+                arguments[parameter[1]] = value if parameter[2] == "true" else loads_exactly(value.encode())
+            except ValueError:
                 return None
             position = end.end()
         if not (closed := _INVOKE_END.match(text, position)):

@@ -12,7 +12,7 @@ REVIEW_MODEL = "codex-auto-review"
 _OUT_OF_QUOTA = ("insufficient_quota", "usage_limit_reached", "usage_not_included", "billing_hard_limit_reached")
 
 
-class Seat(NamedTuple):
+class ThreadRoute(NamedTuple):
     """Where a thread was last served."""
 
     client_model: str
@@ -22,24 +22,24 @@ class Seat(NamedTuple):
 
 class Affinity:
     def __init__(self) -> None:
-        self._seats: LRUCache[tuple[str, str], Seat] = LRUCache(4096)
+        self._routes: LRUCache[tuple[str, str], ThreadRoute] = LRUCache(4096)
 
-    def seat(self, owner: str, thread: str) -> Seat | None:
-        return self._seats.get((owner, thread))
+    def route_of(self, owner: str, thread: str) -> ThreadRoute | None:
+        return self._routes.get((owner, thread))
 
     def keep(self, owner: str, thread: str, client_model: str, destination: Destination) -> None:
-        self._seats[owner, thread] = Seat(client_model, destination.channel.name, destination.model)
+        self._routes[owner, thread] = ThreadRoute(client_model, destination.channel.name, destination.model)
 
 
 def follows_parent(router: Router, model: str) -> bool:
     return model == REVIEW_MODEL and not router.names_exactly(model)
 
 
-def choose(router: Router, model: str, options: list[Destination], seat: Seat | None) -> Destination:
-    if seat and follows_parent(router, model) and (channel := router.channels.get(seat.channel)):
-        return Destination(channel, seat.upstream_model if channel.kind == "deepseek" else model)
-    if seat and seat.client_model == model:
-        return next((option for option in options if (option.channel.name, option.model) == seat[1:]), options[0])
+def choose(router: Router, model: str, options: list[Destination], last: ThreadRoute | None) -> Destination:
+    if last and follows_parent(router, model) and (channel := router.channels.get(last.channel)):
+        return Destination(channel, model if channel.profile.serves_codex_models else last.upstream_model)
+    if last and last.client_model == model:
+        return next((option for option in options if (option.channel.name, option.model) == last[1:]), options[0])
     return options[0]
 
 

@@ -1,39 +1,59 @@
 """Channels: the upstreams that requests can go to."""
 
-import difflib
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from urllib.parse import SplitResult, urlsplit
+from urllib.parse import SplitResult, parse_qsl, urlsplit
 
-from relaycore.repair import Kind
+from relaycore.profiles import Profile
+from relaycore.profiles.library import Library
+from relaycore.wire.errors import SettingError
+from relaycore.wire.text import suggestion
 
 BUILT_IN_CHANNELS = (
     "name=deepseek kind=deepseek url=https://api.deepseek.com key_env=DEEPSEEK_API_KEY",
     "name=openai kind=openai url=https://api.openai.com/v1",
     "name=chatgpt kind=openai url=https://chatgpt.com/backend-api/codex",
 )
-_KINDS: dict[str, Kind] = {"deepseek": "deepseek", "openai": "openai"}
+VARIABLE = re.compile(r"\$(?:\{([A-Za-z_]\w*)\}|([A-Za-z_]\w*))", re.ASCII)
+"""In the value of a header or query parameter."""
+
+_KEY_SOURCES = ("key_env", "key_file", "key_command")
+_WORD = re.compile(r"""\w+="[^"]*"(?!\S)|\w+='[^']*'(?!\S)|\S+""")
+_HEADER = re.compile(r"([A-Za-z0-9_-]+)[:=] *([\x20-\x7e]*)")
+_OWN_HEADERS = ("host", "content-length", "transfer-encoding", "content-encoding", "connection", "accept-encoding")
+_SENSITIVE_NAME = re.compile(
+    r"authorization|cookie|(^|(?<!idempotency)[-_]|api)key$|token$|secret|password"
+    r"|account|organization|openai-project|attestation|^chatgpt-",
+    re.IGNORECASE,
+)
+
+type Pairs = tuple[tuple[str, str], ...]
 
 
-class SettingError(ValueError):
-    """A setting that cannot be used. The message is one line, and never repeats what might be a key."""
-
-
-def suggestion(word: str, known: Iterable[str]) -> str:
-    known = list(known)
-    if close := difflib.get_close_matches(word, known, n=1):
-        return f"did you mean {close[0]}?"
-    return f"use one of: {', '.join(known)}" if len(known) < 10 else "see mitm.conf.example"
+def is_sensitive(name: str) -> bool:
+    """Whether a header or query parameter of this name holds a credential or names an account."""
+    return bool(_SENSITIVE_NAME.search(name))
 
 
 @dataclass(frozen=True)
 class Channel:
     name: str
-    kind: Kind
+    profile: Profile = field(repr=False)
     url: str
-    key_env: str | None = None
+    key_variables: tuple[str, ...] = ()
+    """The first that is set holds the key."""
+    key_file: str | None = None
+    key_command: str | None = field(default=None, repr=False)
     proxy: str | None = field(default=None, repr=False)
+    headers: Pairs = field(default=(), repr=False)
+    query: Pairs = field(default=(), repr=False)
+
+    @property
+    def key_source(self) -> str:
+        """Where its own key comes from, in words. Empty if it has none."""
+        command = self.key_command and "its key_command"
+        return " or ".join(self.key_variables) or self.key_file or command or ""
 
     @property
     def address(self) -> tuple[str, int]:
@@ -43,57 +63,103 @@ class Channel:
     def path(self) -> str:
         return urlsplit(self.url).path
 
-    @property
-    def is_chatgpt(self) -> bool:
-        return self.kind == "openai" and (self.name == "chatgpt" or self.url.endswith("/backend-api/codex"))
-
 
 def address_of(url: SplitResult) -> tuple[str, int]:
     return url.hostname or "", url.port or (443 if url.scheme == "https" else 80)
 
 
-def parse_channels(specs: Sequence[str]) -> dict[str, Channel]:
+def parse_channels(specs: Sequence[str], library: Library) -> dict[str, Channel]:
     """The built-in channels, and the user's, which replace those of the same name."""
-    own = [parse_channel(spec) for spec in specs]
+    own = [parse_channel(spec, library) for spec in specs]
     names = [channel.name for channel in own]
     if twice := next((name for name in names if names.count(name) > 1), None):
         raise SettingError(f"relay_channel: two channels are named {twice}")
-    return {channel.name: channel for channel in (*map(parse_channel, BUILT_IN_CHANNELS), *own)}
+    return {channel.name: channel for channel in (*(parse_channel(spec, library) for spec in BUILT_IN_CHANNELS), *own)}
 
 
-def parse_fields(option: str, spec: str, required: Sequence[str], optional: Sequence[str]) -> dict[str, str]:
-    """Read `name=value` words."""
+def parse_fields(
+    option: str, spec: str, required: Sequence[str], optional: Sequence[str], repeated: Sequence[str] = ()
+) -> dict[str, str]:
+    """Read `name=value` words. The values of a `repeated` field come a line each."""
     fields: dict[str, str] = {}
-    for word in spec.split():
+    known = (*required, *optional, *repeated)
+    for word in _WORD.findall(spec):
         name, equals, value = word.partition("=")
         if not (equals and value and name.isidentifier()):
-            form = " ".join([*(f"{name}=..." for name in required), *(f"[{name}=...]" for name in optional)])
-            raise SettingError(f"{option}: write it as {form}, with no space around =")
-        if name not in (*required, *optional):
-            raise SettingError(f"{option}: unknown field {name}; {suggestion(name, (*required, *optional))}")
-        if name in fields:
+            form = " ".join(
+                [*(f"{name}=..." for name in required), *(f"[{name}=...]" for name in known[len(required) :])]
+            )
+            raise SettingError(f"{option}: write it as {form}, with no space around = and quotes around other spaces")
+        if name not in known:
+            raise SettingError(f"{option}: unknown field {name}; {suggestion(name, known)}")
+        if name in fields and name not in repeated:
             raise SettingError(f"{option}: {name} is given twice in one entry")
-        fields[name] = value.strip("'\"")
+        if "\n" in value:
+            raise SettingError(f"{option}: {name} must be on one line")
+        value = value[1:-1] if len(value) > 1 and value[0] == value[-1] and value[0] in "'\"" else value.strip("'\"")
+        fields[name] = f"{fields[name]}\n{value}" if name in fields else value
     if missing := [name for name in required if name not in fields]:
         raise SettingError(f"{option}: {missing[0]}= is missing")
     return fields
 
 
-def parse_channel(spec: str) -> Channel:
-    fields = parse_fields("relay_channel", spec, ("name", "kind", "url"), ("key_env", "proxy"))
+def parse_channel(spec: str, library: Library) -> Channel:
+    fields = parse_fields("relay_channel", spec, ("name", "kind"), ("url", *_KEY_SOURCES, "proxy"), ("header", "query"))
     if not re.fullmatch(r"[\w.-]+", name := fields["name"]):
         raise SettingError("relay_channel: a name has only letters, digits, dots, dashes and underscores")
-    if (kind := fields["kind"].lower()) not in _KINDS:
-        raise SettingError(f"relay_channel {name}: unknown kind {kind!r}; {suggestion(kind, _KINDS)}")
-    if "key_env" in fields and not re.fullmatch(r"[A-Za-z_]\w*", fields["key_env"], re.ASCII):
-        raise SettingError(f"relay_channel {name}: key_env takes the name of a variable, not the key, and no $")
-    url = checked_url(fields["url"], f"relay_channel {name}: url")
-    if url.username or url.query or url.fragment:
-        raise SettingError(f"relay_channel {name}: url takes no user, query or fragment; put a key in key_env")
+    try:
+        return _channel(name, fields, library)
+    except SettingError as error:
+        raise SettingError(f"relay_channel {name}: {error}") from None
+
+
+def _channel(name: str, fields: dict[str, str], library: Library) -> Channel:
+    profile = library.get(fields["kind"])
+    if not (given_url := fields.get("url") or profile.url):
+        raise SettingError(f"url= is missing, and the profile {profile.name} has no address")
+    url = checked_url(given_url, "url")
+    if url.username or url.fragment:
+        raise SettingError("url takes no user or fragment; put a key in key_env")
     if fields.get("proxy", "none") != "none":
-        checked_url(fields["proxy"], f"relay_channel {name}: proxy")
-    base = url.geturl().rstrip("/").removesuffix("/responses")
-    return Channel(name, _KINDS[kind], base, fields.get("key_env"), fields.get("proxy"))
+        checked_url(fields["proxy"], "proxy")
+    base = url._replace(query="").geturl().rstrip("/").removesuffix("/responses")
+    headers = tuple(map(_header, fields["header"].split("\n"))) if "header" in fields else ()
+    query = tuple(parse_qsl("&".join([url.query, *fields.get("query", "").split("\n")]), keep_blank_values=True))
+    for field_name, value in (*headers, *query):
+        if re.search(r"key$|token$|secret|password|authorization", field_name, re.I) and not VARIABLE.search(value):
+            raise SettingError(f"{field_name} is a secret, so write $VARIABLE in place of its value")
+    return Channel(
+        name,
+        library.for_channel(fields["kind"], name, base),
+        base,
+        _key_variables(fields, profile),
+        fields.get("key_file"),
+        fields.get("key_command"),
+        fields.get("proxy"),
+        headers,
+        query,
+    )
+
+
+def _key_variables(fields: dict[str, str], profile: Profile) -> tuple[str, ...]:
+    sources = [source for source in _KEY_SOURCES if source in fields]
+    if len(sources) > 1:
+        raise SettingError(f"give only one of {' and '.join(sources)}")
+    if "key_env" not in fields:
+        # A profile that takes the client's key keeps its own for its own address.
+        is_elsewhere = "url" in fields and profile.takes_client_key
+        return () if sources or is_elsewhere else profile.key_env
+    if not re.fullmatch(r"[A-Za-z_]\w*", fields["key_env"], re.ASCII):
+        raise SettingError("key_env takes the name of a variable, not the key, and no $")
+    return (fields["key_env"],)
+
+
+def _header(text: str) -> tuple[str, str]:
+    if not (found := _HEADER.fullmatch(text)):
+        raise SettingError('write a header as header=NAME:VALUE, or header="NAME: A VALUE"')
+    if found[1].lower() in _OWN_HEADERS:
+        raise SettingError(f"the header {found[1]} is set by the relay")
+    return found[1].lower(), found[2]
 
 
 def checked_url(text: str, what: str) -> SplitResult:

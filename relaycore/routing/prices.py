@@ -6,7 +6,8 @@ from decimal import Decimal
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from relaycore.routing.channels import SettingError, parse_fields
+from relaycore.routing.channels import parse_fields
+from relaycore.wire.errors import SettingError
 
 
 class Price(NamedTuple):

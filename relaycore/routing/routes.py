@@ -5,9 +5,12 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
+from relaycore.profiles.library import Library
 from relaycore.repair import Target
-from relaycore.routing.channels import Channel, SettingError, parse_channels, suggestion
+from relaycore.routing.channels import Channel, parse_channels
 from relaycore.routing.credentials import Client
+from relaycore.wire.errors import SettingError
+from relaycore.wire.text import suggestion
 
 DEFAULT_DEEPSEEK_MODEL = "deepseek-flash"
 BUILT_IN_ROUTES = ("deepseek-*=deepseek", f"ds/*=deepseek:{DEFAULT_DEEPSEEK_MODEL}")
@@ -17,8 +20,8 @@ class Destination(NamedTuple):
     channel: Channel
     model: str
 
-    def target(self, foreign: frozenset[str] = frozenset()) -> Target:
-        return Target(self.channel.kind, self.model, self.channel.is_chatgpt, foreign)
+    def target(self, client_model: str = "") -> Target:
+        return Target.of(self.channel.profile, self.model, client_model)
 
     def __str__(self) -> str:
         return f"{self.channel.name}:{self.model}"
@@ -32,9 +35,17 @@ class Route:
 
 
 class Router:
-    def __init__(self, channel_specs: Sequence[str] = (), route_specs: Sequence[str] = ()) -> None:
-        self.channels = parse_channels(channel_specs)
-        self.routes = [parse_route(spec, self.channels) for spec in (*route_specs, *BUILT_IN_ROUTES)]
+    def __init__(
+        self, channel_specs: Sequence[str] = (), route_specs: Sequence[str] = (), library: Library | None = None
+    ) -> None:
+        self.channels = parse_channels(channel_specs, library or Library())
+        self.own_routes = [parse_route(spec, self.channels) for spec in route_specs]
+        self.routes = self.own_routes + [parse_route(spec, self.channels) for spec in BUILT_IN_ROUTES]
+        # A channel serves the models that its profile lists, so that it needs no route of its own.
+        for channel in self.channels.values():
+            for model in filter(is_one_model, channel.profile.models):
+                if not self.route_for(model):
+                    self.routes.append(Route(model, ((channel, ""),)))
 
     def route_for(self, model: str) -> Route | None:
         return next((route for route in self.routes if fnmatchcase(model, route.pattern)), None)
@@ -45,9 +56,10 @@ class Router:
         return [Destination(default or self.channels["openai"], model)]
 
     def default_channel(self, client: Client, addressed: Sequence[Channel]) -> Channel:
-        """For a model that no route names. A client that asked for an OpenAI channel's host stays there."""
+        """For a model that no route names. A client that asked for a host with no default model stays there."""
         default = self.channels["chatgpt" if client.chatgpt_account else "openai"]
-        return default if default in addressed else next((one for one in addressed if one.kind == "openai"), default)
+        suitable = (one for one in addressed if one.profile.default_model is None)
+        return default if default in addressed else next(suitable, default)
 
     def catch_all(self) -> Channel | None:
         return next((route.targets[0][0] for route in self.routes if route.pattern == "*"), None)
@@ -57,6 +69,10 @@ class Router:
 
     def channels_at(self, host: str, port: int) -> list[Channel]:
         return [channel for channel in self.channels.values() if channel.address == (host.lower(), port)]
+
+
+def is_one_model(pattern: str) -> bool:
+    return not set(pattern) & set("*?[")
 
 
 def parse_route(spec: str, channels: Mapping[str, Channel]) -> Route:

@@ -1,5 +1,6 @@
 """DeepSeek's `/responses`: the vendor's own converter, prompt renderer and stream writer."""
 
+import functools
 import json
 import uuid
 from collections import deque
@@ -9,6 +10,7 @@ from os.path import commonprefix
 import deepseek_recipe as recipe
 
 from relaycore.sim.hosted import SHAPE_ERROR, check_reasoning, check_shapes
+from relaycore.sim.images import check_for_deepseek
 from relaycore.sim.script import Call, Json, Rejection, Reply, Request, Say, Script, reply_with, say_done
 
 _FLASH, _PRO = recipe.ModelVersion.DeepseekV41Flash, recipe.ModelVersion.DeepseekV4Pro
@@ -16,6 +18,7 @@ _OPTIONS = recipe.ConversionOptions(
     reasoning_content_behavior=recipe.ReasoningContentBehavior.Reject
 ).with_model_versions_by_name({"deepseek-flash": _FLASH, "deepseek-v4-flash": _FLASH, "deepseek-v4-pro": _PRO})
 _CHARACTERS_PER_TOKEN = 4
+_MAX_BODY_BYTES = 48 * 1024 * 1024
 
 
 class DeepSeek:
@@ -27,6 +30,8 @@ class DeepSeek:
         self._cached: deque[str] = deque(maxlen=8)
 
     def __call__(self, request: Request) -> Reply:
+        if len(request.raw) > _MAX_BODY_BYTES:
+            return Reply(413, [b"<html><h1>413 Request Entity Too Large</h1></html>"], {"content-type": "text/html"})
         try:
             parsed, request.prompt = self.accept(request.body)
         except Rejection as rejection:
@@ -46,17 +51,41 @@ class DeepSeek:
             check_shapes(body)
             parsed = request.convert(_OPTIONS)
             encoding = recipe.DeepseekV4Encoding() if parsed.model_version == _PRO else recipe.DeepseekV41Encoding()
-            prompt = encoding.render_conversation(parsed.conversation).prompt
+            rendered = encoding.render_conversation(parsed.conversation)
+            prompt = rendered.prompt
             parsed.resolve_max_tokens(len(prompt) // _CHARACTERS_PER_TOKEN, self.context_tokens)
         except recipe.ConversionError as error:
             raise Rejection(json.loads(error.body)["error"]["message"], status=error.status_code) from None
         except ValueError as error:
             raise Rejection(SHAPE_ERROR + str(error).removeprefix("invalid request body: ")) from None
+        _check_images(body, rendered)
         if parsed.conversation.thinking_mode:
             check_reasoning(body)
         if self.check:
             self.check(body)
         return parsed, prompt
+
+
+@functools.cache
+def _resolver() -> recipe.ImageResolver:
+    """It is given inline images only, so it fetches nothing."""
+    return recipe.ImageResolver(recipe.ReqwestImageFetcher(), recipe.OpenCvImagePreprocessor())
+
+
+def _check_images(body: Json, rendered: recipe.RenderedPrompt) -> None:
+    check_for_deepseek(body)
+    if rendered.prompt.count("<｜image｜>") + rendered.prompt.count("<｜deepseek_image｜>") > len(
+        rendered.image_sources
+    ):
+        raise Rejection("The number of image tokens does not match the number of images.")
+    inline = {
+        source.data_url: source for source in rendered.image_sources if isinstance(source, recipe.DataUrlImageSource)
+    }
+    for source in inline.values():
+        try:
+            _resolver().resolve([source], recipe.ImageQuota())
+        except recipe.ImageError:
+            raise Rejection("You have uploaded an unsupported image.") from None
 
 
 def dsml(calls: list[Call], pro: bool = False) -> str:

@@ -5,6 +5,7 @@ import json
 import secrets
 
 from relaycore.sim import openai_checks as checks
+from relaycore.sim.images import check_for_openai
 from relaycore.sim.script import Call, Json, Rejection, Reply, Request, Say, Script, items_of, reply_with, say_done
 
 
@@ -66,6 +67,8 @@ class OpenAI:
         items = items_of(body)
         if self.chatgpt:
             checks.check_chatgpt(body, items)
+        check_for_openai(body)
+        checks.check_strings(items)
         checks.check_items(
             items,
             can_open=lambda sealed: sealed.startswith("gAAAA" if self.trusting else f"gAAAAA{account}"),

@@ -1,5 +1,6 @@
 """What OpenAI's Responses API is publicly reported to reject in a history."""
 
+import re
 from collections.abc import Callable
 
 from relaycore.sim.script import Json, Rejection
@@ -8,6 +9,7 @@ _PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc", "custom
 _PREFIXES |= {"custom_tool_call_output": "ctco", "web_search_call": "ws", "tool_search_call": "tsc"}
 _ANSWERS = {"function_call_output": "function_call", "custom_tool_call_output": "custom_tool_call"}
 _ANSWERS |= {"tool_search_output": "tool_search_call"}
+_FROM_CLIENT = {*_ANSWERS, "message", "agent_message", "additional_tools", "compaction_trigger"}
 
 
 def check_items(items: list[Json], can_open: Callable[[str], bool], is_stored: Callable[[str], bool]) -> None:
@@ -31,6 +33,20 @@ def check_items(items: list[Json], can_open: Callable[[str], bool], is_stored: C
             raise Rejection(f"Item with id '{item.get('id')}' not found. Items are not persisted.", status=404)
         if kind == "compaction_trigger" and index != len(items) - 1:
             raise Rejection("The compaction_trigger must be the last input item.")
+
+
+def check_strings(items: list[Json]) -> None:
+    ids = [item["id"] for item in items if item.get("id")]
+    if len(set(ids)) < len(ids):
+        raise Rejection(f"Duplicate item found with id {next(one for one in ids if ids.count(one) > 1)}.")
+    for index, item in enumerate(items):
+        if item.get("type") in ("function_call", "custom_tool_call") and not re.fullmatch(
+            r"[\w-]+", item["name"], re.A
+        ):
+            raise Rejection(f"Invalid 'input[{index}].name': string does not match pattern.", "invalid_value")
+        if item.get("type") == "function_call" and len(item.get("arguments") or "") > 1_048_576:
+            message = f"Invalid 'input[{index}].arguments': string too long. Expected a maximum length of 1048576."
+            raise Rejection(message, "string_above_max_length")
 
 
 def check_pairing(items: list[Json]) -> None:
@@ -64,7 +80,8 @@ def check_partners(items: list[Json], reasoning_before: dict[str, str]) -> None:
             )
         if item.get("type") == "reasoning" and item.get("id"):
             following = next((other for other in items[index:] if other.get("type") != "reasoning"), {})
-            if following.get("role") != "assistant" and not following.get("type", "").endswith("_call"):
+            is_clients = following.get("type", "message") in _FROM_CLIENT and following.get("execution") != "server"
+            if is_clients and following.get("role") != "assistant":
                 raise Rejection(
                     f"Item '{item['id']}' of type 'reasoning' was provided without its required following item."
                 )

@@ -1,6 +1,7 @@
 """Serve a simulator on a free loopback port."""
 
 import json
+import re
 import ssl
 import threading
 from collections.abc import Callable
@@ -9,7 +10,13 @@ from typing import Any, Self
 
 import zstandard
 
-from relaycore.sim.script import Reply, Request
+from relaycore.sim.script import Rejection, Reply, Request
+
+_PATH = re.compile(r"^(/backend-api/codex|/openai/v1|/v1|)(.*)")
+
+
+def _no_models(request: Request) -> Reply:
+    return Reply(200, [b'{"object": "list", "data": []}'], {"content-type": "application/json"})
 
 
 class Server(ThreadingHTTPServer):
@@ -20,6 +27,8 @@ class Server(ThreadingHTTPServer):
         if tls:
             self.socket = tls.wrap_socket(self.socket, server_side=True, do_handshake_on_connect=False)
         self.upstream = upstream
+        self.other_paths = {("GET", "/models"): _no_models}
+        """By method, and path below the base. Any path that is not here gets a 404."""
         self.requests: list[Request] = []
         self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
 
@@ -51,10 +60,13 @@ class _Handler(BaseHTTPRequestHandler):
         headers = {name.lower(): value for name, value in self.headers.items()}
         request = Request(json.loads(plain or "{}"), headers, self.path, raw)
         self.server.requests.append(request)
-        if self.command == "POST" and self.path.partition("?")[0].endswith("/responses"):
+        base, name = _PATH.findall(self.path.partition("?")[0])[0]
+        if (self.command, name) == ("POST", "/responses"):
             reply = self.server.upstream(request)
+        elif other := self.server.other_paths.get((self.command, name)):
+            reply = other(request)
         else:
-            reply = Reply(200, [b'{"object": "list", "data": []}'], {"content-type": "application/json"})
+            reply = Rejection(f"Unknown request URL: {self.command} {base}{name}", "unknown_url", 404).reply()
         request.status = reply.status
         self.send_response(reply.status)
         chunked = "content-length" not in reply.headers
@@ -67,7 +79,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.wfile.write(b"%x\r\n%b\r\n" % (len(chunk), chunk) if chunked else chunk)
         self.wfile.write(b"0\r\n\r\n" * chunked)
 
-    do_GET = do_POST
+    do_GET = do_DELETE = do_POST
 
     def log_message(self, format: str, *args: Any) -> None:
         pass

@@ -15,30 +15,33 @@ def is_deepseek_ciphertext(text: str) -> bool:
     return not text.startswith(OPENAI_CIPHERTEXT_PREFIX) and bool(_FROM_DEEPSEEK.fullmatch(text))
 
 
-def seal_of(item: Json) -> str:
+def ciphertext_of(item: Json) -> str:
     """What ties reasoning or a compaction to its maker: the ciphertext, else the id."""
     return item.get("encrypted_content") or item.get("id") or ""
 
 
-def seals_in(items: list[Json]) -> Iterator[str]:
-    """Every seal that an OpenAI upstream might be asked to open."""
+def ciphertexts_in(items: list[Json]) -> Iterator[str]:
+    """Every ciphertext that an OpenAI upstream might be asked to open."""
     for item in items:
         kind = item.get("type")
         if kind == "reasoning" or kind in COMPACTION_TYPES:
-            seal = seal_of(item)
-            if seal.startswith(OPENAI_CIPHERTEXT_PREFIX) or not (
-                not seal or item.get("content") or is_envelope(seal) or is_deepseek_ciphertext(seal)
+            ciphertext = ciphertext_of(item)
+            if ciphertext.startswith(OPENAI_CIPHERTEXT_PREFIX) or not (
+                not ciphertext
+                or item.get("content")
+                or (kind != "reasoning" and is_envelope(ciphertext))
+                or is_deepseek_ciphertext(ciphertext)
             ):
-                yield seal
+                yield ciphertext
         elif kind == "agent_message":
             for part in parts_of(item.get("content")):
                 if (part.get("encrypted_content") or "").startswith(OPENAI_CIPHERTEXT_PREFIX):
                     yield part["encrypted_content"]
 
 
-def seals_made(output: list[Json]) -> Iterator[str]:
+def ciphertexts_made(output: list[Json]) -> Iterator[str]:
     """A sub-agent's sealed task first appears in the arguments of the call that sends it."""
-    yield from seals_in(output)
+    yield from ciphertexts_in(output)
     for item in output:
         if item.get("type") == "function_call":
             yield from _IN_ARGUMENTS.findall(item.get("arguments") or "")

@@ -12,7 +12,7 @@ _MARK = "relaycore."
 _VERSION_1 = f"{_MARK}1."
 
 
-def seal(summary: str) -> str:
+def make_envelope(summary: str) -> str:
     return _VERSION_1 + base64.urlsafe_b64encode(orjson.dumps({"summary": summary})).decode()
 
 
@@ -21,7 +21,7 @@ def is_envelope(content: str) -> bool:
     return content.startswith(_MARK) or " " in content[:200]
 
 
-def unseal(content: str) -> str | None:
+def open_envelope(content: str) -> str | None:
     """The summary, or None if this is no envelope, a damaged one or one from a later release."""
     if not content.startswith(_VERSION_1):
         return content if is_envelope(content) and not content.startswith(_MARK) else None

@@ -1,13 +1,17 @@
 """Error bodies: ours, in the API's shape, and the many shapes that upstreams use."""
 
-import re
 from typing import Any, NamedTuple
 
 import orjson
 
 from relaycore.wire.items import json_or_none
 
-_EXCERPT = 1000
+_EXCERPT = 2000
+_LISTED_ERRORS = 12
+
+
+class SettingError(ValueError):
+    """A setting that cannot be used. The message is one line, and never repeats what might be a key."""
 
 
 class RelayError(Exception):
@@ -24,6 +28,9 @@ class RelayError(Exception):
 class ApiError(NamedTuple):
     code: str
     message: str
+    kind: str = ""
+    """Its `type`."""
+    param: str = ""
 
 
 def error_body(message: str, code: str, param: str | None = None, status: int = 400) -> bytes:
@@ -32,23 +39,32 @@ def error_body(message: str, code: str, param: str | None = None, status: int = 
 
 
 def error_in(document: Any) -> ApiError:
-    """Read `{"error": {...}}`, the ChatGPT backend's `{"detail": ...}` or a bare error."""
-    error = document.get("error") or document.get("detail") or document if isinstance(document, dict) else document
+    """Read `{"error": {...}}`, `{"detail": ...}`, a list of validation errors, or a bare error."""
+    error = document
+    while isinstance(error, dict) and (inner := error.get("error") or error.get("detail") or error.get("errors")):
+        if isinstance(inner, str):
+            error = {**error, "message": " ".join(filter(None, (inner, _text(error.get("message")))))}
+            break
+        error = inner
+    if isinstance(error, list) and error:
+        parts = [error_in(one) for one in error[:_LISTED_ERRORS]]
+        return parts[0]._replace(message="; ".join(part.message for part in parts)[:_EXCERPT])
     if not isinstance(error, dict):
         return ApiError("", str(error)[:_EXCERPT])
-    return ApiError(str(error.get("code") or error.get("type") or ""), str(error.get("message") or error)[:_EXCERPT])
+    kind, place = _text(error.get("type")), error.get("loc") or error.get("path")
+    # A validation error also repeats the input, which is left out here.
+    message = str(error.get("message") or error.get("msg") or error)
+    if isinstance(place, list):
+        message = f"{'.'.join(map(str, place))}: {message}"
+    if isinstance(details := error.get("metadata"), dict) and isinstance(details.get("raw"), str):
+        message = f"{message}: {read_error(details['raw'].encode()).message}"  # A gateway quotes its provider.
+    param = _text(error.get("param") or error.get("field") or error.get("path"))
+    return ApiError(str(error.get("code") or kind), message[:_EXCERPT], kind, param)
 
 
 def read_error(body: bytes) -> ApiError:
     return error_in(json_or_none(body) or body[:_EXCERPT].decode(errors="replace").strip())
 
 
-def is_overflow(error: ApiError) -> bool:
-    return "maximum context length" in error.message
-
-
-def is_seal_refusal(error: ApiError) -> bool:
-    """The upstream cannot open a ciphertext, or does not know a reasoning item's id."""
-    return error.code in ("invalid_encrypted_content", "encrypted_context_invalid") or bool(
-        re.search(r"encrypted (content|continuation)|Item with id 'rs_\S*' not found", error.message)
-    )
+def _text(value: object) -> str:
+    return value if isinstance(value, str) else ""

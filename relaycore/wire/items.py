@@ -5,6 +5,8 @@ from typing import Any
 
 import orjson
 
+from relaycore.wire.exact import loads_exactly
+
 type Json = dict[str, Any]
 
 OUTPUT_TYPE_OF_CALL = {
@@ -17,7 +19,12 @@ OUTPUT_TYPES = frozenset(OUTPUT_TYPE_OF_CALL.values())
 COMPACTION_TYPES = frozenset({"compaction", "context_compaction"})
 OPENAI_CIPHERTEXT_PREFIX = "gAAAA"
 
+TOOL_HOLDER_TYPES = ("additional_tools", "tool_search_output")
+TRIGGER = "compaction_trigger"
+
 _WRITTEN_BY_MODEL = CALL_TYPES | {"reasoning", "web_search_call", "local_shell_call", "image_generation_call"}
+_WRITTEN_BY_CLIENT = {"message", "agent_message", "additional_tools", "configuration_update", TRIGGER}
+_WRITTEN_BY_CLIENT |= {"function_call_output", "custom_tool_call_output", "tool_search_output"}
 
 
 def type_of(item: Json) -> str:
@@ -27,6 +34,17 @@ def type_of(item: Json) -> str:
 
 def is_from_model(item: Json) -> bool:
     return item.get("type") in _WRITTEN_BY_MODEL or item.get("role") == "assistant"
+
+
+def may_be_from_model(item: Json) -> bool:
+    """True also for references, and for item types that the relay does not know."""
+    return is_from_model(item) or type_of(item) not in _WRITTEN_BY_CLIENT or item.get("execution") == "server"
+
+
+def request_kind(body: Json) -> object:
+    """What Codex says that a request is for: a turn, a compaction, a prewarm."""
+    metadata = json_or_none(str((body.get("client_metadata") or {}).get("x-codex-turn-metadata")))
+    return metadata.get("request_kind") if isinstance(metadata, dict) else None
 
 
 def input_items(body: Json) -> list[Json]:
@@ -68,6 +86,14 @@ def json_or_none(text: str | bytes) -> Any:
     try:
         return orjson.loads(text)
     except orjson.JSONDecodeError:
+        return None
+
+
+def exact_json_or_none(text: str) -> Any:
+    """For JSON that will be written again."""
+    try:
+        return loads_exactly(text.encode())
+    except ValueError:
         return None
 
 

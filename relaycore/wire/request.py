@@ -3,11 +3,13 @@
 Later stages rely on these checks. Unknown fields and item types pass.
 """
 
+from contextlib import suppress
 from typing import Any
 
 import orjson
 
 from relaycore.wire.errors import RelayError
+from relaycore.wire.exact import has_long_integer, loads_exactly, without_lone_surrogates
 from relaycore.wire.items import Json, type_of
 from relaycore.wire.limits import MAX_DEPTH
 
@@ -50,8 +52,8 @@ _ITEMS: dict[str, _Fields] = {
     "configuration_update": {"reasoning": _OBJECT},
 }
 _PART: _Fields = dict.fromkeys(
-    ("type", "text", "refusal", "encrypted_content", "image_url", "detail", "filename", "file_data"), _TEXT
-)
+    ("type", "text", "refusal", "encrypted_content", "detail", "filename", "file_data", "file_id"), _TEXT
+) | {"image_url": (str, dict, _NULL)}
 _TOOL: _Fields = {"type": (str,), "name": _TEXT, "description": _TEXT}
 _TOOLS: dict[str, _Fields] = {
     "function": {"name": (str,), "parameters": _OBJECT, "strict": (bool, _NULL)},
@@ -62,17 +64,31 @@ _TOOLS: dict[str, _Fields] = {
 _CHOICE: _Fields = {"type": (str,), "name": _TEXT, "namespace": _TEXT}
 
 
+class MendedBody(dict[str, Any]):
+    """A request whose own bytes held half a character, and so must not be forwarded."""
+
+
 def parse_request(raw: bytes) -> Json:
     try:
         body = orjson.loads(raw)
     except orjson.JSONDecodeError as error:
+        with suppress(ValueError):
+            if "surrogate" in error.msg:
+                return MendedBody(check_request(loads_exactly(without_lone_surrogates(raw))))
         raise RelayError(f"The body is not valid JSON: {error}.", "invalid_json") from None
-    return check_request(body)
+    # Compact JSON comes back as it was unless a number changed, which spares most bodies the slow search.
+    if not raw.startswith(_written_within_depth(body)) and has_long_integer(raw):
+        body = loads_exactly(raw)
+    return _check_fields(body)
 
 
 def check_request(body: Any) -> Json:
+    _written_within_depth(body)
+    return _check_fields(body)
+
+
+def _check_fields(body: Any) -> Json:
     _check(body, _REQUEST, "")
-    _check_depth(body)
     _check_tools(body.get("tools"), "tools")
     if isinstance(choice := body.get("tool_choice"), dict):
         _check(choice, _CHOICE, "tool_choice")
@@ -120,11 +136,12 @@ def _wrong_type(path: str, allowed: tuple[type, ...], value: Any) -> RelayError:
     return RelayError(f"Invalid type for '{path}': expected {wanted}, but it is {found}.", "invalid_type", param=path)
 
 
-def _check_depth(value: Any) -> None:
+def _written_within_depth(value: Any) -> memoryview:
     # Padding turns orjson's own depth limit into ours, far faster than a walk in Python.
-    for _ in range(_ORJSON_MAX_DEPTH - MAX_DEPTH):
+    padding = _ORJSON_MAX_DEPTH - MAX_DEPTH
+    for _ in range(padding):
         value = [value]
     try:
-        orjson.dumps(value)
+        return memoryview(orjson.dumps(value))[padding:-padding]
     except orjson.JSONEncodeError:
         raise RelayError(f"The body is nested deeper than the limit of {MAX_DEPTH} levels.", "too_deep") from None

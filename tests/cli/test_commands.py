@@ -11,11 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from relaycore.cli import main
-from relaycore.journal import Entry, Journal
-from relaycore.routing.channels import SettingError
+from relaycore.journal import Journal, JournalEntry
 from relaycore.routing.prices import parse_prices
 from relaycore.routing.routes import Router
 from relaycore.settings import load_settings
+from relaycore.wire.errors import SettingError
 from tests.build import capture, request, user
 from tests.harness import KEYS, as_flags, clean_environment, relaycore
 from tests.storage_log.turns import grow, open_log, sql
@@ -167,7 +167,9 @@ def test_stats_adds_up_tokens_and_keeps_currencies_apart(run, tmp_path):
         ("gpt", "completed"),
         ("x", "completed"),
     ):
-        journal.add(Entry("id", time.time(), "t", "c", model, model, 200, ending, {"late-preamble": 9}, **tokens))
+        journal.add(
+            JournalEntry("id", time.time(), "t", "c", model, model, 200, ending, {"late-preamble": 9}, **tokens)
+        )
     prices = ["model=deepseek-* input=1 cached=0.02 output=2 currency=cny", "model=gpt input=2 output=10 currency=USD"]
     flags = as_flags(f"relay_price={price}" for price in prices)
     total = json.loads(run("stats", "--json", *flags).stdout)["total"]

@@ -8,12 +8,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from relaycore.debug.documents import read_documents
-from relaycore.debug.exchange import Exchange
 from relaycore.debug.explain import explain
 from relaycore.debug.send import offline_sender
 from relaycore.debug.share import findings_of, share
-from relaycore.repair import Rule, Target, repair
+from relaycore.repair import RULES, repair
+from relaycore.sources.documents import read_documents
+from relaycore.sources.exchange import Exchange
 from relaycore.wire.errors import error_body
 from tests.build import (
     CAPTURES,
@@ -30,11 +30,12 @@ from tests.build import (
     prompt_of,
     reasoning,
     request,
+    target_for,
     user,
 )
 from tests.strategies import histories, tool_lists
 
-TARGETS = [Target("deepseek", FLASH), Target("deepseek", PRO), Target("openai", "gpt-5.5")]
+TARGETS = [target_for("deepseek", FLASH), target_for("deepseek", PRO), target_for("openai", "gpt-5.5")]
 SHARED = sorted((ROOT / "fixtures").glob("*.json"))
 
 
@@ -70,30 +71,21 @@ def test_explain_agrees_with_the_converter_on_every_order_of_four_items(target):
         check_agreement(request(" ".join(("U", *words))), target)
 
 
-REJECTED = {
-    Rule.SPLIT_TURN: (request("U R D C1 O1"), "input[3]"),
-    Rule.LATE_PREAMBLE: (request("U R C1 A O1"), "input[3]"),
-    Rule.SPLIT_BATCH: (request("U R C1 D O1"), "input[3]"),
-    Rule.MISSING_REASONING: (request("U R C1 O1 C2 O2"), "input[4]"),
-    Rule.MISSING_OUTPUT: (request("U R C1 C2 O1"), "input[3]"),
-    Rule.ORPHAN_OUTPUT: (request("U O1"), "input[1]"),
-    Rule.REPEATED_OUTPUT: (request("U R C1 O1 O1"), "input[4]"),
-    Rule.REUSED_CALL_ID: (request("U R C1 O1 R C1 O1"), "input[5]"),
-    Rule.CUSTOM_TOOL: (request("U", tools=[{"type": "custom", "name": "exec"}]), "request"),
-    Rule.TOOL_NAME: (request("U", tools=[SHELL, SHELL]), "request"),
-    Rule.TOOL_SCHEMA: (request("U", tools=[{**SHELL, "parameters": {}}]), "request"),
-    Rule.BAD_PART: (request([user(), {"role": "user", "content": [{"type": "text", "text": "a"}]}]), "input[1]"),
-    Rule.SEARCH_QUERIES: (request([user(), {"type": "web_search_call", "action": {"type": "search"}}]), "input[1]"),
-    Rule.BAD_SETTING: (request("U", reasoning={"summary": "none"}), "request"),
-    Rule.FORCED_TOOL: (request("U", tool_choice="required"), "request"),
-}
-
-
-@pytest.mark.parametrize("rule", [rule for rule in Rule if rule.effect == "rejected" and rule.upstream != "openai"])
-def test_each_rule_predicts_the_error_and_names_the_item(rule):
-    body, where = REJECTED[rule]
-    explanation = explained_after_sending(body, TARGETS[0])
-    assert (explanation.cause.rule, explanation.cause.where) == (rule.label, where)
+@pytest.mark.parametrize(
+    ("rule", "where"),
+    [
+        *[(name, "input[3]") for name in ("split-turn", "late-preamble", "split-batch", "missing-output")],
+        *[(name, "input[4]") for name in ("missing-reasoning", "repeated-output")],
+        *[(name, "request") for name in ("custom-tool", "tool-name", "tool-schema", "bad-setting", "forced-tool")],
+        ("orphan-output", "input[1]"),
+        ("reused-call-id", "input[5]"),
+        ("bad-part", "input[0]"),
+        ("search-queries", "input[1]"),
+    ],
+)
+def test_a_rule_predicts_the_error_and_names_the_item(rule, where):
+    explanation = explained_after_sending(RULES[rule].example.body, TARGETS[0])
+    assert (explanation.cause.rule, explanation.cause.where) == (rule, where)
     assert all(piece in explanation.error for piece in explanation.cause.upstream.split("..."))
 
 
@@ -125,7 +117,7 @@ def test_an_error_is_not_blamed_on_what_the_relay_had_already_repaired():
     [
         (request("U R C1 O1 R A U"), None),
         (request("U R C1 O1", reasoning={"effort": "max"}), "the effort changed from None to max"),
-        (request([*history("U R C1 O1"), CODE_MODE]), "at the tools: functions_exec was added"),
+        (request([CODE_MODE, *history("U R C1 O1")]), "at the tools: functions_exec was added"),
         (
             request([*history("U R C1"), output("c1", "cut short")]),
             "at item 3 of 4 as sent: an earlier item was rewritten",
@@ -143,7 +135,7 @@ def test_a_broken_cache_is_placed_and_the_renderer_agrees(later, why):
 
 def kind_of_error(explanation):
     """Ids are replaced, and of several unanswered calls the converter may name any, so only the wording can match."""
-    return explanation.cause and next(rule.symptoms[0] for rule in Rule if rule.label == explanation.cause.rule)
+    return explanation.cause and next(iter(RULES[explanation.cause.rule].symptoms.values()))
 
 
 @given(histories(), tool_lists, st.sampled_from(TARGETS))

@@ -59,7 +59,7 @@ def test_ciphertext_of_unknown_origin_costs_one_retry(world, tmp_path, inside_20
 
 
 def summarising(request):
-    if "tools" not in request.body or not request.body["tools"]:
+    if '"request_kind":"compaction"' in request.headers.get("x-codex-turn-metadata", ""):
         facts = " ".join(sorted(set(re.findall(r"fact-\d+", request.prompt))))
         return Say(f"So far: {facts}.\n\n" + dsml([Call("exec_command", {"cmd": "ls"})]))
     return errand_runner(request)

@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from relaycore.continuity import compaction
+from relaycore.history import compaction
 from relaycore.routing.credentials import Client
 from relaycore.sim import Call, DeepSeek, OpenAI, Request, Say
 from relaycore.sim.script import Rejection
@@ -151,7 +151,7 @@ def test_reasoning_is_not_repeated_when_a_client_parts_one_answer(world):
 def test_any_sequence_of_switches_and_compactions_is_accepted(world, legs):
     def model(request):
         facts = " ".join(fact for fact in ("result 1.",) if fact in request.prompt)
-        return caller(request) if request.body.get("tools") else Say(f"We know: {facts}")
+        return Say(f"We know: {facts}") if "your summary" in request.prompt else caller(request)
 
     world.deepseek.upstream, world.openai.upstream = DeepSeek(model), OpenAI(model)
     thread, items = str(uuid.uuid4()), [user("result 1.")]

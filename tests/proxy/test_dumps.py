@@ -11,10 +11,10 @@ import pytest
 import zstandard
 from mitmproxy import contentviews, io
 
-from relaycore.debug.failures import Failures
 from relaycore.mitm.view import ConversationView
 from relaycore.sim import Call, DeepSeek, OpenAI, Reply, Say, Server
 from relaycore.sim.script import Rejection
+from relaycore.sources.failures import Failures
 from storage import Config, SessionLog, upkeep
 from tests.build import CODE_MODE, history, request, user
 from tests.harness import CLIENT_KEY, KEYS, Relay, as_flags, channels, clean_environment, output_of, relaycore
@@ -208,7 +208,7 @@ def test_the_content_view_shows_a_conversation_and_assembled_items(captured):
 
 
 def test_kept_failures_are_bounded_in_count_size_and_age(tmp_path, monkeypatch):
-    monkeypatch.setattr("relaycore.debug.failures.MAX_TOTAL_BYTES", 100)
+    monkeypatch.setattr("relaycore.sources.failures.MAX_TOTAL_BYTES", 100)
     failures = Failures(tmp_path, max_count=3)
 
     def keep(name, size):

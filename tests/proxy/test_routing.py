@@ -69,7 +69,6 @@ def test_other_paths_reach_the_right_upstream(world):
         (request("U"), {"headers": {"origin": "http://127.0.0.1:1"}}, 403, "browser"),
         (request("U"), {"headers": {"upgrade": "websocket", "connection": "upgrade"}}, 426, "WebSocket"),
         (b'{"model": ', {}, 400, "not valid JSON"),
-        (b'{"model": "\\ud83d"}', {}, 400, "surrogate"),
         (b"{}", {"headers": {"content-encoding": "zstd"}}, 400, "not valid zstd"),
         (request([{"role": 5}]), {}, 400, "input[0].role"),
         (request("U", conversation="conv_1"), {}, 400, "conversation"),

@@ -2,8 +2,10 @@ import json
 
 import pytest
 
+from relaycore.repair import repair
+from relaycore.repair.rules.summary import TRANSCRIPT
 from relaycore.sim.script import Rejection
-from relaycore.wire.envelope import seal
+from relaycore.wire.envelope import make_envelope
 from tests.build import (
     FLASH,
     PRO,
@@ -18,6 +20,7 @@ from tests.build import (
     request,
     row_of,
     rules_of,
+    target_for,
     user,
 )
 
@@ -65,7 +68,7 @@ def test_moved_items_are_the_same_items():
     items = [{**item, "id": f"id_{index}"} for index, item in enumerate(history("U R C1 A O1"))]
     repaired = for_deepseek(request(items))
     assert repaired.body["input"] == [items[index] for index in (0, 1, 3, 2, 4)]
-    assert [(change.rule.label, change.position) for change in repaired.changes] == [("late-preamble", 3)]
+    assert [(change.rule.name, change.position) for change in repaired.changes] == [("late-preamble", 3)]
 
 
 @pytest.mark.parametrize("fields", [{"tools": []}, {"reasoning": {"effort": "none"}}])
@@ -101,7 +104,7 @@ def test_a_late_system_message_keeps_the_cache_on_pro():
 @pytest.mark.parametrize(
     ("item", "read"),
     [
-        ({"type": "compaction", "encrypted_content": seal("we chose 蓝色")}, "we chose 蓝色"),
+        ({"type": "compaction", "encrypted_content": make_envelope("we chose 蓝色")}, "we chose 蓝色"),
         ({"type": "compaction", "encrypted_content": "gAAAAAx"}, "compacted into a form that this model cannot read"),
         (
             {"type": "compaction", "encrypted_content": "relaycore.2.x"},
@@ -165,8 +168,8 @@ def test_a_sub_agent_reads_its_task():
 
 
 @pytest.mark.parametrize("name", ["compact_remote_trigger", "compact_local_request"])
-def test_a_summary_request_shows_the_model_no_markup_to_copy(name):
-    repaired = for_deepseek(capture(name)["body"])
+def test_a_summary_as_a_transcript_shows_the_model_no_markup_to_copy(name):
+    repaired = repair(capture(name)["body"], target_for("deepseek", **TRANSCRIPT))
     prompt = prompt_of(repaired.body)
     assert "summary-request" in rules_of(repaired)
     assert "DSML" not in prompt

@@ -1,7 +1,7 @@
 import pytest
 
 from relaycore.sim import OpenAI, Request
-from relaycore.wire.envelope import seal
+from relaycore.wire.envelope import make_envelope
 from tests.build import WAIT, call, capture, for_openai, message, namespace, output, reasoning, request, rules_of, user
 
 SEALED = {"type": "reasoning", "id": "rs_1", "summary": [], "encrypted_content": "gAAAAAmine"}
@@ -28,7 +28,7 @@ def verdict(body, chatgpt=False):
         ([call(), user()], "missing-output"),
         ([output()], "orphan-output"),
         ([call(name="sleep"), output()], "missing-namespace"),
-        ([{"type": "compaction", "encrypted_content": seal("so far")}], "envelope"),
+        ([{"type": "compaction", "encrypted_content": make_envelope("so far")}], "envelope"),
         ([{"type": "compaction_trigger"}, user()], "trigger-last"),
         (
             [{"type": "agent_message", "content": [{"type": "encrypted_content", "encrypted_content": "do"}]}],

@@ -9,10 +9,10 @@ import orjson
 from hypothesis import assume, example, given
 from hypothesis import strategies as st
 
-from relaycore.repair import Settled, Target, repair
+from relaycore.repair import RepairCache, repair
 from relaycore.repair.schema import mend_schema
 from relaycore.sim import OpenAI, Request
-from tests.build import FLASH, PRO, SHELL, for_deepseek, for_openai, prompt_of, reasoning, request, user
+from tests.build import FLASH, PRO, SHELL, for_deepseek, for_openai, prompt_of, reasoning, request, target_for, user
 from tests.strategies import histories, patterns, schemas, tool_lists
 
 models = st.sampled_from([FLASH, PRO])
@@ -75,24 +75,29 @@ def test_any_pattern_is_accepted_and_still_shown(pattern):
     assert "pattern" in prompt_of(for_deepseek(request("U", tools=[{**SHELL, "parameters": schema}])).body)
 
 
-TARGETS = [Target("deepseek", FLASH), Target("deepseek", PRO), Target("openai", FLASH), Target("openai", FLASH, True)]
+TARGETS = [
+    target_for("deepseek", FLASH),
+    target_for("deepseek", PRO),
+    target_for("openai", FLASH),
+    target_for("chatgpt", FLASH),
+]
 
 
 @given(
     st.lists(st.tuples(histories(), st.integers(0, 20)), min_size=2, max_size=4), st.sampled_from(TARGETS), tool_lists
 )
 def test_repairing_only_what_is_new_gives_the_same_request(turns, target, tools):
-    items, settled = [user()], Settled()
+    items, settled = [user()], RepairCache()
     for added, change in turns:
         items = [*items[: -1 if change == 0 else None], *[reasoning()] * (change % 2), *added[1:]]
         body = request(items, tools=[] if change == 1 else tools, store=False)
         whole, quick = repair(body, target), repair(body, target, settled)
-        assert (quick.serialised(), Counter(quick.changes)) == (orjson.dumps(whole.body), Counter(whole.changes))
-        settled = quick.settled
+        assert (quick.content, Counter(quick.changes)) == (orjson.dumps(whole.body), Counter(whole.changes))
+        settled = quick.cache
 
 
 def test_settled_rounds_are_not_repaired_again():
-    first = repair(request("U C1 O1 R C2 O2"), TARGETS[0], Settled())
-    second = repair(request("U C1 O1 R C2 O2 R A"), TARGETS[0], first.settled)
-    assert (len(first.settled.given), len(second.settled.given)) == (3, 6)
-    assert second.settled.written[0] is first.settled.written[0]
+    first = repair(request("U C1 O1 R C2 O2"), TARGETS[0], RepairCache())
+    second = repair(request("U C1 O1 R C2 O2 R A"), TARGETS[0], first.cache)
+    assert (len(first.cache.given), len(second.cache.given)) == (3, 6)
+    assert second.cache.written[0] is first.cache.written[0]

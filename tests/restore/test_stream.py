@@ -13,7 +13,7 @@ from relaycore.restore.stream import AnswerStream
 from relaycore.sim import Call, DeepSeek, Request, Say
 from relaycore.sim.deepseek import dsml
 from relaycore.wire import sse
-from relaycore.wire.envelope import unseal
+from relaycore.wire.envelope import open_envelope
 from tests.build import CODE_MODE, FLASH, capture, for_deepseek, user
 from tests.harness import events_of
 from tests.strategies import json_values
@@ -180,7 +180,7 @@ def test_no_text_is_lost_around_markup(pieces):
 def test_a_compaction_is_exactly_one_item():
     body = capture("compact_remote_trigger")["body"]
     (item,) = read_with_sdk(restored(upstream_frames(Say(f"We ran echo.\n\n{LEAK}"), body), body))
-    assert (item["type"], unseal(item["encrypted_content"])) == ("compaction", "We ran echo.")
+    assert (item["type"], open_envelope(item["encrypted_content"])) == ("compaction", "We ran echo.")
 
 
 @pytest.mark.parametrize("name", ["compact_remote_trigger", "compact_local_request"])

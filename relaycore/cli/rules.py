@@ -1,0 +1,53 @@
+from typing import Any
+
+import click
+
+from relaycore.cli.common import json_flag, settings_flags
+from relaycore.cli.failure import Failure
+from relaycore.cli.output import print_field, print_json, print_table
+from relaycore.debug.conversation import LEGEND, row
+from relaycore.debug.rulebook import differences, profiles_with, run_example
+from relaycore.repair import RULES, Rule
+from relaycore.wire.items import input_items, json_text
+from relaycore.wire.text import printable, suggestion
+
+
+@click.command()
+@click.argument("name", required=False)
+@json_flag
+@settings_flags
+def rules(name: str | None, as_json: bool) -> None:
+    """List the repairs, or explain one with its example before and after. A profile can `ignore` any by name."""
+    if name is None:
+        if as_json:
+            print_json(list(map(_described, RULES.values())))
+        else:
+            print_table(("rule", "effect", "repair"), ((rule.name, rule.effect, rule.fix) for rule in RULES.values()))
+        return
+    if not (rule := RULES.get(name.lower().replace("_", "-"))):
+        raise Failure(f"Unknown rule {name!r}; {suggestion(name, RULES, '`relaycore rules` lists them')}")
+    before, after = rule.example.body, run_example(rule.example).body
+    if as_json:
+        print_json(_described(rule) | {"example": {"profile": rule.example.profile, "before": before, "after": after}})
+        return
+    click.secho(rule.name, bold=True)
+    print_field("fix", rule.fix)
+    print_field("effect", rule.effect)
+    for symptom in rule.symptoms.values():
+        print_field("upstream", symptom)
+    print_field("evidence", rule.evidence)
+    print_field("on for", ", ".join(profiles_with(rule)) or "profiles that ask for it")
+    click.echo()
+    print_field(
+        "example", rule.example.profile + f", with {json_text(rule.example.overlay)}" * bool(rule.example.overlay)
+    )
+    print_field("before", row(input_items(before)))
+    print_field("after", row(input_items(after)))
+    for sign, line in differences(before, after):
+        click.secho(f"    {sign} {printable(line, 240)}", fg="red" if sign == "-" else "green")
+    click.secho(f"\n{LEGEND}", dim=True)
+
+
+def _described(rule: type[Rule]) -> dict[str, Any]:
+    fields = {name: getattr(rule, name) for name in ("name", "effect", "fix", "evidence", "symptoms")}
+    return fields | {"profiles": profiles_with(rule)}

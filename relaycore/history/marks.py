@@ -1,0 +1,56 @@
+"""The keys under which the log remembers facts about items. They are stored, so their recipe is part of the format."""
+
+import hashlib
+from bisect import bisect_left
+from collections.abc import Iterator
+
+from relaycore.wire.ciphertext import ciphertext_of
+from relaycore.wire.items import CALL_TYPES, COMPACTION_TYPES, Json, text_of
+
+
+def _key(*parts: object) -> bytes:
+    return hashlib.blake2b("\0".join(map(str, parts)).encode(), digest_size=12).digest()
+
+
+def maker_key(ciphertext: str) -> bytes:
+    """Marks the account that made a ciphertext. Its two ends tell it apart, and are quick to hash by the thousand."""
+    return _key("maker", ciphertext[:48], ciphertext[-48:])
+
+
+def refusal_key(account: str, ciphertext: str) -> bytes:
+    return _key("refused", account, ciphertext[:48], ciphertext[-48:])
+
+
+class Anchors:
+    """Keys for the items that a model wrote, which survive a client's re-serialising and dropping of reasoning."""
+
+    def __init__(self, items: list[Json]) -> None:
+        self._items = items
+        self._said: list[int] | None = None
+
+    def key(self, index: int) -> bytes | None:
+        item = self._items[index]
+        kind = item.get("type")
+        if kind in CALL_TYPES:
+            return _key("call", item.get("call_id"), item.get("name"), item.get("input") or item.get("arguments"))
+        if kind in COMPACTION_TYPES:
+            return _key("compaction", ciphertext_of(item))
+        if item.get("role") == "assistant":
+            # "Done." is said many times, so where it was said counts too.
+            return _key("message", self._ordinal(index), self._prompt_before(index), text_of(item.get("content")))
+        return None
+
+    def latest_first(self, end: int) -> Iterator[bytes]:
+        return filter(None, map(self.key, reversed(range(end))))
+
+    def _ordinal(self, index: int) -> int:
+        if self._said is None:
+            self._said = [at for at, item in enumerate(self._items) if item.get("role") == "assistant"]
+        return bisect_left(self._said, index)
+
+    def _prompt_before(self, index: int) -> str:
+        for before in reversed(range(index)):
+            item = self._items[before]
+            if item.get("call_id") or item.get("role") == "user":
+                return item.get("call_id") or text_of(item.get("content"))
+        return ""

@@ -1,0 +1,74 @@
+"""Turn a finished exchange into a turn of the log."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import islice
+
+from relaycore.history.marks import Anchors, maker_key, refusal_key
+from relaycore.profiles.library import stored_form
+from relaycore.routing.routes import Destination
+from relaycore.wire.ciphertext import ciphertexts_made
+from relaycore.wire.events import Answer
+from relaycore.wire.items import CALL_TYPES, Json, input_items, without
+from storage import Header, SessionLog, Turn
+
+# A cut-off turn can leave a few items that the log never saw.
+_ANCHORS_TRIED = 8
+
+
+@dataclass(frozen=True)
+class Record:
+    owner: str
+    thread: str
+    body: Json
+    """The client's request, before any repair, with the history behind its `previous_response_id` if that is known."""
+    parent_id: str | None
+    answer: Answer
+    destination: Destination
+    account: str
+    is_resolvable: bool
+    """The upstream keeps this response, so its id will mean something there."""
+    refused: frozenset[str]
+    redactor: Callable[[bytes], bytes]
+
+
+def save(log: SessionLog, record: Record) -> None:
+    answer, given = record.answer, input_items(record.body)
+    items = given + answer.items
+    anchors = Anchors(items)
+    details = {
+        **stored_form(record.destination.channel.profile, whole=False),
+        "model": record.destination.model,
+        "account": record.account,
+        "outputs": len(answer.items),
+    }
+    if record.body["model"] != record.destination.model:
+        details["client_model"] = record.body["model"]
+    if record.is_resolvable:
+        details["resolvable"] = True
+    if record.body.get("previous_response_id") or record.body.get("conversation"):
+        details["partial"] = True
+
+    marks = dict.fromkeys(map(maker_key, ciphertexts_made(answer.items)), record.account)
+    marks |= {refusal_key(record.account, ciphertext): "" for ciphertext in record.refused}
+    marks |= {key: answer.id for index in range(len(given), len(items)) if (key := anchors.key(index))}
+    parent_id = record.parent_id or _find_parent(
+        log, record, list(islice(anchors.latest_first(len(given)), _ANCHORS_TRIED))
+    )
+    header = Header(record.owner, record.thread, answer.id, parent_id, record.destination.channel.name, details)
+    pending = [
+        {name: item.get(name) for name in ("type", "call_id", "name")}
+        for item in answer.items
+        if item.get("type") in CALL_TYPES
+    ]
+    # `client_metadata` changes every turn and says nothing to the model.
+    log.save(Turn(header, items, without(record.body, "input", "client_metadata"), pending), marks, record.redactor)
+
+
+def _find_parent(log: SessionLog, record: Record, anchors: list[bytes]) -> str | None:
+    """The turn that wrote the last model item in the request: in this thread or, for a fork, in another."""
+    for thread in (record.thread, None):
+        made_by = log.marks(anchors, record.owner, thread)
+        if parent := next((made_by[anchor] for anchor in anchors if anchor in made_by), None):
+            return parent
+    return None

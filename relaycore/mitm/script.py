@@ -1,0 +1,5 @@
+"""What `mitmdump -s` loads from an installed package; `relaycore config --paths` says where it is."""
+
+from relaycore.mitm.addon import Relay
+
+addons = [Relay()]

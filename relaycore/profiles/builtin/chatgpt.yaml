@@ -1,0 +1,9 @@
+about: The backend behind a ChatGPT login.
+proof: reported
+extends: openai
+url: https://chatgpt.com/backend-api/codex
+simulator: chatgpt
+
+stores_responses: false
+endpoints: [compact]
+select: [chatgpt-backend]

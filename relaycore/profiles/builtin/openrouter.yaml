@@ -1,0 +1,6 @@
+about: OpenRouter. Context sizes differ by model, so describe yours under models.
+proof: reported
+extends: generic
+url: https://openrouter.ai/api/v1
+key_env: OPENROUTER_API_KEY
+takes_client_key: false

@@ -1,0 +1,12 @@
+about: Alibaba's Qwen. Outside China, the host is dashscope-intl.aliyuncs.com.
+proof: read
+extends: generic
+url: https://dashscope.aliyuncs.com/compatible-mode/v1
+key_env: DASHSCOPE_API_KEY
+takes_client_key: false
+reasoning: summary
+# Input beyond about 80% of the window of 991,808 tokens is cut without a word, so Codex must compact before that.
+models:
+  qwen4-max: {context: 793446}
+  qwen3.8-max: {context: 793446}
+  qwen3.8-flash: {context: 793446}

@@ -1,0 +1,108 @@
+"""Read one profile's YAML, and say at which line and key it is wrong."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
+from ruamel.yaml.nodes import MappingNode, SequenceNode
+
+from relaycore.profiles.schema import Bounds, Errors, Kinds, Limits, Model, Profile, Traits
+from relaycore.wire.errors import SettingError
+from relaycore.wire.items import Json
+from relaycore.wire.text import printable, suggestion
+
+MAX_FILE_BYTES = 256 * 1024
+_MAX_VALUES = 50_000
+_SECTIONS: dict[object, type[BaseModel]] = {"reads": Kinds, "refuses": Kinds, "limits": Limits, "errors": Errors}
+
+type _Place = Sequence[str | int]
+
+
+def parse_yaml(path: Path, data: bytes) -> Any:
+    try:
+        return YAML(typ="safe", pure=True).load(data)
+    except (YAMLError, RecursionError, ValueError, TypeError) as error:
+        # The parser's full message quotes the line, which may hold a password.
+        mark, problem = getattr(error, "problem_mark", None), str(getattr(error, "problem", None) or "")
+        where = f", line {mark.line + 1}" if mark else ""
+        unplaced = "it is not UTF-8 or UTF-16 text" if isinstance(error, YAMLError) else "a value cannot be read"
+        reason = problem.partition(" with value")[0] or unplaced
+        hint = "; put a value that starts with * in quotes" if "alias" in reason else ""
+        hint = "; put a path with [] in quotes" if "but got '['" in reason else hint
+        raise SettingError(f"{path}{where}: not valid YAML: {reason}{hint}") from None
+
+
+@dataclass(frozen=True)
+class ProfileFile:
+    path: Path
+    data: bytes
+
+    @classmethod
+    def read(cls, path: Path) -> "ProfileFile":
+        try:
+            with path.open("rb") as file:
+                data = file.read(MAX_FILE_BYTES + 1)
+        except OSError as error:
+            raise SettingError(f"{path}: {error.strerror}") from None
+        if len(data) > MAX_FILE_BYTES:
+            raise SettingError(f"{path}: a profile has at most {MAX_FILE_BYTES // 1024} KiB")
+        return cls(path, data)
+
+    def layer(self, rule_names: Collection[str]) -> Json:
+        """The file's own keys, checked."""
+        document = parse_yaml(self.path, self.data) or {}
+        if not isinstance(document, dict):
+            raise self.error((), "expected lines of the form `key: value`")
+        self._check_size(document)
+        try:
+            profile = Profile.model_validate({key: value for key, value in document.items() if value is not None})
+        except ValidationError as errors:
+            raise self._explained(errors) from None
+        holders: dict[tuple[str, ...], Traits] = {("models", name): model for name, model in profile.models.items()}
+        for place, traits in {(): profile, **holders}.items():
+            for key in ("select", "ignore"):
+                for index, name in enumerate(getattr(traits, key)):
+                    if name not in rule_names:
+                        hint = suggestion(name, rule_names, "`relaycore rules` lists them")
+                        raise self.error((*place, key, index), f"unknown rule {name!r}; {hint}")
+        return profile.document
+
+    def error(self, place: _Place, problem: str) -> SettingError:
+        key = ".".join(step for step in place if isinstance(step, str))
+        return SettingError(printable(f"{self.path}, line {self._line(place)}: {key}{': ' * bool(key)}{problem}"))
+
+    def _check_size(self, document: Json) -> None:
+        """YAML's aliases let a small file stand for a huge or endless document."""
+        waiting: list[Any] = [document]
+        for _ in range(_MAX_VALUES):
+            if not waiting:
+                return
+            value = waiting.pop()
+            waiting += value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+        raise self.error((), f"it stands for more than {_MAX_VALUES} values")
+
+    def _explained(self, errors: ValidationError) -> SettingError:
+        first = errors.errors(include_input=False)[0]
+        place = [step for step in first["loc"] if step != "[key]"]
+        if first["type"] != "extra_forbidden":
+            problem = first["msg"].removeprefix("Value error, ").removeprefix("Input ")
+            return self.error(place, problem.replace("valid tuple", "list").partition(" or instance of")[0])
+        in_model = Bounds if "clamp" in place else Model if len(place) > 1 else Profile
+        known = _SECTIONS.get(place[-2] if len(place) > 1 else None, in_model).model_fields
+        return self.error(place, f"unknown key; {suggestion(str(place[-1]), known, 'see docs/profiles.md')}")
+
+    def _line(self, place: _Place) -> int:
+        node, line = YAML(typ="safe", pure=True).compose(self.data), 0
+        for step in place:
+            if isinstance(node, SequenceNode) and isinstance(step, int):
+                key = node = node.value[step]
+            elif isinstance(node, MappingNode) and (pairs := [one for one in node.value if one[0].value == str(step)]):
+                key, node = pairs[0]
+            else:
+                break
+            line = key.start_mark.line
+        return line + 1

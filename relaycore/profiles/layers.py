@@ -1,0 +1,69 @@
+"""How one profile is laid over another: by `extends`, by a model's entry, or by a remedy."""
+
+import functools
+
+import orjson
+
+from relaycore.profiles.schema import Profile
+from relaycore.wire.items import Json, without
+
+_ADDED_UP = ("select", "ignore", "drop", "refuses", "errors")
+_REPLACED_BY_KEY = ("set", "clamp")
+_OPPOSITES = {"select": "ignore", "ignore": "select"}
+
+
+def merged(base: Json, layer: Json, adds: bool = False) -> Json:
+    """Mappings merge. Lists of rules, drops, refusals and errors add up; any other value replaces the old one."""
+    result = dict(base)
+    for key, new in layer.items():
+        old = base.get(key)
+        if isinstance(old, dict) and isinstance(new, dict):
+            result[key] = old | new if key in _REPLACED_BY_KEY else merged(old, new, key in _ADDED_UP)
+        elif isinstance(old, list) and isinstance(new, list) and (adds or key in _ADDED_UP):
+            result[key] = list(dict.fromkeys(old + new))
+        else:
+            result[key] = new
+    for key, opposite in _OPPOSITES.items():
+        if isinstance(layer.get(key), list) and result.get(opposite):
+            kept = layer.get(opposite) or ()
+            result[opposite] = [name for name in result[opposite] if name not in layer[key] or name in kept]
+    return result
+
+
+def narrowed(base: Json, remedy: Json) -> Json:
+    """As `merged`, but nothing is allowed that the base did not allow."""
+    result = merged(base, remedy)
+    for name, limit in remedy.get("limits", {}).items():
+        if (old := base.get("limits", {}).get(name)) is not None:
+            result["limits"][name] = min(old, limit)
+    for name, kinds in remedy.get("reads", {}).items():
+        if (old := base.get("reads", {}).get(name)) is not None:
+            result["reads"][name] = [kind for kind in kinds if kind in old]
+    return result
+
+
+@functools.lru_cache(maxsize=512)
+def for_model(profile: Profile, model: str, client_model: str = "") -> Profile:
+    """The profile of one model. If only the client's name for it is described, the route has said which it is."""
+    entry = profile.entry_for(model) or profile.entry_for(client_model)
+    return Profile.model_validate(merged(without(profile.document, "models"), model_entry(profile, entry)))
+
+
+def model_entry(profile: Profile, entry: str | None, seen: tuple[str, ...] = ()) -> Json:
+    """A model's own keys, over those of the model that it is `like`. Raises `ValueError` for a cycle."""
+    if entry is None:
+        return {}
+    if entry in seen:
+        raise ValueError(f"these models are like each other: {' -> '.join((*seen, entry))}")
+    own: Json = profile.document["models"][entry]
+    like = profile.entry_for(own["like"]) if own.get("like") else None
+    return merged(without(model_entry(profile, like, (*seen, entry)), "title"), without(own, "like"))
+
+
+def with_remedy(profile: Profile, remedy: Json) -> Profile:
+    return _with_remedy(profile, orjson.dumps(remedy)) if remedy else profile
+
+
+@functools.lru_cache(maxsize=512)
+def _with_remedy(profile: Profile, remedy: bytes) -> Profile:
+    return Profile.model_validate(narrowed(profile.document, orjson.loads(remedy)))

@@ -1,0 +1,62 @@
+"""A short way to write the example that every rule has."""
+
+from typing import Any, NamedTuple
+
+from relaycore.wire.items import Json, message
+
+SHELL: Json = {"type": "function", "name": "shell", "parameters": {"type": "object"}}
+EXEC: Json = {"type": "custom", "name": "exec", "description": "Run JavaScript."}
+THOUGHT: Json = {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": "Look first."}]}
+PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
+
+_WORDS = {
+    "U": message("user", "Tidy up."),
+    "D": message("developer", "Be brief."),
+    "S": message("system", "Be kind."),
+    "A": message("assistant", "On it."),
+    "R": THOUGHT,
+}
+
+
+class Example(NamedTuple):
+    profile: str
+    body: Json
+    overlay: Json
+    """Lines of a profile that the example needs beyond the built-in one."""
+    logged: list[Json]
+    """The answer to a first turn, `U`, that the session log has as `resp_1`."""
+
+
+def example(
+    *history: str | Json, profile: str = "deepseek", overlay: Json | None = None, logged: str | Json = "", **fields: Any
+) -> Example:
+    """A string is a row of items: U user, D developer, S system, A assistant, R reasoning, C1 a call, O1 its output."""
+    model = "deepseek-flash" if profile == "deepseek" else "some-model"
+    body = {"model": model, "input": [item for piece in history for item in _items(piece)], "tools": [SHELL], **fields}
+    return Example(profile, body, overlay or {}, _items(logged))
+
+
+def call(call_id: str = "c1", **fields: Any) -> Json:
+    return {"type": "function_call", "call_id": call_id, "name": "shell", "arguments": "{}", **fields}
+
+
+def output(call_id: str = "c1", result: Any = "Done.") -> Json:
+    return {"type": "function_call_output", "call_id": call_id, "output": result}
+
+
+def user_with(*parts: Json) -> Json:
+    return {"type": "message", "role": "user", "content": list(parts)}
+
+
+def image(url: Any = f"data:image/png;base64,{PIXEL}") -> Json:
+    return {"type": "input_image", "image_url": url}
+
+
+def namespace(name: str, *tools: Json) -> Json:
+    return {"type": "namespace", "name": name, "description": "", "tools": list(tools)}
+
+
+def _items(piece: str | Json) -> list[Json]:
+    if isinstance(piece, dict):
+        return [piece]
+    return [_WORDS.get(word) or (call if word[0] == "C" else output)(f"c{word[1:]}") for word in piece.split()]

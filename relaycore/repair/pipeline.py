@@ -1,0 +1,77 @@
+"""The order in which a request goes through the rules."""
+
+import functools
+from dataclasses import replace
+
+from relaycore.profiles import Profile
+from relaycore.repair.rules import RULES
+from relaycore.repair.rules.pairing import pair
+from relaycore.repair.rules.placeholders import graded
+from relaycore.repair.rules.reasoning import keeps_reasoning, reasoning_text
+from relaycore.repair.rules.rounds import arrange
+from relaycore.repair.rules.settings import is_thinking
+from relaycore.repair.rules.summary import profile_for_summary
+from relaycore.repair.rules.tools import gather_tools
+from relaycore.repair.run import ItemNormalizer, RuleSet, Run
+from relaycore.repair.segments import RepairCache, RepairedSegment, mend_in_segments
+from relaycore.repair.target import Repaired, Target
+from relaycore.wire.items import Json, input_items
+from relaycore.wire.outline import outline_of
+
+_BODY_SHARES = (1, 7 / 8, 3 / 4, 1 / 2, 1 / 4, 1 / 8)
+
+
+def repair(body: Json, target: Target, cache: RepairCache | None = None) -> Repaired:
+    """`body` must have passed `check_request`. `cache`, from the thread's last turn, only saves time."""
+    if body["model"] != target.model:
+        body = {**body, "model": target.model}
+    cache, limit = cache or RepairCache(), target.profile.limits.body_bytes
+    for share in _BODY_SHARES:
+        repaired = _repair(body, target, cache, share)
+        if limit is None or len(repaired.content) <= limit:
+            break
+        cache = repaired.cache
+    return repaired
+
+
+@functools.lru_cache(maxsize=256)
+def _rules_for(profile: Profile) -> RuleSet:
+    return RuleSet(list(RULES.values()), profile)
+
+
+def _repair(given: Json, target: Target, cache: RepairCache, body_share: float) -> Repaired:
+    outline = outline_of(input_items(given), cache.outline)
+    profile = profile_for_summary(given, outline, target.profile)
+    run = Run(profile, _rules_for(profile), given, outline, target.foreign, cache.pictures, body_share)
+    body = run.through("request", given)
+    run.thinking = is_thinking(body, profile)
+    gather_tools(body, run)
+    items = run.through("history", outline.items)
+    history, cache = _mend_history(items, run, replace(cache, outline=outline, pictures=run.pictures))
+    run.changes += graded(history.changes, run)
+
+    if run.changes or profile.lowers_tools or profile.order == "rounds":
+        body = {**body, "input": history.items}
+        if run.tools or (run.tools is not None and "tools" in body):
+            body["tools"] = run.tools
+    return Repaired(run.through("finish", body), run.changes, run.names, run.summary, cache)
+
+
+def _mend_history(items: list[Json], run: Run, cache: RepairCache) -> tuple[RepairedSegment, RepairCache]:
+    normalizer, in_rounds = ItemNormalizer(run), run.profile.order == "rounds"
+
+    def mend(positions: range, before: RepairedSegment) -> RepairedSegment:
+        # A segment's changes are cached with it.
+        of_request, run.changes = run.changes, []
+        segment = (arrange if in_rounds else pair)(normalizer.normalize(items, positions), before, run)
+        segment = replace(segment, items=run.through("arranged", segment.items))
+        run.changes = of_request
+        return segment
+
+    def opens_round(reasoning: Json) -> bool:
+        return not in_rounds or (keeps_reasoning(run.profile) and bool(reasoning_text(reasoning, run)))
+
+    settings = [bool(run.given.get(name)) for name in ("previous_response_id", "conversation")]
+    settings += [run.given.get("store") is False, run.thinking, bool(run.tools)]
+    context = (run.profile, run.foreign, run.names.declared, run.late_tools, run.namespace_of, run.opening, settings)
+    return mend_in_segments(items, context, mend, cache, opens_round)

@@ -1,0 +1,33 @@
+"""Every rule. Within each hook they apply in the order of these modules, and of the classes in each."""
+
+from relaycore.repair.rule import Rule
+from relaycore.repair.rules import (
+    ciphertext,
+    edits,
+    ids,
+    images,
+    items,
+    messages,
+    pairing,
+    parts,
+    placeholders,
+    reasoning,
+    recalled,
+    rounds,
+    schemas,
+    settings,
+    sizes,
+    summary,
+    tools,
+)
+
+# fmt: off
+_MODULES = (
+    rounds, placeholders, pairing, tools, schemas, ciphertext, ids, summary, images, reasoning, items, messages, parts,
+    sizes, settings, edits, recalled,
+)
+# fmt: on
+
+RULES: dict[str, type[Rule]] = {
+    rule.name: rule for module in _MODULES for rule in Rule.__subclasses__() if rule.__module__ == module.__name__
+}

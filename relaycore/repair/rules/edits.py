@@ -1,0 +1,209 @@
+"""What a profile says outright: the fields that are read, and its `clamp`, `drop`, `set` and `rename`."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+from relaycore.profiles import Profile
+from relaycore.profiles.paths import ABSENT, Steps, edited, parse_path
+from relaycore.profiles.schema import Bounds
+from relaycore.repair.declarations import map_tools
+from relaycore.repair.examples import example
+from relaycore.repair.rule import BEHIND_200, WRONG_SHAPE, Rule
+from relaycore.repair.rules.reasoning import in_own_field, keeps_reasoning
+from relaycore.repair.run import Run
+from relaycore.repair.shorten import shortened
+from relaycore.wire.items import Json, json_text, message, without
+
+_SCALE = ("none", "minimal", "low", "medium", "high", "xhigh", "ultra", "max")
+_ALWAYS_READ = ("model", "input", "stream")
+_STANDARD_TYPES = ["message", "reasoning", "function_call", "function_call_output", "function"]
+_STANDARD_TYPES += ["input_text", "output_text", "input_image"]
+
+type _Edit = tuple[str, Steps, Callable[[Any], Any]]
+"""A path as written, the steps to follow, and what to do there."""
+
+
+class UnreadField(Rule):
+    fix = "A field that is not among those that the upstream reads is left out."
+    effect, evidence = "rejected", "servers, reports"
+    symptoms = {"unknown": "<start>unknown field<rest>"}
+    example = example({**message("user", "Tidy up."), "phase": "x"}, prompt_cache_key="1", profile="generic")
+
+    @classmethod
+    def is_needed(cls, profile: Profile) -> bool:
+        return profile.restricts("fields", "item_fields")
+
+    @classmethod
+    def tool(cls, definition: Json, run: Run) -> Json:
+        return cls._known(definition, run) if definition["type"] == "function" else definition
+
+    @classmethod
+    def arranged(cls, items: list[Json], run: Run) -> list[Json]:
+        if not run.profile.restricts("item_fields"):
+            return items
+        known = {"input": items}
+        for path in ("input[].content[]", "input[].output[]", "input[]"):
+            known = edited(known, parse_path(path), lambda value: cls._known(value, run))
+        return known["input"]
+
+    @classmethod
+    def finish(cls, body: Json, run: Run) -> Json:
+        unread = [name for name in body if name not in _ALWAYS_READ and not run.profile.accepts("fields", name)]
+        for name in unread:
+            run.note(cls, name)
+        return without(body, *unread) if unread else body
+
+    @classmethod
+    def _known(cls, value: Any, run: Run) -> Any:
+        # Any other type is there because the upstream reads it, and has fields of its own.
+        if not isinstance(value, dict) or value.get("type", "message") not in _STANDARD_TYPES or "file_id" in value:
+            return value
+        unread = [name for name in value if not run.profile.accepts("item_fields", name)]
+        for name in unread:
+            _note_once(cls, name, run)
+        return without(value, *unread) if unread else value
+
+
+def _note_once(rule: type[Rule], detail: str, run: Run, symptom: str = "") -> None:
+    if not any(change.rule is rule and change.detail == detail for change in run.changes[-8:]):
+        run.note(rule, detail, symptom)
+
+
+class ReasoningField(Rule):
+    fix = "Reasoning text moves to the field from which the upstream reads it."
+    effect, evidence = "dropped", "servers, docs"
+    symptoms = {"skipped": BEHIND_200}
+    example = example("U R A U", profile="ollama")
+
+    @classmethod
+    def is_needed(cls, profile: Profile) -> bool:
+        return keeps_reasoning(profile) and profile.reasoning in ("summary", "encrypted_content")
+
+    @classmethod
+    def arranged(cls, items: list[Json], run: Run) -> list[Json]:
+        if any(item.get("type") == "reasoning" for item in items):
+            run.note(cls, run.profile.reasoning)
+        return [in_own_field(item, run.profile) if item.get("type") == "reasoning" else item for item in items]
+
+
+class BadSetting(Rule):
+    fix = "A value outside the profile's `clamp` gets the nearest valid one, or is left out if none is near."
+    effect, evidence = "rejected", "docs, converter"
+    symptoms = {"shape": WRONG_SHAPE, "number": "Invalid max_tokens value"}
+    example = example("U", reasoning={"summary": "none"}, max_output_tokens=1_000_000)
+
+    @classmethod
+    def is_needed(cls, profile: Profile) -> bool:
+        return bool(profile.clamp)
+
+    @classmethod
+    def arranged(cls, items: list[Json], run: Run) -> list[Json]:
+        return _edited_items(items, cls._edits(run.profile), partial(cls._note, run))
+
+    @classmethod
+    def finish(cls, body: Json, run: Run) -> Json:
+        if (body.get("text") or {}).get("format", {}) is None:
+            run.note(cls, "text.format")
+            body = {**body, "text": without(body["text"], "format")}
+        return _edited_request(body, cls._edits(run.profile), partial(cls._note, run))
+
+    @classmethod
+    def _edits(cls, profile: Profile) -> list[_Edit]:
+        return [(path, parse_path(path), partial(_clamped, bounds)) for path, bounds in profile.clamp.items()]
+
+    @classmethod
+    def _note(cls, run: Run, path: str) -> None:
+        _note_once(cls, path, run, "number" if path == "max_output_tokens" else "")
+
+
+def _clamped(bounds: Bounds, value: Any) -> Any:
+    if value is ABSENT or value is None:
+        return value
+    if bounds.one_of is not None and value not in bounds.one_of:
+        near = [one for one in _SCALE[1:] if one in bounds.one_of] if value in _SCALE else []
+        return min(near, key=lambda one: abs(_SCALE.index(one) - _SCALE.index(value)), default=ABSENT)
+    if isinstance(value, str | list) and bounds.max is not None and len(value) > bounds.max:
+        return shortened(value, int(bounds.max)) if isinstance(value, str) else value[: int(bounds.max)]
+    if type(value) in (int, float):
+        value = value if bounds.max is None else min(value, bounds.max)
+        return value if bounds.min is None else max(value, bounds.min)
+    return value
+
+
+class ProfileEdit(Rule):
+    fix = "The profile's own `rename`, `drop` and `set` are applied, in that order."
+    effect, evidence = "adapted", "the profile"
+    example = example("U", include=["x"], overlay={"drop": ["include"], "set": {"reasoning.effort": "high"}})
+
+    @classmethod
+    def is_needed(cls, profile: Profile) -> bool:
+        return bool(profile.drop or profile.set or profile.rename)
+
+    @classmethod
+    def arranged(cls, items: list[Json], run: Run) -> list[Json]:
+        return _edited_items(items, _edits_of(run.profile), lambda path: _note_once(cls, path, run))
+
+    @classmethod
+    def finish(cls, body: Json, run: Run) -> Json:
+        return _edited_request(body, _edits_of(run.profile), lambda path: _note_once(cls, path, run))
+
+
+def _edits_of(profile: Profile) -> list[_Edit]:
+    edits = [_renaming(old, new) for old, new in profile.rename.items()]
+    edits += [(path, parse_path(path), lambda _: ABSENT) for path in profile.drop]
+    return edits + [(path, parse_path(path), partial(_set_to, value)) for path, value in profile.set.items()]
+
+
+def _set_to(new: Any, old: Any) -> Any:
+    return old if old is not ABSENT and json_text(old) == json_text(new) else new
+
+
+def _renaming(old: str, new: str) -> _Edit:
+    """Works within the innermost list element. Within one, a bare new name is a field beside the old one."""
+    source, target = parse_path(old), parse_path(new)
+    shared = max((index + 1 for index, step in enumerate(source) if step.each is not None), default=0)
+    target = target[shared:] if "." in new else source[shared:-1] * bool(shared) + target
+
+    def moved(holder: Any) -> Any:
+        value = holder
+        for step in source[shared:]:
+            value = value.get(step.name, ABSENT) if isinstance(value, dict) else ABSENT
+        if value is ABSENT:
+            return holder
+        return edited(edited(holder, source[shared:], lambda _: ABSENT), target, lambda _: value)
+
+    return old, source[:shared], moved
+
+
+def _edited_items(items: list[Json], edits: Iterable[_Edit], note: Callable[[str], None]) -> list[Json]:
+    history = {"input": items}
+    for path, steps, change in edits:
+        if path.startswith("input["):
+            new = edited(history, steps, change)
+        elif path.startswith("tools["):
+            new = edited(history, parse_path("input[]"), partial(_with_edited_tools, steps, change))
+        else:
+            continue
+        if new is not history:
+            note(path)
+        history = new
+    return history["input"]
+
+
+def _edited_request(body: Json, edits: Iterable[_Edit], note: Callable[[str], None]) -> Json:
+    for path, steps, change in edits:
+        if not path.startswith("input["):
+            new = _with_edited_tools(steps, change, body) if path.startswith("tools[") else edited(body, steps, change)
+            if new is not body:
+                note(path)
+            body = new
+    return body
+
+
+def _with_edited_tools(steps: Steps, change: Callable[[Any], Any], holder: Json) -> Json:
+    """`tools[]` means every tool, also inside a namespace or an item."""
+    if not isinstance(tools := holder.get("tools"), list):
+        return holder
+    new = map_tools(tools, lambda tool: next(iter(edited({"tools": [tool]}, steps, change)["tools"]), None))
+    return holder if new is tools else {**holder, "tools": new}

@@ -1,0 +1,139 @@
+"""Images, judged by their bytes and kept within the upstream's limits."""
+
+from collections import deque
+from collections.abc import Iterator
+
+from relaycore.profiles import Profile
+from relaycore.repair.examples import PIXEL, example, image, user_with
+from relaycore.repair.images import inspect
+from relaycore.repair.notices import left_out
+from relaycore.repair.rule import WRONG_SHAPE, Rule
+from relaycore.repair.run import Run
+from relaycore.wire.items import Json, text_part
+from relaycore.wire.outline import PartPlace
+
+_TOO_MANY = left_out("an earlier image", "the upstream takes no more images")
+_TOO_LARGE = left_out("an image", "it is too large for the upstream")
+
+
+def url_of(part: Json) -> str:
+    url = part.get("image_url")
+    url = url.get("url") if isinstance(url, dict) else url
+    return url if isinstance(url, str) else ""
+
+
+def _images_in(items: list[Json], run: Run) -> Iterator[tuple[PartPlace, Json]]:
+    for position, name, index in run.outline.images:
+        if (part := items[position][name][index]).get("type") == "input_image":
+            yield (position, name, index), part
+
+
+def _replaced(items: list[Json], parts: dict[PartPlace, Json | str]) -> list[Json]:
+    """A string stands for a text part."""
+    items = items.copy() if parts else items
+    for (position, name, index), part in parts.items():
+        content = items[position][name].copy()
+        content[index] = text_part(part, items[position].get("role") or "user") if isinstance(part, str) else part
+        items[position] = {**items[position], name: content}
+    return items
+
+
+class BadImage(Rule):
+    fix = "An image is judged by its bytes: a wrong label is corrected, text goes as text, and the rest is a notice."
+    effect, evidence, warning = "rejected", "converter, live, reports", "an image was {}"
+    symptoms = {
+        "unsupported": "<path>You have uploaded an unsupported image",
+        "invalid": "The image data you provided does not represent a valid image.",
+        "no data URL": "Invalid '<path>image_url'<rest>",
+        "no URL": "<path>Unsupported image_url format",
+        "an object": WRONG_SHAPE,
+    }
+    example = example(user_with(image(f"data:image/png;base64,{PIXEL[:40]}")))
+
+    @classmethod
+    def is_needed(cls, profile: Profile) -> bool:
+        return profile.reads_images
+
+    @classmethod
+    def history(cls, items: list[Json], run: Run) -> list[Json]:
+        known, run.pictures = run.pictures, {}
+        mended: dict[PartPlace, Json | str] = {}
+        for place, part in _images_in(items, run):
+            url, symptom = url_of(part), "an object" if isinstance(part.get("image_url"), dict) else ""
+            if url[:5].lower() == "data:":
+                picture = run.pictures[url] = run.pictures.get(url) or known.get(url) or inspect(url)
+                if picture.url is None:
+                    mended[place] = picture.text or left_out("an image", "its data is damaged or is no image")
+                    run.use(
+                        cls,
+                        place[0],
+                        "really text, and went as text" if picture.text else "damaged, so it was left out",
+                        symptom,
+                    )
+                    continue
+                url = picture.url
+                run.pictures[url] = picture
+            elif not url.lower().startswith(("http://", "https://")):
+                if not part.get("file_id"):
+                    mended[place] = left_out("an image")
+                    run.use(cls, place[0], "without a usable address, so it was left out", "no URL")
+                continue
+            if url != part.get("image_url"):
+                detail = part["image_url"].get("detail") if symptom else None
+                mended[place] = ({"detail": detail} if isinstance(detail, str) else {}) | part | {"image_url": url}
+                run.use(cls, place[0], "", symptom, is_precaution=not symptom)
+        return _replaced(items, mended)
+
+
+class ImageLimits(Rule):
+    fix = "Images are scaled to fit. Past the limits the oldest become notices, half at a time, to keep the cache."
+    effect, evidence, warning = "rejected", "docs, live", "{}, to keep within the upstream's limits"
+    symptoms = {"too many": "<start>oo many images<rest>", "too large": "<start>too large<rest>"}
+    example = example(user_with(image()), user_with(image()), overlay={"limits": {"images": 1}})
+
+    @classmethod
+    def is_needed(cls, profile: Profile) -> bool:
+        limits = profile.limits
+        return profile.reads_images and any((limits.images, limits.image_side, limits.image_bytes, limits.body_bytes))
+
+    @classmethod
+    def history(cls, items: list[Json], run: Run) -> list[Json]:
+        limits, images = run.profile.limits, dict(_images_in(items, run))
+        room = int(limits.body_bytes * run.body_share) if limits.body_bytes else None
+        longest = min(filter(None, (limits.image_bytes, room and room * 9 // 10)), default=None)
+
+        def fitted(part: Json, side: int | None) -> str | None:
+            picture = run.pictures.get(url := url_of(part))
+            return picture.within(side, longest) if picture else url
+
+        lengths = {place: len(fitted(part, limits.image_side) or "") for place, part in images.items()}
+        kept = _newest_that_fit(lengths, limits.images, room)
+        has_many = limits.many_images and len(kept) >= limits.many_images
+        side = min(filter(None, (limits.image_side, limits.many_images_side if has_many else None)), default=None)
+        mended: dict[PartPlace, Json | str] = {}
+        for place, part in images.items():
+            if place not in kept:
+                mended[place] = _TOO_MANY
+                run.use(cls, place[0], "older images were left out")
+            elif (url := fitted(part, side)) != url_of(part):
+                mended[place] = {**part, "image_url": url} if url else _TOO_LARGE
+                run.use(cls, place[0], f"an image was {'scaled down' if url else 'left out'}", "too large")
+        return _replaced(items, mended)
+
+
+def _newest_that_fit(lengths: dict[PartPlace, int], count: int | None, room: int | None) -> set[PartPlace]:
+    """Replays the thread, so that a longer one keeps the same images until the next step."""
+    kept: deque[PartPlace] = deque()
+    total = 0
+
+    def is_over(share: float) -> bool:
+        return bool((count and len(kept) > count * share) or (room and total > room * share))
+
+    for place, length in lengths.items():
+        kept.append(place)
+        total += length
+        if is_over(1):
+            # Of the newest item, no more go than must.
+            while len(kept) > 1 and is_over(1 if kept[0][0] == place[0] else 0.5):
+                total -= lengths[kept.popleft()]
+    return set(kept)

@@ -1,0 +1,129 @@
+"""Items of a type that the upstream does not read."""
+
+from relaycore.profiles import Profile
+from relaycore.repair.examples import example
+from relaycore.repair.notices import left_out, output_as_message
+from relaycore.repair.rule import BEHIND_200, NO_REASONING, Rule
+from relaycore.repair.rules.tools import function_call
+from relaycore.repair.run import Run
+from relaycore.wire.items import (
+    CALL_TYPES,
+    COMPACTION_TYPES,
+    OUTPUT_TYPES,
+    TRIGGER,
+    Json,
+    json_text,
+    message,
+    parts_of,
+    text_of,
+    text_part,
+    type_of,
+)
+
+NOTICE_ID_PREFIX = "msg_relaycore_"
+NOTICE_HEADING = "[relaycore notice] "
+_WITH_RULES_OF_THEIR_OWN = {"message", "reasoning", "additional_tools", TRIGGER, *COMPACTION_TYPES}
+_TEXT_FIELDS = ("content", "text", "input", "arguments", "action", "operation", "output")
+_PLAIN_CALLS = ("function_call", "custom_tool_call")
+
+
+class OwnNotice(Rule):
+    fix = "A message in which the relay told the user of a change of channel is not shown to the model."
+    effect, evidence = "adapted", "Codex"
+    example = example("U", message("assistant", f"{NOTICE_HEADING}Another model is answering."), "R A U")
+    item_types = ("message",)
+
+    @classmethod
+    def is_needed(cls, profile: Profile) -> bool:
+        return True
+
+    @classmethod
+    def item(cls, item: Json, run: Run) -> Json | None:
+        if not is_own_notice(item):
+            return item
+        run.note(cls)
+        return None
+
+
+def is_own_notice(item: Json) -> bool:
+    """Some clients drop ids, so a single line under our heading counts too."""
+    if item.get("role") != "assistant":
+        return False
+    text, item_id = text_of(item.get("content")), item.get("id")
+    return item_id.startswith(NOTICE_ID_PREFIX) if item_id else text.startswith(NOTICE_HEADING) and "\n" not in text
+
+
+class UnreadItem(Rule):
+    fix = "An item type that the upstream skips or refuses becomes a message, a call or a setting."
+    effect, evidence = "dropped", "converter, live, servers"
+    symptoms = {
+        "skipped": BEHIND_200,
+        "shape": "<shape>invalid input item",
+        "no reasoning": NO_REASONING,
+        "refused": "<start>item type<rest>",
+    }
+    example = example("U", {"type": "agent_message", "content": [text_part("Count the files.")]})
+
+    @classmethod
+    def is_needed(cls, profile: Profile) -> bool:
+        return profile.restricts("items")
+
+    @classmethod
+    def request(cls, body: Json, run: Run) -> Json:
+        for position in run.outline.positions_of("configuration_update"):
+            if "reasoning" in (item := run.items[position]) and not run.profile.accepts("items", item["type"]):
+                body = {**body, "reasoning": {**(body.get("reasoning") or {}), **(item["reasoning"] or {})}}
+        return body
+
+    @classmethod
+    def item(cls, item: Json, run: Run) -> Json | None:
+        kind, profile = item.get("type") or type_of(item), run.profile
+        if kind in CALL_TYPES or kind in OUTPUT_TYPES:
+            if profile.reads_calls:
+                return item
+        elif kind in _WITH_RULES_OF_THEIR_OWN or profile.accepts("items", kind):
+            return item
+        run.note(cls, kind, is_precaution=bool(run.summary) and not profile.reads_calls)
+        if kind == "configuration_update":
+            return None  # It reaches the request as `reasoning`.
+        if kind == "local_shell_call":
+            item = function_call(item, run.names.flat("", "local_shell"), item.get("action"))
+        elif kind == "local_shell_call_output":
+            call_id = item.get("call_id") or item.get("id")
+            item = {"type": "function_call_output", "call_id": call_id, "output": text_of(item.get("output"))}
+        return item if kind.startswith("local_shell") and profile.reads_calls else _as_message(item)
+
+
+def _as_message(item: Json) -> Json:
+    kind = type_of(item)
+    if kind in _PLAIN_CALLS:
+        payload = item.get("input") or item.get("arguments") or ""
+        return message("user", f"[The assistant used the tool {item['name']} ({item.get('call_id')})]\n{payload}")
+    if kind.removesuffix("_output") in _PLAIN_CALLS:
+        return output_as_message(item)
+    if kind == "agent_message":
+        # Codex files a sub-agent's task under `encrypted_content` even when it is plain text.
+        parts = [
+            text_part(part.get("encrypted_content") or "") if part.get("type") == "encrypted_content" else part
+            for part in parts_of(item.get("content"))
+        ]
+        return {"type": "message", "role": "user", "content": parts}
+    texts = [text_of(value) or json_text(value) for name in _TEXT_FIELDS if (value := item.get(name))]
+    kept = "\n".join(text for text in texts if ";base64," not in text)
+    return message("user", f"[{kind}]\n{kept}" if kept else left_out(f"an item of type {kind}"))
+
+
+class SearchQueries(Rule):
+    fix = "A web search's `query` is repeated as `queries`."
+    effect, evidence = "rejected", "live"
+    symptoms = {"missing": "<shape>missing field `queries`"}
+    example = example("U", {"type": "web_search_call", "action": {"type": "search", "query": "pelicans"}})
+    item_types = ("web_search_call",)
+
+    @classmethod
+    def item(cls, item: Json, run: Run) -> Json:
+        action = item.get("action") or {}
+        if action.get("type") != "search" or action.get("queries") is not None:
+            return item
+        run.note(cls)
+        return {**item, "action": {**action, "queries": [action["query"]] if action.get("query") else []}}

@@ -1,0 +1,113 @@
+"""Calls and their outputs. Where order is free they pair by `call_id`, whatever stands between them."""
+
+from collections.abc import Iterable
+
+from relaycore.profiles import Profile
+from relaycore.repair.examples import example
+from relaycore.repair.notices import output_as_message, unknown_result
+from relaycore.repair.rule import UNANSWERED, Rule
+from relaycore.repair.run import ItemNormalizer, Normalized, Run
+from relaycore.repair.segments import RepairedSegment
+from relaycore.wire.items import CALL_TYPES, OUTPUT_TYPE_OF_CALL, OUTPUT_TYPES, Json, is_from_model
+
+_EMPTY_ID = "Invalid '<path>call_id': empty string"
+_NO_ID_FIELD = "<shape>missing field `call_id`"
+_NO_ID_PARAMETER = "Missing required parameter: '<path>call_id'"
+
+
+class MissingOutput(Rule):
+    fix = "A call with no output gets one that says the result is unknown."
+    effect, evidence = "rejected", "converter, live"
+    symptoms = {"in a round": UNANSWERED, "anywhere": "No tool output found for <kind> call <id>."}
+    example = example("U R C1 C2 O1")
+
+    @classmethod
+    def is_needed(cls, profile: Profile) -> bool:
+        return True
+
+
+class OrphanOutput(Rule):
+    fix = "An output with no call waiting for it becomes a user message."
+    effect, evidence = "rejected", "converter, live"
+    symptoms = {
+        "no call": "No tool call found for tool output with call_id <id>.",
+        "no id field": _NO_ID_FIELD,
+        "answered": "Duplicate tool output for call_id: <id>.",
+        "empty id": _EMPTY_ID,
+        "no call anywhere": "No tool call found for <kind> call output with call_id <id>.",
+        "no id parameter": _NO_ID_PARAMETER,
+    }
+    example = example("U O1")
+
+    @classmethod
+    def is_needed(cls, profile: Profile) -> bool:
+        return True
+
+
+class ReusedCallId(Rule):
+    fix = "An empty `call_id`, and in rounds a reused one, is replaced by one of its own."
+    effect, evidence = "rejected", "converter, live"
+    symptoms = {
+        "reused": "Duplicate 'call_id': <id>.",
+        "empty id": _EMPTY_ID,
+        "no id field": _NO_ID_FIELD,
+        "no id parameter": _NO_ID_PARAMETER,
+    }
+    example = example("U R C1 O1 R C1 O1")
+
+    @classmethod
+    def is_needed(cls, profile: Profile) -> bool:
+        return True
+
+
+def pair(entries: Iterable[Normalized], before: RepairedSegment, run: Run) -> RepairedSegment:
+    conform = ItemNormalizer(run).conform
+    continues_stored_history = bool(run.given.get("previous_response_id") or run.given.get("conversation"))
+    first_reference = min(run.outline.positions_of("item_reference", None), default=len(run.items))
+    expected: set[object] = set()
+    unanswered: dict[tuple[str, str | None], tuple[int, int]] = {}
+    paired: list[Json] = []
+    for position, _, item in entries:
+        if item is None:
+            continue
+        kind, call_id = item.get("type"), item.get("call_id")
+        if item.get("execution") == "server":
+            pass
+        elif kind in CALL_TYPES:
+            if not call_id and run.use(ReusedCallId, position, symptom="no id parameter"):
+                item = {**item, "call_id": (call_id := f"call_{position}")}
+            expected.add((OUTPUT_TYPE_OF_CALL[kind], call_id))
+            if call_id and not item.get("async"):
+                unanswered[OUTPUT_TYPE_OF_CALL[kind], call_id] = len(paired), position
+        elif kind in OUTPUT_TYPES:
+            if (kind, call_id) in expected or (kind, call_id) in before.calls:
+                unanswered.pop((kind, call_id), None)
+            elif not (call_id and (continues_stored_history or first_reference < position)):
+                symptom = "no call anywhere" if call_id else "no id parameter"
+                if run.use(OrphanOutput, position, call_id or "", symptom):
+                    item = conform(output_as_message(item))
+        elif call_id:  # A kind of call that the relay does not know may be answered by a function's output.
+            expected.add(("function_call_output", call_id))
+        paired.append(item)
+
+    lacking = {
+        index
+        for index, position in sorted(unanswered.values())
+        if run.use(MissingOutput, position, paired[index]["call_id"], "anywhere")
+    }
+    items = [conform(item) if is_made else item for item, is_made in _answered(paired, lacking)] if lacking else paired
+    # An output may yet come for a call that has none, however much later.
+    return RepairedSegment(items, run.changes, before.calls | expected, is_final=not unanswered)
+
+
+def _answered(items: list[Json], lacking: set[int]) -> Iterable[tuple[Json, bool]]:
+    """Each item, and whether it is a result made for a call at one of these indexes."""
+    results: list[tuple[Json, bool]] = []
+    for index, item in enumerate(items):
+        if not is_from_model(item):
+            yield from results
+            results = []
+        yield item, False
+        if index in lacking:
+            results.append((unknown_result(item), True))
+    yield from results

@@ -1,0 +1,234 @@
+"""The content of messages and outputs, as parts that the upstream reads."""
+
+import base64
+import re
+from typing import Any
+
+import orjson
+
+from relaycore.profiles import Profile
+from relaycore.repair.examples import example, image, output, user_with
+from relaycore.repair.notices import left_out
+from relaycore.repair.rule import BEHIND_200, WRONG_SHAPE, Rule
+from relaycore.repair.rules.ciphertext import Sealed
+from relaycore.repair.run import Run
+from relaycore.wire.exact import loads_exactly
+from relaycore.wire.items import Json, text_of, text_part, without
+
+WITH_PARTS = ("message", "function_call_output", "custom_tool_call_output")
+_TEXT_FILE = re.compile(r"data:(text/[\w.+-]+|application/(json|xml))[^,]*;base64,")
+_DETAILS = (None, "low", "high", "original", "auto")
+_ROLES = ("user", "assistant", "developer", "system")
+_MEDIA = ("input_image", "input_file")
+
+
+def content_field(item: Json) -> tuple[str, str]:
+    """The field that holds an item's parts, and its role, which for an output is "tool"."""
+    return ("output", "tool") if (item.get("type") or "").endswith("_output") else ("content", item["role"])
+
+
+def _restricts_parts(profile: Profile) -> bool:
+    return profile.restricts("parts", "output_parts") or not profile.reads_images
+
+
+def _is_text_only(content: Any) -> bool:
+    if type(content) is not list:
+        return type(content) is str
+    return all(part and part.get("type") == "input_text" and part.get("text") is not None for part in content)
+
+
+class UnreadPart(Rule):
+    fix = "A file, or an image for a model that reads none, becomes its text or a short notice."
+    effect, evidence, warning = "dropped", "converter", "{} was left out, because this model cannot read it"
+    symptoms = {"skipped": BEHIND_200}
+    example = example(user_with(image()), model="deepseek-v4-pro")
+    item_types = WITH_PARTS
+
+    @classmethod
+    def is_needed(cls, profile: Profile) -> bool:
+        return _restricts_parts(profile)
+
+    @classmethod
+    def item(cls, item: Json, run: Run) -> Json:
+        name, role = content_field(item)
+        content = item.get(name)
+        if type(content) is not list or not any(part and part.get("type") in _MEDIA for part in content):
+            return item
+        parts = [cls._part(part, role, run) if part and part.get("type") in _MEDIA else part for part in content]
+        return item if parts == content else {**item, name: parts}
+
+    @classmethod
+    def _part(cls, part: Json, role: str, run: Run) -> Json:
+        if part["type"] == "input_image":
+            if run.profile.reads_images:
+                return part
+            run.note(cls, "an image")
+            return text_part(left_out("an image"), role)
+        if run.profile.accepts("parts", "input_file"):
+            return part
+        name, text = part.get("filename") or "(unnamed)", _file_text(part.get("file_data") or "")
+        run.note(cls, "a file" if text is None else "")
+        return text_part(left_out(f"the file {name}") if text is None else f"[File {name}]\n{text}", role)
+
+
+def _file_text(data: str) -> str | None:
+    try:
+        header = _TEXT_FILE.match(data)
+        return base64.b64decode(data[header.end() :]).decode(errors="replace") if header else None
+    except ValueError:
+        return None
+
+
+class BadPart(Rule):
+    fix = "Content or a role that the upstream cannot parse becomes text or a short notice."
+    effect, evidence = "rejected", "docs, converter, live"
+    symptoms = {
+        "shape": WRONG_SHAPE,
+        "file id": "<path>file_id is not supported",
+        "from the assistant": "Image in assistant message is unsupported",
+    }
+    example = example(user_with({"type": "text", "text": "Tidy up."}))
+    item_types = (*WITH_PARTS, "function_call", "custom_tool_call")
+
+    @classmethod
+    def is_needed(cls, profile: Profile) -> bool:
+        return _restricts_parts(profile) or profile.restricts("roles")
+
+    @classmethod
+    def item(cls, item: Json, run: Run) -> Json:
+        if payload := {"function_call": "arguments", "custom_tool_call": "input"}.get(item.get("type") or ""):
+            if item.get(payload) is not None:
+                return item
+            run.note(cls, f"a call without {payload}")
+            return {**item, payload: "{}" if payload == "arguments" else ""}
+        name, role = content_field(item)
+        if name == "content" and role not in _ROLES:
+            run.note(cls, f"the role {role}")
+            item, role = {**item, "role": "user"}, "user"
+        if _is_text_only(content := item.get(name)):
+            return item
+        if content is None:
+            run.note(cls, "null content")
+            return {**item, name: ""}
+        parts = [cls._part(part or {"text": ""}, role, run) for part in content]
+        return item if parts == content else {**item, name: parts}
+
+    @classmethod
+    def _part(cls, part: Json, role: str, run: Run) -> Json:
+        kind, profile = part.get("type"), run.profile
+        if kind == "input_image":
+            return cls._image(part, role, run)
+        is_text = kind in ("input_text", "output_text")
+        is_read = profile.accepts("output_parts" if role == "tool" else "parts", kind) or kind == "input_file"
+        is_own_text = kind == text_part("", role)["type"]
+        if part.get("text") is not None if is_text and (is_read or is_own_text) else kind and is_read and not is_text:
+            return part
+        run.note(cls, f"a part of type {kind}", is_precaution=_was_made_by_repair(run))
+        if kind == "encrypted_content":
+            opened = Sealed.part(part, run) if run.is_on(Sealed) else part
+            return text_part(opened.get("text") or part.get("encrypted_content") or "", role)
+        for name in ("text", "refusal", "transcript"):
+            if isinstance(part.get(name), str):
+                return text_part(part[name], role)
+        return text_part(left_out(f"content of type {kind}"), role)
+
+    @classmethod
+    def _image(cls, part: Json, role: str, run: Run) -> Json:
+        is_made = _was_made_by_repair(run)
+        if part.get("detail") not in _DETAILS:
+            run.note(cls, "an image's detail", is_precaution=is_made)
+            part = without(part, "detail")
+        prefix, file_id = run.profile.file_id_prefix, part.get("file_id") or ""
+        if role == "assistant":
+            run.note(cls, "an image", "from the assistant")
+        elif part.get("image_url"):
+            return without(part, "file_id") if "file_id" in part else part
+        elif run.profile.stores_responses or (prefix and file_id.startswith(prefix)):
+            return part
+        else:
+            run.note(cls, "an image", "file id", is_precaution=is_made)
+        return text_part(left_out("an image"), role)
+
+
+def _was_made_by_repair(run: Run) -> bool:
+    """The upstream would have skipped the item that this was made from, with all that is wrong in it."""
+    return run.position is not None and run.items[run.position].get("type") == "agent_message"
+
+
+class PlainContent(Rule):
+    fix = "Content goes as one string where parts are refused. An output's images follow it in a user message."
+    effect, evidence = "rejected", "servers, reports"
+    symptoms = {"output": "Output of tool call should be <rest>", "message": "<start>content<rest>"}
+    example = example("U C1", output(result=[text_part("The page:"), image()]), profile="generic")
+    item_types = WITH_PARTS
+
+    @classmethod
+    def is_needed(cls, profile: Profile) -> bool:
+        in_outputs = ["input_text", *["input_image"] * profile.reads_images]
+        return not (
+            all(profile.accepts("parts", kind) for kind in ("input_text", "output_text"))
+            and all(profile.accepts("output_parts", kind) for kind in in_outputs)
+        )
+
+    @classmethod
+    def item(cls, item: Json, run: Run) -> Json:
+        name, role = content_field(item)
+        if type(parts := item.get(name)) is not list:
+            return item
+        accepts, others = run.profile.accepts, [part for part in parts if part and "text" not in part]
+        if role == "tool":
+            moved = [part for part in others if not accepts("output_parts", part.get("type"))]
+            if moved:
+                heading = text_part(f"[Attached to the tool output {item.get('call_id')}]")
+                run.extra.append({"type": "message", "role": "user", "content": [heading, *moved]})
+                parts = [part for part in parts if part not in moved] + [text_part("[Attachments follow.]")]
+            if accepts("output_parts", "input_text") or len(moved) < len(others):
+                if moved:
+                    run.note(cls, "an image")
+                return {**item, name: parts} if moved else item
+        elif others or accepts("parts", text_part("", role)["type"]):
+            return item
+        run.note(cls, role, "output" if role == "tool" else "message", is_precaution=role != "tool")
+        return {**item, name: text_of(parts)}
+
+
+class SpecialToken(Rule):
+    fix = "Text that quotes one of the model's own tokens, such as the one for an image, gets plain bars."
+    effect, evidence = "rejected", "reports"
+    symptoms = {"miscounted": "<start>image token<rest>"}
+    example = example("U R C1", output(result="The template has <｜image｜> in it."))
+
+    @classmethod
+    def is_needed(cls, profile: Profile) -> bool:
+        return bool(profile.special_tokens)
+
+    @classmethod
+    def item(cls, item: Json, run: Run) -> Json:
+        return cls._harmless(item, run)
+
+    @classmethod
+    def tool(cls, definition: Json, run: Run) -> Json:
+        return cls._harmless(definition, run)
+
+    @classmethod
+    def request(cls, body: Json, run: Run) -> Json:
+        instructions = body.get("instructions")
+        harmless = cls._harmless(instructions, run)
+        return body if harmless is instructions else {**body, "instructions": harmless}
+
+    @classmethod
+    def _harmless[T](cls, value: T, run: Run) -> T:
+        written = orjson.dumps(value)
+        # Arguments are JSON of their own, which may spell a token with escapes.
+        if written.isascii() and b"\\u" not in written and not any(map(str.isascii, run.profile.special_tokens)):
+            return value
+        text = given = written.decode()
+        for token in run.profile.special_tokens:
+            plain = token.replace("｜", "|") if "｜" in token else f"{token[0]}\u200b{token[1:]}"
+            spelt = "".join(c if c.isascii() else f"\\\\u{ord(c):04x}" for c in token)
+            text = re.sub(f"{re.escape(token)}|(?i:{re.escape(spelt)})", plain.replace("\\", r"\\"), text)
+        if text == given:
+            return value
+        run.note(cls)
+        harmless: T = loads_exactly(text.encode())
+        return harmless

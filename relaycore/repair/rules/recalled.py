@@ -1,0 +1,60 @@
+"""Rules that need the session log. `relaycore.history` applies them, before repair."""
+
+from relaycore.profiles import Profile
+from relaycore.repair.examples import example
+from relaycore.repair.rule import Rule
+from relaycore.wire.items import json_text, message
+
+_COMPACTION = {"type": "compaction", "encrypted_content": "gAAAAAexample"}
+_ANSWER = {**message("assistant", "On it."), "id": "msg_1"}
+_LOCAL_COMPACTION = {"x-codex-turn-metadata": json_text({"request_kind": "compaction"})}
+
+
+class RecalledHistory(Rule):
+    fix = "A `previous_response_id` that the target cannot resolve is replaced by its history, with nothing twice."
+    effect, evidence = "adapted", "docs, converter"
+    example = example("O1", previous_response_id="resp_1", logged="R C1")
+
+    @classmethod
+    def is_needed(cls, profile: Profile) -> bool:
+        return True
+
+
+class RecalledItem(Rule):
+    fix = "An `item_reference` that the target cannot resolve is replaced by the item."
+    effect, evidence = "adapted", "converter"
+    example = example("U", {"type": "item_reference", "id": "msg_1"}, "U", logged=_ANSWER)
+
+    @classmethod
+    def is_needed(cls, profile: Profile) -> bool:
+        return True
+
+
+class RecalledCompaction(Rule):
+    fix = "A compaction that the target cannot open is replaced by the history behind it."
+    effect, evidence = "adapted", "converter, reports"
+    example = example(_COMPACTION, "U", logged=_COMPACTION)
+
+    @classmethod
+    def is_needed(cls, profile: Profile) -> bool:
+        return True
+
+
+class RecalledReasoning(Rule):
+    fix = "The model's own reasoning is put back where the client dropped it."
+    effect, evidence = "adapted", "docs"
+    example = example("U C1 O1", logged="R C1")
+
+    @classmethod
+    def is_needed(cls, profile: Profile) -> bool:
+        return profile.needs_reasoning
+
+
+class RecalledTools(Rule):
+    fix = "The thread's opening tools are kept for the cache: in a compaction that has none, and when more are added."
+    effect, evidence = "adapted", "converter"
+    example = example("U R C1 O1 U", logged="R C1", tools=[], client_metadata=_LOCAL_COMPACTION)
+
+    @classmethod
+    def is_needed(cls, profile: Profile) -> bool:
+        return not profile.accepts("items", "compaction_trigger")

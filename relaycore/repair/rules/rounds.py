@@ -1,0 +1,258 @@
+"""Lay a history out as rounds: reasoning, preamble, calls, results.
+
+One pass that never looks ahead, so a longer thread leaves the earlier prompt, and its cache, as it was.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from relaycore.profiles import Profile
+from relaycore.repair.examples import example
+from relaycore.repair.notices import PLACEHOLDER, output_as_message, unknown_result
+from relaycore.repair.rule import UNANSWERED, Rule
+from relaycore.repair.rules.pairing import MissingOutput, OrphanOutput, ReusedCallId
+from relaycore.repair.rules.placeholders import KeptPlaceholder, MissingReasoning, SplitTurn
+from relaycore.repair.rules.reasoning import EmptyReasoning
+from relaycore.repair.run import ItemNormalizer, Normalized, Run
+from relaycore.repair.segments import RepairedSegment
+from relaycore.wire.items import CALL_TYPES, OUTPUT_TYPE_OF_CALL, OUTPUT_TYPES, Json, parts_of, type_of
+
+_MADE_WITHOUT_THINKING = "_ET_"
+_FOUND_TOOLS = "tool_search_output"
+
+
+class LatePreamble(Rule):
+    fix = "An assistant message between a call and its result moves before the call."
+    effect, evidence = "rejected", "converter, live"
+    symptoms = {"unanswered": UNANSWERED}
+    example = example("U R C1 A O1")
+
+    @classmethod
+    def is_needed(cls, profile: Profile) -> bool:
+        return profile.order == "rounds"
+
+
+class SplitBatch(Rule):
+    fix = "Whatever else stands between calls and their results moves behind them, or goes if it is empty."
+    effect, evidence = "rejected", "converter, live"
+    symptoms = {"unanswered": UNANSWERED}
+    example = example("U R C1 D C2 O2 O1")
+
+    @classmethod
+    def is_needed(cls, profile: Profile) -> bool:
+        return profile.order == "rounds"
+
+
+class RepeatedOutput(Rule):
+    fix = "Several outputs for one call merge."
+    effect, evidence = "rejected", "converter, live"
+    symptoms = {"repeated": "Duplicate tool output for call_id: <id>."}
+    example = example("U R C1 O1 O1")
+
+    @classmethod
+    def is_needed(cls, profile: Profile) -> bool:
+        return profile.order == "rounds"
+
+
+@dataclass(slots=True)
+class _Round:
+    position: int
+    reasoning: list[Json] = field(default_factory=list)
+    preamble: list[Json] = field(default_factory=list)
+    calls: list[Json] = field(default_factory=list)
+    results: list[Json] = field(default_factory=list)
+    """With whatever an ignored rule leaves among them."""
+    after: list[Json] = field(default_factory=list)
+    has_message: bool = False
+    user_replied: bool = False
+    was_interrupted: bool = False
+    """By a message of the client's. Unrepaired, the upstream skips the items that became asides."""
+    split_at: int | None = None
+    """Where it goes on after a notice that stood behind its reasoning."""
+
+
+@dataclass(slots=True)
+class _Call:
+    round: _Round
+    position: int
+    item: Json
+    result_at: int = -1
+
+
+def arrange(entries: Iterable[Normalized], before: RepairedSegment, run: Run) -> RepairedSegment:
+    history = _History(before.calls, run)
+    history.read(entries)
+    items: list[Json] = []
+    follows_result, had_reasoning = before.follows_result, False
+    is_checked, has_tools = run.thinking and run.profile.needs_reasoning, bool(run.tools)
+    for round_ in history.rounds:
+        is_needed = is_checked and _needs_reasoning(round_, follows_result, has_tools)
+        is_required = is_needed and bool(round_.calls or follows_result)
+        if round_.split_at is not None:
+            call_id = round_.calls[0]["call_id"] if round_.calls else ""
+            run.use(SplitTurn, round_.split_at, call_id, is_precaution=not is_required)
+        if round_.reasoning:
+            items += round_.reasoning
+        elif is_needed:
+            is_made = round_.position in run.late_tools
+            rule = MissingReasoning if is_required else KeptPlaceholder
+            items += [PLACEHOLDER] * run.use(rule, round_.position, is_precaution=had_reasoning or is_made)
+        items += round_.preamble
+        items += round_.calls
+        items += round_.results
+        items += round_.after
+        follows_result = (follows_result or bool(round_.calls)) and not round_.user_replied
+        had_reasoning = bool(had_reasoning or round_.reasoning) and not (round_.calls or round_.was_interrupted)
+    return RepairedSegment(items, run.changes, frozenset(history.used_ids), follows_result)
+
+
+def _needs_reasoning(round_: _Round, follows_result: bool, has_tools: bool) -> bool:
+    if round_.calls:
+        return not any(_MADE_WITHOUT_THINKING in call["call_id"] for call in round_.calls)
+    return round_.has_message and (follows_result or (has_tools and not round_.user_replied))
+
+
+class _History:
+    def __init__(self, used_ids: frozenset[object], run: Run) -> None:
+        self._run, self._conform = run, ItemNormalizer(run).conform
+        self._round = _Round(0)
+        self.rounds = [self._round]
+        self._round_is_over = True
+        self._waiting: dict[str, list[_Call]] = {}
+        self._just_answered: dict[str, _Call] = {}
+        self.used_ids = set(used_ids)
+
+    def read(self, entries: Iterable[Normalized]) -> None:
+        handlers: dict[object, Callable[[int, Json], None]] = {
+            **dict.fromkeys(CALL_TYPES, self._call),
+            **dict.fromkeys(OUTPUT_TYPES, self._output),
+            "reasoning": self._reasoning,
+            "web_search_call": self._preamble,
+        }
+        for position, given, item in entries:
+            if item is not None:
+                (handlers.get(item.get("type")) or self._handler_of_message(given, item))(position, item)
+            elif given.get("type") == "reasoning":
+                self._may_pass(SplitBatch, position)  # As given, it would have cut a call off from its result.
+        self._give_up_waiting()
+
+    def _handler_of_message(self, given: Json, item: Json) -> Callable[[int, Json], None]:
+        if item.get("role") == "assistant" or given.get("role") == "assistant":
+            return self._preamble
+        if type_of(given) != "message":
+            return self._aside
+        return self._notice if given["role"] in ("developer", "system") else self._user
+
+    def _may_pass(self, rule: type[Rule], position: int) -> bool:
+        """False if the item at `position` stands between a call and its result, and must stay there."""
+        return not self._waiting or self._run.use(rule, position, next(iter(self._waiting)))
+
+    def _user(self, position: int, item: Json) -> None:
+        self._give_up_waiting()
+        self._just_answered.clear()
+        self._round.was_interrupted = True
+        self._aside(position, item)
+
+    def _aside(self, position: int, item: Json) -> None:
+        """A user message that repair made. Unlike the user's own, it does not cut a call off from its result."""
+        self._round.after.append(item)
+        self._round.user_replied = self._round_is_over = True
+
+    def _notice(self, position: int, item: Json) -> None:
+        (self._round.after if self._may_pass(SplitBatch, position) else self._round.results).append(item)
+        self._round.was_interrupted = True
+        if self._round.preamble and not self._waiting:
+            self._round_is_over = True
+
+    def _reasoning(self, position: int, item: Json) -> None:
+        current = self._round
+        # A request may have ended here, and its prompt has said that these results are unknown.
+        if self._just_answered or current.after:
+            self._give_up_waiting()
+        if not self._may_pass(SplitBatch, position):
+            current.results.append(item)
+            return
+        if current.preamble or current.calls or current.after:
+            self._round_is_over = True
+        reasoning = self._open_round(position).reasoning
+        is_repeat = reasoning and item.get("content") and reasoning[-1].get("content") == item["content"]
+        if not (is_repeat and self._run.use(EmptyReasoning, position, "a repeat")):
+            reasoning.append(item)
+
+    def _preamble(self, position: int, item: Json) -> None:
+        current = self._open_round(position)
+        if self._may_pass(LatePreamble if current.calls else SplitBatch, position):
+            current.preamble.append(item)
+            current.has_message = current.has_message or "role" in item
+        else:
+            next(iter(self._waiting.values()))[0].round.results.append(item)
+
+    def _call(self, position: int, item: Json) -> None:
+        current = self._open_round(position)
+        given = call_id = item.get("call_id") or ""
+        is_faulty = not given or given in self.used_ids
+        if is_faulty and self._run.use(ReusedCallId, position, given, "reused" if given else "empty id"):
+            stem, suffix = (given or "call")[: (self._run.profile.limits.id or len(given) + 12) - 8], len(self.used_ids)
+            while (call_id := f"{stem}_{suffix}") in self.used_ids:
+                suffix += 1
+        if item.get("call_id") != call_id:
+            item = {**item, "call_id": call_id}
+        self.used_ids.add(call_id)
+        current.calls.append(item)
+        self._waiting.setdefault(given, []).append(_Call(current, position, item))
+
+    def _output(self, position: int, item: Json) -> None:
+        given = item.get("call_id")
+        has_call = given in self._waiting and _answers(item, self._waiting[given][0].item)
+        if item["type"] == _FOUND_TOOLS and not has_call:
+            # Tools can be declared in the history only as the result of a search, so one is made up.
+            given = f"call_tools_{len(self.used_ids)}"
+            self._call(position, {"type": "tool_search_call", "call_id": given, "execution": "client", "arguments": {}})
+            has_call = True
+        if has_call and given is not None:
+            self._answer(given, item)
+        elif given in self._just_answered and _answers(item, (call := self._just_answered[given]).item):
+            results = call.round.results
+            if self._run.use(RepeatedOutput, position, given):
+                parts = parts_of(results[call.result_at].get("output")) + parts_of(item.get("output"))
+                results[call.result_at] = self._conform({**results[call.result_at], "output": parts})
+            else:
+                results.append(item)
+        else:
+            # Merging it into a round that the model has moved past would rewrite the cached prompt.
+            symptom = "answered" if given in self.used_ids else "no call" if given else "empty id"
+            is_mended = self._run.use(OrphanOutput, position, given or "", "no id field" if given is None else symptom)
+            self._aside(position, self._conform(output_as_message(item)) if is_mended else item)
+
+    def _answer(self, given: str, item: Json) -> None:
+        call = self._just_answered[given] = self._waiting[given].pop(0)
+        if not self._waiting[given]:
+            del self._waiting[given]
+        kind, call_id = OUTPUT_TYPE_OF_CALL[call.item["type"]], call.item["call_id"]
+        call.result_at = len(call.round.results)
+        is_same = item["type"] == kind and item.get("call_id") == call_id
+        call.round.results.append(item if is_same else {**item, "type": kind, "call_id": call_id})
+        self._round_is_over = True
+
+    def _open_round(self, position: int) -> _Round:
+        is_split = self._round.after and not (self._round.preamble or self._round.calls)
+        if self._round_is_over or (is_split and not self._run.is_on(SplitTurn)):
+            self._round = _Round(position)
+            self.rounds.append(self._round)
+            self._round_is_over = False
+            self._just_answered.clear()
+        elif is_split:
+            self._round.split_at = position
+        return self._round
+
+    def _give_up_waiting(self) -> None:
+        for calls in self._waiting.values():
+            for call in calls:
+                if self._run.use(MissingOutput, call.position, call.item["call_id"]):
+                    result = unknown_result(call.item)
+                    call.round.results.append(result if result["type"] == _FOUND_TOOLS else self._conform(result))
+        self._waiting.clear()
+
+
+def _answers(output: Json, call: Json) -> bool:
+    return (type_of(output) == _FOUND_TOOLS) == (type_of(call) == "tool_search_call")

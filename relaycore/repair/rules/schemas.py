@@ -1,0 +1,183 @@
+"""Rules for the tools that are declared: their kinds, their number, their schemas and `strict`."""
+
+import functools
+
+import orjson
+
+from relaycore.profiles import Profile
+from relaycore.repair.examples import SHELL, example
+from relaycore.repair.names import Tool
+from relaycore.repair.rule import Rule
+from relaycore.repair.run import Run
+from relaycore.repair.schema import fits_strict_mode, mend_schema, without_keywords
+from relaycore.wire.exact import loads_exactly
+from relaycore.wire.items import CALL_TYPES, TOOL_HOLDER_TYPES, Json, message
+
+_CLOSED = {"type": "object", "properties": {"a": {"type": "string"}}, "required": ["a"], "additionalProperties": False}
+_WITH_FORMAT = {"type": "object", "properties": {"page": {"type": "string", "format": "uri"}}}
+_NEEDED_TO_WORK = ("exec", "exec_command", "shell", "apply_patch", "wait", "write_stdin")
+
+
+def _tell_of_withheld(what: str, run: Run) -> None:
+    notice = message("developer", f"[relaycore: not available on this upstream: {what}.]")
+    if notice not in run.opening:
+        run.opening.append(notice)
+
+
+class UnreadTool(Rule):
+    fix = "A built-in tool that the upstream lacks, such as `web_search`, is left out, and the model is told."
+    effect, evidence, warning = "rejected", "servers, reports", "the tool {} is not available on this upstream"
+    symptoms = {"unknown": "<start>tool type<rest>"}
+    example = example("U", tools=[SHELL, {"type": "web_search"}], profile="generic")
+    item_types = TOOL_HOLDER_TYPES
+
+    @classmethod
+    def is_needed(cls, profile: Profile) -> bool:
+        return True
+
+    @classmethod
+    def keeps(cls, definition: Json, run: Run) -> bool:
+        kind = definition["type"]
+        if run.profile.accepts("tools", kind) or not run.use(cls, run.position, kind):
+            return True
+        _tell_of_withheld(f"the tool {kind}", run)
+        return False
+
+    @classmethod
+    def item(cls, item: Json, run: Run) -> Json:
+        """Where tools are not lowered, an item gets back its own, as all the rules for tools have left them."""
+        mended = None if run.profile.lowers_tools or run.position is None else run.late_tools.get(run.position)
+        return {**item, "tools": mended.added} if mended else item
+
+
+class ManyTools(Rule):
+    fix = "Past the limit, the last tools that the thread has not called are left out, and the model is told."
+    effect, evidence, warning = "rejected", "reports", "{} tools were left out, to keep within the upstream's limit"
+    symptoms = {"too many": "Invalid 'tools': array too long."}
+    example = example(
+        "U", tools=[SHELL, {**SHELL, "name": "clock"}], profile="generic", overlay={"limits": {"tools": 1}}
+    )
+
+    @classmethod
+    def is_needed(cls, profile: Profile) -> bool:
+        return profile.limits.tools is not None
+
+    @classmethod
+    def kept(cls, tools: list[Tool], others: int, run: Run) -> list[Tool]:
+        room = max(1, (run.profile.limits.tools or len(tools) + others) - others)
+        if len(tools) <= room or not run.use(cls, None, str(len(tools) - room)):
+            return tools
+        choice = run.given.get("tool_choice")
+        chosen = choice.get("name") if isinstance(choice, dict) else None
+        called = {item.get("name") for item in run.items if item.get("type") in CALL_TYPES} | {*_NEEDED_TO_WORK}
+        ranked = sorted(tools, key=lambda tool: (tool.name != chosen, tool.name not in called))
+        _tell_of_withheld(f"the tools {', '.join(tool.name for tool in ranked[room:])}", run)
+        withheld = set(ranked[room:])
+        return [tool for tool in tools if tool not in withheld]
+
+
+class ToolSchema(Rule):
+    fix = "Invalid schema keywords are mended, or move into the description."
+    effect, evidence = "rejected", "converter, live"
+    symptoms = {"invalid": "Invalid schema for function '<name>': <detail>"}
+    example = example("U", tools=[{**SHELL, "parameters": {"type": "dict", "required": None}}])
+
+    @classmethod
+    def is_needed(cls, profile: Profile) -> bool:
+        return profile.lowers_tools
+
+    @classmethod
+    def tool(cls, definition: Json, run: Run) -> Json:
+        if definition["type"] != "function" or (schema := definition.get("parameters")) is None:
+            return definition
+        if (mended := _mended(orjson.dumps(schema))) is None:
+            return definition
+        is_hidden = run.position is not None and run.items[run.position]["type"] == "additional_tools"
+        run.note(cls, definition["name"], is_precaution=is_hidden and run.profile.lowers_tools)
+        return {**definition, "parameters": mended}
+
+
+@functools.lru_cache(maxsize=1024)
+def _mended(written: bytes) -> Json | None:
+    """None if it needs nothing. The same schemas come with every turn."""
+    schema = loads_exactly(written)
+    return None if (mended := mend_schema(schema)) is schema else mended
+
+
+class SchemaKeyword(Rule):
+    fix = "A schema keyword that the upstream refuses moves into the description; references are written out."
+    effect, evidence = "rejected", "reports"
+    symptoms = {"refused": "Invalid schema for function '<name>': <detail>"}
+    example = example(
+        "U",
+        tools=[{**SHELL, "parameters": _WITH_FORMAT}],
+        profile="generic",
+        overlay={"refuses": {"schema_keywords": ["format"]}},
+    )
+
+    @classmethod
+    def is_needed(cls, profile: Profile) -> bool:
+        return profile.restricts("schema_keywords")
+
+    @classmethod
+    def tool(cls, definition: Json, run: Run) -> Json:
+        if not isinstance(schema := definition.get("parameters"), dict):
+            return definition
+        plain = without_keywords(schema, functools.partial(run.profile.accepts, "schema_keywords"))
+        if plain is schema:
+            return definition
+        run.note(cls, definition.get("name") or "")
+        # Strict mode needs keywords that may be gone.
+        return {**definition, "parameters": plain} | ({"strict": False} if definition.get("strict") else {})
+
+
+class StrictSchema(Rule):
+    fix = "`strict` is switched off where the upstream's strict mode might refuse the schema."
+    effect, evidence = "adapted", "converter"
+    example = example("U", tools=[{**SHELL, "strict": True}])
+
+    @classmethod
+    def is_needed(cls, profile: Profile) -> bool:
+        return profile.strict_tools != "any"
+
+    @classmethod
+    def request(cls, body: Json, run: Run) -> Json:
+        wanted = (body.get("text") or {}).get("format")
+        if not (isinstance(wanted, dict) and wanted.get("strict")) or fits_strict_mode(wanted.get("schema")):
+            return body
+        run.note(cls, "text.format")
+        return {**body, "text": {**body["text"], "format": {**wanted, "strict": False}}}
+
+    @classmethod
+    def tool(cls, definition: Json, run: Run) -> Json:
+        if not definition.get("strict") or fits_strict_mode(definition.get("parameters")):
+            return definition
+        run.note(cls, definition.get("name") or "")
+        return {**definition, "strict": False}
+
+
+class StrictMix(Rule):
+    fix = "`strict` is switched off on every tool if one lacks it, or if an output format is asked for."
+    effect, evidence = "rejected", "converter"
+    symptoms = {
+        "mixed": "Cannot use strict tool with non-strict tool in the same request",
+        "with a format": "response_format should not be used with tools",
+    }
+    example = example("U", tools=[SHELL, {**SHELL, "name": "clock", "parameters": _CLOSED, "strict": True}])
+
+    @classmethod
+    def is_needed(cls, profile: Profile) -> bool:
+        return profile.strict_tools == "all_or_none"
+
+    @classmethod
+    def apply(cls, body: Json, run: Run) -> None:
+        """To the lowered tools, since lowering can itself make the mixture."""
+        lists = [run.tools or [], *(late.added for late in run.late_tools.values())]
+        strict = {bool(tool.get("strict")) for tools in lists for tool in tools if "name" in tool}
+        wanted = (body.get("text") or {}).get("format")
+        has_format = isinstance(wanted, dict) and wanted.get("type") != "text"
+        is_mixed = len(strict) > 1
+        symptom = "mixed" if is_mixed else "with a format"
+        if True in strict and (is_mixed or has_format) and run.use(cls, None, "tools", symptom):
+            for tools in lists:
+                tools[:] = [{**tool, "strict": False} if tool.get("strict") else tool for tool in tools]

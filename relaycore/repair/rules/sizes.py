@@ -1,0 +1,177 @@
+"""Strings and histories that are longer than the upstream takes. The user's words and instructions are never cut."""
+
+import math
+
+import orjson
+
+from relaycore.profiles import Profile
+from relaycore.repair.examples import SHELL, call, example, output
+from relaycore.repair.rule import Rule
+from relaycore.repair.rules.images import url_of
+from relaycore.repair.rules.messages import INSTRUCTING_ROLES
+from relaycore.repair.run import ItemNormalizer, Run
+from relaycore.repair.shorten import shortened, shortened_arguments
+from relaycore.wire.items import Json, json_text, message, parts_of, split_rounds, text_of, text_part, type_of
+
+_TOO_LONG = "Invalid '<path>': string too long."
+_SHORTENED_TO = (2000, 200)
+_FIELD_TO_SHORTEN = {"function_call_output": "output", "custom_tool_call_output": "output"}
+_FIELD_TO_SHORTEN |= {"function_call": "arguments", "custom_tool_call": "input", "reasoning": "content"}
+
+
+def _with_shorter(item: Json, name: str, limit: int) -> Json:
+    value = item.get(name)
+    if isinstance(value, str):
+        short = (shortened_arguments if name == "arguments" else shortened)(value, limit)
+        return item if short is value else {**item, name: short}
+    if not any(len(part.get("text") or "") > limit for part in parts_of(value)):
+        return item
+    return {**item, name: [_with_shorter(part, "text", limit) for part in parts_of(value)]}
+
+
+class LongString(Rule):
+    fix = "Arguments, an output or a description that is too long keeps both ends and says so. A message is split."
+    effect, evidence, warning = "rejected", "reports", "{} was shortened, to keep within the upstream's limit"
+    symptoms = {"too long": _TOO_LONG}
+    example = example(
+        "U",
+        call(arguments=json_text({"cmd": "echo " + "ha" * 200})),
+        "O1",
+        profile="openai",
+        overlay={"limits": {"arguments": 160}},
+    )
+    item_types = (*_FIELD_TO_SHORTEN, "message")
+
+    @classmethod
+    def is_needed(cls, profile: Profile) -> bool:
+        limits = profile.limits
+        return any((limits.text, limits.arguments, limits.output, limits.description))
+
+    @classmethod
+    def tool(cls, definition: Json, run: Run) -> Json:
+        limit = run.profile.limits.description
+        short = _with_shorter(definition, "description", limit) if limit else definition
+        if short is not definition:
+            run.note(cls, "a tool's description")
+        return short
+
+    @classmethod
+    def item(cls, item: Json, run: Run) -> Json:
+        limits, name = run.profile.limits, _FIELD_TO_SHORTEN.get(item.get("type") or "")
+        limit = (
+            limits.output if name == "output" else limits.arguments if name in ("arguments", "input") else limits.text
+        )
+        if not limit or (short := _with_shorter(item, name or "content", limit)) is item:
+            return item
+        if name or (item["role"] == "assistant" and not run.profile.accepts("parts", "output_text")):
+            run.note(cls, {"output": "a tool's output", "content": "a text", None: "a text"}.get(name, "a call"))
+            return short
+        run.note(cls)
+        parts = (
+            parts_of(item["content"])
+            if isinstance(item["content"], list)
+            else [text_part(item["content"], item["role"])]
+        )
+        pieces = [piece for part in parts for piece in _split(part, limit)]
+        if run.profile.accepts("parts", pieces[0].get("type")):
+            return {**item, "content": pieces}
+        run.extra += [{**message(item["role"], ""), "content": [piece]} for piece in pieces[1:]]
+        return {**item, "content": pieces[0].get("text") or pieces[:1]}
+
+
+def _split(part: Json, limit: int) -> list[Json]:
+    """At line ends or spaces where there are any, so that words stay whole."""
+    text, start, pieces = part.get("text") or "", 0, []
+    while len(text) - start > limit:
+        earliest, end = start + limit // 2, start + limit
+        end = (text.rfind("\n", earliest, end) + 1) or (text.rfind(" ", earliest, end) + 1) or end
+        pieces.append({**part, "text": text[start:end]})
+        start = end
+    return [*pieces, {**part, "text": text[start:]}] if pieces else [part]
+
+
+class LongHistory(Rule):
+    fix = "A history that does not fit has its oldest tool outputs shortened, then the model's own oldest words."
+    effect, evidence, warning = "rejected", "reports", "{} were shortened, so that the history fits"
+    symptoms = {"overflow": "<start>maximum context length<rest>", "too large": "<start>Too Large<rest>"}
+    example = example(
+        "U R C1", output(result="line\n" * 1000), "R C2 O2", overlay={"limits": {"history_bytes": 5000}}, tools=[SHELL]
+    )
+
+    @classmethod
+    def is_needed(cls, profile: Profile) -> bool:
+        return bool(profile.limits.history_bytes or profile.limits.body_bytes)
+
+    @classmethod
+    def history(cls, items: list[Json], run: Run) -> list[Json]:
+        limits = run.profile.limits
+        of_body = int(limits.body_bytes * run.body_share) if limits.body_bytes and run.body_share < 1 else None
+        room = min(filter(None, (limits.history_bytes, of_body)), default=None)
+        if room is None or (excess := text_bytes(items) - room) <= 0:
+            return items
+        # In large steps, so that a growing thread seldom breaks its cache.
+        excess, items = math.ceil(excess / (room / 4)) * room // 4, items.copy()
+        for of_outputs, length in [(kind, length) for kind in (True, False) for length in _SHORTENED_TO]:
+            for position, item in enumerate(items):
+                name = "content" if item.get("role") == "assistant" else _FIELD_TO_SHORTEN.get(item.get("type") or "")
+                if excess > 0 and name and (name == "output") == of_outputs:
+                    items[position] = short = _with_shorter(item, name, length)
+                    if short is not item:
+                        excess -= len(orjson.dumps(item)) - len(orjson.dumps(short))
+                        run.use(cls, position, "older tool outputs" if of_outputs else "older answers")
+            if excess <= room // 4:
+                break
+        return items
+
+
+def text_bytes(items: list[Json]) -> int:
+    holders = (item.get(name) for item in items for name in ("content", "output"))
+    images = sum(len(url_of(part)) for parts in holders if type(parts) is list for part in parts if type(part) is dict)
+    return len(orjson.dumps(items)) - images
+
+
+class ManyItems(Rule):
+    fix = "Past the limit, the oldest rounds go as the text of one user message."
+    effect, evidence = "rejected", "reports"
+    symptoms = {"too many": "Invalid 'input': array too long."}
+    example = example("U C1 O1 C2 O2", profile="generic", overlay={"limits": {"items": 4}})
+
+    @classmethod
+    def is_needed(cls, profile: Profile) -> bool:
+        return profile.limits.items is not None
+
+    @classmethod
+    def finish(cls, body: Json, run: Run) -> Json:
+        limit, items = run.profile.limits.items or 0, body.get("input")
+        if not limit or not isinstance(items, list) or len(items) <= limit:
+            return body
+        is_opening = (item.get("role") in INSTRUCTING_ROLES for item in items)
+        opening = items[: min(next((at for at, found in enumerate(is_opening) if not found), len(items)), limit - 1)]
+        room, rounds = limit - len(opening) - 1, split_rounds(items[len(opening) :])
+        # As for images, half at a time, so that the cache seldom breaks.
+        first = length = 0
+        for index, round_ in enumerate(rounds):
+            if (length := length + len(round_)) > room:
+                while length > (room if first == index else room // 2):
+                    length, first = length - len(rounds[first]), first + 1
+        folded = [item for round_ in rounds[:first] for item in round_]
+        # Items that declare tools or hold ciphertext have no text to stand for them.
+        kept = [item for item in folded if "tools" in item or type_of(item).startswith("compaction")]
+        run.note(cls, f"{len(folded)} items")
+        transcript = ItemNormalizer(run).conform(_as_one_message([item for item in folded if item not in kept]))
+        made = [transcript, *map(ItemNormalizer(run).conform, run.extra)]
+        run.extra = []
+        rest = [item for round_ in rounds[first:] for item in round_]
+        return {**body, "input": [*opening, *run.through("arranged", made), *kept, *rest]}
+
+
+def _as_one_message(items: list[Json]) -> Json:
+    texts, attached = ["[The conversation so far, as a transcript]"], []
+    for item in items:
+        content = item.get("content") or item.get("output") or item.get("summary")
+        said = text_of(content) or item.get("input") or item.get("arguments") or ""
+        heading = " ".join(str(item[name]) for name in ("name", "call_id") if item.get(name))
+        texts.append(f"[{item.get('role') or type_of(item)}{' ' * bool(heading)}{heading}]\n{said}")
+        parts = content if isinstance(content, list) else []
+        attached += [part for part in parts if isinstance(part, dict) and "text" not in part]
+    return {"type": "message", "role": "user", "content": [text_part("\n\n".join(texts)), *attached]}

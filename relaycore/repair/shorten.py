@@ -1,0 +1,38 @@
+"""Shorter forms of long things, which keep both ends and say what is missing."""
+
+from typing import Any
+
+from relaycore.wire.items import exact_json_or_none, json_text
+
+_SHORTEST_INNER_TEXT = 100
+
+
+def shortened(text: str, limit: int) -> str:
+    if len(text) <= limit:
+        return text
+    notice = f"\n[relaycore: the middle of these {len(text)} characters was left out.]\n"
+    notice = notice if limit > len(notice) else "[shortened]"[:limit]
+    tail = (limit - len(notice)) // 2
+    return text[: limit - len(notice) - tail] + notice + text[len(text) - tail :]
+
+
+def shortened_arguments(arguments: str, limit: int) -> str:
+    """Still a JSON object: the same one with shorter strings if that is enough, else its text inside a new one."""
+    if len(arguments) <= limit:
+        return arguments
+    parsed = exact_json_or_none(arguments)
+    for value in ([parsed] if isinstance(parsed, dict) else []) + [{"arguments": arguments}]:
+        room = limit
+        while room >= (_SHORTEST_INNER_TEXT if value is parsed else 1):
+            if len(text := json_text(_with_short_strings(value, room))) <= limit:
+                return text
+            room = room * 3 // 4
+    return "{}"
+
+
+def _with_short_strings(value: Any, limit: int) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_short_strings(inner, limit) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_with_short_strings(inner, limit) for inner in value]
+    return shortened(value, limit) if isinstance(value, str) else value

@@ -1,0 +1,135 @@
+"""A server that takes only the plainest Responses requests, with the refusals reported of local servers and vendors."""
+
+import json
+import re
+import secrets
+from collections.abc import Callable
+
+from relaycore.sim.script import Json, Rejection, Reply, Request, Say, Script, items_of, reply_with, say_done
+
+_FIELDS = "model input instructions tools tool_choice parallel_tool_calls stream store temperature top_p"
+_FIELDS += " max_output_tokens reasoning text"
+_ITEM_FIELDS = {
+    "message": "type role content",
+    "reasoning": "type summary content",
+    "function_call": "type call_id name arguments",
+    "function_call_output": "type call_id output",
+}
+_NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
+
+
+class Generic:
+    def __init__(self, script: Script = say_done, check: Callable[[Json], None] | None = None) -> None:
+        """`check` is one more rule to enforce: it raises a `Rejection`."""
+        self.script, self.check = script, check
+
+    def __call__(self, request: Request) -> Reply:
+        try:
+            request.prompt = self.accept(request.body)
+        except Rejection as rejection:
+            return rejection.reply()
+        return reply_with(plain_events(request, self.script(request)), bool(request.body.get("stream")))
+
+    def accept(self, body: Json) -> str:
+        """The prompt: a line for each tool and item."""
+        _check_fields(body, _FIELDS, "")
+        _check_fields(body.get("reasoning") or {}, "effort summary", "reasoning.")
+        _check_fields(body.get("text") or {}, "format", "text.")
+        _check_tools(body.get("tools") or [])
+        items = [{"role": "system", "content": body["instructions"]}] if body.get("instructions") else []
+        items += items_of(body)
+        for index, item in enumerate(items):
+            _check_item(item, index)
+        _check_order(items)
+        if self.check:
+            self.check(body)
+        return "".join(json.dumps(one, ensure_ascii=False) + "\n" for one in (*(body.get("tools") or ()), *items))
+
+
+def _check_fields(holder: Json, known: str, path: str) -> None:
+    for name in holder.keys() - known.split():
+        raise Rejection(f'json: unknown field "{path}{name}"')
+
+
+def _check_tools(tools: list[Json]) -> None:
+    for index, tool in enumerate(tools):
+        if tool["type"] != "function":
+            raise Rejection(f"tool type '{tool['type']}' is not supported")
+        _check_fields(tool, "type name description parameters strict", f"tools[{index}].")
+        if not _NAME.fullmatch(tool["name"]):
+            raise Rejection(f"Invalid 'tools[{index}].name': string does not match pattern.")
+        if (tool.get("parameters") or {"type": "object"}).get("type") != "object":
+            raise Rejection(f"Invalid schema for function '{tool['name']}': the root must be an object.")
+    if len({tool["name"] for tool in tools}) < len(tools):
+        raise Rejection("Tool names must be unique.")
+
+
+def _check_item(item: Json, index: int) -> None:
+    kind = item.get("type", "message")
+    if kind not in _ITEM_FIELDS:
+        raise Rejection(f'unknown input item type: "{kind}"')
+    _check_fields(item, _ITEM_FIELDS[kind], f"input[{index}].")
+    if kind == "message":
+        if item["role"] in ("system", "developer") and (index or item["role"] == "developer"):
+            raise Rejection("System message must be at the beginning.")
+        allowed = () if item["role"] == "assistant" else ("input_text", "input_image")
+        if not isinstance(item["content"], str) and any(part.get("type") not in allowed for part in item["content"]):
+            raise Rejection(f"Invalid type for 'input[{index}].content'.")
+    elif kind == "reasoning" and not item.get("content"):
+        raise Rejection("item['content'] is not an array")
+    elif kind == "function_call_output" and not isinstance(item.get("output"), str):
+        raise Rejection("Output of tool call should be a string")
+    elif kind == "function_call":
+        if not _NAME.fullmatch(item["name"]):
+            raise Rejection(f"Invalid 'input[{index}].name': string does not match pattern.")
+        try:
+            if not isinstance(json.loads(item["arguments"]), dict):
+                raise Rejection("Function arguments must be an object.")
+        except ValueError as error:
+            raise Rejection(str(error)) from None
+
+
+def _check_order(items: list[Json]) -> None:
+    waiting: list[str] = []
+    for item in [*items, {}]:
+        if item.get("type") == "function_call":
+            waiting.append(item.get("call_id") or "")
+        elif item.get("type") == "function_call_output":
+            if item.get("call_id") not in waiting:
+                raise Rejection(f"No tool call found for tool output with call_id {item.get('call_id')}.")
+            waiting.remove(item["call_id"])
+        elif waiting:
+            raise Rejection(f"No tool output found for tool call {waiting[0]}.")
+
+
+def plain_events(request: Request, say: Say) -> list[Json]:
+    """A stream with only the fields that a client cannot do without, as small servers write it."""
+    output: list[Json] = []
+    for call in say.calls:
+        arguments = json.dumps({"input": call.arguments} if isinstance(call.arguments, str) else call.arguments)
+        output.append({"type": "function_call", "call_id": _id("call"), "name": call.name, "arguments": arguments})
+    if say.text:
+        said = {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": say.text}]}
+        output.insert(len(output) if say.text_last else 0, said)
+    if say.reasoning:
+        output.insert(0, {"type": "reasoning", "content": [{"type": "reasoning_text", "text": say.reasoning}]})
+    response = {"id": _id("resp"), "object": "response"}
+    events: list[Json] = [{"type": "response.created", "response": {**response, "status": "in_progress"}}]
+    for index, item in enumerate(output):
+        item["id"] = _id({"function_call": "fc", "message": "msg", "reasoning": "rs"}[item["type"]])
+        events += [
+            {"type": f"response.output_item.{stage}", "output_index": index, "item": item}
+            for stage in ("added", "done")
+        ]
+    usage = {"input_tokens": len(request.prompt) // 4, "output_tokens": 9}
+    ended = {
+        **response,
+        "status": "completed",
+        "output": output,
+        "usage": usage | {"total_tokens": sum(usage.values())},
+    }
+    return [*events, {"type": "response.completed", "response": ended}]
+
+
+def _id(prefix: str) -> str:
+    return f"{prefix}_{secrets.token_hex(8)}"

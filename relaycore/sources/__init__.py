@@ -1,0 +1,1 @@
+"""Saved requests, read from dumps, HAR files, bodies and rollouts."""

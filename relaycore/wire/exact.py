@@ -1,0 +1,37 @@
+"""JSON that orjson alone would refuse or change: halves of surrogate pairs, and integers beyond 64 bits."""
+
+import json
+import re
+from typing import Any
+
+import orjson
+
+_LONG_INTEGER = re.compile(rb"[:,\[]\s*-?\d{19}")
+_INTEGERS = range(-(2**63), 2**64)
+
+
+def whole_characters(text: str) -> str:
+    """Halves that meet are joined, and a lone one becomes U+FFFD."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def without_lone_surrogates(raw: bytes) -> bytes:
+    """The same document, in a form that orjson and strict upstreams read. Raises `ValueError` if it is no JSON."""
+    try:
+        return whole_characters(json.dumps(json.loads(raw), ensure_ascii=False, separators=(",", ":"))).encode()
+    except RecursionError:
+        raise ValueError("nested too deeply") from None
+
+
+def has_long_integer(raw: bytes) -> bool:
+    return bool(_LONG_INTEGER.search(raw))
+
+
+def loads_exactly(raw: bytes) -> Any:
+    """An integer that orjson would make a float becomes a `Fragment`, which it writes back digit for digit."""
+    value = orjson.loads(raw)
+    return json.loads(raw, parse_int=_integer) if has_long_integer(raw) else value
+
+
+def _integer(digits: str) -> int | orjson.Fragment:
+    return int(digits) if len(digits) <= 20 and int(digits) in _INTEGERS else orjson.Fragment(digits)
