@@ -10,6 +10,9 @@ from relaycore.cli.common import settings_flags
 COMMANDS = {
     "codex": "Run Codex through a relay of its own.",
     "serve": "Start a relay that stays running (the default).",
+    "install": "Put Codex behind a relay that starts at log-in.",
+    "uninstall": "Undo that.",
+    "status": "Say whether the relay is up, and whether Codex uses it.",
     "demo": "Show a broken thread being repaired; needs no key.",
     "config": "Print what to paste into Codex, and the settings in force.",
     "doctor": "Check the set-up; --live tests the real service.",
@@ -20,6 +23,9 @@ COMMANDS = {
     "replay": "Send saved requests again.",
     "minimize": "Shrink a failing request to its cause.",
     "share": "Make a copy of a request that is safe to publish.",
+    "lessons": "List or forget what healing has learned.",
+    "threads": "List Codex's threads, and mark those that would be refused.",
+    "rescue": "Copy a thread into one that plain Codex can continue.",
     "stats": "Turns, repairs, cache hits and cost.",
     "sessions": "Inspect and tend the session log.",
 }
