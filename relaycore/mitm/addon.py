@@ -15,6 +15,7 @@ from relaycore.mitm.flows import Flows, Service
 from relaycore.mitm.recorder import TurnRecorder
 from relaycore.mitm.view import ConversationView
 from relaycore.relay import Engine
+from relaycore.routing.providers import ProviderBook
 from relaycore.wire.errors import SettingError
 
 logger = logging.getLogger("relaycore")
@@ -75,7 +76,9 @@ class Relay:
         if settings["relay_token_env"] and not token:
             raise SettingError("relay_token_env must name a variable that is set")
         self._problem, self.flows.gate.token = "", token
-        self.flows.replace_service(Service(Engine(settings, os.environ), TurnRecorder(settings)))
+        engine = Engine(settings, os.environ)
+        settings.router.serve_providers(ProviderBook(settings.home, os.environ), engine.keys.has_key)
+        self.flows.replace_service(Service(engine, TurnRecorder(settings)))
 
     async def _keep_house(self) -> None:
         await options.move_listeners_to_loopback()

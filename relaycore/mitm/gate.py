@@ -3,6 +3,7 @@
 import base64
 import hmac
 import ipaddress
+import re
 from contextlib import suppress
 
 from mitmproxy import connection, http
@@ -10,8 +11,11 @@ from mitmproxy.proxy.mode_specs import ReverseMode
 
 from relaycore.routing.channels import Channel
 from relaycore.routing.credentials import TOKEN_HEADER
+from relaycore.routing.providers import PREFIX
 from relaycore.routing.routes import Router
 from relaycore.wire.errors import RelayError
+
+_CLIENT_BASE = re.compile(rf"(?:{PREFIX}(?P<provider>[^/?]+))?(?:(?:/backend-api/codex|/v1)(?=/))?")
 
 
 def is_reverse(client: connection.Client) -> bool:
@@ -22,14 +26,23 @@ def path_of(request: http.Request) -> str:
     return request.path.partition("?")[0].rstrip("/")
 
 
+def path_below_base(request: http.Request) -> str:
+    """A reverse-mode path without its query, and without the part that belongs to the client's base URL."""
+    return _CLIENT_BASE.sub("", request.path.partition("?")[0], count=1)
+
+
 def is_turn(request: http.Request) -> bool:
     return request.method == "POST" and path_of(request).endswith("/responses")
 
 
 def addressed_channels(router: Router, flow: http.HTTPFlow) -> list[Channel] | None:
-    """The channels that the client itself asked for: none in reverse mode. None for other people's traffic."""
+    """The channels that the client itself asked for. None for other people's traffic.
+
+    In reverse mode they are those of the provider that the base URL names. An unknown one is a `RelayError`.
+    """
     if is_reverse(flow.client_conn):
-        return []
+        base = _CLIENT_BASE.match(flow.request.path)
+        return router.channels_via(base["provider"]) if base and base["provider"] else []
     at_host = router.channels_at(flow.request.host, flow.request.port)
     under = [channel for channel in at_host if f"{path_of(flow.request)}/".startswith(f"{channel.path}/")]
     return under or (at_host if is_turn(flow.request) else None) or None

@@ -7,6 +7,7 @@ from urllib.parse import SplitResult, parse_qsl, urlsplit
 
 from relaycore.profiles import Profile
 from relaycore.profiles.library import Library
+from relaycore.routing.providers import Provider
 from relaycore.wire.errors import SettingError
 from relaycore.wire.text import suggestion
 
@@ -48,6 +49,8 @@ class Channel:
     proxy: str | None = field(default=None, repr=False)
     headers: Pairs = field(default=(), repr=False)
     query: Pairs = field(default=(), repr=False)
+    provider: Provider | None = None
+    """The provider of Codex's that it stands for. The client's key was made for that address alone."""
 
     @property
     def key_source(self) -> str:

@@ -53,6 +53,9 @@ class Keys:
 
     def credential(self, channel: Channel, client: Client, addressed: Sequence[Channel] = ()) -> Credential:
         """`addressed` are the channels at the host that the client asked for."""
+        if channel.provider and not client.key:
+            keyed = (one for one in addressed if one.name == channel.name and self.has_key(one))
+            channel = next(keyed, channel)
         if self.needs_fetching(channel):
             self.fetch(channel)
         extras = self._filled(channel, channel.headers), self._filled(channel, channel.query)
@@ -63,11 +66,19 @@ class Keys:
         if channel.key_variables and not (channel in addressed and client.key):
             message = f"Channel {channel.name} needs its key in {channel.key_source}, which is not set for the relay."
             raise RelayError(message, "missing_key")
+        is_own_address = bool(addressed and addressed[0].provider and addressed[0].address == channel.address)
+        if is_own_address and client.key != REDACTED:
+            return Credential(None, account_of(channel, client), *extras)
         has_secret_header = any(VARIABLE.search(value) and "key" in name for name, value in channel.headers)
         if (has_secret_header or not channel.profile.takes_client_key) and channel not in addressed:
             return Credential("", account_of(channel, Client()), *extras)
         if client.key == REDACTED:
             raise RelayError(f"A replay has no key for channel {channel.name}; give it a key_env.", "missing_key")
+        if addressed and (provider := addressed[0].provider) and client.key:
+            if not channel.profile.serves_codex_models:
+                return Credential("", account_of(channel, Client()), *extras)
+            message = f"The client sent the key of its provider {provider.id}, which must not go to {channel.name}."
+            raise RelayError(f"{message} Choose another model, or give {channel.name} a key_env.", "wrong_key")
         rightful = self.channel_of(client.key)
         if channel not in addressed:
             rightful = rightful or next((one for one in addressed if one.key_source and not self.has_key(one)), None)

@@ -1,14 +1,16 @@
 """Routes: which channels serve which models."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import NamedTuple
+from urllib.parse import urlsplit
 
 from relaycore.profiles.library import Library
 from relaycore.repair import Target
-from relaycore.routing.channels import Channel, parse_channels
+from relaycore.routing.channels import Channel, address_of, parse_channels
 from relaycore.routing.credentials import Client
+from relaycore.routing.providers import Provider, ProviderBook
 from relaycore.wire.errors import SettingError
 from relaycore.wire.text import suggestion
 
@@ -38,7 +40,11 @@ class Router:
     def __init__(
         self, channel_specs: Sequence[str] = (), route_specs: Sequence[str] = (), library: Library | None = None
     ) -> None:
-        self.channels = parse_channels(channel_specs, library or Library())
+        self._library = library or Library()
+        self._providers: ProviderBook | None = None
+        self._has_key: Callable[[Channel], bool] = lambda _: True
+        self._via: dict[str, list[Channel]] = {}
+        self.channels = parse_channels(channel_specs, self._library)
         self.own_routes = [parse_route(spec, self.channels) for spec in route_specs]
         self.routes = self.own_routes + [parse_route(spec, self.channels) for spec in BUILT_IN_ROUTES]
         # A channel serves the models that its profile lists, so that it needs no route of its own.
@@ -50,16 +56,60 @@ class Router:
     def route_for(self, model: str) -> Route | None:
         return next((route for route in self.routes if fnmatchcase(model, route.pattern)), None)
 
+    def serve_providers(self, providers: ProviderBook, has_key: Callable[[Channel], bool]) -> None:
+        self._providers, self._has_key = providers, has_key
+
     def destinations(self, model: str, default: Channel | None = None) -> list[Destination]:
-        if route := self.route_for(model):
-            return [Destination(channel, upstream or model) for channel, upstream in route.targets]
-        return [Destination(default or self.channels["openai"], model)]
+        if not (route := self.route_for(model)):
+            return [Destination(default or self.channels["openai"], model)]
+        routed = [Destination(channel, upstream or model) for channel, upstream in route.targets]
+        if default and default.provider and route not in self.own_routes:
+            return [self._nearer(routed[0], default)]
+        return routed
 
     def default_channel(self, client: Client, addressed: Sequence[Channel]) -> Channel:
         """For a model that no route names. A client that asked for a host with no default model stays there."""
+        if addressed and addressed[0].provider:
+            return addressed[0]
         default = self.channels["chatgpt" if client.chatgpt_account else "openai"]
         suitable = (one for one in addressed if one.profile.default_model is None)
         return default if default in addressed else next(suitable, default)
+
+    def channels_via(self, key: str) -> list[Channel]:
+        """A channel for the provider, then the configured ones at its host."""
+        if key not in self._via and self._providers:
+            provider = self._providers.get(key)
+            at_host = self.channels_at(*address_of(urlsplit(provider.url)))
+            self._via[key] = [self.channel_for(provider), *at_host]
+        return self._via.get(key, [])
+
+    def channel_for(self, provider: Provider) -> Channel:
+        """It has no key of its own, since Codex sends the provider's."""
+        if same := self.channel_at(provider.url):
+            return replace(same, url=provider.url, key_variables=(), key_file=None, key_command=None, provider=provider)
+        name = provider.key if provider.name in self.channels else provider.name
+        kind = provider.kind if provider.kind in self._library.names else "openai"
+        return Channel(name, self._library.for_channel(kind, name, provider.url), provider.url, provider=provider)
+
+    def channel_at(self, url: str) -> Channel | None:
+        """Servers take their paths with `/v1` and without."""
+        parts = urlsplit(url)
+        path = parts.path.removesuffix("/v1")
+        same = [one for one in self.channels_at(*address_of(parts)) if one.path.removesuffix("/v1") == path]
+        return min(same, key=lambda one: bool(one.key_source), default=None)
+
+    def _nearer(self, routed: Destination, own: Channel) -> Destination:
+        """A built-in route takes a request from the provider only for a model that is plainly another channel's."""
+        assert own.provider
+        if routed.model in own.profile.models or own.profile == routed.channel.profile:
+            return Destination(own, routed.model)
+        is_known = bool(own.provider.kind or self.channel_at(own.url))
+        is_named = routed.model in routed.channel.profile.models
+        can_answer = not routed.channel.key_source or self._has_key(routed.channel)
+        if is_named and (is_known or can_answer):
+            return routed
+        # A server that nothing describes is taken to pass the model's own rules on, as resellers do.
+        return Destination(own if is_known else replace(own, profile=routed.channel.profile), routed.model)
 
     def catch_all(self) -> Channel | None:
         return next((route.targets[0][0] for route in self.routes if route.pattern == "*"), None)

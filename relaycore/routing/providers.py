@@ -1,0 +1,63 @@
+"""Codex's own model providers, each relayed to the address that it had without the relay.
+
+Codex is given a base URL that starts with `/via/KEY`. The key is only a name: the address comes from the launcher or
+from what `install` noted, so that no client can choose where the relay connects.
+"""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from relaycore.wire.errors import RelayError
+from relaycore.wire.items import digest
+
+PREFIX = "/via/"
+VARIABLE = "RELAYCORE_PROVIDERS"
+
+
+class Provider(NamedTuple):
+    id: str
+    url: str
+    kind: str = ""
+    """The profile that its settings point to, if any."""
+
+    @property
+    def name(self) -> str:
+        return re.sub(r"[^A-Za-z0-9_.-]", "_", self.id)
+
+    @property
+    def key(self) -> str:
+        return f"{self.name}-{digest(f'{self.url} {self.kind}', 8)}"
+
+
+def as_text(providers: Iterable[Provider]) -> str:
+    return json.dumps([provider._asdict() for provider in providers])
+
+
+def folder_in(home: Path) -> Path:
+    """It has a file for each Codex home that is installed."""
+    return home / "providers"
+
+
+class ProviderBook:
+    def __init__(self, home: Path, environment: Mapping[str, str]) -> None:
+        self._folder = folder_in(home)
+        self._known: dict[str, Provider] = {}
+        self._add(environment.get(VARIABLE, "[]"))
+
+    def get(self, key: str) -> Provider:
+        if key not in self._known:  # `install` may have run since the relay started.
+            for path in self._folder.glob("*.json"):
+                with suppress(OSError, ValueError):
+                    self._add(path.read_text(encoding="utf-8"))
+        if key not in self._known:
+            message = f"This relay knows no provider {key}. Run `relaycore install` again, with its state folder."
+            raise RelayError(message, "unknown_provider")
+        return self._known[key]
+
+    def _add(self, text: str) -> None:
+        with suppress(ValueError, TypeError):
+            self._known |= {provider.key: provider for provider in (Provider(**one) for one in json.loads(text))}
