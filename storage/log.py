@@ -5,6 +5,7 @@ import sqlite3
 import time
 from collections.abc import Callable, Iterable, Mapping
 from itertools import batched
+from operator import itemgetter
 
 import orjson
 
@@ -84,8 +85,18 @@ class SessionLog:
         return found[1] if found else None
 
     def head(self, owner: str, thread: str) -> Header | None:
-        found = self._locate_head(owner, thread)
-        return found[1] if found else None
+        """The thread's latest turn that is not forgotten."""
+        if not (found := self._locate_head(owner, thread)):
+            return None
+        return self.header(owner, found[1].response_id, thread) or self._latest_remembered(found[0])
+
+    def forget(self, owner: str, response_id: str) -> bool:
+        """The id stops resolving. Its items stay for as long as the thread does, since later turns share them."""
+        forgotten = False
+        while found := self._locate(owner, response_id, None):
+            with self.database.writing() as connection:
+                forgotten |= rows.mark_forgotten(connection, found[0], response_id)
+        return forgotten
 
     def load(self, owner: str | None, response_id: str, thread: str | None = None) -> Turn | None:
         found = self._locate(owner, response_id, thread)
@@ -130,14 +141,16 @@ class SessionLog:
     def decoder(self) -> Decoder:
         return Decoder(self.blobs, self.config.max_bytes)
 
-    def _locate(self, owner: str | None, response_id: str, thread: str | None) -> tuple[int, Header] | None:
+    def _locate(
+        self, owner: str | None, response_id: str, thread: str | None, even_forgotten: bool = False
+    ) -> tuple[int, Header] | None:
         with self.database.reading() as connection:
             for table in (rows.TURNS, rows.SNAPSHOTS):
                 row = connection.execute(
                     f"{rows.select_headers(table)} "
                     "WHERE stored.response_id = ? AND owner = coalesce(?, owner) AND thread = coalesce(?, thread) "
-                    "AND updated_at > ? ORDER BY created_at DESC",
-                    (response_id, owner, thread, self.clock() - self.config.retention_seconds),
+                    f"AND updated_at > ? AND (? OR {rows.IS_REMEMBERED}) ORDER BY created_at DESC",
+                    (response_id, owner, thread, self.clock() - self.config.retention_seconds, even_forgotten),
                 ).fetchone()
                 if row:
                     return row["conversation"], rows.header_of(row)
@@ -147,7 +160,17 @@ class SessionLog:
         with self.database.reading() as connection:
             query = "SELECT response_id FROM responses_chat_heads WHERE thread = ? AND owner = ?"
             row = connection.execute(query, (thread, owner)).fetchone()
-        return self._locate(owner, row[0], thread) if row else None
+        return self._locate(owner, row[0], thread, even_forgotten=True) if row else None
+
+    def _latest_remembered(self, conversation: int) -> Header | None:
+        where = f"WHERE conversation = ? AND {rows.IS_REMEMBERED} ORDER BY stored.rowid DESC LIMIT 1"
+        with self.database.reading() as connection:
+            found = [
+                row
+                for table in (rows.TURNS, rows.SNAPSHOTS)
+                for row in connection.execute(f"{rows.select_headers(table)} {where}", (conversation,))
+            ]
+        return rows.header_of(max(found, key=itemgetter("created_at"))) if found else None
 
     def _state(self, conversation: int, header: Header) -> State | None:
         return self.cache.get((conversation, header.response_id), lambda: self._read(conversation, header))
@@ -180,7 +203,8 @@ class SessionLog:
     def _base_for(self, header: Header) -> tuple[int | None, State | None]:
         """The parent, or failing that the head, in the form whose items a new turn can share."""
         try:
-            found = self._locate(header.owner, header.parent_id, header.thread) if header.parent_id else None
+            parent = header.parent_id
+            found = self._locate(header.owner, parent, header.thread, even_forgotten=True) if parent else None
             if not (found := found or self._locate_head(header.owner, header.thread)):
                 return None, None
             state = self._state(*found)

@@ -10,6 +10,13 @@ from storage.model import Corrupt, Header, Json, TooLarge, Turn
 
 TURNS, SNAPSHOTS = "responses_chat_turns", "responses_chat_sessions"
 
+# A forgotten turn keeps its row, which later deltas build on, and gets a mark. Callers' marks are hashes.
+_FORGOTTEN = "forgotten "
+IS_REMEMBERED = (
+    "NOT EXISTS (SELECT 1 FROM responses_chat_marks AS marks WHERE marks.conversation = stored.conversation "
+    f"AND key = CAST('{_FORGOTTEN}' || stored.response_id AS BLOB))"
+)
+
 
 def sha256(data: bytes) -> bytes:
     return hashlib.sha256(data).digest()
@@ -46,6 +53,12 @@ def fetch(connection: sqlite3.Connection, table: str, conversation: int, respons
     query = f"SELECT * FROM {table} WHERE response_id = ? AND conversation = ?"
     row: sqlite3.Row | None = connection.execute(query, (response_id, conversation)).fetchone()
     return row
+
+
+def mark_forgotten(connection: sqlite3.Connection, conversation: int, response_id: str) -> bool:
+    """False if it was marked already."""
+    mark = ((_FORGOTTEN + response_id).encode(), conversation)
+    return connection.execute("INSERT OR IGNORE INTO responses_chat_marks VALUES (?, ?, '')", mark).rowcount > 0
 
 
 def select_headers(table: str) -> str:

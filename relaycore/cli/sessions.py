@@ -68,9 +68,9 @@ def show(thread: str, as_json: bool) -> None:
     log = _open()
     asked = log.header(None, thread)
     headers = upkeep.turns(log, asked.thread if asked else _thread(log, thread))
-    last = asked or headers[-1]
-    if not (turn := log.load(last.owner, last.response_id, last.thread)):
-        raise Failure("This thread has expired.")
+    last = asked or log.head(headers[-1].owner, headers[-1].thread)
+    if not last or not (turn := log.load(last.owner, last.response_id, last.thread)):
+        raise Failure("This thread has expired, or its client has deleted every response.")
     turns = [{"response_id": one.response_id, "parent": one.parent_id, "channel": one.channel} for one in headers]
     if as_json:
         print_json({"thread": last.thread, "turns": turns, "pending_calls": turn.pending_calls, "items": turn.items})

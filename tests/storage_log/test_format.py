@@ -209,3 +209,17 @@ def test_processes_share_a_folder_and_kill_9_leaves_a_log_that_verifies(tmp_path
             writer.kill()
     assert problems(tmp_path) == []
     assert len(open_log(tmp_path).load("me", "r25", "t3").items) == 25
+
+
+@pytest.mark.parametrize("mode", ["incremental", "shadow", "legacy"])
+def test_a_forgotten_id_stops_resolving_and_the_thread_goes_on(tmp_path, mode):
+    log, other = open_log(tmp_path, storage_mode=mode), open_log(tmp_path, storage_mode=mode)
+    grow(log, 4)
+    header = other.load("me", "r2").header
+    assert [log.forget(*whose) for whose in (("you", "r2"), ("me", "r2"), ("me", "r2"))] == [False, True, False]
+    assert (other.header("me", "r2"), other.load(None, "r2"), other.last_items(header, 1)) == (None, None, [])
+    assert (other.head("me", "t").response_id, other.load("me", "r3").items) == ("r4", items_at(3))
+    assert log.forget("me", "r4")
+    assert other.head("me", "t").response_id == "r3"
+    log.save(turn(5, items_at(5), parent="r3"))
+    assert (open_log(tmp_path).load("me", "r5").items, problems(tmp_path)) == (items_at(5), [])
