@@ -1,0 +1,79 @@
+"""What Codex keeps in its home folder, which is only ever read here."""
+
+import os
+import re
+import sqlite3
+import tomllib
+from contextlib import closing, suppress
+from pathlib import Path
+
+from relaycore.wire.errors import SettingError
+from relaycore.wire.items import Json, json_or_none
+
+_UUID = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
+_ROLLOUT_NAME = re.compile(rf"rollout-.*?({_UUID})(?:_({_UUID}))?\.jsonl(?:\.zst)?")
+_COLUMNS = ("id", "rollout_path", "name", "title", "preview", "cwd", "model", "model_provider")
+FOLDERS = ("sessions", "archived_sessions")
+
+
+def codex_home() -> Path:
+    return Path(os.environ.get("CODEX_HOME") or Path.home() / ".codex").absolute()
+
+
+def configuration(home: Path) -> Json:
+    path = home / "config.toml"
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except FileNotFoundError:
+        return {}
+    except ValueError as error:
+        raise SettingError(f"{path}: {error}") from None
+
+
+def provider_urls(home: Path) -> dict[str, str]:
+    """Each provider that config.toml defines, and `openai`. An address is empty where Codex's default applies."""
+    given = configuration(home)
+    tables = given.get("model_providers")
+    own = tables.items() if isinstance(tables, dict) else ()
+    urls = {name: str(table.get("base_url") or "") for name, table in own if isinstance(table, dict)}
+    return urls | {"openai": str(given.get("openai_base_url") or "")}
+
+
+def rollout_files(*folders: Path) -> dict[str, dict[str, str]]:
+    """Paths by thread id, then by rollout id. A revert gives a thread one more file, with an id of its own."""
+    found: dict[str, dict[str, str]] = {}
+    for top in folders:
+        for folder, _, names in os.walk(top, followlinks=True):
+            for name in sorted(names):  # A plain file comes before its packed twin, and is the one Codex writes to.
+                if match := _ROLLOUT_NAME.fullmatch(name):
+                    found.setdefault(match[1], {}).setdefault(match[2] or match[1], f"{folder}{os.sep}{name}")
+    return found
+
+
+def indexed_threads(home: Path) -> dict[str, Json]:
+    """The rows of Codex's own list, by id. It lags behind the files, and is empty if it cannot be read."""
+    folder = Path(os.environ.get("CODEX_SQLITE_HOME") or home)
+    with suppress(SettingError, OSError):
+        folder = home / Path(str(configuration(home).get("sqlite_home") or folder)).expanduser()
+    database = max(folder.glob("state_*.sqlite"), key=lambda path: (len(path.name), path.name), default=None)
+    if database is None:
+        return {}
+    # With `mode=ro` alone, SQLite would still create and rewrite the files beside the database.
+    access = "readonly_shm=1" if Path(f"{database}-wal").exists() else "immutable=1"
+    try:
+        with closing(sqlite3.connect(f"{database.as_uri()}?mode=ro&{access}", uri=True, timeout=0.2)) as connection:
+            present = {row[1] for row in connection.execute("PRAGMA table_info(threads)")}
+            columns = [name for name in _COLUMNS if name in present]
+            rows = connection.execute(f"SELECT {', '.join(columns)} FROM threads")
+            return {row[0]: dict(zip(columns, row, strict=True)) for row in rows}
+    except sqlite3.Error:
+        return {}
+
+
+def given_names(home: Path) -> dict[str, str]:
+    """The names that users have given to threads. The last entry for each counts."""
+    try:
+        entries = map(json_or_none, (home / "session_index.jsonl").read_bytes().splitlines())
+    except OSError:
+        return {}
+    return {str(one.get("id")): str(one.get("thread_name") or "") for one in entries if isinstance(one, dict)}

@@ -1,0 +1,192 @@
+"""The lines of a rollout, read as a stream, behind those of the files that it was forked or reverted from."""
+
+import codecs
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import zstandard
+
+from relaycore.sources.codex_home import FOLDERS, codex_home, rollout_files
+from relaycore.sources.exchange import Unreadable
+from relaycore.wire.items import Json, json_or_none
+from relaycore.wire.limits import MIB
+
+ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
+_MAX_LINE_BYTES = 512 * MIB
+_REMEMBERED_BYTES = 2 * MIB
+
+
+class Line(NamedTuple):
+    position: int
+    """Its byte offset, counted through all of the thread's files."""
+    type: str
+    payload: Json
+    metadata: Any
+
+
+@dataclass
+class _File:
+    path: Path
+    end: int | None = None
+    """How much of it belongs to this thread. For the last file that is known only once it has been read."""
+    end_ordinal: int | None = None
+
+
+@contextmanager
+def open_rollout(path: str | Path) -> Iterator[IO[bytes]]:
+    with io.BufferedReader(io.FileIO(path), 32768) as file:
+        if file.peek(4).startswith(ZSTD_MAGIC):
+            reader = zstandard.ZstdDecompressor().stream_reader(file, read_across_frames=True)
+            yield io.BufferedReader(reader)
+        else:
+            yield file
+
+
+def parse_line(raw: bytes, position: int = 0) -> Line | None:
+    line = json_or_none(raw.removeprefix(codecs.BOM_UTF8))
+    if type(line) is not dict or type(line.get("type")) is not str:
+        return None
+    payload = line.get("payload")
+    return Line(position, line["type"], payload if type(payload) is dict else {}, line.get("metadata"))
+
+
+def read_meta(file: IO[bytes]) -> Json:
+    try:
+        while (raw := file.readline(_MAX_LINE_BYTES)) and not raw.removeprefix(codecs.BOM_UTF8).strip():
+            pass
+    except zstandard.ZstdError as error:
+        raise Unreadable(f"it cannot be unpacked ({error})") from None
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise Unreadable("it was saved as UTF-16, and a rollout is UTF-8")
+    if not raw:
+        raise Unreadable("it is empty, or cut off before its first line ends")
+    line = parse_line(raw)
+    if not line or line.type != "session_meta" or not isinstance(line.payload.get("id"), str):
+        raise Unreadable("its first line is not a whole session_meta, so it is no rollout in a known format")
+    return line.payload
+
+
+class RolloutLines:
+    def __init__(self, path: Path) -> None:
+        self.warnings: list[str] = []
+        self._files = [_File(path)]
+        self._remembered: list[Line] | None = None
+        self.meta = meta = _known_meta(path)
+        while base := meta.get("history_base"):
+            parent = _parent(base, self._files[0].path)
+            if any(parent.path.samefile(file.path) for file in self._files):
+                raise Unreadable(f"its history leads back to {parent.path.name} in a circle")
+            self._files.insert(0, parent)
+            try:
+                meta = _known_meta(parent.path)
+            except Unreadable as error:
+                raise Unreadable(f"its parent {parent.path} cannot be read: {error}") from None
+
+    def scan(self) -> Iterator[Line]:
+        """The first reading. It fixes where each file ends, since Codex may still be writing."""
+        remembered: list[Line] | None = []
+        offset = 0
+        for file in self._files:
+            for line in self._scan(file, offset):
+                if line.position > _REMEMBERED_BYTES:
+                    remembered = None
+                elif remembered is not None:
+                    remembered.append(line)
+                yield line
+            offset += file.end or 0
+        self._remembered = remembered
+
+    def between(self, start: int, end: float = float("inf")) -> Iterator[Line]:
+        """Any later reading."""
+        if self._remembered is not None:
+            yield from (line for line in self._remembered if start <= line.position < end)
+            return
+        offset = 0
+        for file in self._files:
+            stop = min(end, offset + (file.end or 0))
+            if max(start, offset) < stop:
+                for at, raw in _raw_lines(file.path, max(start - offset, 0)):
+                    if line := parse_line(raw, offset + at):
+                        yield line
+                    if offset + at + len(raw) >= stop:
+                        break
+            offset += file.end or 0
+
+    def _scan(self, file: _File, offset: int) -> Iterator[Line]:
+        wanted, name, damaged, file.end = file.end, file.path.name, [], 0
+        # An editor that changes line endings moves every offset, and leaves the ordinals.
+        by_ordinal = wanted and file.end_ordinal is not None and not _starts_line(file.path, wanted)
+        try:
+            for number, (at, raw) in enumerate(_raw_lines(file.path), 1):
+                if _ordinal(raw) >= (file.end_ordinal or 0) if by_ordinal else wanted is not None and at >= wanted:
+                    break
+                file.end = at + len(raw)
+                if line := parse_line(raw, offset + at):
+                    yield line
+                elif raw.strip() and raw.endswith(b"\n"):
+                    damaged.append(number)
+                elif raw.strip():
+                    self.warnings.append(f"{name} is cut off or still being written; line {number} was skipped.")
+            else:
+                if wanted and file.end < wanted:
+                    self.warnings.append(f"The parent {name} is cut off, so part of the history is missing.")
+        except zstandard.ZstdError as error:
+            self.warnings.append(f"{name} was read only up to where it is damaged ({error}).")
+        if damaged:
+            self.warnings.append(f"{name} has {len(damaged)} damaged lines, from line {damaged[0]}; they were skipped.")
+
+
+def _raw_lines(path: Path, start: int = 0) -> Iterator[tuple[int, bytes]]:
+    with open_rollout(path) as file:
+        at = file.seek(start) if file.seekable() else 0
+        while at < start and (skipped := file.read(min(start - at, MIB))):
+            at += len(skipped)
+        while raw := file.readline(_MAX_LINE_BYTES):
+            yield at, raw
+            at += len(raw)
+
+
+def _starts_line(path: Path, offset: int) -> bool:
+    try:
+        return next(_raw_lines(path, offset - 1), (0, b""))[1] == b"\n"
+    except zstandard.ZstdError:
+        return False
+
+
+def _ordinal(raw: bytes) -> int:
+    line = json_or_none(raw)
+    ordinal = line.get("ordinal") if isinstance(line, dict) else None
+    return ordinal if isinstance(ordinal, int) else -1
+
+
+def _known_meta(path: Path) -> Json:
+    with open_rollout(path) as file:
+        meta = read_meta(file)
+    if (mode := meta.get("history_mode")) not in (None, "legacy", "paginated"):
+        raise Unreadable(f"its history_mode is {mode!r}, a format that this release of relaycore does not know")
+    return meta
+
+
+def _parent(base: Any, child: Path) -> _File:
+    match base:
+        case {"thread_id": str(rollout_id), "end_byte_offset": int(end)} if 0 <= end < 2**62:
+            ordinal = base.get("end_ordinal_exclusive")
+        case _:
+            raise Unreadable("its history_base is in a format that this release of relaycore does not know")
+    # Despite its name, `thread_id` is the last id in a file's name.
+    beside = child.parent.glob(f"*{rollout_id}.jsonl*") if rollout_id.replace("-", "").isalnum() else ()
+    path = min(beside, default=None) or _in_a_home(rollout_id, child)
+    return _File(path, end, ordinal if isinstance(ordinal, int) else None)
+
+
+def _in_a_home(rollout_id: str, child: Path) -> Path:
+    homes = [folder.parent for folder in child.absolute().parents if folder.name in FOLDERS]
+    for home in (*homes[:1], codex_home()):
+        for files in rollout_files(*(home / name for name in FOLDERS)).values():
+            if rollout_id in files:
+                return Path(files[rollout_id])
+    raise Unreadable(f"its parent, the rollout {rollout_id}, is missing: it is neither beside it nor in {codex_home()}")
