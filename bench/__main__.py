@@ -10,15 +10,10 @@ from statistics import median
 import click
 
 from bench import contenders, offline
+from bench.tables import table
 from bench.threads import Thread
 
 KB, MB = 1000, 1_000_000
-
-
-def table(headings, rows):
-    for row in (headings, ["---"] * len(headings), *rows):
-        click.echo("| " + " | ".join(f"{cell:.1f}" if isinstance(cell, float) else str(cell) for cell in row) + " |")
-    click.echo()
 
 
 def race(field, size, turns, gpt=False, **answer):

@@ -1,16 +1,20 @@
 """One row for every turn, with no content but error text: what `relaycore log` and `stats` read."""
 
 import time
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import orjson
 import sqlite_utils
 
+from relaycore.wire.items import Json, json_text
 from storage.database import Database
 
 RETENTION_SECONDS = 90 * 86_400
-_SEARCHED = ("id", "response_id", "request_id", "thread", "error", "warnings")
+_SEARCHED = ("id", "response_id", "request_id", "thread", "error", "warnings", "attempts")
+_FAILED = ("failed", "error", "cut", "refused")
+_AS_JSON = ("repairs", "attempts")
+_DELETED_AT_ONCE = 2000
 
 migrations = sqlite_utils.Migrations("journal")
 
@@ -24,6 +28,13 @@ def format_1(database: sqlite_utils.Database) -> None:
             seconds REAL, response_id TEXT, request_id TEXT, error TEXT, warnings TEXT
         )"""
     )
+
+
+@migrations(name="format_2")
+def format_2(database: sqlite_utils.Database) -> None:
+    database.execute("ALTER TABLE turns ADD COLUMN attempts TEXT NOT NULL DEFAULT '[]'")
+    database.execute("ALTER TABLE turns ADD COLUMN cache_break TEXT NOT NULL DEFAULT ''")
+    database.execute("CREATE INDEX turns_by_time ON turns (time)")
 
 
 @dataclass
@@ -46,10 +57,14 @@ class JournalEntry:
     request_id: str = ""
     error: str = ""
     warnings: str = ""
+    attempts: list[Json] = field(default_factory=list)
+    """Each upstream request of a turn that took several: its channel, model, remedy, status and error."""
+    cache_break: str = ""
+    """What changed early in the prompt, if the upstream found less of it cached than the last turn had sent."""
 
     @property
     def failed(self) -> bool:
-        return self.ending in ("failed", "error", "cut", "refused")
+        return self.ending in _FAILED
 
     @property
     def repairs_text(self) -> str:
@@ -59,7 +74,8 @@ class JournalEntry:
         route = f"{self.client_model} -> {self.channel}:{self.upstream_model} " if self.channel else ""
         cache = f" cache {self.cached_tokens}/{self.input_tokens}" if self.input_tokens else ""
         repairs = f" [{self.repairs_text}]" if self.repairs else ""
-        return f"{self.id} {route}{self.status or '---'} {self.ending}{cache} {self.seconds:.1f}s{repairs}"
+        attempts = f" {len(self.attempts)} attempts" if self.attempts else ""
+        return f"{self.id} {route}{self.status or '---'} {self.ending}{cache} {self.seconds:.1f}s{attempts}{repairs}"
 
 
 class Journal:
@@ -67,23 +83,33 @@ class Journal:
         self._database = Database(home / "turns.db", migrations)
 
     def add(self, entry: JournalEntry) -> None:
-        row = asdict(entry) | {"repairs": orjson.dumps(entry.repairs).decode()}
+        row = vars(entry) | {name: json_text(getattr(entry, name)) for name in _AS_JSON}
         with self._database.writing() as connection:
             connection.execute(f"INSERT INTO turns ({', '.join(row)}) VALUES (:{', :'.join(row)})", row)
 
-    def entries(self, search: str = "", since: float = 0) -> list[JournalEntry]:
+    def entries(
+        self, search: str = "", since: float = 0, latest: int | None = None, only_failed: bool = False
+    ) -> list[JournalEntry]:
         """Oldest first."""
         if not self._database.path.exists():
             return []
-        matches = " OR ".join(f"instr(lower({column}), lower(:search))" for column in _SEARCHED)
+        conditions = ["time >= :since"]
+        if search:
+            conditions.append(f"({' OR '.join(f'instr(lower({column}), lower(:search))' for column in _SEARCHED)})")
+        if only_failed:
+            conditions.append(f"ending IN {_FAILED}")
+        query = f"SELECT * FROM turns WHERE {' AND '.join(conditions)} ORDER BY time DESC, rowid DESC LIMIT :latest"
         with self._database.reading() as connection:
-            query = f"SELECT * FROM turns WHERE time >= :since AND (:search = '' OR {matches}) ORDER BY time"
-            rows = connection.execute(query, {"search": search, "since": since}).fetchall()
-        return [JournalEntry(**{**dict(row), "repairs": orjson.loads(row["repairs"])}) for row in rows]
+            rows = connection.execute(query, {"search": search, "since": since, "latest": latest or -1}).fetchall()
+        return [JournalEntry(**dict(row) | {name: orjson.loads(row[name]) for name in _AS_JSON}) for row in rows[::-1]]
 
     def clean_up(self) -> None:
-        with self._database.writing() as connection:
-            connection.execute("DELETE FROM turns WHERE time < ?", (time.time() - RETENTION_SECONDS,))
+        """In small steps, so that other relays can write between them."""
+        expired, deleted = "SELECT rowid FROM turns WHERE time < ? LIMIT ?", _DELETED_AT_ONCE
+        while deleted == _DELETED_AT_ONCE:
+            with self._database.writing() as connection:
+                bounds = time.time() - RETENTION_SECONDS, _DELETED_AT_ONCE
+                deleted = connection.execute(f"DELETE FROM turns WHERE rowid IN ({expired})", bounds).rowcount
         self._database.shrink()
 
     def close(self) -> None:

@@ -42,6 +42,16 @@ OPTIONS = {
         Option("relay_home", "", "The state folder; empty means the platform's user data folder.", "RELAYCORE_HOME"),
         Option("relay_token_env", "", "The variable that holds the token with which other machines are served."),
         Option("relay_repair", True, "Repair requests. Off, they are only routed, which shows the raw failure."),
+        Option(
+            "relay_heal", True, "After an unknown refusal, try remedies inside the same request, and remember them."
+        ),
+        Option("relay_lesson_seconds", 604_800, "A lesson that holds for a whole channel expires after this long."),
+        Option("relay_websocket", True, "Serve clients over WebSocket. Off, an upgrade gets 426 and Codex uses HTTP."),
+        Option(
+            "relay_cache_bytes",
+            83_886_080,
+            "Recent requests of this size in all stay parsed, in four times the memory.",
+        ),
         Option("relay_recover_dsml", True, "Turn tool calls that DeepSeek leaked as text into real calls."),
         Option("relay_keep_failures", 50, "How many failed turns to keep as dumps; 0 keeps none."),
         Option("relay_session_log", True, "Keep the session log."),

@@ -12,7 +12,7 @@ from relaycore.wire import envelope, limits
 from relaycore.wire.errors import RelayError
 from relaycore.wire.request import parse_request
 from relaycore.wire.sse import Splitter
-from relaycore.wire.tail import TailParser
+from relaycore.wire.tail import parse_tail, prefix_of
 from tests.build import capture, request, target_for, user
 from tests.strategies import histories, json_values
 
@@ -63,6 +63,15 @@ def test_any_value_anywhere_is_repaired_or_refused(name, value, data):
         assert parse_request(orjson.dumps(repair(parsed, target_for(kind, "deepseek-flash")).body))
 
 
+class TailParser:
+    seen = None
+
+    def parse(self, raw):
+        body = parse_tail(raw, self.seen) or parse_request(raw)
+        self.seen = prefix_of(body, raw)
+        return body
+
+
 def test_nesting_has_a_limit():
     def nested(depth):
         return b'{"model":"m","x":' + b"[" * (depth - 1) + b"]" * (depth - 1) + b"}"
@@ -92,15 +101,15 @@ def test_parsing_the_tail_equals_parsing_the_whole(additions, dumps):
     for turn, addition in enumerate(additions):
         items = items[:-1] + addition if len(addition) == 3 else items + addition
         raw = dumps({"model": "m", "input": items, "client_metadata": {"turn": turn}})
-        assert orjson.dumps(parser.parse("thread", raw)) == orjson.dumps(parse_request(raw))
+        assert orjson.dumps(parser.parse(raw)) == orjson.dumps(parse_request(raw))
 
 
 def test_the_tail_parser_reuses_items_and_reports_true_indexes():
     parser = TailParser()
-    first = parser.parse("thread", orjson.dumps(request("U R")))
-    assert parser.parse("thread", orjson.dumps(request("U R C1")))["input"][1] is first["input"][1]
+    first = parser.parse(orjson.dumps(request("U R")))
+    assert parser.parse(orjson.dumps(request("U R C1")))["input"][1] is first["input"][1]
     with pytest.raises(RelayError, match=r"input\[3\]"):
-        parser.parse("thread", orjson.dumps(request([*request("U R C1")["input"], 7])))
+        parser.parse(orjson.dumps(request([*request("U R C1")["input"], 7])))
 
 
 @given(st.lists(st.sampled_from([b"\n", b"\r\n", b"\n\n", b"data: x", b":", b"\xe9"])).map(b"".join), st.data())

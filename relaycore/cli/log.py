@@ -17,9 +17,7 @@ _HEADINGS = ("time", "id", "thread", "route", "status", "ending", "in/cached/out
 @settings_flags
 def log(search: str, failed: bool, limit: int, as_json: bool) -> None:
     """List turns. SEARCH matches our id, the upstream's request or response id, the thread, or error text."""
-    entries = [entry for entry in Journal(chosen_settings().home).entries(search) if entry.failed or not failed][
-        -limit:
-    ]
+    entries = Journal(chosen_settings().home).entries(search, latest=limit, only_failed=failed)
     if as_json:
         print_json([asdict(entry) for entry in entries])
     elif entries:
@@ -38,5 +36,10 @@ def _row(entry: JournalEntry) -> list[object]:
         entry.ending,
         f"{entry.input_tokens}/{entry.cached_tokens}/{entry.output_tokens}",
         entry.request_id,
-        "; ".join(filter(None, (entry.repairs_text, entry.error[:120], entry.warnings))),
+        "; ".join(filter(None, (entry.repairs_text, entry.error[:120], entry.warnings, _attempts(entry)))),
     ]
+
+
+def _attempts(entry: JournalEntry) -> str:
+    told = [f"{one['channel']} {one['status'] or '---'} {one['error'][:60]}".strip() for one in entry.attempts]
+    return f"{len(told)} attempts: {' -> '.join(told)}" if told else ""

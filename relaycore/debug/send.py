@@ -15,9 +15,9 @@ from relaycore.routing.proxies import proxy_for
 from relaycore.sources.exchange import assemble
 from relaycore.wire.errors import ApiError, read_error
 from relaycore.wire.events import Answer
-from relaycore.wire.items import Json
+from relaycore.wire.items import LITE_HEADER, Json
 
-LITE_HEADER = "x-openai-internal-codex-responses-lite"
+__all__ = ["LITE_HEADER", "Outcome", "Sender", "live_sender", "offline_sender"]
 
 
 class Outcome(NamedTuple):
@@ -74,7 +74,7 @@ def _outcome(status: int, content_type: str, chunks: Iterable[bytes], verdict_on
     if not content_type.startswith("text/event-stream"):
         answer = assemble(b"".join(chunks))
         return Outcome(status, answer.error, answer)
-    stream = AnswerStream(None)
+    stream = AnswerStream()
     for chunk in chunks:
         if b'"response.output_item.added"' in stream.feed(chunk) and verdict_only and not stream.answer.ending:
             return Outcome(status, None, stream.answer)

@@ -1,7 +1,6 @@
 """The keys under which the log remembers facts about items. They are stored, so their recipe is part of the format."""
 
 import hashlib
-from bisect import bisect_left
 from collections.abc import Iterator
 
 from relaycore.wire.ciphertext import ciphertext_of
@@ -21,12 +20,17 @@ def refusal_key(account: str, ciphertext: str) -> bytes:
     return _key("refused", account, ciphertext[:48], ciphertext[-48:])
 
 
+def item_key(item_id: str) -> bytes:
+    """Marks the response that wrote an item, for an `item_reference`."""
+    return _key("item", item_id)
+
+
 class Anchors:
     """Keys for the items that a model wrote, which survive a client's re-serialising and dropping of reasoning."""
 
     def __init__(self, items: list[Json]) -> None:
         self._items = items
-        self._said: list[int] | None = None
+        self._places: dict[int, tuple[int, Json]] | None = None
 
     def key(self, index: int) -> bytes | None:
         item = self._items[index]
@@ -37,20 +41,21 @@ class Anchors:
             return _key("compaction", ciphertext_of(item))
         if item.get("role") == "assistant":
             # "Done." is said many times, so where it was said counts too.
-            return _key("message", self._ordinal(index), self._prompt_before(index), text_of(item.get("content")))
+            return _key("message", *self._place(index), text_of(item.get("content")))
         return None
 
     def latest_first(self, end: int) -> Iterator[bytes]:
         return filter(None, map(self.key, reversed(range(end))))
 
-    def _ordinal(self, index: int) -> int:
-        if self._said is None:
-            self._said = [at for at, item in enumerate(self._items) if item.get("role") == "assistant"]
-        return bisect_left(self._said, index)
-
-    def _prompt_before(self, index: int) -> str:
-        for before in reversed(range(index)):
-            item = self._items[before]
-            if item.get("call_id") or item.get("role") == "user":
-                return item.get("call_id") or text_of(item.get("content"))
-        return ""
+    def _place(self, index: int) -> tuple[int, str]:
+        """How many assistant messages stand before this one, and the last call id or user text before it."""
+        if self._places is None:
+            self._places = {}
+            prompt: Json = {}
+            for at, item in enumerate(self._items):
+                if item.get("role") == "assistant":
+                    self._places[at] = len(self._places), prompt
+                if item.get("call_id") or item.get("role") == "user":
+                    prompt = item
+        ordinal, prompt = self._places[index]
+        return ordinal, prompt.get("call_id") or text_of(prompt.get("content"))

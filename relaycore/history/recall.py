@@ -3,13 +3,17 @@
 from dataclasses import dataclass, field
 
 from relaycore.history import compaction
-from relaycore.history.marks import Anchors, maker_key, refusal_key
+from relaycore.history.marks import Anchors, item_key, maker_key, refusal_key
+from relaycore.history.overlap import without_repeats
+from relaycore.history.record import request_of
+from relaycore.history.survey import Survey, survey_of
+from relaycore.history.tools import LastTurn, LateNames
 from relaycore.profiles import Profile
 from relaycore.repair import Change
-from relaycore.repair.rules.recalled import RecalledCompaction, RecalledHistory, RecalledReasoning
-from relaycore.wire.ciphertext import ciphertext_of, ciphertexts_in
+from relaycore.repair.rules.recalled import RecalledCompaction, RecalledHistory, RecalledItem, RecalledReasoning
+from relaycore.wire.ciphertext import ciphertext_of
 from relaycore.wire.envelope import is_envelope
-from relaycore.wire.items import COMPACTION_TYPES, OUTPUT_TYPES, Json, input_items, is_from_model, text_of, without
+from relaycore.wire.items import COMPACTION_TYPES, Json, input_items, text_of, type_of, without
 from storage import Header, SessionLog
 
 _NESTED_COMPACTIONS = 8
@@ -20,53 +24,25 @@ class Recalled:
     body: Json
     """What goes to repair."""
     whole: Json
-    """What goes to the log: the client's request, with the history behind its response id."""
+    """What goes to the log: the client's request, with the items behind its response id and its references."""
     thread: str
     parent_id: str | None = None
     foreign: frozenset[str] = frozenset()
-    own: frozenset[str] = frozenset()
+    late_tools: LateNames = field(default_factory=list)
     changes: list[Change] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
 
 @dataclass
 class RecallCache:
-    """What the log has said about one thread, so that it is asked only about what is new."""
+    """What is known of one thread, so that the log is asked only about what is new."""
 
-    reasoning: dict[bytes, list[Json]] = field(default_factory=dict)
-    is_own: dict[str, bool | None] = field(default_factory=dict)
-
-
-def rounds_without_reasoning(items: list[Json]) -> list[tuple[int, int]]:
-    """For each: where the round starts, and where its first message or call is."""
-    found = []
-    start, settled = None, False
-    for index, item in enumerate(items):
-        kind = item.get("type")
-        if kind == "reasoning":
-            start = index if start is None else start
-            first = (item.get("content") or (None,))[0]
-            settled = settled or bool(first and first.get("text") not in (None, "", " "))
-        elif kind in OUTPUT_TYPES or not is_from_model(item):
-            start, settled = None, False
-        elif not settled:
-            found.append((index if start is None else start, index))
-            settled = True
-    return found
-
-
-def has_sealed_compaction(items: list[Json]) -> bool:
-    return any(item.get("type") in COMPACTION_TYPES and not is_envelope(ciphertext_of(item)) for item in items)
-
-
-def needs_log(body: Json, profile: Profile) -> bool:
-    """Most turns need nothing, and should not wait for the disk."""
-    items = input_items(body)
-    if body.get("previous_response_id"):
-        return True
-    if profile.reads_ciphertext:
-        return any(ciphertexts_in(items))
-    return has_sealed_compaction(items) or bool(rounds_without_reasoning(items))
+    survey: Survey | None = None
+    outputs: dict[str, list[Json]] = field(default_factory=dict)
+    """By response id. Which response wrote an item is always asked anew, since a retry can change it."""
+    is_own: dict[str, dict[str, bool | None]] = field(default_factory=dict)
+    """By account, whether it can open each ciphertext; None where the log does not know."""
+    last: LastTurn | None = None
 
 
 class Recall:
@@ -86,95 +62,146 @@ class Recall:
             turn := self._log.load(self._owner, header.response_id, header.thread)
         ):
             return
-        result.whole = {**without(result.body, "previous_response_id"), "input": turn.items + input_items(result.body)}
-        if header.details.get("resolvable") and header.details["account"] == self._account:
+        given = input_items(result.body)
+        new = without_repeats(turn.items, given)
+        result.whole = {**without(result.body, "previous_response_id"), "input": turn.items + new}
+        if self._can_resolve(header):
+            if new is not given:
+                result.body = {**result.body, "input": new}
+                result.changes.append(Change(RecalledHistory, None, f"{len(given) - len(new)} repeated items"))
             return
         if result.whole.get("instructions") is None and turn.settings.get("instructions"):
             result.whole["instructions"] = turn.settings["instructions"]
         result.body = result.whole
         result.changes.append(Change(RecalledHistory, None, f"{len(turn.items)} items"))
 
-    def everything_else(self, known: RecallCache) -> None:
-        self._compactions()
-        if self._profile.reads_ciphertext:
-            self._seals(known.is_own)
-        else:
-            self._reasoning(known.reasoning)
+    def references(self, cache: RecallCache) -> None:
+        result = self.result
+        wanted = {item_key(item["id"]): item["id"] for item in input_items(result.whole) if _is_reference(item)}
+        found: dict[str, Json] = {}
+        unresolvable: dict[str, Json] = {}
+        for response_id in set(self._log.marks(wanted, self._owner).values()):
+            if header := self._log.header(self._owner, response_id):
+                written = {item["id"]: item for item in self._outputs(header, cache) if item.get("id")}
+                found |= written
+                unresolvable |= {} if self._can_resolve(header) else written
+        result.whole = _with_items(result.whole, found)
+        if (body := _with_items(result.body, unresolvable)) is not result.body:
+            result.body = body
+            result.changes.append(Change(RecalledItem, None))
 
-    def _seals(self, is_own: dict[str, bool | None]) -> None:
-        ciphertexts = set(ciphertexts_in(input_items(self.result.body)))
-        is_own.update(self._origins(ciphertexts - is_own.keys()))
-        self.result.foreign |= {ciphertext for ciphertext in ciphertexts if is_own[ciphertext] is False}
-        self.result.own = frozenset(filter(is_own.get, ciphertexts))
-
-    def _origins(self, ciphertexts: set[str]) -> dict[str, bool | None]:
-        """Whether this account can open each; None where the log does not know."""
-        keys = {
-            ciphertext: (refusal_key(self._account, ciphertext), maker_key(ciphertext)) for ciphertext in ciphertexts
-        }
-        facts = self._log.marks(key for pair in keys.values() for key in pair)
-        is_own: dict[str, bool | None] = dict.fromkeys(ciphertexts)
-        for ciphertext, (refusal, maker) in keys.items():
-            if refusal in facts:
-                is_own[ciphertext] = False
-            elif maker in facts:
-                is_own[ciphertext] = facts[maker] == self._account
-        return is_own
-
-    def _compactions(self) -> None:
+    def compactions(self, cache: RecallCache) -> None:
         items = input_items(self.result.body)
-        if (opened := self._opened(items, _NESTED_COMPACTIONS)) is not items:
+        if (opened := self._opened(items, _NESTED_COMPACTIONS, cache)) is not items:
             self.result.body = {**self.result.body, "input": opened}
             self.result.changes.append(Change(RecalledCompaction, None))
 
-    def _opened(self, items: list[Json], depth: int) -> list[Json]:
+    def learn_origins(self, ciphertexts: frozenset[str], cache: RecallCache) -> dict[str, bool | None]:
+        is_own = cache.is_own.setdefault(self._account, {})
+        keys = {one: (refusal_key(self._account, one), maker_key(one)) for one in ciphertexts.difference(is_own)}
+        facts = self._log.marks(key for pair in keys.values() for key in pair) if keys else {}
+        for one, (refusal, maker) in keys.items():
+            is_own[one] = False if refusal in facts else facts[maker] == self._account if maker in facts else None
+        return is_own
+
+    def reasoning(self, survey: Survey, cache: RecallCache) -> None:
+        items, thread = survey.outline.items, self.result.thread
+        anchors = Anchors(items)
+        gaps = [(start, first, key) for start, first in survey.gaps if (key := anchors.key(first))]
+        made_by = self._log.marks((key for _, _, key in gaps), self._owner, thread)
+        restored: list[Json] = []
+        copied = 0
+        for start, first, key in gaps:
+            if (response_id := made_by.get(key)) is None:
+                continue
+            header = None if response_id in cache.outputs else self._log.header(self._owner, response_id, thread)
+            output = self._outputs(header, cache) if header else cache.outputs.get(response_id, [])
+            thoughts = [one for one in output if one.get("type") == "reasoning" and text_of(one.get("content"))]
+            if thoughts and not _continues_answer(items, start, first, output):
+                restored += items[copied:start] + thoughts
+                copied = first
+                self.result.changes.append(Change(RecalledReasoning, None, f"before item {first}"))
+        if restored:
+            self.result.body = {**self.result.body, "input": restored + items[copied:]}
+
+    def _can_resolve(self, header: Header) -> bool:
+        is_there = bool(header.details.get("resolvable")) and header.details["account"] == self._account
+        return is_there and self._profile.stores_responses
+
+    def _outputs(self, header: Header, cache: RecallCache) -> list[Json]:
+        if header.response_id not in cache.outputs:
+            cache.outputs[header.response_id] = self._log.last_items(header, header.details["outputs"])
+        return cache.outputs[header.response_id]
+
+    def _opened(self, items: list[Json], depth: int, cache: RecallCache) -> list[Json]:
         for index in reversed([at for at, item in enumerate(items) if item.get("type") in COMPACTION_TYPES]):
-            if depth and not self._can_read(items[index]) and (replaced := self._replaced_by(items[index])):
-                budget = compaction.budget_for(self._profile)
-                merged, trimmed = compaction.merge(items[:index], self._opened(replaced, depth - 1), budget)
+            if depth and not self._can_read(items[index], cache) and (replaced := self._replaced_by(items[index])):
+                opened = self._opened(replaced, depth - 1, cache)
+                merged, trimmed = compaction.merge(items[:index], opened, compaction.budget_for(self._profile))
                 if trimmed and depth == _NESTED_COMPACTIONS:
                     self.result.warnings.append(f"the oldest {trimmed} items behind a compaction do not fit")
                 return merged + items[index + 1 :]
         return items
 
-    def _can_read(self, item: Json) -> bool:
-        ciphertext = ciphertext_of(item)
+    def _can_read(self, item: Json, cache: RecallCache) -> bool:
+        ciphertext, profile = ciphertext_of(item), self._profile
         if is_envelope(ciphertext):
             return True
-        return (
-            self._profile.reads_ciphertext
-            and ciphertext not in self.result.foreign
-            and self._origins({ciphertext})[ciphertext] is not False
-        )
+        if (
+            not (profile.reads_ciphertext and profile.accepts("items", item["type"]))
+            or ciphertext in self.result.foreign
+        ):
+            return False
+        return self.learn_origins(frozenset([ciphertext]), cache)[ciphertext] is not False
 
     def _replaced_by(self, item: Json) -> list[Json]:
         made_by = self._log.marks(Anchors([item]).latest_first(1), self._owner)
         turn = next((self._log.load(self._owner, response_id) for response_id in made_by.values()), None)
         if turn is None or turn.header.details.get("partial"):
             return []
-        return turn.items[: len(turn.items) - turn.header.details["outputs"]]
+        return input_items(request_of(turn))
 
-    def _reasoning(self, known: dict[bytes, list[Json]]) -> None:
-        items = input_items(self.result.body)
-        anchors = Anchors(items)
-        gaps = [(start, first, key) for start, first in rounds_without_reasoning(items) if (key := anchors.key(first))]
-        unknown = {key: items[first] for _, first, key in gaps if key not in known}
-        made_by = self._log.marks(unknown, self._owner, self.result.thread)
-        for key, item in unknown.items():
-            header = self._log.header(self._owner, made_by[key], self.result.thread) if key in made_by else None
-            known[key] = self._reasoning_before(item, header) if header else []
-        restored = list(items)
-        for start, first, key in reversed(gaps):
-            if known[key]:
-                restored[start:first] = known[key]
-                self.result.changes.append(Change(RecalledReasoning, None, f"before item {first}"))
-                self.result.body = {**self.result.body, "input": restored}
 
-    def _reasoning_before(self, item: Json, header: Header) -> list[Json]:
-        output = self._log.last_items(header, header.details["outputs"])
-        # A client may part one answer into several rounds. Only the first gets the reasoning, or it would repeat.
-        opener = next((one for one in output if one.get("type") != "reasoning"), {})
-        is_same_call = opener.get("call_id") == item.get("call_id")
-        if not is_same_call or text_of(opener.get("content")) != text_of(item.get("content")):
-            return []
-        return [one for one in output if one.get("type") == "reasoning" and text_of(one.get("content"))]
+def resurveyed(result: Recalled, survey: Survey) -> Survey:
+    """After a step that may have changed the history."""
+    items = input_items(result.body)
+    return survey if items is survey.outline.items else survey_of(items, survey)
+
+
+def _is_reference(item: Json) -> bool:
+    return type_of(item) == "item_reference" and bool(item.get("id"))
+
+
+def _with_items(body: Json, known: dict[str, Json]) -> Json:
+    """Its references are replaced. One to an item that is there already goes."""
+    items = input_items(body)
+    if not any(_is_reference(item) and item["id"] in known for item in items):
+        return body
+    present = {
+        item.get(name)
+        for item in items
+        if "output" not in item and not _is_reference(item)
+        for name in ("id", "call_id")
+    }
+    resolved = []
+    for item in items:
+        if not (_is_reference(item) and item["id"] in known):
+            resolved.append(item)
+        elif item["id"] not in present and (known[item["id"]].get("call_id") or item["id"]) not in present:
+            present.add(item["id"])
+            resolved.append(known[item["id"]])
+    return {**body, "input": resolved}
+
+
+def _continues_answer(items: list[Json], start: int, first: int, output: list[Json]) -> bool:
+    """A client may part one answer into several rounds. Only the first gets the reasoning, or it would repeat."""
+    call_ids = [one.get("call_id") for one in output]
+    own_id = items[first].get("call_id")
+    earlier_ids = set(filter(None, call_ids[: call_ids.index(own_id)] if own_id and own_id in call_ids else call_ids))
+    said = {text_of(one.get("content")) for one in output if one.get("role")} if own_id else set()
+    before = items[start - 1] if start else {}
+    if before.get("role") in ("developer", "system") and start > 1:
+        before = items[start - 2]
+    return before.get("call_id") in earlier_ids or (
+        before.get("role") == "assistant" and text_of(before.get("content")) in said
+    )

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import islice
 
-from relaycore.history.marks import Anchors, maker_key, refusal_key
+from relaycore.history.marks import Anchors, item_key, maker_key, refusal_key
+from relaycore.history.tools import LastTurn, LateNames
 from relaycore.profiles.library import stored_form
 from relaycore.routing.routes import Destination
 from relaycore.wire.ciphertext import ciphertexts_made
@@ -30,13 +31,16 @@ class Record:
     """The upstream keeps this response, so its id will mean something there."""
     refused: frozenset[str]
     redactor: Callable[[bytes], bytes]
+    late_tools: LateNames
+    uses_ids: bool
+    """The client may come back with the id of this response or of one of its items."""
 
 
 def save(log: SessionLog, record: Record) -> None:
     answer, given = record.answer, input_items(record.body)
     items = given + answer.items
     anchors = Anchors(items)
-    details = {
+    details: Json = {
         **stored_form(record.destination.channel.profile, whole=False),
         "model": record.destination.model,
         "account": record.account,
@@ -46,12 +50,20 @@ def save(log: SessionLog, record: Record) -> None:
         details["client_model"] = record.body["model"]
     if record.is_resolvable:
         details["resolvable"] = True
-    if record.body.get("previous_response_id") or record.body.get("conversation"):
+    # A background response is recorded for where it went, before it has any output.
+    if record.body.get("previous_response_id") or record.body.get("conversation") or answer.is_in_background:
         details["partial"] = True
+    if record.late_tools:
+        details["late_tools"] = record.late_tools
+    if record.uses_ids and not record.is_resolvable:
+        details["ending"], details["tokens"] = answer.ending, answer.tokens()
+        details["created_at"] = answer.response.get("created_at")
 
     marks = dict.fromkeys(map(maker_key, ciphertexts_made(answer.items)), record.account)
     marks |= {refusal_key(record.account, ciphertext): "" for ciphertext in record.refused}
     marks |= {key: answer.id for index in range(len(given), len(items)) if (key := anchors.key(index))}
+    if record.uses_ids:
+        marks |= {item_key(item["id"]): answer.id for item in answer.items if item.get("id")}
     parent_id = record.parent_id or _find_parent(
         log, record, list(islice(anchors.latest_first(len(given)), _ANCHORS_TRIED))
     )
@@ -63,6 +75,17 @@ def save(log: SessionLog, record: Record) -> None:
     ]
     # `client_metadata` changes every turn and says nothing to the model.
     log.save(Turn(header, items, without(record.body, "input", "client_metadata"), pending), marks, record.redactor)
+
+
+def read_last_turn(log: SessionLog, owner: str, thread: str) -> LastTurn | None:
+    header = log.head(owner, thread)
+    if not header or not (turn := log.load(owner, header.response_id, thread)):
+        return None
+    return LastTurn(request_of(turn), header.details.get("late_tools", []))
+
+
+def request_of(turn: Turn) -> Json:
+    return {**turn.settings, "input": turn.items[: len(turn.items) - turn.header.details["outputs"]]}
 
 
 def _find_parent(log: SessionLog, record: Record, anchors: list[bytes]) -> str | None:

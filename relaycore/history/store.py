@@ -5,16 +5,30 @@ import logging
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
+from typing import NamedTuple
 
 from cachetools import LRUCache
 
 from relaycore.history import record as recording
-from relaycore.history.recall import Recall, RecallCache, Recalled, needs_log
+from relaycore.history.recall import Recall, RecallCache, Recalled, resurveyed
+from relaycore.history.survey import Survey, survey_of
+from relaycore.history.tools import LastTurn, late_names, with_late_tools
 from relaycore.profiles import Profile
+from relaycore.repair import Change
+from relaycore.repair.rules.recalled import (
+    RecalledCompaction,
+    RecalledHistory,
+    RecalledItem,
+    RecalledReasoning,
+    RecalledTools,
+)
+from relaycore.repair.rules.summary import summary_wanted
+from relaycore.repair.rules.tools import KeptTools
 from relaycore.routing.affinity import ThreadRoute
+from relaycore.wire.ciphertext import ciphertexts_made
 from relaycore.wire.errors import RelayError
-from relaycore.wire.items import Json
-from storage import SessionLog, StorageError, upkeep
+from relaycore.wire.items import Json, input_items
+from storage import Header, SessionLog, StorageError, Turn, upkeep
 
 logger = logging.getLogger(__name__)
 
@@ -22,49 +36,126 @@ _MAX_QUEUED_WRITES = 256
 _PATIENCE_SECONDS = 1
 _PATIENCE_FOR_AN_ID_SECONDS = 30
 _PATIENCE_AT_EXIT_SECONDS = 10
+_WAITS_FOR_ANOTHER_RELAY_SECONDS = (0.02, 0.08, 0.15)
 
 type _Key = tuple[str, str]
+
+
+class Asker(NamedTuple):
+    """Whose request it is, and where it is going."""
+
+    owner: str
+    thread: str
+    names_thread: bool
+    profile: Profile
+    account: str
 
 
 class HistoryStore:
     def __init__(self, log: SessionLog | None) -> None:
         self.log = log
         self._writer = ThreadPoolExecutor(1, "relaycore-log")
+        self._cleaner = ThreadPoolExecutor(1, "relaycore-clean-up")
         self._unwritten: dict[_Key, Future[None]] = {}
         self._queue: list[Future[None]] = []
         self._refused: LRUCache[_Key, frozenset[str]] = LRUCache(256)
-        self._known: LRUCache[tuple[str, str, str], RecallCache] = LRUCache(64)
 
-    async def recall(
-        self, body: Json, owner: str, thread: str, named: bool, profile: Profile, account: str
-    ) -> Recalled:
-        """`named` says that the client named the thread itself."""
-        result = Recalled(body, body, thread, foreign=self.refused(thread, account))
-        previous = body.get("previous_response_id")
-        if self.log and needs_log(body, profile):
-            await self._written(
-                (owner, previous or thread), _PATIENCE_FOR_AN_ID_SECONDS if previous else _PATIENCE_SECONDS
-            )
-            recall = Recall(self.log, owner, profile, account, result)
-            if previous:
-                await self._history(recall, named, must_succeed=not profile.stores_responses)
-                result.foreign = self.refused(result.thread, account)
-            known = self._known.setdefault((owner, result.thread, account), RecallCache())
-            await self._try(lambda: recall.everything_else(known))
-        if not profile.stores_responses and result.body.get("previous_response_id"):
-            # DeepSeek would answer with a 200, as if there were no history.
+    async def recall_by_id(self, body: Json, asker: Asker) -> Recalled:
+        """The first step, which also tells the thread of a client that names none."""
+        result, previous = Recalled(body, body, asker.thread), body.get("previous_response_id")
+        if not RecalledHistory.is_on(asker.profile):
+            return result
+        if self.log and previous:
+            await self.header(asker.owner, previous, is_expected=not asker.profile.stores_responses)
+            try:
+                recall = Recall(self.log, asker.owner, asker.profile, asker.account, result)
+                await asyncio.to_thread(recall.history, asker.names_thread)
+            except StorageError as error:
+                message = f"The history behind previous_response_id cannot be read: {error}"
+                if not asker.profile.stores_responses:
+                    raise RelayError(message, "previous_response_not_found", param="previous_response_id") from error
+                logger.warning("session log: %s", message)
+        # An upstream that stores nothing may answer with a 200, as if there were no history.
+        if not asker.profile.stores_responses and result.body.get("previous_response_id"):
             message = f"Previous response with id '{previous}' not found."
             raise RelayError(message, "previous_response_not_found", param="previous_response_id")
-        if not profile.stores_responses and body.get("conversation"):
-            message = "DeepSeek ignores 'conversation'; send the history, or use previous_response_id."
+        if not asker.profile.stores_responses and body.get("conversation"):
+            message = "This upstream keeps no 'conversation'; send the history, or use previous_response_id."
             raise RelayError(message, "unsupported_parameter", param="conversation")
         return result
 
-    async def thread_of(self, owner: str, response_id: str) -> str:
+    async def recall_the_rest(self, result: Recalled, asker: Asker, cache: RecallCache, repairs: bool) -> Survey:
+        """Gives the survey of the history as it then is. Most turns need nothing, and do not wait for the disk."""
+        profile, account = asker.profile, asker.account
+        survey = cache.survey = survey_of(input_items(result.body), cache.survey)
+        result.foreign = self.refused(result.thread, account)
+        has_references = RecalledItem.is_on(profile) and survey.outline.positions_of("item_reference", None)
+        is_own = cache.is_own.setdefault(account, {})
+        unreadable = [
+            one for one in survey.encrypted_compactions if not (is_own.get(one) and one not in result.foreign)
+        ]
+        has_unknown = profile.reads_ciphertext and not is_own.keys() >= survey.ciphertexts
+        has_compactions = RecalledCompaction.is_on(profile) and (
+            unreadable or (survey.encrypted_compactions and not profile.accepts("items", "compaction"))
+        )
+        if self.log and (
+            has_references or has_compactions or has_unknown or (survey.gaps and RecalledReasoning.is_on(profile))
+        ):
+            await self._written((asker.owner, result.thread), _PATIENCE_SECONDS)
+            recall = Recall(self.log, asker.owner, profile, account, result)
+
+            def read() -> None:
+                if has_references:
+                    recall.references(cache)
+                if has_compactions:
+                    recall.compactions(cache)
+                current = resurveyed(result, survey)
+                if profile.reads_ciphertext:
+                    recall.learn_origins(current.ciphertexts, cache)
+                elif RecalledReasoning.is_on(profile):
+                    recall.reasoning(current, cache)
+
+            await self._try(read)
+        if repairs:
+            await self._recall_tools(result, asker, cache)
+        survey = resurveyed(result, survey) if isinstance(result.body.get("input"), list) else survey
+        if profile.reads_ciphertext and False in is_own.values():
+            result.foreign |= {one for one in survey.ciphertexts if is_own.get(one) is False}
+        if has_references and not profile.stores_responses:
+            for position in survey.outline.positions_of("item_reference", None):
+                message = f"Item with id '{survey.outline.items[position].get('id')}' not found."
+                raise RelayError(
+                    f"{message} This upstream stores none; send the item.", "item_not_found", param="input"
+                )
+        return survey
+
+    async def last_turn(self, owner: str, thread: str, cache: RecallCache) -> LastTurn | None:
+        if cache.last is None and (log := self.log):
+            await self._written((owner, thread), _PATIENCE_SECONDS)
+            cache.last = await self._try(lambda: recording.read_last_turn(log, owner, thread))
+        return cache.last
+
+    async def header(self, owner: str | None, response_id: str, is_expected: bool = False) -> Header | None:
+        """If it `is_expected`, another relay on the same folder gets a moment to finish writing it."""
         if not (log := self.log):
-            return ""
-        await self._written((owner, response_id), _PATIENCE_FOR_AN_ID_SECONDS)
-        header = await self._try(lambda: log.header(owner, response_id))
+            return None
+        await self._written((owner or "", response_id), _PATIENCE_FOR_AN_ID_SECONDS)
+        for seconds in (*(_WAITS_FOR_ANOTHER_RELAY_SECONDS if is_expected else ()), 0):
+            if header := await self._try(lambda: log.header(owner, response_id)):
+                return header
+            await asyncio.sleep(seconds)
+        return None
+
+    async def load(self, header: Header) -> Turn | None:
+        log = self.log
+        return await self._try(lambda: log.load(header.owner, header.response_id, header.thread)) if log else None
+
+    async def forget(self, header: Header) -> None:
+        if log := self.log:
+            await asyncio.to_thread(log.forget, header.owner, header.response_id)
+
+    async def thread_of(self, owner: str, response_id: str) -> str:
+        header = await self.header(owner, response_id)
         return header.thread if header else ""
 
     async def route_of(self, owner: str, thread: str) -> ThreadRoute | None:
@@ -81,50 +172,54 @@ class HistoryStore:
     def refuse(self, thread: str, account: str, ciphertexts: frozenset[str]) -> None:
         self._refused[thread, account] = self.refused(thread, account) | ciphertexts
 
-    def record(self, record: recording.Record) -> None:
+    def record(self, record: recording.Record, cache: RecallCache) -> Future[None] | None:
+        """Gives the write, for a caller that must wait for it."""
+        cache.last = LastTurn(record.body, record.late_tools)
+        made = dict.fromkeys(ciphertexts_made(record.answer.items), True)
+        cache.is_own.setdefault(record.account, {}).update(made)
         if not (log := self.log):
-            return
+            return None
         self._queue = [write for write in self._queue if not write.done()]
         self._unwritten = {key: write for key, write in self._unwritten.items() if not write.done()}
         if len(self._queue) >= _MAX_QUEUED_WRITES:
             logger.warning("session log: turn %r is not recorded: too many writes are waiting", record.answer.id)
-            return
-        write = self._write(f"turn {record.answer.id!r} is not recorded", lambda: recording.save(log, record))
+            return None
+        failure = f"turn {record.answer.id!r} is not recorded"
+        write = self._writer.submit(_logging_failure, failure, lambda: recording.save(log, record))
         self._queue.append(write)
         self._unwritten[record.owner, record.thread] = self._unwritten[record.owner, record.answer.id] = write
+        return write
 
     def clean_up(self) -> None:
         if log := self.log:
-            self._write("clean-up failed", lambda: upkeep.clean_up(log))
+            self._cleaner.submit(_logging_failure, "clean-up failed", lambda: upkeep.clean_up(log))
 
     def close(self) -> None:
         wait(self._queue, _PATIENCE_AT_EXIT_SECONDS)
-        self._writer.shutdown(cancel_futures=True)
+        for executor in (self._writer, self._cleaner):
+            executor.shutdown(cancel_futures=True)
         if self.log:
             self.log.close()
 
-    def _write(self, failure: str, work: Callable[[], object]) -> Future[None]:
-        def run() -> None:
-            try:
-                work()
-            except Exception as error:
-                logger.warning("session log: %s: %s", failure, error, exc_info=not isinstance(error, StorageError))
-
-        return self._writer.submit(run)
+    async def _recall_tools(self, result: Recalled, asker: Asker, cache: RecallCache) -> None:
+        body = result.body
+        if not RecalledTools.is_on(asker.profile):
+            return
+        lacks_tools = not body.get("tools") and summary_wanted(body, input_items(body))
+        if not (lacks_tools or (body.get("tools") and KeptTools.is_on(asker.profile))):
+            return
+        if not (last := await self.last_turn(asker.owner, result.thread, cache)):
+            return
+        if lacks_tools and last.request.get("tools") and last.request["model"] == body["model"]:
+            body = {**body, "tools": last.request["tools"]}
+        if KeptTools.is_on(asker.profile) and (late := late_names(body, last)):
+            result.late_tools, body = late, with_late_tools(body, late)
+        if body is not result.body:
+            result.body = body
+            result.changes.append(Change(RecalledTools, None))
 
     async def _written(self, key: _Key, patience: float) -> None:
-        if (write := self._unwritten.get(key)) and not write.done():
-            with suppress(TimeoutError):
-                await asyncio.wait_for(asyncio.shield(asyncio.wrap_future(write)), patience)
-
-    async def _history(self, recall: Recall, named: bool, must_succeed: bool) -> None:
-        try:
-            await asyncio.to_thread(recall.history, named)
-        except StorageError as error:
-            message = f"The history behind previous_response_id cannot be read: {error}"
-            if must_succeed:
-                raise RelayError(message, "previous_response_not_found", param="previous_response_id") from error
-            logger.warning("session log: %s", message)
+        await wait_for_write(self._unwritten.get(key), patience)
 
     async def _try[T](self, read: Callable[[], T]) -> T | None:
         try:
@@ -132,3 +227,16 @@ class HistoryStore:
         except Exception as error:
             logger.warning("session log: going on without it: %s", error, exc_info=not isinstance(error, StorageError))
             return None
+
+
+async def wait_for_write(write: Future[None] | None, patience: float) -> None:
+    if write and not write.done():
+        with suppress(TimeoutError):
+            await asyncio.wait_for(asyncio.shield(asyncio.wrap_future(write)), patience)
+
+
+def _logging_failure(failure: str, work: Callable[[], object]) -> None:
+    try:
+        work()
+    except Exception as error:
+        logger.warning("session log: %s: %s", failure, error, exc_info=not isinstance(error, StorageError))

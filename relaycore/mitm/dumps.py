@@ -3,12 +3,12 @@
 It is `flow.metadata["relaycore"]`, a dict of plain values. docs/debugging.md lists its keys.
 """
 
-import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
+import orjson
 from mitmproxy import exceptions, http, io
 
 from relaycore.mitm.forward import set_body
@@ -28,29 +28,26 @@ _FORMAT = 2
 class FlowCapture:
     """What passed through a live flow, and would otherwise be gone."""
 
-    turn: Turn
-    path: str
     raw: bytes
     encoding: str
-    upstream_status: int = 0
     received: list[bytes] = field(default_factory=list)
-    sent: list[bytes] | None = None
-    last_heard: float = field(default_factory=time.monotonic)
+    sent: list[bytes] = field(default_factory=list)
 
 
-def annotate(flow: http.HTTPFlow, capture: FlowCapture) -> None:
-    turn, plan = capture.turn, capture.turn.plan
-    notes: dict[str, Any] = {"format": _FORMAT, "turn": turn.entry.id, "owner": turn.owner}
-    notes |= {"upstream_status": capture.upstream_status, "upstream": b"".join(capture.received)}
-    notes |= {"ending": turn.entry.ending, "error": turn.entry.error}
-    if plan:
-        channel = plan.destination.channel
-        notes |= {"channel": channel.name, "model": plan.destination.model, **stored_form(plan.target.profile)}
+def annotate(flow: http.HTTPFlow, turn: Turn, capture: FlowCapture) -> None:
+    attempt, entry = turn.attempt, turn.entry
+    notes: dict[str, Any] = {"format": _FORMAT, "turn": entry.id, "owner": turn.owner}
+    notes |= {"upstream_status": attempt.status if attempt else 0, "upstream": b"".join(capture.received)}
+    notes |= {"ending": entry.ending, "error": entry.error, "attempts": entry.attempts}
+    if attempt:
+        plan = attempt.plan
+        notes |= {"channel": plan.destination.channel.name, "model": plan.destination.model}
+        notes |= stored_form(plan.target.profile)
         notes["changes"] = [[change.rule.name, change.position, change.detail] for change in plan.changes]
         if plan.content is not None:
-            notes["request"] = decode_body(capture.raw, capture.encoding)
+            notes["request"] = decode_body(capture.raw, capture.encoding) or orjson.dumps(plan.request.body)
     flow.metadata[KEY] = notes
-    if flow.response and capture.sent is not None:
+    if flow.response and capture.sent:
         flow.response.raw_content = b"".join(capture.sent)
 
 
@@ -85,6 +82,8 @@ def exchange_of(flow: http.HTTPFlow, label: str) -> Exchange:
         status=notes.get("upstream_status") or (response.status_code if response else 0),
         answer=notes.get("upstream") or (plain_body(response) if response else b""),
         failure=_failure(flow, notes),
+        attempts=notes.get("attempts", []),
+        owner=notes.get("owner", ""),
     )
 
 

@@ -2,26 +2,21 @@
 
 import base64
 import functools
+import re
 from collections.abc import MutableMapping
 from urllib.parse import SplitResult, unquote, urlsplit
 
 from mitmproxy import connection, ctx, http
-from mitmproxy.net.http import status_codes
 
+from relaycore.mitm import redact
 from relaycore.mitm.gate import is_loopback
-from relaycore.relay.turn import JSON, ClientReply
-from relaycore.routing.channels import Channel, address_of, is_sensitive
+from relaycore.relay.attempt import JSON, ClientReply
+from relaycore.routing.channels import VARIABLE, Channel, address_of, is_sensitive
 from relaycore.routing.credentials import TOKEN_HEADER, Credential
 from relaycore.routing.proxies import proxy_for
-from relaycore.wire.errors import RelayError, SettingError
+from relaycore.wire.errors import RelayError, SettingError, error_body
 
 RETRY_MARK = "relay_retry"
-_CLIENT_BASE_PATHS = ("/backend-api/codex/", "/v1/")
-
-
-def below_base(path: str) -> str:
-    """A reverse-mode path without the part that belongs to the client's base URL."""
-    return next(("/" + path.removeprefix(base) for base in _CLIENT_BASE_PATHS if path.startswith(base)), path)
 
 
 class Forwarder:
@@ -33,13 +28,16 @@ class Forwarder:
         request, url, proxy = flow.request, urlsplit(channel.url), self._proxy(channel)
         for name in (TOKEN_HEADER, "proxy-authorization"):
             request.headers.pop(name, None)
-        request.query.pop(RETRY_MARK, None)
+        if RETRY_MARK in request.path:
+            request.query.pop(RETRY_MARK, None)
         if credential.key is not None:
             drop_sensitive(request.headers)
-            drop_sensitive(request.query)
+            if "?" in request.path:
+                drop_sensitive(request.query)
         request.headers.update(credential.all_headers(channel))
         for name, value in credential.query:
             request.query[name] = value
+        redact.also(flow, [name for name, value in (*channel.headers, *channel.query) if VARIABLE.search(value)])
         query = request.path.partition("?")[2]
         request.scheme = url.scheme
         request.host, request.port = channel.address
@@ -84,17 +82,24 @@ def set_body(message: http.Message, content: bytes) -> None:
 
 
 def answer(flow: http.HTTPFlow, error: RelayError) -> None:
-    flow.response = http.Response.make(error.status, error.body(), {"content-type": JSON})
+    flow.response = with_reply(None, ClientReply(error.status, JSON, error.body()))
     if error.status == 407:
         flow.response.headers["proxy-authenticate"] = 'Basic realm="relaycore"'
 
 
-def replace_response(response: http.Response, reply: ClientReply, client_path: str) -> None:
-    response.status_code, response.reason = reply.status, status_codes.RESPONSES.get(reply.status, "")
+def with_reply(upstreams: http.Response | None, reply: ClientReply) -> http.Response:
+    """A new response, which keeps the upstream's other headers."""
+    response = http.Response.make(reply.status, b"", http.Headers(upstreams.headers.fields if upstreams else ()))
     response.headers["content-type"] = reply.content_type
-    if reply.status == 307:
-        response.headers["location"] = f"/{client_path.lstrip('/')}{'&' if '?' in client_path else '?'}{RETRY_MARK}=1"
     set_body(response, reply.content)
+    return response
+
+
+def redirect_to_retry(flow: http.HTTPFlow, client_path: str, turn_id: str) -> None:
+    """Where the relay cannot send a request again by itself, the client does."""
+    flow.response = with_reply(None, ClientReply(307, JSON, error_body("relaycore: send this again.", "retry")))
+    path = re.sub(rf"[?&]{RETRY_MARK}=\w*$", "", client_path)
+    flow.response.headers["location"] = f"/{path.lstrip('/')}{'&' if '?' in path else '?'}{RETRY_MARK}={turn_id}"
 
 
 def can_stream(response: http.Response) -> bool:

@@ -1,6 +1,7 @@
 """Keep keys, cookies and account ids out of whatever saves or prints a flow."""
 
 import re
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
@@ -12,12 +13,18 @@ from relaycore.wire.errors import RelayError
 from relaycore.wire.limits import decode_body
 
 _PARAMETER = re.compile(rb"([?&])([^=&]+)=[^&]*")
+_OWN_NAMES = "relaycore_secret_names"
 
 
-def redact_sent(request: http.Request) -> None:
+def also(flow: http.HTTPFlow, names: Collection[str]) -> None:
+    """A channel's own headers and query parameters that hold secrets, whatever they are called."""
+    vars(flow).setdefault(_OWN_NAMES, set()).update(name.lower() for name in names)
+
+
+def redact_sent(flow: http.HTTPFlow) -> None:
     """For mitmproxy's screens and `--flow-detail`, once the upstream has what it needs."""
-    request.headers.fields = _fields(request.headers.fields)
-    request.data.path = _path(request.data.path)
+    flow.request.headers.fields = _fields(flow.request.headers.fields, flow)
+    flow.request.data.path = _path(flow.request.data.path, flow)
 
 
 def redact_when_saved(flow: http.HTTPFlow, redactor: Redactor) -> None:
@@ -26,16 +33,16 @@ def redact_when_saved(flow: http.HTTPFlow, redactor: Redactor) -> None:
     def get_state() -> Any:
         state = http.HTTPFlow.get_state(flow)
         state["backup"] = None
-        state["request"]["path"] = _path(state["request"]["path"])
+        state["request"]["path"] = _path(state["request"]["path"], flow)
         for message in filter(None, (state["request"], state["response"])):
-            _redact_message(message, redactor)
+            _redact_message(message, redactor, flow)
         return _redacted(state, redactor)
 
     flow.get_state = get_state  # type: ignore[method-assign]
 
 
-def _redact_message(message: dict[str, Any], redactor: Redactor) -> None:
-    headers = http.Headers(_fields(message["headers"]))
+def _redact_message(message: dict[str, Any], redactor: Redactor, flow: http.HTTPFlow) -> None:
+    headers = http.Headers(_fields(message["headers"], flow))
     if message["content"]:
         with suppress(RelayError):
             plain = decode_body(message["content"], headers.get("content-encoding", ""))
@@ -47,14 +54,16 @@ def _redact_message(message: dict[str, Any], redactor: Redactor) -> None:
     message["headers"] = headers.fields
 
 
-def _fields(fields: tuple[tuple[bytes, bytes], ...]) -> tuple[tuple[bytes, bytes], ...]:
-    return tuple((name, REDACTED.encode() if is_sensitive(name.decode("latin-1")) else value) for name, value in fields)
+def _is_secret(name: bytes, flow: http.HTTPFlow) -> bool:
+    return is_sensitive(text := name.decode("latin-1")) or text.lower() in vars(flow).get(_OWN_NAMES, ())
 
 
-def _path(path: bytes) -> bytes:
-    return _PARAMETER.sub(
-        lambda found: found[1] + found[2] + b"=redacted" if is_sensitive(found[2].decode("latin-1")) else found[0], path
-    )
+def _fields(fields: tuple[tuple[bytes, bytes], ...], flow: http.HTTPFlow) -> tuple[tuple[bytes, bytes], ...]:
+    return tuple((name, REDACTED.encode() if _is_secret(name, flow) else value) for name, value in fields)
+
+
+def _path(path: bytes, flow: http.HTTPFlow) -> bytes:
+    return _PARAMETER.sub(lambda one: one[1] + one[2] + b"=redacted" if _is_secret(one[2], flow) else one[0], path)
 
 
 def _redacted(value: Any, redactor: Redactor) -> Any:

@@ -20,6 +20,11 @@ class Step(NamedTuple):
 type Steps = tuple[Step, ...]
 
 
+def is_field_name(name: str) -> bool:
+    """Whether a path can name it."""
+    return bool(re.fullmatch(r"[\w$-]{1,64}", name, re.ASCII))
+
+
 @functools.lru_cache(maxsize=1024)
 def parse_path(path: str) -> Steps:
     found = [_STEP.fullmatch(step) for step in path.split(".")]

@@ -1,218 +1,174 @@
-"""The response side of a turn: what the client gets, and what the relay learns."""
+"""A request and its attempts: what the client gets, and when."""
 
 import secrets
 import time
 from collections import Counter
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from concurrent.futures import Future
+from typing import Literal
 
-import orjson
-
-from relaycore.history.recall import Recalled
-from relaycore.history.record import Record
-from relaycore.history.store import HistoryStore
 from relaycore.journal import JournalEntry
-from relaycore.profiles.refusals import Cause, cause_of
-from relaycore.repair import Change, Repaired, Target
-from relaycore.restore.deepseek import Rewriter
-from relaycore.restore.stream import MALFORMED, AnswerStream
-from relaycore.routing.affinity import Affinity, is_channel_failure, successor
-from relaycore.routing.credentials import Client, Credential, Redactor
+from relaycore.relay.attempt import EVENT_STREAM, Attempt, ClientReply
+from relaycore.relay.plan import Plan
+from relaycore.repair.rules.items import NOTICE_HEADING, NOTICE_ID_PREFIX
+from relaycore.restore.chain import Chain
+from relaycore.restore.stream import AnswerStream
+from relaycore.routing.credentials import Client, Redactor
 from relaycore.routing.routes import Destination
-from relaycore.wire.ciphertext import ciphertexts_in
-from relaycore.wire.errors import ApiError, error_body, read_error
-from relaycore.wire.events import Answer, response_events
-from relaycore.wire.items import Json, input_items, json_or_none
-from relaycore.wire.sse import BrokenStream, write_event
+from relaycore.wire.items import Json, message
+from relaycore.wire.prefix import first_difference
 
 type Replay = Literal["client", "server"] | None
 
-JSON, EVENT_STREAM = "application/json", "text/event-stream"
-
-
-@dataclass(frozen=True)
-class Plan:
-    request: Json
-    options: list[Destination]
-    destination: Destination
-    target: Target
-    credential: Credential
-    recalled: Recalled
-    repaired: Repaired
-    content: bytes | None
-    """None forwards the client's own bytes."""
-
-    @property
-    def changes(self) -> list[Change]:
-        """Recall shifts items, so repair's positions are mapped back to the client's."""
-        if self.recalled.body is self.request:
-            return self.repaired.changes
-        given = {id(item): position for position, item in enumerate(input_items(self.request))}
-        origins = dict(enumerate(given.get(id(item)) for item in input_items(self.recalled.body)))
-        return self.recalled.changes + [
-            change if change.position is None else change._replace(position=origins.get(change.position))
-            for change in self.repaired.changes
-        ]
-
-
-class ClientReply(NamedTuple):
-    status: int
-    content_type: str
-    content: bytes
+# Upstreams cache in blocks, so the end of the last prompt is never found.
+UNCACHED_TOKENS = 512
 
 
 class Turn:
-    def __init__(
-        self,
-        client: Client,
-        redactor: Redactor,
-        history: HistoryStore,
-        affinity: Affinity,
-        replay: Replay,
-        is_retry: bool,
-    ) -> None:
+    def __init__(self, client: Client, redactor: Redactor, replay: Replay = None) -> None:
         self.client, self.owner, self.redactor, self.replay = client, client.owner, redactor, replay
         self.entry = JournalEntry(secrets.token_hex(4), time.time(), client.thread)
-        self.plan: Plan | None = None
+        self.attempts: list[Attempt] = []
+        self.options: list[Destination] = []
+        self.is_established = True
+        """Its thread has been served before, and so keeps its target through an outage."""
         self.warnings: list[str] = []
-        self._history, self._affinity, self._is_retry = history, affinity, is_retry
-        self._rewriter: Rewriter | None = None
-        self._stream = AnswerStream(None)
-        self._concluded = False
+        self.can_wait = False
+        """The transport can hold bytes back, and ask again. If not, events go to the client as they come."""
+        self.is_committed = False
+        """The client has had its status line."""
+        self.is_decided = False
+        """There will be no further attempt."""
+        self.is_concluded = False
+        self.write: Future[None] | None = None
+        self.shown: Attempt | None = None
+        """The attempt whose answer the client gets, once that is decided."""
 
     @property
-    def answer(self) -> Answer:
-        return self._stream.answer
-
-    def follow(self, plan: Plan, recover_dsml: bool) -> None:
-        self.plan = plan
-        if plan.target.profile.lowers_tools:
-            self._rewriter = Rewriter(plan.repaired, recover_dsml and plan.target.profile.leaks_dsml)
-        self._stream = AnswerStream(self._rewriter, needs_created_first=self.client.is_openai_sdk)
+    def attempt(self) -> Attempt | None:
+        return self.shown or (self.attempts[-1] if self.attempts else None)
 
     @property
-    def streams(self) -> bool:
-        return bool(self.plan and self.plan.request.get("stream"))
+    def is_blocked(self) -> bool:
+        """The last attempt has ended, and the client must not see that before the engine has."""
+        return not self.is_decided and bool(self.attempts[-1].stream.answer.ending)
+
+    @property
+    def headers(self) -> dict[str, str]:
+        """For the client."""
+        headers = {"x-relay-turn": self.entry.id}
+        if (attempt := self.attempt) and not attempt.error and 200 <= attempt.status < 300:
+            if len(self.attempts) > 1 and self.attempts[-2].plan.destination == attempt.plan.destination:
+                headers["x-relay-healed"] = f"attempts={len(self.attempts)}"
+            if attempt.plan.destination in self.options[1:]:
+                headers["x-relay-failover"] = str(attempt.plan.destination).encode("unicode_escape").decode()
+        return headers
+
+    def begin_attempt(self, plan: Plan, recovers_dsml: bool, notice: str = "") -> None:
+        profile, unique = plan.target.profile, f"{self.entry.id} {self.entry.time}"
+        chain = Chain(plan.request.body, plan.repaired, profile, recovers_dsml, unique, int(self.entry.time))
+        stream = AnswerStream(chain.transforms, not profile.complete_answers, self.client.is_openai_sdk)
+        if self.is_committed:
+            stream.continue_after(self.attempts[-1].stream)
+        if notice:
+            stream.notice = self._notice(notice)
+        self.attempts.append(Attempt(plan, chain, stream))
+        self.entry.thread = plan.recalled.thread
+        self.entry.channel, self.entry.upstream_model = plan.destination.channel.name, plan.destination.model
 
     def feed(self, chunk: bytes) -> bytes:
-        """A piece of a streamed 200; an empty one is its end."""
-        sent = self._stream.feed(chunk) if chunk else self._stream.close()
-        if self._stream.answer.ending:
-            # Before the client sees the last event, so that its next request finds this turn.
-            self._conclude()
-        return sent
+        """A piece of a streamed 200; an empty one is its end. Gives what the client may have now."""
+        attempt = self.attempts[-1]
+        stream = attempt.stream
+        restored = stream.feed(chunk) if chunk else stream.close()
+        if not stream.answer.ending:
+            if self.is_committed and not attempt.unsent:
+                return restored
+            attempt.unsent.append(restored)
+            is_answering = stream.has_output or stream.is_waiting
+            return self.release() if is_answering or self.is_committed or not self.can_wait else b""
+        attempt.error = stream.answer.error
+        attempt.unsent.append(restored)
+        return self.release() if self.is_decided or not self.can_wait else b""
 
-    def fail(self, reason: str) -> bytes:
-        return self._stream.fail(reason)
+    def release(self) -> bytes:
+        """The events that were held back."""
+        attempt = self.attempts[-1]
+        events, attempt.unsent, self.is_committed = b"".join(attempt.unsent), [], True
+        return events
 
-    def reply_to(self, status: int, body: bytes) -> ClientReply | None:
-        """For an answer that came in one piece. None passes it on as it is."""
-        if status >= 300:
-            return self._error_reply(status, read_error(body))
-        document = json_or_none(body)
-        if isinstance(document, dict) and isinstance(document.get("output"), list):
-            try:
-                return self._whole_reply(document)
-            except (BrokenStream, *MALFORMED) as error:
-                return self.bad_gateway(f"the upstream's answer is unusable: {error}")
-        if not body.lstrip().startswith((b"data:", b"event:", b":")):
-            return self.bad_gateway(
-                f"the upstream answered {status} with no response: {read_error(body).message[:200]}"
-            )
-        sent = self.feed(body) + self.feed(b"")
-        return (
-            ClientReply(200, EVENT_STREAM, sent)
-            if self.streams
-            else ClientReply(200, JSON, orjson.dumps(self.answer.whole()))
-        )
+    def last_events(self) -> bytes:
+        """For a client that has had its status line, and so can be told of an error only in an event."""
+        attempt = self.attempts[-1]
+        if attempt.error and not attempt.stream.answer.ending:
+            attempt.unsent.append(attempt.stream.fail_as_reported(attempt.error))
+        return self.release()
 
-    def bad_gateway(self, reason: str) -> ClientReply:
-        self.entry.ending, self.entry.error = "error", reason
-        return ClientReply(502, JSON, error_body(f"relaycore: {reason}", "bad_upstream_answer", status=502))
+    def reply(self) -> ClientReply | None:
+        """For a client that has had nothing yet. None passes on the shown attempt's own answer."""
+        attempt = self.attempt
+        if attempt and not attempt.reply and attempt.status < 300 and attempt.plan.request.body.get("stream"):
+            return ClientReply(200, EVENT_STREAM, b"".join(attempt.unsent))
+        return attempt.reply if attempt else None
 
     def finish(self, status: int, interruption: str | None) -> JournalEntry:
         """`interruption` is why the exchange stopped early, if it did."""
-        self._conclude()
-        entry, answer, plan = self.entry, self.answer, self.plan
-        entry.status, entry.seconds, entry.response_id = status, round(time.time() - entry.time, 3), answer.id
-        entry.input_tokens, entry.cached_tokens, entry.output_tokens = answer.tokens()
-        entry.ending = entry.ending or answer.ending or ("abandoned" if interruption == "client" else "cut")
-        if answer.error or entry.ending == "cut":
-            entry.error = entry.error or (answer.error.message if answer.error else interruption or "")
-        if plan:
-            changes = [*plan.recalled.changes, *plan.repaired.changes]
-            entry.repairs = dict(Counter([change.rule.name for change in changes]))
-            self.warnings += plan.recalled.warnings + (self._rewriter.leaks.warnings if self._rewriter else [])
-            self.warnings += {one.rule.warning.format(one.detail) for one in changes if one.rule.warning and one.detail}
-        if self._rewriter and self._rewriter.leaks.recovered:
-            entry.repairs["leaked-dsml"] = len(self._rewriter.leaks.recovered)
-        entry.error, entry.warnings = self.redactor.text(entry.error), "; ".join(self.warnings)
+        entry, attempt = self.entry, self.attempt
+        entry.status, entry.seconds = status, round(time.time() - entry.time, 3)
+        if attempt and not entry.ending:
+            entry.ending = _ending_of(attempt) or ("abandoned" if interruption == "client" else "cut")
+            entry.error = (
+                attempt.error.message if attempt.error else interruption or "" if entry.ending == "cut" else ""
+            )
+        entry.ending = entry.ending or "abandoned"
+        if attempt:
+            self._describe(attempt)
+        entry.error, entry.warnings = self.redactor.text(entry.error), self.redactor.text("; ".join(self.warnings))
         return entry
 
-    def _whole_reply(self, given: Json) -> ClientReply | None:
-        response = self._rewriter.rewrite_whole(given) if self._rewriter else given
-        events = response_events(response)
-        for event in events:
-            self.answer.take(event)
-        if not self.answer.ending:
-            self.entry.ending = str(response.get("status"))  # A background response.
-        self._conclude()
-        if self.streams:
-            return ClientReply(200, EVENT_STREAM, b"".join(map(write_event, events)))
-        return None if response is given else ClientReply(200, JSON, orjson.dumps(response))
+    def _describe(self, attempt: Attempt) -> None:
+        entry, plan = self.entry, attempt.plan
+        entry.channel, entry.upstream_model = plan.destination.channel.name, plan.destination.model
+        entry.response_id = attempt.stream.answer.id
+        counts = [one.stream.answer.tokens() for one in self.attempts]
+        entry.input_tokens, entry.cached_tokens, entry.output_tokens = map(sum, zip(*counts, strict=True))
+        changes = [*plan.recalled.changes, *plan.repaired.changes]
+        entry.repairs = dict(Counter([change.rule.name for change in changes]))
+        if attempt.chain.recovered_calls:
+            entry.repairs["leaked-dsml"] = len(attempt.chain.recovered_calls)
+        if len(self.attempts) > 1:
+            entry.attempts = [
+                {**notes, "error": self.redactor.text(notes["error"])} for notes in map(Attempt.notes, self.attempts)
+            ]
+        losses = {
+            (change.rule.warning.format(change.detail), change.position)
+            for change in changes
+            if change.rule.warning and change.detail
+        }
+        self.warnings += [*plan.recalled.warnings, *attempt.chain.warnings]
+        self.warnings += sorted({text for text, _ in losses - plan.state.warnings})
+        plan.state.warnings = losses
 
-    def _error_reply(self, status: int, error: ApiError) -> ClientReply | None:
-        self.entry.ending, self.entry.error = "error", error.message
-        if self._learn_from(status, error) and not self._is_retry:
-            self.entry.ending = "retried"
-            return ClientReply(307, JSON, error_body(f"relaycore: send this again. {error.message}", error.code))
-        if self._rewriter and self.plan and cause_of(self.plan.target.profile, status, error) is Cause.OVERFLOW:
-            return ClientReply(400, JSON, error_body(error.message, "context_length_exceeded", "input"))
-        return None
+    def note_acceptance(self, attempt: Attempt) -> None:
+        state, sent = attempt.plan.state, attempt.plan.repaired.body
+        input_tokens, cached_tokens, _ = attempt.stream.answer.tokens()
+        if state.accepted and cached_tokens + UNCACHED_TOKENS < min(state.input_tokens, input_tokens):
+            found = first_difference(state.accepted, sent)
+            self.entry.cache_break = "healing" if len(self.attempts) > 1 else found.cause if found else "upstream"
+        state.accepted, state.input_tokens = sent, input_tokens
 
-    def _learn_from(self, status: int, error: ApiError) -> bool:
-        """True if the same request can now do better."""
-        if not (plan := self.plan) or self.replay:
-            return False
-        thread, destination = plan.recalled.thread, plan.destination
-        if len(plan.options) > 1 and is_channel_failure(status, error, bool(plan.credential.key), self.client):
-            following = successor(plan.options, destination)
-            self._affinity.keep(self.owner, thread, plan.request["model"], following)
-            self.warnings.append(f"channel {destination.channel.name} failed, so this thread moves to {following}")
-        if (
-            not plan.target.profile.reads_ciphertext
-            or cause_of(plan.target.profile, status, error) is not Cause.CIPHERTEXT
-        ):
-            return False
-        sent = frozenset(ciphertexts_in(input_items(plan.repaired.body)))
-        self._history.refuse(thread, plan.credential.account, sent - plan.recalled.own or sent)
-        return bool(sent)
+    def _notice(self, text: str) -> Json:
+        notice = message("assistant", NOTICE_HEADING + text)
+        return notice | {"id": NOTICE_ID_PREFIX + self.entry.id, "phase": "commentary", "status": "completed"}
 
-    def _conclude(self) -> None:
-        answer, plan = self.answer, self.plan
-        if self._concluded or not plan:
-            return
-        self._concluded = True
-        if answer.error:
-            self._learn_from(200, answer.error)
-        if self.replay or not (answer.id and answer.id.isprintable()):
-            return
-        # A stream that stopped early counts if it finished an item: the client keeps those.
-        if not (answer.items or answer.ending in ("completed", "incomplete")):
-            return
-        recalled, account = plan.recalled, plan.credential.account
-        resolvable = plan.target.profile.stores_responses and plan.repaired.body.get("store") is not False
-        self._history.record(
-            Record(
-                owner=self.owner,
-                thread=recalled.thread,
-                body=recalled.whole,
-                parent_id=recalled.parent_id,
-                answer=answer,
-                destination=plan.destination,
-                account=account,
-                is_resolvable=resolvable and answer.response.get("store") is not False,
-                refused=self._history.refused(recalled.thread, account),
-                redactor=self.redactor,
-            )
-        )
+
+def _ending_of(attempt: Attempt) -> str | None:
+    answer = attempt.stream.answer
+    if attempt.error and attempt.error.code in ("upstream_unreachable", "upstream_cut"):
+        return "cut"
+    if attempt.error and (attempt.status >= 300 or (attempt.reply and attempt.reply.status >= 300)):
+        return "error"
+    return (
+        str(answer.response.get("status"))
+        if answer.is_in_background and attempt.reply is None and attempt.unsent
+        else answer.ending
+    )

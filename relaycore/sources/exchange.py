@@ -5,10 +5,9 @@ from dataclasses import dataclass, field
 from relaycore.repair import Target
 from relaycore.restore.stream import AnswerStream
 from relaycore.wire.errors import ApiError, read_error
-from relaycore.wire.events import Answer, response_events
-from relaycore.wire.items import Json, json_or_none
+from relaycore.wire.events import Answer
+from relaycore.wire.items import Json
 from relaycore.wire.request import parse_request
-from relaycore.wire.sse import write_event
 
 
 class Unreadable(Exception):
@@ -30,6 +29,9 @@ class Exchange:
     answer: bytes = b""
     failure: ApiError | None = None
     """What went wrong, where the upstream's answer does not say."""
+    attempts: list[Json] = field(default_factory=list)
+    """Each upstream request, if there were several."""
+    owner: str = ""
     earlier: "Exchange | None" = None
     """The turn before it in its thread."""
 
@@ -47,11 +49,7 @@ class Exchange:
 
 def assemble(body: bytes) -> Answer:
     """The items of a 200, streamed or whole."""
-    document = json_or_none(body)
-    if isinstance(document, dict) and isinstance(output := document.get("output"), list):
-        items = [item for item in output if isinstance(item, dict) and isinstance(item.get("type"), str)]
-        body = b"".join(map(write_event, response_events({**document, "output": items})))
-    stream = AnswerStream(None)
+    stream = AnswerStream()
     stream.feed(body)
     stream.close()
     return stream.answer

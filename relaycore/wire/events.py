@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from relaycore.wire.errors import ApiError, error_in
-from relaycore.wire.items import Json, is_from_model
+from relaycore.wire.items import Json, is_from_model, text_of
 from relaycore.wire.request import check_item
 
 ENDINGS = {f"response.{status}": status for status in ("completed", "incomplete", "failed")}
@@ -46,6 +46,10 @@ class Answer:
     def id(self) -> str:
         return str(self.response.get("id") or "")
 
+    @property
+    def is_in_background(self) -> bool:
+        return not self.ending and bool(self.response.get("background"))
+
     def whole(self) -> Json:
         return {**self.response, "output": self.items}
 
@@ -64,6 +68,12 @@ class Answer:
         return value if isinstance(value, int) else 0
 
 
+def failure_of(response: Json, message: str, code: str = "server_error") -> Json:
+    """With the usual code, Codex shows the message and tries again."""
+    error = {"code": code, "message": message}
+    return {"type": "response.failed", "response": {**response, "status": "failed", "error": error}}
+
+
 def payload_events(call: Json, index: int) -> list[Json]:
     """A call's arguments or input, as one delta and its done event."""
     if call["type"] not in PAYLOADS:
@@ -74,12 +84,29 @@ def payload_events(call: Json, index: int) -> list[Json]:
     return [{"type": f"{stem}.delta", **place, "delta": payload}, {"type": f"{stem}.done", **place, name: payload}]
 
 
+def _text_events(item: Json, index: int) -> list[Json]:
+    """For a message that is one text."""
+    content = item.get("content")
+    if item["type"] != "message" or not isinstance(content, list) or len(content) != 1 or not text_of(content):
+        return []
+    part, place = content[0], {"item_id": item.get("id"), "output_index": index, "content_index": 0}
+    return [
+        {"type": "response.content_part.added", **place, "part": {**part, "text": ""}},
+        {"type": "response.output_text.delta", **place, "delta": part["text"], "logprobs": []},
+        {"type": "response.output_text.done", **place, "text": part["text"], "logprobs": []},
+        {"type": "response.content_part.done", **place, "part": part},
+    ]
+
+
 def item_events(item: Json, index: int) -> list[Json]:
     opening = {**item, "status": "in_progress"} if is_from_model(item) else {**item}
     if item["type"] in PAYLOADS:
         opening[PAYLOADS[item["type"]][0]] = ""
+    if text := _text_events(item, index):
+        opening["content"] = []
     return [
         {"type": "response.output_item.added", "output_index": index, "item": opening},
+        *text,
         *payload_events(item, index),
         {"type": "response.output_item.done", "output_index": index, "item": item},
     ]
@@ -90,5 +117,5 @@ def response_events(response: Json) -> list[Json]:
     events = [{"type": "response.created", "response": {**response, "status": "in_progress", "output": []}}]
     for index, item in enumerate(response["output"]):
         events += item_events(item, index)
-    ending = f"response.{response.get('status', 'completed')}"
+    ending = f"response.{response.get('status') or 'completed'}"
     return [*events, {"type": ending, "response": response}] if ending in ENDINGS else events

@@ -21,6 +21,8 @@ OPENAI_CIPHERTEXT_PREFIX = "gAAAA"
 
 TOOL_HOLDER_TYPES = ("additional_tools", "tool_search_output")
 TRIGGER = "compaction_trigger"
+LITE_HEADER = "x-openai-internal-codex-responses-lite"
+"""Codex sends it when its tools are in `additional_tools`."""
 
 _WRITTEN_BY_MODEL = CALL_TYPES | {"reasoning", "web_search_call", "local_shell_call", "image_generation_call"}
 _WRITTEN_BY_CLIENT = {"message", "agent_message", "additional_tools", "configuration_update", TRIGGER}

@@ -7,39 +7,22 @@ objects, which also makes later comparisons free. So nothing may change a parsed
 from typing import NamedTuple
 
 import orjson
-from cachetools import LRUCache
 
 from relaycore.wire.errors import RelayError
 from relaycore.wire.items import Json
-from relaycore.wire.limits import MIB
-from relaycore.wire.request import parse_request
-
-REMEMBERED_BYTES = 24 * MIB
-"""Of recent requests in all; a single larger one is remembered alone."""
+from relaycore.wire.request import MendedBody, parse_request
 
 
-class _Seen(NamedTuple):
+class Parsed(NamedTuple):
     prefix: memoryview
     """The raw body, up to the end of its last input item."""
     fields: Json
     """The fields in that prefix, `input` last."""
 
 
-class TailParser:
-    def __init__(self, max_bytes: int = REMEMBERED_BYTES) -> None:
-        self._seen: LRUCache[str, _Seen] = LRUCache(max_bytes, getsizeof=lambda seen: min(len(seen.prefix), max_bytes))
-
-    def parse(self, thread: str, raw: bytes) -> Json:
-        """The same result as `parse_request(raw)`."""
-        seen = self._seen.pop(thread, None)
-        body = (seen and _extend(seen, raw)) or parse_request(raw)
-        if seen := _prefix_of(body, raw):
-            self._seen[thread] = seen
-        return body
-
-
-def _extend(seen: _Seen, raw: bytes) -> Json | None:
-    if not raw.startswith(seen.prefix):
+def parse_tail(raw: bytes, seen: Parsed | None) -> Json | None:
+    """The same result as `parse_request(raw)`, or None if this request does not go on from the earlier one."""
+    if not seen or not raw.startswith(seen.prefix):
         return None
     stand_in = {"id": "the items that were parsed before"}
     opening = orjson.dumps({**seen.fields, "input": [stand_in]}).removesuffix(b"]}")
@@ -53,10 +36,10 @@ def _extend(seen: _Seen, raw: bytes) -> Json | None:
     return body
 
 
-def _prefix_of(body: Json, raw: bytes) -> _Seen | None:
+def prefix_of(body: Json, raw: bytes) -> Parsed | None:
     """Find where `input` ends by writing its end again. This works for compact JSON, such as Codex's."""
     items = body.get("input")
-    if not items or not isinstance(items, list):
+    if not items or not isinstance(items, list) or isinstance(body, MendedBody):
         return None
     names = list(body)
     cut = names.index("input") + 1
@@ -64,4 +47,4 @@ def _prefix_of(body: Json, raw: bytes) -> _Seen | None:
     ending = b"]" + (later if later == b"}" else b"," + later)
     if not raw.endswith(orjson.dumps(items[-1]) + ending):
         return None
-    return _Seen(memoryview(raw)[: -len(ending)], {name: body[name] for name in names[:cut]})
+    return Parsed(memoryview(raw)[: -len(ending)], {name: body[name] for name in names[:cut]})

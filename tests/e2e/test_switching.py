@@ -54,8 +54,8 @@ def test_ciphertext_of_unknown_origin_costs_one_retry(world, tmp_path, inside_20
         run_errand(codex, "gpt-6.1-sol", 1)
         run_errand(codex, "second/gpt-6.1-sol", 2)
         run_errand(codex, "second/gpt-6.1-sol", 3)
-        endings = [entry.ending for entry in forgetful.entries(at_least=7)]
-    assert endings == ["completed"] * 2 + ["failed" if inside_200 else "retried"] + ["completed"] * 4
+        turns = [(entry.ending, len(entry.attempts)) for entry in forgetful.entries(at_least=6)]
+    assert turns == [("completed", 0)] * 2 + [("completed", 2)] + [("completed", 0)] * 3
 
 
 def summarising(request):

@@ -168,17 +168,15 @@ def test_any_sequence_of_switches_and_compactions_is_accepted(world, legs):
     assert "result 1." in last.prompt or '"compaction"' in last.prompt
 
 
-def test_a_rejection_of_ciphertext_is_retried_once_and_never_loops(world):
+def test_a_rejection_of_ciphertext_is_retried_without_it_and_never_loops(world):
     world.openai.upstream = lambda _: Rejection(
         "The upstream could not validate encrypted continuation context."
     ).reply()
     sealed = {"type": "reasoning", "summary": [], "encrypted_content": f"gAAAAA{uuid.uuid4()}"}
     with pytest.raises(openai.BadRequestError, match="could not validate"):
         sdk(world.relay).responses.create(model="gpt-5.5", input=[user(), sealed, message("assistant", "hi"), user()])
-    assert [(seen.path, b"gAAAAA" in seen.raw) for seen in world.openai.requests] == [
-        ("/v1/responses", True),
-        ("/v1/responses", False),
-    ]
+    has_ciphertext = [b"gAAAAA" in seen.raw for seen in world.openai.requests]
+    assert (has_ciphertext[:2], sum(has_ciphertext), len(has_ciphertext) <= 8) == ([True, False], 1, True)
 
 
 def test_a_compaction_that_the_log_never_saw_leaves_a_notice_and_a_warning(world):

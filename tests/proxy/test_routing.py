@@ -93,7 +93,7 @@ def test_an_upstream_error_arrives_unchanged(world):
 
 def test_a_fault_of_our_own_fails_closed(world, tmp_path):
     saboteur = tmp_path / "saboteur.py"
-    saboteur.write_text("import relaycore.relay.engine as engine\nengine.repair = lambda *_: 1 / 0\n")
+    saboteur.write_text("import relaycore.relay.planner as planner\nplanner.repair = lambda *_: 1 / 0\n")
     with Relay(tmp_path, world.settings, "-s", saboteur, mode=f"reverse:{world.openai.url}") as relay:
         answer = relay.post(request("U"))
     assert (answer.status_code, "ZeroDivisionError" in answer.json()["error"]["message"]) == (400, True)
@@ -234,7 +234,9 @@ def test_a_thread_stays_through_an_outage_and_leaves_a_failed_channel(world, tmp
         world.deepseek.upstream = lambda _: Reply(503, [b"busy"])
         assert [turn(relay), turn(relay)] == [(503, "deepseek")] * 2
         world.deepseek.upstream = lambda _: Rejection("Insufficient Balance", status=402).reply()
-        assert [turn(relay), turn(relay)] == [(402, "deepseek"), (200, "openai")]
+        assert (relay.post(request("U", "either"), "t").status_code, len(world.deepseek.requests)) == (200, 1)
+        world.deepseek.requests.clear()
+        assert (served_by(world), turn(relay)) == ("openai", (200, "openai"))
         world.deepseek.upstream = DeepSeek()
         assert [turn(relay), turn(relay, "another")] == [(200, "openai"), (200, "deepseek")]
     with relay:

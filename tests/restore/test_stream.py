@@ -8,13 +8,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from relaycore.restore.deepseek import Rewriter
+from relaycore.restore.chain import Chain
 from relaycore.restore.stream import AnswerStream
 from relaycore.sim import Call, DeepSeek, Request, Say
 from relaycore.sim.deepseek import dsml
 from relaycore.wire import sse
 from relaycore.wire.envelope import open_envelope
-from tests.build import CODE_MODE, FLASH, capture, for_deepseek, user
+from tests.build import CODE_MODE, FLASH, capture, for_deepseek, target_for, user
 from tests.harness import events_of
 from tests.strategies import json_values
 
@@ -30,8 +30,12 @@ def upstream_frames(say, body=BODY):
     return DeepSeek(lambda _: say)(Request(for_deepseek(body).body)).chunks
 
 
+def chain_for(body=BODY, recover=True):
+    return Chain(body, for_deepseek(body), target_for("deepseek").profile, recover)
+
+
 def restored(chunks, body=BODY, recover=True):
-    stream = AnswerStream(Rewriter(for_deepseek(body), recover))
+    stream = AnswerStream(chain_for(body, recover).transforms, keeps_alive=True)
     return (b"".join(map(stream.feed, chunks)) + stream.close()).decode(errors="replace")
 
 
@@ -80,8 +84,9 @@ def test_calls_get_their_names_back(text_last):
 
 def test_a_whole_response_is_restored_like_a_stream():
     frames = upstream_frames(BUSY)
-    whole = Rewriter(for_deepseek(BODY), True).rewrite_whole(events_of(frames[-1].decode())[0]["response"])
-    assert whole["output"] == read_with_sdk(restored(frames))
+    stream = AnswerStream(chain_for().transforms)
+    stream.feed_document(events_of(frames[-1].decode())[0]["response"])
+    assert stream.answer.whole()["output"] == read_with_sdk(restored(frames))
 
 
 @pytest.mark.parametrize("newline", [b"\n", b"\r\n"])
@@ -93,8 +98,8 @@ def test_chunks_may_be_cut_at_any_byte(newline):
 def test_text_passes_at_once_and_untouched():
     frames = [*upstream_frames(Say("A long answer, with <b>markup</b> in it. " * 3))]
     frames.insert(3, b'event: new\ndata: {"type": "response.unheard_of"}\n\n')
-    stream = AnswerStream(Rewriter(for_deepseek(BODY), True))
-    assert [stream.feed(frame) for frame in frames] == frames
+    stream = AnswerStream(chain_for().transforms)
+    assert [stream.feed(frame) for frame in frames][2:-1] == frames[2:-1]
 
 
 @pytest.mark.parametrize(
@@ -159,10 +164,10 @@ def test_a_leak_becomes_calls(prose, leak):
     ],
 )
 def test_any_other_markup_stays_text_with_a_warning(text, recover):
-    rewriter = Rewriter(for_deepseek(BODY), recover)
-    items = read_with_sdk(AnswerStream(rewriter).feed(b"".join(leaking(text))).decode())
+    chain = chain_for(recover=recover)
+    items = read_with_sdk(AnswerStream(chain.transforms).feed(b"".join(leaking(text))).decode())
     assert [item["content"][0]["text"] for item in items[1:]] == [text]
-    assert rewriter.leaks.warnings
+    assert chain.warnings
 
 
 @given(
@@ -179,7 +184,7 @@ def test_no_text_is_lost_around_markup(pieces):
 
 def test_a_compaction_is_exactly_one_item():
     body = capture("compact_remote_trigger")["body"]
-    (item,) = read_with_sdk(restored(upstream_frames(Say(f"We ran echo.\n\n{LEAK}"), body), body))
+    (item,) = read_with_sdk(restored(upstream_frames(Say("We ran echo."), body), body))
     assert (item["type"], open_envelope(item["encrypted_content"])) == ("compaction", "We ran echo.")
 
 

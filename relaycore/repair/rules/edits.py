@@ -146,7 +146,11 @@ class ProfileEdit(Rule):
 
     @classmethod
     def finish(cls, body: Json, run: Run) -> Json:
-        return _edited_request(body, _edits_of(run.profile), lambda path: _note_once(cls, path, run))
+        new = _edited_request(body, _edits_of(run.profile), lambda path: _note_once(cls, path, run))
+        emptied = [
+            name for name, value in new.items() if value == {} and body.get(name) and name not in run.profile.set
+        ]
+        return without(new, *emptied) if emptied else new
 
 
 def _edits_of(profile: Profile) -> list[_Edit]:

@@ -186,8 +186,10 @@ class PlainContent(Rule):
                 if moved:
                     run.note(cls, "an image")
                 return {**item, name: parts} if moved else item
-        elif others or accepts("parts", text_part("", role)["type"]):
+        elif accepts("parts", text_part("", role)["type"]) or (others and len(others) == len(parts)):
             return item
+        elif others:
+            run.extra.append({"type": "message", "role": "user", "content": others})
         run.note(cls, role, "output" if role == "tool" else "message", is_precaution=role != "tool")
         return {**item, name: text_of(parts)}
 

@@ -84,7 +84,10 @@ def arrange(entries: Iterable[Normalized], before: RepairedSegment, run: Run) ->
     history.read(entries)
     items: list[Json] = []
     follows_result, had_reasoning = before.follows_result, False
-    is_checked, has_tools = run.thinking and run.profile.needs_reasoning, bool(run.tools)
+    is_checked, has_tools = (
+        run.thinking and run.profile.needs_reasoning and run.profile.accepts("items", "reasoning"),
+        bool(run.tools),
+    )
     for round_ in history.rounds:
         is_needed = is_checked and _needs_reasoning(round_, follows_result, has_tools)
         is_required = is_needed and bool(round_.calls or follows_result)
@@ -137,9 +140,9 @@ class _History:
         self._give_up_waiting()
 
     def _handler_of_message(self, given: Json, item: Json) -> Callable[[int, Json], None]:
-        if item.get("role") == "assistant" or given.get("role") == "assistant":
+        if item.get("role") == "assistant":
             return self._preamble
-        if type_of(given) != "message":
+        if type_of(given) != "message" or given["role"] == "assistant":
             return self._aside
         return self._notice if given["role"] in ("developer", "system") else self._user
 

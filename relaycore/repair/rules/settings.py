@@ -11,7 +11,8 @@ from relaycore.wire.items import Json, input_items, message
 def is_thinking(body: Json, profile: Profile) -> bool:
     whole = profile.set.get("reasoning", body.get("reasoning"))
     effort = profile.set.get("reasoning.effort", whole.get("effort") if isinstance(whole, dict) else None)
-    return effort != "none" or not {"reasoning", "reasoning.effort"}.isdisjoint(profile.drop)
+    is_sent = profile.accepts("fields", "reasoning") and {"reasoning", "reasoning.effort"}.isdisjoint(profile.drop)
+    return effort != "none" or not is_sent
 
 
 class ForcedTool(Rule):

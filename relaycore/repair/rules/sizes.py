@@ -6,12 +6,24 @@ import orjson
 
 from relaycore.profiles import Profile
 from relaycore.repair.examples import SHELL, call, example, output
+from relaycore.repair.notices import left_out
 from relaycore.repair.rule import Rule
 from relaycore.repair.rules.images import url_of
 from relaycore.repair.rules.messages import INSTRUCTING_ROLES
-from relaycore.repair.run import ItemNormalizer, Run
+from relaycore.repair.rules.summary import summary_wanted
+from relaycore.repair.run import OMITTED, ItemNormalizer, Run
 from relaycore.repair.shorten import shortened, shortened_arguments
-from relaycore.wire.items import Json, json_text, message, parts_of, split_rounds, text_of, text_part, type_of
+from relaycore.wire.items import (
+    Json,
+    is_from_model,
+    json_text,
+    message,
+    parts_of,
+    split_rounds,
+    text_of,
+    text_part,
+    type_of,
+)
 
 _TOO_LONG = "Invalid '<path>': string too long."
 _SHORTENED_TO = (2000, 200)
@@ -120,8 +132,21 @@ class LongHistory(Rule):
                         excess -= len(orjson.dumps(item)) - len(orjson.dumps(short))
                         run.use(cls, position, "older tool outputs" if of_outputs else "older answers")
             if excess <= room // 4:
-                break
-        return items
+                return items
+        return _without_oldest_rounds(items, excess, run) if summary_wanted(run.given, items) else items
+
+
+def _without_oldest_rounds(items: list[Json], excess: int, run: Run) -> list[Json]:
+    """A summary of most of a thread is worth more than none."""
+    kept: list[Json] = []
+    notice = [message("user", left_out("the oldest work of this thread", "the history does not fit"))]
+    for round_ in split_rounds(items):
+        is_models = all(is_from_model(item) or item.get("type") in _FIELD_TO_SHORTEN for item in round_)
+        if excess > 0 and is_models and run.use(LongHistory, len(kept), "older rounds"):
+            excess -= text_bytes(round_)
+            round_, notice = [*notice, *[OMITTED] * (len(round_) - len(notice))], []
+        kept += round_
+    return kept
 
 
 def text_bytes(items: list[Json]) -> int:

@@ -118,7 +118,7 @@ class CustomTool(Rule):
         "in a namespace": "Currently custom tools are not allowed inside a namespace.",
     }
     example = example("U", tools=[EXEC])
-    item_types = ("custom_tool_call",)
+    item_types = ("custom_tool_call", "custom_tool_call_output")
 
     @classmethod
     def is_needed(cls, profile: Profile) -> bool:
@@ -126,6 +126,10 @@ class CustomTool(Rule):
 
     @classmethod
     def item(cls, item: Json, run: Run) -> Json:
+        if item["type"] == "custom_tool_call_output":
+            # In rounds, an output takes the type of its call.
+            is_lowered = run.profile.lowers_tools and run.profile.order == "free"
+            return {**item, "type": "function_call_output"} if is_lowered else item
         tool = run.names.declared.get(item["name"])
         if not run.profile.lowers_tools or (tool and _stays_custom(tool, run)):
             return item
@@ -287,7 +291,7 @@ def _check_declaration(declared: Declaration, earlier: Declaration | None, run: 
 
 
 def _stays_custom(tool: Tool, run: Run) -> bool:
-    is_native = tool.is_apply_patch and run.profile.custom_apply_patch
+    is_native = tool.is_apply_patch and run.profile.custom_apply_patch and run.profile.order == "rounds"
     return tool.kind == "custom" and (is_native or not run.is_on(CustomTool))
 
 

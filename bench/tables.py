@@ -1,0 +1,9 @@
+"""Markdown tables."""
+
+import click
+
+
+def table(headings, rows):
+    for row in (headings, ["---"] * len(headings), *rows):
+        click.echo("| " + " | ".join(f"{cell:.1f}" if isinstance(cell, float) else str(cell) for cell in row) + " |")
+    click.echo()

@@ -1,0 +1,60 @@
+"""Keep a thread's opening tools, with which its cached prompt begins."""
+
+from typing import NamedTuple
+
+from relaycore.repair.declarations import declarations
+from relaycore.wire.items import Json, input_items
+
+type LateNames = list[tuple[int, list[str]]]
+"""The tools that joined a request's `tools` in mid-thread, and how long its history was then."""
+
+
+class LastTurn(NamedTuple):
+    """What the next turn needs to know of the last recorded one."""
+
+    request: Json
+    late: LateNames
+
+
+def tool_names(tools: list[Json] | None) -> list[str]:
+    return [f"{declared.tool.namespace} {declared.tool.name}" for declared in declarations(tools, None)]
+
+
+def late_names(body: Json, last: LastTurn) -> LateNames:
+    """Empty once the history no longer goes on from the last turn's, since its cache is then lost anyway."""
+    items, before = input_items(body), input_items(last.request)
+    if not before or len(items) < len(before) or items[len(before) - 1] != before[-1]:
+        return []
+    if not last.request.get("tools") or body.get("tools") == last.request["tools"]:
+        return last.late
+    old, new = tool_names(last.request["tools"]), tool_names(body.get("tools"))
+    if not set(old) <= set(new):
+        return []
+    added = [name for name in new if name not in old]
+    return [*last.late, (len(items), added)] if added else last.late
+
+
+def with_late_tools(body: Json, late: LateNames) -> Json:
+    """Those tools leave `tools`, and are declared where they joined."""
+    tools, items = body.get("tools") or [], list(input_items(body))
+    for position, names in reversed(late):
+        if added := _selected(tools, set(names), True):
+            items.insert(position, {"type": "additional_tools", "role": "developer", "tools": added})
+            tools = _selected(tools, set(names), False)
+    return {**body, "tools": tools, "input": items}
+
+
+def _selected(tools: list[Json], names: set[str], wanted: bool) -> list[Json]:
+    """The tools that are among these names, or that are not."""
+    selected = []
+    for tool in tools:
+        if tool["type"] == "namespace":
+            members = [
+                member
+                for member in tool.get("tools") or ()
+                if names.isdisjoint(tool_names([{**tool, "tools": [member]}])) != wanted
+            ]
+            selected += [{**tool, "tools": members}] * bool(members)
+        elif names.isdisjoint(tool_names([tool])) != wanted:
+            selected.append(tool)
+    return selected

@@ -1,0 +1,174 @@
+"""What an error's words point at in the request: places, names, numbers and allowed values.
+
+Upstreams write a place as `input[3].phase`, `body.input.3.phase`, `('body', 'input', 3)`, `/input/3` or "item 3".
+All are a run of words with punctuation between them, so such runs are tried against the request itself.
+"""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import orjson
+
+from relaycore.profiles.paths import ABSENT
+from relaycore.wire.errors import ApiError
+from relaycore.wire.items import Json
+
+_TOKEN = re.compile(r"[A-Za-z0-9_$]+(?:-[A-Za-z0-9_]+)*")
+_JOINER = re.compile(r"""[.\[\]/'"(),]+|['"\]]?, ?['"]?| ?(?:->|>|→) ?""")
+_QUOTED = re.compile(r"""(?<![A-Za-z])['"`‘“«]+([^\s'"`’”»]{1,128})['"`’”»]""")
+_ALLOWED = re.compile(
+    r"(?:one of|(?<!un)(?:supported|allowed|valid|accepted|permitted|expected)(?: \w+){0,2}(?: are| is|:)"
+    r"|expected tags|should be|must be|expected(?= ['\"`])|only(?= ['\"`]))"
+    r"\W*?(?=['\"`\w\[])(.*?)(?:\.\s|\.$|;|$| but | got )",
+    re.IGNORECASE,
+)
+_IN_WORDS = re.compile(
+    r"\b(item|message|element|index|position|tool|function)s? (?:at )?(?:index |position )?#?(\d+)\b"
+)
+_COLUMN = re.compile(r"line 1,? column (\d+)")
+_AMOUNT = re.compile(
+    r"(?<![\w.\[-])(\d{1,3}(?:,\d{3})+|\d+(?:\.\d+)?)(?:x\d+)? ?([kmg]i?b\b|k\b|px)?(?![\w\]]|\.\w)", re.I
+)
+_CALLED_A_LIMIT = re.compile(
+    r"(?:at most|max\w*|limit\w*|than|<=?|exceed\w*|up to|only|allowed)[^\d,;.]{0,32}(?=\d)", re.IGNORECASE
+)
+_NOISE = re.compile(
+    r"line \d+,? column \d+|\(char \d+\)|(?:error|status|code|http)\W{1,3}4\d\d\b|^4\d\d\b|\b413\b", re.I
+)
+_ECHO = re.compile(
+    r"""input_value=.*?, input_type|['"]input['"]: ?[\[{].*?(?=\{['"]type['"]: ['"]\w+['"], ['"]loc|$)"""
+)
+_REQUEST_ID = re.compile(r"[\w-]{20,}|\d{4}-\d\d-\d\d[T ][\d:.]+|(?:request|trace)[ _-]?id\W+[\w-]+", re.IGNORECASE)
+_UNITS = {"k": 1000, "kb": 1000, "kib": 1024, "mb": 10**6, "mib": 2**20, "gb": 10**9, "gib": 2**30}
+_MISSING = re.compile(r"missing|required|must (?:have|include|provide)", re.IGNORECASE)
+
+
+class Place(NamedTuple):
+    path: str
+    """As a profile writes it, with no indexes."""
+    value: Any
+    """`ABSENT` for a field that the error says is missing."""
+    holders: tuple[Json, ...]
+    """The objects on the way there, from the request down."""
+
+
+@dataclass(frozen=True)
+class Clues:
+    text: str
+    places: list[Place]
+    quoted: list[str]
+    words: list[str]
+    allowed: list[str]
+    amounts: list[float]
+    limits: list[float]
+    """Those among the amounts that are called a limit."""
+
+    def say(self, pattern: str) -> bool:
+        return bool(re.search(pattern, self.text, re.IGNORECASE))
+
+    def limit_below(self, actual: float, least: float = 1) -> int | None:
+        """A number in the error that is smaller than what was sent, and so may be the limit."""
+        return (
+            int(max(found))
+            if (found := [one for one in self.limits or self.amounts if least <= one < actual])
+            else None
+        )
+
+
+def clues_in(error: ApiError, body: Json) -> Clues:
+    text = _ECHO.sub("", f"{error.param}: {error.message}" if error.param else error.message).replace('\\"', '"')
+    allowed, rest = _allowed_values(text)
+    quoted = [word.rstrip(".:,") for word in (error.param, *_QUOTED.findall(rest)) if word]
+    places = list(_places(rest, quoted, body))
+    plain = _NOISE.sub("", _IN_WORDS.sub("", re.sub(r"(?<=[a-z])[./]\d+\b|\[\d+\]|', \d+", "", text)))
+    amounts = {
+        found.start(): float(found[1].replace(",", "")) * _UNITS.get((found[2] or "").lower(), 1)
+        for found in _AMOUNT.finditer(plain)
+    }
+    limits = [amounts[found.end()] for found in _CALLED_A_LIMIT.finditer(plain) if found.end() in amounts]
+    # A word in quotes may be a value that happens to be a field's name too.
+    places = [place for place in places if "[]" in place.path or "." in place.path] or places
+    return Clues(f"{text} {error.code}", places, quoted, _TOKEN.findall(rest), allowed, [*amounts.values()], limits)
+
+
+def wording_of(error: ApiError) -> str:
+    """Equal for two errors that say the same."""
+    return _REQUEST_ID.sub(
+        lambda found: "#" if re.search(r"\d", found[0]) else found[0], f"{error.param} {error.message}"
+    )
+
+
+def _allowed_values(text: str) -> tuple[list[str], str]:
+    """Those that the error lists, and the error without them."""
+    for found in _ALLOWED.finditer(text):
+        listed = _QUOTED.findall(found[1])
+        if (not listed and not found[0].lower().startswith(("should", "must"))) or (
+            not listed and "one of" in found[0]
+        ):
+            listed = [
+                word.strip("[]{}() .:")
+                for word in re.split(r",| or | and |\|", found[1].partition("one of")[2] or found[1])
+            ]
+        if listed and all(re.fullmatch(r"[\w.-]*", word) for word in listed) and not listed[0].isdecimal():
+            return list(filter(None, listed)), text[: found.start(1)] + text[found.end(1) :]
+    return [], text
+
+
+def _places(text: str, quoted: list[str], body: Json) -> Iterator[Place]:
+    tokens, index, is_missing = list(_TOKEN.finditer(text)), 0, bool(_MISSING.search(text))
+    while index < len(tokens):
+        end = index + 1
+        while end < len(tokens) and _JOINER.fullmatch(text, tokens[end - 1].end(), tokens[end].start()):
+            end += 1
+        steps = [token[0] for token in tokens[index:end]]
+        # A field's name alone may be plain English, unless it is quoted or heads the message.
+        is_set_off = text[tokens[end - 1].end() :].startswith(": ") and text[: tokens[index].start()][-2:] in (
+            "",
+            ": ",
+            "; ",
+        )
+        if root := next((at + 1 for at, step in enumerate(steps[:3]) if step in body), 0):
+            place = _followed(steps[root - 1 :], body, is_missing)
+            if len(steps) > root or steps[-1] in quoted or is_set_off:
+                yield place
+        index = end
+    for noun, number in _IN_WORDS.findall(text.lower()):
+        root_name = "tools" if noun in ("tool", "function") else "input"
+        if isinstance(body.get(root_name), list) and int(number) < len(body[root_name]):
+            yield _followed([root_name, number], body, False)
+    if (column := _COLUMN.search(text)) and "char " not in text:
+        yield from _item_at(int(column[1]), body)
+
+
+def _followed(steps: list[str], body: Json, is_missing: bool) -> Place:
+    """Steps that the request lacks are skipped: validators name the branches of a union among them."""
+    path, value, holders = "", body, []
+    for step in steps:
+        if isinstance(value, list) and step.isdecimal() and int(step) < len(value):
+            path, value = f"{path}[]", value[int(step)]
+        elif isinstance(value, dict) and step in value and not (step == value.get("type") and step != steps[-1]):
+            holders.append(value)
+            path, value = f"{path}.{step}", value[step]
+        elif (
+            isinstance(value, dict)
+            and is_missing
+            and step is steps[-1]
+            and step.islower()
+            and step != value.get("type")
+        ):
+            holders.append(value)
+            path, value = f"{path}.{step}", ABSENT
+    return Place(path[1:], value, tuple(holders))
+
+
+def _item_at(column: int, body: Json) -> Iterator[Place]:
+    """serde says how far it had read, which for an item that fits no variant is that item's end."""
+    with suppress(ValueError, TypeError):
+        offset = orjson.dumps(body).index(b'"input":[') + len(b'"input":[')
+        for item in body["input"] if offset < column else ():
+            if column <= (offset := offset + len(orjson.dumps(item)) + 1):
+                yield Place("input[]", item, (body,))
+                return
