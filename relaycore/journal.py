@@ -11,6 +11,8 @@ from relaycore.wire.items import Json, json_text
 from storage.database import Database
 
 RETENTION_SECONDS = 90 * 86_400
+UNCACHED_TOKENS = 512
+"""No miss: upstreams cache in blocks, so the very end of the last prompt is never found."""
 _SEARCHED = ("id", "response_id", "request_id", "thread", "error", "warnings", "attempts")
 _FAILED = ("failed", "error", "cut", "refused")
 _AS_JSON = ("repairs", "attempts")

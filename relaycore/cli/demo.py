@@ -15,8 +15,11 @@ from relaycore.routing.routes import DEFAULT_DEEPSEEK_MODEL as MODEL
 from relaycore.routing.routes import Router
 from relaycore.sources.exchange import Exchange, assemble
 from relaycore.wire.errors import read_error
-from relaycore.wire.items import message
+from relaycore.wire.items import Json, json_text, message
+from relaycore.sim.script import Rejection
+from relaycore.relay.lessons import LessonBook
 
+_NEW_FIELD = "service_tier"
 _EXEC = {"type": "custom", "name": "exec", "description": "Run JavaScript."}
 _BROKEN_THREAD = [
     {
@@ -36,26 +39,45 @@ _BROKEN_THREAD = [
 
 @click.command()
 def demo() -> None:
-    """Send a broken thread to the DeepSeek simulator, first directly and then through the relay."""
-    request = orjson.dumps({"model": MODEL, "stream": True, "input": _BROKEN_THREAD})
+    """Show a known fault being repaired and an unknown one healed, on the DeepSeek simulator."""
+    thread: Json = {"model": MODEL, "stream": True, "input": _BROKEN_THREAD}
     upstream = sim.DeepSeek(
-        lambda _: sim.Say("Drawing it.", [sim.Call("functions_exec", "await tools.draw('pelican')")])
+        lambda _: sim.Say("Drawing it.", [sim.Call("functions_exec", "await tools.draw('pelican')")]), check=_new_refusal
     )
     with sim.Server(upstream) as server, tempfile.TemporaryDirectory() as home, httpx.Client(trust_env=False) as client:
         click.secho("1. Straight to the simulator, which runs DeepSeek's own request converter", bold=True)
-        direct = client.post(f"{server.url}/responses", content=request)
+        direct = client.post(f"{server.url}/responses", json=thread)
         print_field(str(direct.status_code), read_error(direct.content).message, "red")
 
         click.secho("\n2. What is wrong, and the repairs", bold=True)
-        print_explanation(explain(Exchange("the thread", request), Router().destinations(MODEL)[0].target()))
+        target = Router().destinations(MODEL)[0].target()
+        print_explanation(explain(Exchange("the thread", orjson.dumps(thread)), target))
 
         click.secho("3. The same request through the relay", bold=True)
         channel = f"relay_channel=name=deepseek kind=deepseek url={server.url} proxy=none"
         with attached_relay(Path(home), ["--home", home, "--set", channel]) as relay:
-            relayed = client.post(f"{relay.url}/responses", content=request)
-    answer = assemble(relayed.content)
-    print_field(str(relayed.status_code), answer.ending, "green" if answer.ending == "completed" else "red")
+            answers = [client.post(f"{relay.url}/responses", json=thread)]
+            _print_answer(answers[0])
+
+            click.secho("\n4. Now the upstream refuses a field that no rule knows of", bold=True)
+            for label in ("this turn", "next turn"):
+                server.requests.clear()
+                answers.append(client.post(f"{relay.url}/responses", json={**thread, _NEW_FIELD: "flex"}))
+                statuses = " then ".join(str(seen.status) for seen in server.requests)
+                print_field(label, f"the upstream answered {statuses}; the client got {answers[-1].status_code}")
+            for lesson in LessonBook(Path(home)).all():
+                print_field("healed", f"{lesson.error} -> {json_text(lesson.remedy)}", "green")
+    click.secho(f"\n{LEGEND}", dim=True)
+    click.get_current_context().exit(any(assemble(one.content).ending != "completed" for one in answers))
+
+
+def _new_refusal(body: Json) -> None:
+    if _NEW_FIELD in body:
+        raise Rejection(f"Unsupported parameter: '{_NEW_FIELD}'.")
+
+
+def _print_answer(response: httpx.Response) -> None:
+    answer = assemble(response.content)
+    print_field(str(response.status_code), answer.ending, "green" if answer.ending == "completed" else "red")
     for item in answer.items:
         print_field("", describe(item))
-    click.secho(f"\n{LEGEND}", dim=True)
-    click.get_current_context().exit(answer.ending != "completed")

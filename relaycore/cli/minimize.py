@@ -1,5 +1,8 @@
+import json
 import signal
 import sys
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import click
@@ -10,11 +13,17 @@ from relaycore.cli.output import print_field, print_json, warn, write_json
 from relaycore.cli.replay import prepared
 from relaycore.debug.conversation import row
 from relaycore.debug.minimize import Shrinker, known_faults, signature
+from relaycore.debug.explain import cause_of, problems_in
+from relaycore.debug.refusal import cures
+from relaycore.profiles import refusals
+from relaycore.profiles.layers import with_remedy
+from relaycore.repair import Target, repair
 from relaycore.debug.send import Outcome
 from relaycore.wire.items import Json, input_items, json_text
 
 # These say nothing about the request, so they can neither be shrunk nor guide the search.
 _NO_VERDICT = (0, 401, 402, 403, 408, 429, 502, 503, 504)
+_CURES_TRIED = 6
 
 
 class _Stop(Exception):
@@ -48,12 +57,12 @@ def minimize(
     if chosen.channel and not offline:
         warn(f"This sends at most {limit} requests to {chosen.channel.name}. Accepted ones cost their input tokens.")
 
-    def ask(body: Json) -> Outcome:
+    def ask(body: Json, target: Target | None = None) -> Outcome:
         nonlocal spent
         if spent == limit:
             raise _Stop("the budget is spent")
         spent += 1
-        outcome = send(prepared(body, chosen.target, raw), verdict_only=True)
+        outcome = send(prepared(body, target or chosen.target, raw and not target), verdict_only=True)
         if outcome.status in _NO_VERDICT and outcome.error:
             raise _Stop(f"the upstream gave no verdict: {outcome.status} {outcome.error.message}")
         return outcome
@@ -89,11 +98,30 @@ def minimize(
         stopped = str(stop) or "interrupted"
     write_json(output, {**shrinker.best, "model": chosen.target.model})
 
-    items = input_items(shrinker.best)
+    items, culprit, cure, is_proven = input_items(shrinker.best), None, None, False
+    known = problems_in(repair(shrinker.best, chosen.target).changes) if raw else []
+    if cause := cause_of(error.message, known):
+        culprit, cure = f"what the rule {cause.rule.name} repairs", {"select": [cause.rule.name]}
+    elif refusals.cause_of(chosen.target.profile, status, error) is refusals.Cause.MODERATION:
+        culprit = "the text that is left, which the upstream's moderation refuses"
+    elif suspects := cures(prepared(shrinker.best, chosen.target, raw), chosen.target.profile, status, error):
+        culprit, cure = suspects[0]
+        with suppress(_Stop, KeyboardInterrupt):
+            for words, overlay in suspects[:_CURES_TRIED]:
+                cured = replace(chosen.target, profile=with_remedy(chosen.target.profile, overlay))
+                if is_proven := ask(shrinker.best, cured).error is None:
+                    culprit, cure = words, overlay
+                    break
     if as_json:
-        print_json({"error": error.message, "items": len(items), "requests": spent, "stopped": stopped or None})
+        report = {"error": error.message, "items": len(items), "requests": spent, "stopped": stopped or None}
+        print_json(report | {"culprit": culprit, "cure": cure, "cure_was_accepted": is_proven})
     else:
         print_field("error", f"{status} {error.message}", indent=0)
         print_field("smallest", f"{row(items)} ({len(items)} of {len(input_items(original))} items)", indent=0)
         print_field("written", f"{output}, after {spent} requests" + (f"; {stopped}" if stopped else ""), indent=0)
+        print_field("culprit", culprit or "nothing that a profile can change", indent=0)
+        if cure:
+            proof = "the relay has it on" if cause else "accepted with it" if is_proven else "not shown to work"
+            for key, value in cure.items():
+                print_field("cure", f"{key}: {json.dumps(value)}  # in a profile; {proof}", indent=0)
     sys.exit(bool(stopped))

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+import orjson
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -18,8 +19,12 @@ from ruamel.yaml import YAML
 from relaycore.wire.text import printable
 
 
+def _plain(value: object) -> object:
+    return int(orjson.dumps(value)) if isinstance(value, orjson.Fragment) else str(value)
+
+
 def print_json(value: Any) -> None:
-    click.echo(json.dumps(value, indent=2, default=str))
+    click.echo(json.dumps(value, indent=2, default=_plain))
 
 
 def print_yaml(value: Any, *comments: str) -> None:
@@ -54,4 +59,4 @@ def local_time(timestamp: float) -> str:
 
 def write_json(path: Path, value: Any) -> None:
     with open(path, "w", encoding="utf-8", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-        file.write(json.dumps(value, indent=1) + "\n")
+        file.write(json.dumps(value, indent=1, default=_plain) + "\n")

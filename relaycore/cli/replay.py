@@ -6,6 +6,8 @@ from relaycore.cli import sources
 from relaycore.cli.common import chosen_settings, json_flag
 from relaycore.cli.output import print_json, print_table, warn
 from relaycore.debug.conversation import describe
+from relaycore.debug.planning import plan_of
+from relaycore.routing.routes import Destination
 from relaycore.debug.send import Outcome
 from relaycore.repair import Target, repair
 from relaycore.wire.errors import RelayError
@@ -34,14 +36,19 @@ def replay(
     reports, failed = [], False
     for exchange in sources.load(settings, source, flow):
         try:
-            body = exchange.body()
+            body, chosen = exchange.body(), sources.replay_target(settings, exchange, channel, model)
+            bodies = {"raw": prepared(body, chosen.target, raw=True)}
+            if "repaired" in forms and chosen.channel:
+                destination = Destination(chosen.channel, chosen.target.model)
+                bodies["repaired"] = plan_of(settings, exchange, destination).repaired.body
+            elif "repaired" in forms:
+                bodies["repaired"] = prepared(body, chosen.target, raw=False)
         except RelayError as error:
             warn(f"{exchange.label} is not sent: {error}")
             failed = True
             continue
-        chosen = sources.replay_target(settings, exchange, channel, model)
         send = sources.sender_for(settings, exchange, chosen, offline)
-        results = {form: _result(send(prepared(body, chosen.target, form == "raw"))) for form in forms}
+        results = {form: _result(send(bodies[form])) for form in forms}
         failed |= bool(results[forms[-1]]["error"])
         where = f"{'simulator' if offline or not chosen.channel else chosen.channel.name}:{chosen.target.model}"
         reports.append({"label": exchange.label, "target": where, **results})

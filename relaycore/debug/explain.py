@@ -6,10 +6,13 @@ from dataclasses import dataclass, field
 
 from relaycore.debug.conversation import describe, row
 from relaycore.debug.prefix import cache_break
+from relaycore.debug.refusal import RefusalFacts, facts_of
+from relaycore.relay.plan import Plan
 from relaycore.profiles import refusals
 from relaycore.profiles.refusals import Cause
-from relaycore.repair import Change, Target, repair
+from relaycore.repair import Change, Repaired, Target, repair
 from relaycore.repair.rules.pairing import MissingOutput
+from relaycore.repair.rules.summary import summary_wanted
 from relaycore.sources.exchange import Exchange
 from relaycore.wire.errors import ApiError, RelayError
 from relaycore.wire.items import Json, input_items
@@ -42,6 +45,7 @@ class Explanation:
     cause: Finding | None = None
     verdict: str | None = None
     """What is known of an error that no finding caused."""
+    refusal: RefusalFacts | None = None
     cache_break: str | None = None
 
     @property
@@ -49,13 +53,14 @@ class Explanation:
         return bool(self.findings or self.error)
 
 
-def explain(exchange: Exchange, target: Target) -> Explanation:
+def explain(exchange: Exchange, target: Target, plan: Plan | None = None) -> Explanation:
+    """`plan` is what a live turn would send now, where that takes more than repair."""
     try:
         body = exchange.body()
     except RelayError as refusal:
         verdict = "The relay refuses this request itself, and sends nothing on."
         return Explanation(exchange.label, "?", "the relay", status=400, error=str(refusal), verdict=verdict)
-    items, repaired = input_items(body), repair(body, target)
+    items, repaired = input_items(body), Repaired(plan.repaired.body, plan.changes) if plan else repair(body, target)
     sent = _as_sent(exchange, target)
     problems = problems_in(repaired.changes)
     marked = {change.position for change in problems if change.position is not None}
@@ -71,12 +76,13 @@ def explain(exchange: Exchange, target: Target) -> Explanation:
         explanation.error = error.message
         # Only what the upstream was really sent can have caused its error.
         suspects = problems_in(repair(sent, target).changes) if sent else problems
-        if cause := cause_of(error.message, suspects):
+        kind = refusals.cause_of(target.profile, exchange.status, error)
+        if error.code != "relay_refused":
+            explanation.refusal = facts_of(exchange, error, sent or body)
+        if kind is not Cause.MODERATION and (cause := cause_of(error.message, suspects)):
             explanation.cause = _finding(cause, input_items(sent or body))
         else:
-            explanation.verdict = _verdict(
-                exchange.status, error, refusals.cause_of(target.profile, exchange.status, error)
-            )
+            explanation.verdict = _verdict(exchange.status, error, kind, bool(summary_wanted(body, items)))
     if exchange.earlier:
         with suppress(RelayError):
             old_target = exchange.earlier.target or target
@@ -119,16 +125,28 @@ def _finding(change: Change, items: list[Json]) -> Finding:
     return Finding(where, rule.name, change.effect, item, _HOLE.sub("...", symptom), rule.fix)
 
 
-def _verdict(status: int, error: ApiError, cause: Cause) -> str:
+def _verdict(status: int, error: ApiError, cause: Cause, is_compaction: bool) -> str:
+    too_long = "The history is longer than the model's context"
     for applies, verdict in (
+        (
+            cause is Cause.MODERATION,
+            "The upstream's moderation refused it, so it is not tried again. What set it off is likely among the "
+            "new items; `relaycore rescue THREAD --without N` goes on without one.",
+        ),
         ("supported API model names" in error.message, "DeepSeek has no such model: give the route an upstream model."),
         (
-            cause is Cause.OVERFLOW,
-            "The history is longer than the model's context; compact it, with /compact in Codex.",
+            cause is Cause.OVERFLOW and is_compaction,
+            f"{too_long}, even for a summary. The relay shortens all but your own messages until it fits; "
+            "if that has failed too, compact it on a model with a larger context.",
         ),
-        (cause is Cause.CIPHERTEXT, "Another account sealed part of the history; the relay leaves it out and retries."),
+        (cause is Cause.OVERFLOW, f"{too_long}; compact it, with /compact in Codex."),
+        (cause is Cause.CIPHERTEXT, "Another account encrypted part of the history; the relay retries without it."),
         (error.code == "previous_response_not_found", "The upstream does not know this response id."),
-        (status in (401, 402, 403, 429), "The channel's key, balance or quota is at fault, not the request."),
+        (
+            status in (403, 429) or cause in (Cause.KEY, Cause.ACCOUNT),
+            "The channel's key, balance or quota is at fault, not the request.",
+        ),
+        (status == 404, "The upstream does not know this path or model: check the channel's url and the route."),
         (status >= 500, "The upstream was unavailable, whatever the request."),
         (error.code == "relay_refused", "The relay refused this request itself, and sent nothing on."),
         (error.code == "interrupted", "The connection or the stream broke; nothing in the request was rejected."),

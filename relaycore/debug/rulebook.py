@@ -1,13 +1,24 @@
 """The rules as their readers meet them: where each is on, and what it does to its example."""
 
+import asyncio
 import difflib
+import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
 
 from relaycore.profiles.layers import for_model, with_remedy
 from relaycore.profiles.library import BUILT_IN_NAMES, built_in
 from relaycore.repair import Repaired, Rule, Target, repair
-from relaycore.repair.examples import Example
+from relaycore.repair.examples import FIRST_TURN, Example
+from relaycore.history.recall import RecallCache
+from relaycore.history.record import Record
+from relaycore.history.store import wait_for_write
+from relaycore.relay.plan import ClientRequest
+from relaycore.relay.planner import Planner
+from relaycore.routing.credentials import Client, Credential
+from relaycore.routing.routes import Destination
+from relaycore.settings import load_settings
+from relaycore.wire.events import Answer
 from relaycore.wire.items import Json, input_items, json_text, without
 
 
@@ -26,7 +37,27 @@ def target_of(example: Example) -> Target:
 
 
 def run_example(example: Example) -> Repaired:
-    return repair(example.body, target_of(example))
+    if not example.logged:
+        return repair(example.body, target_of(example))
+    with tempfile.TemporaryDirectory() as home:
+        return asyncio.run(_after_a_first_turn(example, home))
+
+
+async def _after_a_first_turn(example: Example, home: str) -> Repaired:
+    """The first turn was another account's, so that nothing of it can be left to the upstream."""
+    settings = load_settings(None, [f"relay_home={home}"])
+    planner, client, target = Planner(settings, {}), Client(thread="example"), target_of(example)
+    destination = Destination(replace(settings.router.channels[example.profile], profile=target.profile), target.model)
+    first = {**FIRST_TURN, "model": target.model}
+    answer = Answer({"id": "resp_1"}, example.logged, "completed")
+    record = Record(client.owner, client.thread, first, None, answer, destination, "another", False, frozenset(), bytes, [], True)
+    await wait_for_write(planner.history.record(record, RecallCache()), 10)
+    try:
+        request = ClientRequest(client, client.owner, client.thread, example.body, 0, None)
+        plan = await planner.plan(request, destination, Credential(None, "own"))
+    finally:
+        planner.history.close()
+    return Repaired(plan.repaired.body, plan.changes)
 
 
 def differences(before: Json, after: Json) -> Iterator[tuple[str, str]]:

@@ -18,6 +18,8 @@ from relaycore.relay import Turn
 from relaycore.repair import Target
 from relaycore.sources.exchange import Exchange, Unreadable
 from relaycore.wire.errors import ApiError, RelayError
+from relaycore.wire.items import input_items
+from relaycore.wire.outline import shared_length
 from relaycore.wire.limits import decode_body
 
 KEY = "relaycore"
@@ -44,6 +46,8 @@ def annotate(flow: http.HTTPFlow, turn: Turn, capture: FlowCapture) -> None:
         notes |= {"channel": plan.destination.channel.name, "model": plan.destination.model}
         notes |= stored_form(plan.target.profile)
         notes["changes"] = [[change.rule.name, change.position, change.detail] for change in plan.changes]
+        if last := plan.state.recall.last:
+            notes["accepted_items"] = shared_length(input_items(last.request), input_items(plan.request.body))
         if plan.content is not None:
             notes["request"] = decode_body(capture.raw, capture.encoding) or orjson.dumps(plan.request.body)
     flow.metadata[KEY] = notes
@@ -83,6 +87,7 @@ def exchange_of(flow: http.HTTPFlow, label: str) -> Exchange:
         answer=notes.get("upstream") or (plain_body(response) if response else b""),
         failure=_failure(flow, notes),
         attempts=notes.get("attempts", []),
+        accepted_items=notes.get("accepted_items"),
         owner=notes.get("owner", ""),
     )
 

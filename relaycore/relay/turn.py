@@ -6,7 +6,7 @@ from collections import Counter
 from concurrent.futures import Future
 from typing import Literal
 
-from relaycore.journal import JournalEntry
+from relaycore.journal import UNCACHED_TOKENS, JournalEntry
 from relaycore.relay.attempt import EVENT_STREAM, Attempt, ClientReply
 from relaycore.relay.plan import Plan
 from relaycore.repair.rules.items import NOTICE_HEADING, NOTICE_ID_PREFIX
@@ -19,8 +19,6 @@ from relaycore.wire.prefix import first_difference
 
 type Replay = Literal["client", "server"] | None
 
-# Upstreams cache in blocks, so the end of the last prompt is never found.
-UNCACHED_TOKENS = 512
 
 
 class Turn:

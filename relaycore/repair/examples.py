@@ -16,6 +16,7 @@ _WORDS = {
     "A": message("assistant", "On it."),
     "R": THOUGHT,
 }
+FIRST_TURN: Json = {"input": [_WORDS["U"]], "tools": [SHELL]}
 
 
 class Example(NamedTuple):
@@ -24,7 +25,7 @@ class Example(NamedTuple):
     overlay: Json
     """Lines of a profile that the example needs beyond the built-in one."""
     logged: list[Json]
-    """The answer to a first turn, `U`, that the session log has as `resp_1`."""
+    """The answer to `FIRST_TURN`, which the session log has as `resp_1`."""
 
 
 def example(

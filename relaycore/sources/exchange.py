@@ -32,6 +32,8 @@ class Exchange:
     attempts: list[Json] = field(default_factory=list)
     """Each upstream request, if there were several."""
     owner: str = ""
+    accepted_items: int | None = None
+    """How many items it shares with the thread's last accepted request, if that is known."""
     earlier: "Exchange | None" = None
     """The turn before it in its thread."""
 

@@ -10,7 +10,7 @@ from relaycore.profiles.layers import with_remedy
 from relaycore.repair import RULES, repair
 from tests.build import rules_of
 
-each_rule = pytest.mark.parametrize("rule", [r for r in RULES.values() if not r.example.logged], ids=lambda r: r.name)
+each_rule = pytest.mark.parametrize("rule", RULES.values(), ids=lambda rule: rule.name)
 
 
 @each_rule
@@ -24,8 +24,7 @@ def test_the_example_shows_the_rule_and_is_then_accepted(rule):
 @each_rule
 def test_it_can_be_ignored_by_name(rule):
     target = target_of(rule.example)
-    ignoring = replace(target, profile=with_remedy(target.profile, {"ignore": [rule.name]}))
-    left = repair(rule.example.body, ignoring)
+    left = run_example(rule.example._replace(overlay=rule.example.overlay | {"ignore": [rule.name]}))
     assert rule.name not in rules_of(left)
     assert left.body != run_example(rule.example).body
     # A placeholder also cures a split turn, and no simulator has the limits of an overlay or of Ark.

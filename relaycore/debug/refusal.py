@@ -1,0 +1,83 @@
+"""What can be said of a refusal that no rule accounts for."""
+
+from dataclasses import dataclass, field
+
+from relaycore.debug.conversation import describe
+from relaycore.profiles import Profile
+from relaycore.relay.healing.clues import clues_in
+from relaycore.relay.healing.features import Feature, inventory_of, without_feature
+from relaycore.relay.healing.pointed import pointed_remedies
+from relaycore.sources.exchange import Exchange
+from relaycore.wire.errors import ApiError
+from relaycore.wire.items import Json, input_items, is_from_model, json_text
+from relaycore.wire.text import printable
+
+_USUAL = {Feature("parts", "input_text"), Feature("field", "stream"), Feature("items", "message")}
+
+
+@dataclass
+class RefusalFacts:
+    url: str
+    body_bytes: int
+    images: int
+    image_bytes: int
+    place: str | None = None
+    """What the error names, in the request as it was sent."""
+    new_items: list[str] = field(default_factory=list)
+    """Those of the client's that the upstream had not accepted before."""
+    attempts: list[Json] = field(default_factory=list)
+
+
+def facts_of(exchange: Exchange, error: ApiError, sent: Json) -> RefusalFacts:
+    urls = inventory_of(sent).image_urls
+    size = len(exchange.sent or json_text(sent).encode())
+    facts = RefusalFacts(exchange.url.partition("?")[0], size, len(urls), sum(map(len, urls)), _place(error, sent))
+    items = input_items(exchange.body())
+    start = _start_of_last_answer(items) if exchange.accepted_items is None else exchange.accepted_items
+    facts.new_items = [f"input[{at}] {describe(items[at])}" for at in range(start, len(items))]
+    facts.attempts = exchange.attempts
+    return facts
+
+
+def _start_of_last_answer(items: list[Json]) -> int:
+    """All before it is the request that was answered."""
+    end = next((at for at in reversed(range(len(items))) if is_from_model(items[at])), 0)
+    while end and is_from_model(items[end - 1]):
+        end -= 1
+    return end
+
+
+def _place(error: ApiError, sent: Json) -> str | None:
+    clues, items = clues_in(error, sent), input_items(sent)
+    for path, value, holders in clues.places:
+        item = value if path == "input[]" else holders[1] if path.startswith("input[]") else None
+        index = next((at for at, one in enumerate(items) if one is item), None)
+        if item and index is not None:
+            return f"{path.replace('[]', f'[{index}]', 1)}, in {describe(item)}"
+        named = next((one["name"] for one in (value, *holders[::-1]) if isinstance(one, dict) and one.get("name")), "")
+        return printable(f"{path}, in the tool {named}" if path.startswith("tools[]") and named else path)
+    by_word = inventory_of(sent).by_word()
+    found = [feature for word in clues.quoted for feature in by_word.get(word, ())]
+    return ", ".join(map(in_words, found)) or None
+
+
+def in_words(feature: Feature) -> str:
+    nouns = {"field": "field", "items": "item type", "tools": "tool type", "roles": "role"}
+    nouns |= {"schema_keywords": "schema keyword"}
+    return printable(f"the {nouns.get(feature.category, 'part type')} {feature.name}")
+
+
+def cures(smallest: Json, profile: Profile, status: int, error: ApiError) -> list[tuple[str, Json]]:
+    """For a request that has been shrunk, each suspect with the profile lines that remove it, the likeliest first."""
+    sent = inventory_of(smallest)
+    suspects = sorted((one for one in sent.features if one not in _USUAL), key=lambda one: one.category != "field")
+    by_feature = [(in_words(one), without_feature(one, sent, profile)) for one in suspects[::-1]]
+    by_feature.sort(key=lambda pair: "drop" not in pair[1])
+    pointed = pointed_remedies(clues_in(error, smallest), sent, profile, len(json_text(smallest)), status)
+    named = [
+        (next((words for words, cure in by_feature if cure == one.overlay), _place(error, smallest)), one.overlay)
+        for one in pointed
+    ]
+    lengths = [(f"a long {name}", {"limits": {name: length // 2}}) for name, length in sent.longest.most_common(1) if length > 200]
+    found = [(words or "what the error names", cure) for words, cure in (*named, *lengths, *by_feature)]
+    return [(words, cure) for words, cure in found if cure and all(value != [] for value in cure.values())]
