@@ -11,13 +11,13 @@ from relaycore.cli.explain import print_explanation
 from relaycore.cli.output import print_field
 from relaycore.debug.conversation import LEGEND, describe
 from relaycore.debug.explain import explain
+from relaycore.relay.lessons import LessonBook
 from relaycore.routing.routes import DEFAULT_DEEPSEEK_MODEL as MODEL
 from relaycore.routing.routes import Router
+from relaycore.sim.script import Rejection
 from relaycore.sources.exchange import Exchange, assemble
 from relaycore.wire.errors import read_error
 from relaycore.wire.items import Json, json_text, message
-from relaycore.sim.script import Rejection
-from relaycore.relay.lessons import LessonBook
 
 _NEW_FIELD = "service_tier"
 _EXEC = {"type": "custom", "name": "exec", "description": "Run JavaScript."}
@@ -42,7 +42,8 @@ def demo() -> None:
     """Show a known fault being repaired and an unknown one healed, on the DeepSeek simulator."""
     thread: Json = {"model": MODEL, "stream": True, "input": _BROKEN_THREAD}
     upstream = sim.DeepSeek(
-        lambda _: sim.Say("Drawing it.", [sim.Call("functions_exec", "await tools.draw('pelican')")]), check=_new_refusal
+        lambda _: sim.Say("Drawing it.", [sim.Call("functions_exec", "await tools.draw('pelican')")]),
+        check=_new_refusal,
     )
     with sim.Server(upstream) as server, tempfile.TemporaryDirectory() as home, httpx.Client(trust_env=False) as client:
         click.secho("1. Straight to the simulator, which runs DeepSeek's own request converter", bold=True)

@@ -40,7 +40,9 @@ def explain(source: str | None, channel: str | None, model: str | None, flow: in
     sys.exit(any(explanation.has_problem for explanation in explanations))
 
 
-def _explained(settings: Settings, exchange: Exchange, channel: str | None, model: str | None) -> explaining.Explanation:
+def _explained(
+    settings: Settings, exchange: Exchange, channel: str | None, model: str | None
+) -> explaining.Explanation:
     chosen = sources.replay_target(settings, exchange, channel, model)
     # A dump has what was sent at the time, and the profile that it was made with.
     if chosen.channel and exchange.target != chosen.target:
@@ -53,7 +55,11 @@ def _explained(settings: Settings, exchange: Exchange, channel: str | None, mode
 def _print_refusal(facts: RefusalFacts) -> None:
     if facts.place:
         print_field("place", facts.place, "red")
-    share = f", {facts.image_bytes / facts.body_bytes:.0%} of it in {facts.images} images" if facts.images else ", no images"
+    share = (
+        f", {facts.image_bytes / facts.body_bytes:.0%} of it in {facts.images} images"
+        if facts.images
+        else ", no images"
+    )
     print_field("sent", f"{facts.body_bytes:,} bytes{share}" + f", to {facts.url}" * bool(facts.url))
     if len(facts.new_items) > _SHOWN_PER_RULE:
         print_field("new", f"{len(facts.new_items) - _SHOWN_PER_RULE} items, and these; --json lists them all")

@@ -12,13 +12,13 @@ from relaycore.cli.common import chosen_settings, json_flag
 from relaycore.cli.output import print_field, print_json, warn, write_json
 from relaycore.cli.replay import prepared
 from relaycore.debug.conversation import row
-from relaycore.debug.minimize import Shrinker, known_faults, signature
 from relaycore.debug.explain import cause_of, problems_in
+from relaycore.debug.minimize import Shrinker, known_faults, signature
 from relaycore.debug.refusal import cures
+from relaycore.debug.send import Outcome
 from relaycore.profiles import refusals
 from relaycore.profiles.layers import with_remedy
 from relaycore.repair import Target, repair
-from relaycore.debug.send import Outcome
 from relaycore.wire.items import Json, input_items, json_text
 
 # These say nothing about the request, so they can neither be shrunk nor guide the search.

@@ -7,9 +7,9 @@ from relaycore.cli.common import chosen_settings, json_flag
 from relaycore.cli.output import print_json, print_table, warn
 from relaycore.debug.conversation import describe
 from relaycore.debug.planning import plan_of
-from relaycore.routing.routes import Destination
 from relaycore.debug.send import Outcome
 from relaycore.repair import Target, repair
+from relaycore.routing.routes import Destination
 from relaycore.wire.errors import RelayError
 from relaycore.wire.items import Json
 

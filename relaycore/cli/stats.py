@@ -9,11 +9,11 @@ import click
 from relaycore.cli.common import chosen_settings, json_flag, settings_flags
 from relaycore.cli.output import local_time, print_json, print_table
 from relaycore.debug.cache_misses import misses
-from relaycore.settings import CONF_NAME
-from relaycore.wire.text import printable
-from relaycore.sources.threads import thread_titles
 from relaycore.journal import Journal, JournalEntry
 from relaycore.routing.prices import Price
+from relaycore.settings import CONF_NAME
+from relaycore.sources.threads import thread_titles
+from relaycore.wire.text import printable
 
 _GROUPS: dict[str, Callable[[JournalEntry], str]] = {
     "channel": lambda entry: entry.channel,
@@ -59,7 +59,11 @@ def stats(by: tuple[str, ...], days: int, as_json: bool) -> None:
         lost = ((cause, f"{tokens:,}") for cause, tokens in total["missed_tokens"].most_common())
         print_table(("cache misses, because", "tokens lost"), lost)
     if total["unpriced_turns"]:
-        model = next(entry.upstream_model for entry in reversed(entries) if entry.input_tokens and not _price_of(entry, settings.prices))
+        model = next(
+            entry.upstream_model
+            for entry in reversed(entries)
+            if entry.input_tokens and not _price_of(entry, settings.prices)
+        )
         click.echo(printable(f"\nFor a cost, add the price of a million tokens to {settings.home / CONF_NAME}:"))
         click.echo(printable(f'relay_price: ["model={model} input=N cached=N output=N currency=USD"]'))
 

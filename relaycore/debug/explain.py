@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from relaycore.debug.conversation import describe, row
 from relaycore.debug.prefix import cache_break
 from relaycore.debug.refusal import RefusalFacts, facts_of
-from relaycore.relay.plan import Plan
 from relaycore.profiles import refusals
 from relaycore.profiles.refusals import Cause
+from relaycore.relay.plan import Plan
 from relaycore.repair import Change, Repaired, Target, repair
 from relaycore.repair.rules.pairing import MissingOutput
 from relaycore.repair.rules.summary import summary_wanted

@@ -21,7 +21,9 @@ def plan_of(settings: Settings, exchange: Exchange, destination: Destination) ->
     uses_log = settings["relay_session_log"] and settings.storage.database.exists() and knows_account
     values = settings.values | {"relay_session_log": uses_log, "relay_repair": True}
     planner = Planner(replace(settings, values=values), os.environ)
-    request = ClientRequest(client, exchange.owner or client.owner, client.thread or unnamed_thread(body), body, 0, None)
+    request = ClientRequest(
+        client, exchange.owner or client.owner, client.thread or unnamed_thread(body), body, 0, None
+    )
 
     async def plan() -> Plan:
         return await planner.plan(request, destination, await planner.credential(request, destination, is_offline=True))

@@ -78,6 +78,10 @@ def cures(smallest: Json, profile: Profile, status: int, error: ApiError) -> lis
         (next((words for words, cure in by_feature if cure == one.overlay), _place(error, smallest)), one.overlay)
         for one in pointed
     ]
-    lengths = [(f"a long {name}", {"limits": {name: length // 2}}) for name, length in sent.longest.most_common(1) if length > 200]
+    lengths = [
+        (f"a long {name}", {"limits": {name: length // 2}})
+        for name, length in sent.longest.most_common(1)
+        if length > 200
+    ]
     found = [(words or "what the error names", cure) for words, cure in (*named, *lengths, *by_feature)]
     return [(words, cure) for words, cure in found if cure and all(value != [] for value in cure.values())]

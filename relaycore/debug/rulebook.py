@@ -6,15 +6,15 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
 
-from relaycore.profiles.layers import for_model, with_remedy
-from relaycore.profiles.library import BUILT_IN_NAMES, built_in
-from relaycore.repair import Repaired, Rule, Target, repair
-from relaycore.repair.examples import FIRST_TURN, Example
 from relaycore.history.recall import RecallCache
 from relaycore.history.record import Record
 from relaycore.history.store import wait_for_write
+from relaycore.profiles.layers import for_model, with_remedy
+from relaycore.profiles.library import BUILT_IN_NAMES, built_in
 from relaycore.relay.plan import ClientRequest
 from relaycore.relay.planner import Planner
+from relaycore.repair import Repaired, Rule, Target, repair
+from relaycore.repair.examples import FIRST_TURN, Example
 from relaycore.routing.credentials import Client, Credential
 from relaycore.routing.routes import Destination
 from relaycore.settings import load_settings
@@ -50,7 +50,9 @@ async def _after_a_first_turn(example: Example, home: str) -> Repaired:
     destination = Destination(replace(settings.router.channels[example.profile], profile=target.profile), target.model)
     first = {**FIRST_TURN, "model": target.model}
     answer = Answer({"id": "resp_1"}, example.logged, "completed")
-    record = Record(client.owner, client.thread, first, None, answer, destination, "another", False, frozenset(), bytes, [], True)
+    record = Record(
+        client.owner, client.thread, first, None, answer, destination, "another", False, frozenset(), bytes, [], True
+    )
     await wait_for_write(planner.history.record(record, RecallCache()), 10)
     try:
         request = ClientRequest(client, client.owner, client.thread, example.body, 0, None)

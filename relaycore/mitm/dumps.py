@@ -19,8 +19,8 @@ from relaycore.repair import Target
 from relaycore.sources.exchange import Exchange, Unreadable
 from relaycore.wire.errors import ApiError, RelayError
 from relaycore.wire.items import input_items
-from relaycore.wire.outline import shared_length
 from relaycore.wire.limits import decode_body
+from relaycore.wire.outline import shared_length
 
 KEY = "relaycore"
 _FORMAT = 2

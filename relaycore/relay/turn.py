@@ -20,7 +20,6 @@ from relaycore.wire.prefix import first_difference
 type Replay = Literal["client", "server"] | None
 
 
-
 class Turn:
     def __init__(self, client: Client, redactor: Redactor, replay: Replay = None) -> None:
         self.client, self.owner, self.redactor, self.replay = client, client.owner, redactor, replay

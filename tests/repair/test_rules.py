@@ -1,12 +1,9 @@
 """Every rule, on its own example."""
 
-from dataclasses import replace
-
 import pytest
 
 from relaycore.debug.rulebook import run_example, target_of
 from relaycore.debug.send import offline_sender
-from relaycore.profiles.layers import with_remedy
 from relaycore.repair import RULES, repair
 from tests.build import rules_of
 
