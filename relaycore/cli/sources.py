@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ import orjson
 from relaycore.cli.common import settings_flags
 from relaycore.cli.failure import Failure
 from relaycore.cli.output import warn
+from relaycore.cli.threads import read_rollout, without_keys
 from relaycore.debug.send import LITE_HEADER, Sender, live_sender, offline_sender
 from relaycore.journal import Journal
 from relaycore.profiles.library import Library, from_stored
@@ -23,9 +25,14 @@ from relaycore.routing.credentials import Client
 from relaycore.routing.keys import Keys
 from relaycore.routing.routes import Destination
 from relaycore.settings import Settings
+from relaycore.sources.codex_home import codex_home, configuration, provider_urls
+from relaycore.sources.codex_request import ThreadRequest, logged_turn
 from relaycore.sources.documents import read_documents
 from relaycore.sources.exchange import Exchange, Unreadable
 from relaycore.sources.failures import Failures
+from relaycore.sources.rollout_lines import is_rollout
+from relaycore.sources.threads import find_thread
+from relaycore.wire.errors import SettingError
 from relaycore.wire.items import json_or_none
 from relaycore.wire.limits import MIB
 from relaycore.wire.text import suggestion
@@ -43,7 +50,7 @@ def source_flags[F: Callable[..., Any]](command: F) -> F:
         click.option("--flow", type=click.IntRange(1), metavar="N", help="Take only the Nth request in the file."),
         click.option("--model", help="Another upstream model."),
         click.option("--channel", help="Another channel."),
-        click.argument("source", required=False, metavar="[FILE | TURN_ID]"),
+        click.argument("source", required=False, metavar="[FILE | TURN_ID | THREAD_ID]"),
     ):
         command = flag(command)
     return command
@@ -57,6 +64,8 @@ def load(settings: Settings, source: str | None, flow: int | None) -> list[Excha
         exchanges = _read_file(latest)
     elif re.fullmatch(r"[\w-]{1,128}", source) and not Path(source).exists():
         exchanges = _read_turn(settings, failures, source)
+    elif _holds_a_rollout(Path(source)):
+        exchanges = [_from_thread(settings, Path(source))]
     else:
         exchanges = _read_file(Path(source))
     if flow and flow > len(exchanges):
@@ -119,7 +128,46 @@ def _read_turn(settings: Settings, failures: Failures, turn_id: str) -> list[Exc
         return [exchange]
     if entries:
         raise Failure(f"The request of turn {turn_id} is no longer kept.")
-    raise Failure(f"{turn_id} is neither a file nor the id of a turn; `relaycore log` lists the turns.")
+    if thread := find_thread(turn_id):
+        return [_from_thread(settings, thread.path)]
+    raise Failure(
+        f"{turn_id} is neither a file nor the id of a turn or a thread; "
+        "`relaycore log` lists the turns, and `relaycore threads` the threads."
+    )
+
+
+def _holds_a_rollout(path: Path) -> bool:
+    if not path.is_file():  # What is read from a pipe cannot be read again.
+        return False
+    with path.open("rb") as file:
+        start = file.read(4096)
+    return is_rollout(start) or (path.name.startswith("rollout-") and ".jsonl" in path.name)
+
+
+def _from_thread(settings: Settings, path: Path) -> Exchange:
+    rollout = read_rollout(path)
+    state, logged = rollout.state, logged_turn(SessionLog(settings.storage), rollout)
+    request = ThreadRequest(rollout, logged)
+    if not request.stored:
+        raise Failure(f"{path}: this thread has no history yet.")
+    if not logged:
+        warn("The session log does not have this thread, so its tools were inferred from the rollout.")
+    body = request.body(state.model or _configured_model())
+    exchange = Exchange(f"thread {rollout.id}" + " (tools inferred)" * (not logged), orjson.dumps(body))
+    exchange.headers = {"thread-id": rollout.id} | ({LITE_HEADER: "true"} if request.is_lite else {})
+    if not settings.router.route_for(body["model"]):
+        with suppress(SettingError):
+            exchange.url = provider_urls(codex_home()).get(rollout.provider, "")
+    if state.error:
+        exchange.status = state.status
+        exchange.failure = state.error._replace(message=without_keys(settings)(state.error.message))
+    return exchange
+
+
+def _configured_model() -> str:
+    model = str(configuration(codex_home()).get("model") or "unknown")
+    warn(f"This rollout names no model, so it counts as {model}; --model says which upstream to judge it for.")
+    return model
 
 
 def _from_log(

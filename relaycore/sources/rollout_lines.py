@@ -2,8 +2,8 @@
 
 import codecs
 import io
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -12,10 +12,14 @@ import zstandard
 
 from relaycore.sources.codex_home import FOLDERS, codex_home, rollout_files
 from relaycore.sources.exchange import Unreadable
-from relaycore.wire.items import Json, json_or_none
+from relaycore.wire.items import Json, json_or_none, text_of
 from relaycore.wire.limits import MIB
 
 ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
+_ROLLOUT_START = re.compile(rb'[^{\[]*\{(\s*"\w+"\s*:\s*("[^"]*"|\d+)\s*,)*\s*"(payload"|type"\s*:\s*"session_meta)')
+LINE_START = 400
+"""Codex names a line's types within this many bytes, so most lines can be passed over without being parsed."""
+_MAY_SHOW = re.compile(rb'_message"|Message"')
 _MAX_LINE_BYTES = 512 * MIB
 _REMEMBERED_BYTES = 2 * MIB
 
@@ -36,14 +40,11 @@ class _File:
     end_ordinal: int | None = None
 
 
-@contextmanager
-def open_rollout(path: str | Path) -> Iterator[IO[bytes]]:
-    with io.BufferedReader(io.FileIO(path), 32768) as file:
-        if file.peek(4).startswith(ZSTD_MAGIC):
-            reader = zstandard.ZstdDecompressor().stream_reader(file, read_across_frames=True)
-            yield io.BufferedReader(reader)
-        else:
-            yield file
+def open_rollout(path: str | Path) -> IO[bytes]:
+    file = io.BufferedReader(io.FileIO(path), 32768)
+    if not file.peek(4).startswith(ZSTD_MAGIC):
+        return file
+    return io.BufferedReader(zstandard.ZstdDecompressor().stream_reader(file, read_across_frames=True, closefd=True))
 
 
 def parse_line(raw: bytes, position: int = 0) -> Line | None:
@@ -52,6 +53,21 @@ def parse_line(raw: bytes, position: int = 0) -> Line | None:
         return None
     payload = line.get("payload")
     return Line(position, line["type"], payload if type(payload) is dict else {}, line.get("metadata"))
+
+
+def shown_message(line: Line) -> tuple[str, str] | None:
+    """The role and text of a message that this line shows to the user."""
+    match line.payload if line.type == "event_msg" else None:
+        case {"type": "user_message" | "agent_message" as kind, "message": str(text)}:
+            return "user" if kind == "user_message" else "assistant", text
+        case {"type": "item_completed", "item": {"type": "UserMessage" | "AgentMessage" as kind, "content": content}}:
+            return "user" if kind == "UserMessage" else "assistant", text_of(content)
+    return None
+
+
+def is_rollout(start: bytes) -> bool:
+    """By a file's first bytes."""
+    return start.startswith(ZSTD_MAGIC) or bool(_ROLLOUT_START.match(start.replace(b"\0", b"")))
 
 
 def read_meta(file: IO[bytes]) -> Json:
@@ -100,8 +116,8 @@ class RolloutLines:
             offset += file.end or 0
         self._remembered = remembered
 
-    def between(self, start: int, end: float = float("inf")) -> Iterator[Line]:
-        """Any later reading."""
+    def between(self, start: int, end: int, only_shown: bool = False) -> Iterator[Line]:
+        """Any later reading. `only_shown` saves time: lines that cannot show a message may be left out."""
         if self._remembered is not None:
             yield from (line for line in self._remembered if start <= line.position < end)
             return
@@ -110,7 +126,9 @@ class RolloutLines:
             stop = min(end, offset + (file.end or 0))
             if max(start, offset) < stop:
                 for at, raw in _raw_lines(file.path, max(start - offset, 0)):
-                    if line := parse_line(raw, offset + at):
+                    if (not only_shown or _MAY_SHOW.search(raw, 0, LINE_START)) and (
+                        line := parse_line(raw, offset + at)
+                    ):
                         yield line
                     if offset + at + len(raw) >= stop:
                         break

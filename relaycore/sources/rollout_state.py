@@ -26,11 +26,18 @@ class ThreadState:
     error: ApiError | None = None
     """Of the last turn."""
     is_running: bool = False
+    is_in_catalog: bool = False
+    has_left_lite: bool = False
+    """Its tools go in `tools` again, though the history still has `additional_tools`."""
 
     def read(self, line: Line) -> None:
         payload = line.payload
         if line.type == "turn_context":
             self._choose(payload.get("model"), payload.get("effort"))
+            self.is_in_catalog = bool(payload.get("comp_hash"))
+        elif line.type == "world_state" and isinstance(world := payload.get("state"), dict):
+            if payload.get("full") or "top_level_tools" in world:
+                self.has_left_lite = not world.get("top_level_tools")
         elif line.type != "event_msg":
             return
         elif (kind := payload.get("type")) == "thread_settings_applied":

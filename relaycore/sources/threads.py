@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,19 +12,20 @@ import zstandard
 
 from relaycore.sources.codex_context import typed_text
 from relaycore.sources.codex_home import FOLDERS, codex_home, given_names, indexed_threads, rollout_files
+from relaycore.sources.codex_items import is_known
 from relaycore.sources.exchange import Unreadable
-from relaycore.sources.rollout_lines import Line, open_rollout, parse_line, read_meta
+from relaycore.sources.rollout_lines import LINE_START, Line, open_rollout, parse_line, read_meta, shown_message
 from relaycore.sources.rollout_state import ThreadState
-from relaycore.wire.items import Json, text_of
+from relaycore.wire.errors import SettingError
+from relaycore.wire.items import Json
 
 _TITLE_LENGTH = 200
 _HEAD_LINES = 200
 _TAIL_BYTES = (8192, 131_072, 2_097_152)
 _UNPACKED_FOR_A_TAIL = 262_144
-_LINE_START = 256
-_IN_HEAD = re.compile(rb'"(?:user|user_message|UserMessage|turn_context|thread_settings_applied)"')
-_MODEL_MARKS = (b'"turn_context"', b'"thread_settings_applied"')
-_TURN_MARKS = (b'"task_complete"', b'"turn_complete"', b'"task_started"', b'"user_message"', b'"error"')
+_ON_MODEL = rb"turn_context|thread_settings_applied"
+_IN_HEAD = re.compile(rb'"(?:user|user_message|UserMessage|%b)"' % _ON_MODEL)
+_IN_TAIL = re.compile(rb'"(?:(%b)|(?:task|turn)_(?:complete|started|aborted)|user_message|error)"' % _ON_MODEL)
 
 
 @dataclass
@@ -56,6 +57,26 @@ def list_threads(home: Path | None = None, prefixes: Iterable[str] = ("",)) -> l
     return sorted(threads, key=lambda thread: (thread.updated, thread.id), reverse=True)
 
 
+def find_thread(given: str, home: Path | None = None) -> Thread | None:
+    """By its id or a prefix of it. Raises `SettingError` if that fits several."""
+    found = list_threads(home, [given]) if given else []
+    if len(found) > 1:
+        listed = ", ".join(thread.id for thread in found[:5]) + ", ..." * (len(found) > 5)
+        raise SettingError(f"{given} is ambiguous: it starts the ids of {len(found)} threads ({listed}).")
+    return found[0] if found else None
+
+
+def thread_in(path: Path, thread_id: str) -> Thread:
+    """Of a file that the user named, which may be from anywhere."""
+    home = codex_home()
+    return _thread(
+        thread_id,
+        {thread_id: str(path)},
+        indexed_threads(home).get(thread_id, {}),
+        given_names(home).get(thread_id, ""),
+    )
+
+
 def thread_titles(ids: Iterable[str], home: Path | None = None) -> dict[str, str]:
     """The titles of those that Codex knows. Never raises."""
     try:
@@ -79,19 +100,17 @@ def _listed_title(row: Json, name: str) -> str:
 
 def _thread(thread_id: str, paths: dict[str, str], row: Json, name: str) -> Thread:
     # The ids of later rollouts sort by time, and Codex's list has the last word.
-    live = paths[max(paths, key=lambda rollout: (rollout != thread_id, rollout))]
+    live = paths[max(paths.keys() - {thread_id}, default=thread_id)]
     if len(paths) > 1 and (listed := Path(str(row.get("rollout_path") or "")).name.removesuffix(".zst")):
         live = next((path for path in paths.values() if listed in path), live)
-    thread = Thread(thread_id, live, os.stat(live).st_mtime, _listed_title(row, name))  # noqa: PTH116
-    thread.folder, thread.model, thread.provider = (
-        str(row.get(key) or "") for key in ("cwd", "model", "model_provider")
-    )
+    folder, model, provider = (str(row.get(key) or "") for key in ("cwd", "model", "model_provider"))
+    thread = Thread(thread_id, live, os.stat(live).st_mtime, _listed_title(row, name), folder, model, provider)  # noqa: PTH116
+    state = ThreadState(model)
     with suppress(OSError, Unreadable, zstandard.ZstdError), open_rollout(live) as file:
-        state = ThreadState(thread.model)
-        if not (thread.title and thread.folder):
+        if not (thread.title and folder):
             _read_head(file, thread, state)
-        _read_tail(file, state, needs_model=not row.get("model"))
-        thread.model, thread.error = state.model, state.error.message if state.error else ""
+        _read_tail(file, state, needs_model=not model)
+    thread.model, thread.error = state.model, state.error.message if state.error else ""
     if not thread.title and live != paths.get(thread_id, live):
         thread.title = _thread(thread_id, {thread_id: paths[thread_id]}, {}, "").title
     return thread
@@ -101,7 +120,7 @@ def _read_head(file: IO[bytes], thread: Thread, state: ThreadState) -> None:
     meta = read_meta(file)
     thread.folder, thread.provider = str(meta.get("cwd") or ""), str(meta.get("model_provider") or "")
     for _, raw in zip(range(_HEAD_LINES), file, strict=False):
-        if _IN_HEAD.search(raw, 0, _LINE_START) and (line := parse_line(raw)):
+        if _IN_HEAD.search(raw, 0, LINE_START) and (line := parse_line(raw)):
             state.read(line)
             if text := _users_words(line):
                 thread.title = thread.title or as_title(text)
@@ -109,28 +128,35 @@ def _read_head(file: IO[bytes], thread: Thread, state: ThreadState) -> None:
 
 
 def _users_words(line: Line) -> str | None:
-    match line.type, line.payload:
-        case "event_msg", {"type": "user_message", "message": str(text)}:
-            return text
-        case "event_msg", {"item": {"type": "UserMessage", "content": content}}:
-            return text_of(content)
-        case "response_item", item:
-            with suppress(TypeError, AttributeError):
-                return typed_text(item)
-    return None
+    if line.type != "response_item":
+        said = shown_message(line)
+        return said[1] if said and said[0] == "user" else None
+    return typed_text(line.payload) if is_known(line.payload) else None
 
 
 def _read_tail(file: IO[bytes], state: ThreadState, needs_model: bool) -> None:
-    if file.seekable():
-        size = file.seek(0, os.SEEK_END)
-        for length in _TAIL_BYTES:
-            file.seek(max(0, size - length))
-            tail = file.read()
-            if length >= size or any(mark in tail for mark in (_MODEL_MARKS if needs_model else _TURN_MARKS)):
-                break
-    elif len(tail := file.read(_UNPACKED_FOR_A_TAIL)) == _UNPACKED_FOR_A_TAIL:
-        return  # A packed file has no end to jump to.
-    for marks in (_MODEL_MARKS, _TURN_MARKS):
-        start = tail.rfind(b"\n", 0, max(0, *map(tail.rfind, marks))) + 1
-        if line := parse_line(tail[start:].partition(b"\n")[0]):
+    """The last line that starts or ends a turn, and the last that names the model."""
+    needs_ending = True
+    for raw in _last_lines(file):
+        found = _IN_TAIL.search(raw, 0, LINE_START)
+        if found and (needs_model if found[1] else needs_ending) and (line := parse_line(raw)):
             state.read(line)
+            needs_model, needs_ending = needs_model and not found[1], needs_ending and bool(found[1])
+            if not (needs_model or needs_ending):
+                return
+
+
+def _last_lines(file: IO[bytes]) -> Iterator[bytes]:
+    """Last first, and back to where the file has been read."""
+    if not file.seekable():  # A packed file has no end to jump to.
+        rest = file.read(_UNPACKED_FOR_A_TAIL)
+        yield from reversed(rest.split(b"\n")) if len(rest) < _UNPACKED_FOR_A_TAIL else ()
+        return
+    first, end, partial = file.tell(), file.seek(0, os.SEEK_END), b""
+    for length in _TAIL_BYTES:
+        start = file.seek(max(first, end - length))
+        partial, *lines = (file.read(end - start) + partial).split(b"\n")
+        yield from reversed(lines)
+        if (end := start) == first:
+            yield partial
+            return

@@ -1,0 +1,87 @@
+"""Put back the history behind sealed compactions: from the rollout, else from the session log."""
+
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from itertools import accumulate
+
+import orjson
+
+from relaycore.history.compaction import merge
+from relaycore.history.marks import Anchors
+from relaycore.repair.notices import left_out
+from relaycore.repair.rules.sizes import text_bytes
+from relaycore.sources.codex_context import without_context
+from relaycore.sources.codex_items import is_known, is_sealed
+from relaycore.wire.items import Json, is_from_model, message, split_rounds
+from storage import SessionLog, StorageError
+
+_NESTED_COMPACTIONS = 8
+_IMAGE_BYTES_PER_TEXT_BYTE = 32
+
+
+class CompactionOpener:
+    def __init__(self, log: SessionLog, budget: int, screen: Callable[[Json], Json]) -> None:
+        """`budget` is in bytes, for all that comes back. Each item that does passes through `screen`."""
+        self._log, self._budget, self._screen = log, budget, screen
+        self.opened = self.restored = self.trimmed = 0
+
+    def is_filled_by(self, items: Iterable[Json]) -> bool:
+        return any(total > self._budget for total in accumulate(map(_cost, items)))
+
+    def opened_with(self, items: list[Json], at: int, behind: Iterable[Json]) -> list[Json]:
+        """The history with its item `at` replaced by the latest of `behind`; as it was, if there is nothing."""
+        latest: deque[tuple[Json, int]] = deque()
+        trimmed = 0
+        for item in map(self._screen, behind):
+            latest.append((item, cost := _cost(item)))
+            self._budget -= cost
+            while self._budget < 0:
+                self._budget += latest.popleft()[1]
+                trimmed += 1
+        restored = [item for item, _ in latest]
+        if not (restored or trimmed):
+            return items
+        if trimmed and restored and restored[0].get("role") != "user":
+            partial = len(split_rounds(restored)[0])
+            restored, trimmed = restored[partial:], trimmed + partial
+        self.opened += 1
+        self.restored += len(restored)
+        self.trimmed += trimmed
+        # A compaction may keep a long message only in part, so its text does not always identify it.
+        ids = {item.get("id") for item in restored} - {None}
+        kept = [item for item in items[:at] if item.get("id") not in ids]
+        notice = [message("user", left_out("the oldest part of this thread", "it does not fit"))] * bool(trimmed)
+        return merge(kept, notice + restored, sys.maxsize)[0] + items[at + 1 :]
+
+    def opened_from_log(self, items: list[Json]) -> list[Json]:
+        for _ in range(_NESTED_COMPACTIONS):
+            at = next((at for at, item in enumerate(items) if is_sealed(item)), None)
+            if at is None:
+                break
+            if any(map(is_from_model, items[:at])):  # It was appended, so what it stands for is still there.
+                items, self.opened = items[:at] + items[at + 1 :], self.opened + 1
+            elif (opened := self.opened_with(items, at, self._logged_before(items[at]))) is not items:
+                items = opened
+            else:
+                break
+        return items
+
+    def _logged_before(self, compaction: Json) -> list[Json]:
+        with suppress(StorageError):
+            made_by = (
+                self._log.marks(Anchors([compaction]).latest_first(1)) if self._log.config.database.exists() else {}
+            )
+            for response_id in made_by.values():
+                if (turn := self._log.load(None, response_id)) and not turn.header.details.get("partial"):
+                    asked = list(filter(is_known, turn.items[: len(turn.items) - turn.header.details["outputs"]]))
+                    # On the wire nothing is labelled, and the developer messages that open a request are context.
+                    start = next((at for at, item in enumerate(asked) if item.get("role") != "developer"), 0)
+                    return list(filter(None, map(without_context, asked[start:])))
+        return []
+
+
+def _cost(item: Json) -> int:
+    text = text_bytes([item])
+    return text + (len(orjson.dumps(item)) - text) // _IMAGE_BYTES_PER_TEXT_BYTE

@@ -1,0 +1,170 @@
+"""The history of a copy: what was said and done, in a form that the upstream accepts from plain Codex."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+
+from relaycore.history.compaction import budget_for
+from relaycore.profiles import Profile
+from relaycore.profiles.layers import with_remedy
+from relaycore.profiles.refusals import Cause, cause_of
+from relaycore.repair import Target, repair
+from relaycore.repair.declarations import declarations
+from relaycore.repair.rules.sizes import text_bytes
+from relaycore.repair.rules.tools import function_call
+from relaycore.rescue.compactions import CompactionOpener
+from relaycore.rescue.leave_out import chosen_items, notice_for
+from relaycore.sources.codex_context import METADATA, typed_text, without_context
+from relaycore.sources.codex_items import is_sealed
+from relaycore.sources.codex_request import ThreadRequest
+from relaycore.sources.rollout import Rollout, StoredItem
+from relaycore.wire.ciphertext import ciphertexts_in
+from relaycore.wire.items import Json, message, text_of, without
+from relaycore.wire.limits import MIB
+from storage import SessionLog
+
+ORIGIN = "relaycore_origin"
+"""Repair moves and copies items, so until it is written each says in this field where it came from."""
+
+# Codex writes the rest of each request itself, and cannot store what these rules would make.
+_NOT_FOR_A_ROLLOUT = ["flat-name", "hidden-tools", "tool-search", "kept-tools", "unread-tool", "many-tools"]
+_NOT_FOR_A_ROLLOUT += ["one-system-message", "late-system", "unread-role", "unread-field", "profile-edit"]
+_BYTES_PER_TOKEN = 3
+_SMALLEST_ROOM = 16_000
+_REACH = 16 * MIB
+
+
+@dataclass
+class CopyChange:
+    rule: str
+    where: str
+    detail: str
+
+
+@dataclass
+class CopiedHistory:
+    items: list[Json] = field(default_factory=list)
+    changes: list[CopyChange] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    left_out: set[str] = field(default_factory=set)
+    """The texts and ids of the items that the user left out."""
+
+
+def copied_history(
+    request: ThreadRequest, target: Target, log: SessionLog, leave_out: Iterable[int], keeps_provider: bool
+) -> CopiedHistory:
+    copy, state = CopiedHistory(), request.rollout.state
+    cause = cause_of(target.profile, state.status, state.error) if state.error else None
+    items = _said_and_done(request, leave_out, copy)
+    size, budget = text_bytes(items), budget_for(target.profile)
+    did_overflow = cause is Cause.OVERFLOW and (state.model == target.model or not target.profile.context)
+    room = _room(target, size, did_overflow)
+    if room is None and size > 2 * budget:
+        copy.warnings.append(f"The history has {size // 1000} kB of text, which may be more than the model takes.")
+    budget = size // 4 if did_overflow else max(0, min(budget, 2 * budget - size))
+    items = _with_compactions_opened(items, request.rollout, log, budget, copy)
+
+    # Nothing says which key will send the copy. Reasoning is cheap to lose, so it goes. A compaction or a task that
+    # could not be opened stays, unless something speaks against it.
+    may_open = keeps_provider and cause is not Cause.CIPHERTEXT
+    foreign = frozenset(ciphertexts_in([item for item in items if item["type"] == "reasoning" or not may_open]))
+    profile = _for_a_rollout(target.profile, room)
+    body = without(request.body(target.model), "reasoning", "text")
+    if profile.lowers_tools:
+        body["tools"] = [{"type": "function", "name": "exec_command", "parameters": {"type": "object"}}]
+    else:
+        declared = (item.get("tools") or [] for item, _ in request.numbered if item["type"] == "additional_tools")
+        body["tools"] = [*body.get("tools", ()), *(tool for tools in declared for tool in tools)]
+    # The history is judged as it will be sent, with the user's next message behind it.
+    asked = [*items, message("user", "Go on.") | {ORIGIN: {"is_next": True}}]
+    repaired = repair({**body, "input": asked}, replace(target, profile=profile, foreign=foreign))
+
+    copy.items = [item for item in repaired.body["input"] if "is_next" not in item.get(ORIGIN, ())]
+    for change in repaired.changes:
+        if change.position is not None or change.effect != "adapted":
+            origin = {} if change.position is None else asked[change.position].get(ORIGIN, {})
+            where = f"input[{origin['number']}]" if origin.get("number") is not None else "history"
+            copy.changes.append(CopyChange(change.rule.name, where, change.rule.fix))
+        if change.rule.warning and change.detail:
+            copy.warnings.append(f"In the copy, {change.rule.warning.format(change.detail)}.")
+    copy.warnings = list(dict.fromkeys(copy.warnings))
+    return copy
+
+
+def _said_and_done(request: ThreadRequest, leave_out: Iterable[int], copy: CopiedHistory) -> list[Json]:
+    chosen = chosen_items(request, leave_out)
+    numbers = {stored: number for number, (_, stored) in enumerate(request.numbered)}
+    items = []
+    for stored in request.stored:
+        if item := _copied(stored, request.rollout.base_prompt, numbers.get(stored)):
+            if stored in chosen:
+                copy.changes.append(CopyChange("without", f"input[{chosen[stored]}]", "A notice takes its place."))
+                copy.left_out |= set(filter(None, (text_of(item.get("content")), typed_text(item), item.get("id"))))
+                item = _left_out(item)
+            items.append(item)
+    if context := len(request.stored) - len(items):
+        copy.changes.append(CopyChange("context", "history", f"{context} items are left for Codex to add again."))
+    return items
+
+
+def _copied(stored: StoredItem, base_prompt: str, number: int | None = None) -> Json | None:
+    if (item := without_context(stored.item, base_prompt)) is None:
+        return None
+    # A message that a compaction kept is shown where it was first said.
+    is_shown = stored.position is not None and (item.get("role") == "assistant" or typed_text(item) is not None)
+    origin = {"number": number, "position": stored.position, "is_shown": is_shown}
+    return without(_without_found_tools(item), METADATA) | {ORIGIN: origin}
+
+
+def _left_out(item: Json) -> Json:
+    kept = (ORIGIN, "id") if item["type"] == "message" else (ORIGIN,)
+    return notice_for(item) | {name: item[name] for name in kept if name in item}
+
+
+def _without_found_tools(item: Json) -> Json:
+    """A search's result declares tools, and the new model's request may declare them too, which is refused."""
+    if item["type"] == "tool_search_call":
+        return function_call(item, "tool_search", item.get("arguments"))
+    if item["type"] != "tool_search_output":
+        return item
+    names = [".".join(filter(None, found.tool[:2])) for found in declarations(item.get("tools"), None)]
+    text = f"Found: {', '.join(names)}. Search again if they are not declared." if names else "Found no tools."
+    return {"type": "function_call_output", "call_id": item.get("call_id") or "", "output": text}
+
+
+def _with_compactions_opened(
+    items: list[Json], rollout: Rollout, log: SessionLog, budget: int, copy: CopiedHistory
+) -> list[Json]:
+    def screen(item: Json) -> Json:
+        """A message that a compaction kept has a twin behind it."""
+        is_twin = item["type"] == "message" and {text_of(item.get("content")), item.get("id")} & copy.left_out
+        return _left_out(item) if is_twin else item
+
+    def behind(reach: int | None) -> Iterator[Json]:
+        return filter(None, (_copied(stored, rollout.base_prompt) for stored in rollout.behind_last_compaction(reach)))
+
+    opener = CompactionOpener(log, budget, screen)
+    for at, item in enumerate(items):
+        if is_sealed(item) and item[ORIGIN]["position"] is None:
+            # Only the end of a large file can fit, so the rest is read only if that end is too little.
+            is_enough = rollout.compactions[-1].position > 2 * _REACH and opener.is_filled_by(behind(_REACH))
+            items = opener.opened_with(items, at, behind(_REACH if is_enough else None))
+            break
+    items = [_without_found_tools(item) for item in opener.opened_from_log(items)]
+    if opener.opened:
+        detail = f"A sealed compaction is replaced by the {opener.restored} items behind it."
+        copy.changes.append(CopyChange("recalled-compaction", "history", detail))
+    if opener.trimmed:
+        copy.warnings.append("The oldest items behind a compaction do not fit, and were left out.")
+    return items
+
+
+def _room(target: Target, size: int, did_overflow: bool) -> int | None:
+    """How many bytes of history the model takes, where that is known."""
+    limits = [target.profile.context * _BYTES_PER_TOKEN] if target.profile.context else []
+    return min([*limits, *[max(size * 2 // 3, _SMALLEST_ROOM)] * did_overflow], default=None)
+
+
+def _for_a_rollout(profile: Profile, room: int | None) -> Profile:
+    reads_custom_calls = profile.custom_apply_patch or not profile.lowers_tools
+    ignored = _NOT_FOR_A_ROLLOUT + ["custom-tool"] * reads_custom_calls
+    return with_remedy(profile, {"ignore": ignored, "limits": {"history_bytes": room} if room else {}})

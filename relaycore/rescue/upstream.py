@@ -1,0 +1,79 @@
+"""Where plain Codex sends a model: which upstream that is, and which of the user's providers leads there."""
+
+import functools
+from contextlib import suppress
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from relaycore.profiles import Profile
+from relaycore.repair import Target
+from relaycore.routing.channels import address_of
+from relaycore.settings import Settings
+from relaycore.sources.codex_home import configuration, provider_urls
+from relaycore.wire.errors import SettingError
+from relaycore.wire.text import suggestion
+
+_NEED_NO_TABLE = ("ollama", "lmstudio", "amazon-bedrock")
+_THIS_MACHINE = ("127.0.0.1", "localhost", "::1", "")
+
+
+class Upstreams:
+    def __init__(self, settings: Settings, codex_home: Path) -> None:
+        self._settings = settings
+        self._urls = provider_urls(codex_home)
+        self.default_provider = str(configuration(codex_home).get("model_provider") or "openai")
+        self.target = functools.cache(self._target)
+
+    def is_defined(self, provider: str) -> bool:
+        return provider in self._urls or provider in _NEED_NO_TABLE
+
+    def provider_for(self, target: Target, own: str) -> str:
+        """The thread's own, unless it is gone or is known to lead elsewhere."""
+        usual = [one for one in (own, self.default_provider) if self.is_defined(one)]
+        possible = [one for one in usual if not self.leads_elsewhere(one, target)]
+        exact = [one for one in (*usual, *self._urls) if self._leads_to(one, target.profile)]
+        if own in possible and self._profile_at(own) is None:
+            return own
+        # An address that the user wrote down says more than Codex's default does.
+        return next(
+            iter([*(one for one in exact if self._urls.get(one) or one == own), *possible, *exact, *usual]), "openai"
+        )
+
+    def leads_elsewhere(self, provider: str, target: Target) -> bool:
+        """An address on this machine, or one that no profile has, may be a gateway to anything."""
+        host = self._address(provider)[0]
+        is_known = host not in _THIS_MACHINE and self._profile_at(provider) is not None
+        return is_known and not self._leads_to(provider, target.profile)
+
+    def _target(self, model: str, provider: str, channel: str | None = None) -> Target:
+        """By the channel, else by the routes, else by the provider's address, else OpenAI's."""
+        router = self._settings.router
+        if channel and channel not in router.channels:
+            raise SettingError(f"Unknown channel {channel!r}; {suggestion(channel, router.channels)}")
+        destination = router.destinations(model)[0]
+        if channel:
+            return Target.of(router.channels[channel].profile, destination.model, model)
+        profile = None if router.route_for(model) else self._profile_at(provider)
+        # An upstream that names all of its models does not have this one.
+        if profile and not (profile.default_model and profile.entry_for(model) is None):
+            return Target.of(profile, model)
+        return destination.target(model)
+
+    def _leads_to(self, provider: str, wanted: Profile) -> bool:
+        found = self._profile_at(provider)
+        return bool(found and (found.url == wanted.url or (found.serves_codex_models and wanted.serves_codex_models)))
+
+    def _profile_at(self, provider: str) -> Profile | None:
+        library, (host, port) = self._settings.profiles, self._address(provider)
+        if channels := self._settings.router.channels_at(host, port):
+            return channels[0].profile
+        if provider in _NEED_NO_TABLE and provider in library.names:
+            return library.get(provider)
+        profiles = map(library.get, library.names if host else ())
+        return next((one for one in profiles if one.url and address_of(urlsplit(one.url)) == (host, port)), None)
+
+    def _address(self, provider: str) -> tuple[str, int]:
+        if provider in self._urls:
+            with suppress(ValueError):
+                return address_of(urlsplit(self._urls[provider] or self._settings.profiles.get("openai").url or ""))
+        return "", 0

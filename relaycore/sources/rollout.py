@@ -1,0 +1,177 @@
+"""A thread's history, rebuilt from its rollout.
+
+The first reading keeps only where compactions and rollbacks are. Later ones keep only what they are asked for, so
+memory follows the live history and not the file.
+"""
+
+from array import array
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from relaycore.sources.codex_context import typed_text, without_context
+from relaycore.sources.codex_items import as_loaded, is_known, is_sealed
+from relaycore.sources.rollout_lines import Line, RolloutLines
+from relaycore.sources.rollout_state import TURN_STARTS, ThreadState
+from relaycore.wire.items import CALL_TYPES, OUTPUT_TYPES, Json, is_from_model, message, text_of, text_part
+from relaycore.wire.limits import MIB
+
+_ITEM_LINES = ("response_item", "inter_agent_communication")
+_KNOWN_LINES = {*_ITEM_LINES, "session_meta", "compacted", "event_msg", "turn_context", "world_state", "realtime_item"}
+_KNOWN_LINES |= {"token_usage_record", "inter_agent_communication_metadata", "dynamic_tools_updated"}
+_KNOWN_LINES |= {"security_risk_score", "retained_context"}
+_BYTES_KEPT_BY_AN_OLD_COMPACTION = 80_000
+# Most of a large file. The first reading needs nothing from them, and checks their shape only near the start.
+_BULK, _CHECKED_BYTES = (*CALL_TYPES, *OUTPUT_TYPES, "reasoning"), 8 * MIB
+_END = 2**63
+
+
+@dataclass(eq=False, slots=True)
+class StoredItem:
+    item: Json
+    position: int | None
+    """That of its line. None if a compaction put it there."""
+
+
+class Compaction(NamedTuple):
+    position: int
+    has_history: bool
+    """Older ones hold only a summary."""
+    is_sealed: bool
+    is_first: bool
+    """The model had said nothing before it, so what it replaced is not in this rollout."""
+
+
+class Rollout:
+    def __init__(self, path: Path) -> None:
+        """Raises `Unreadable` or `OSError`."""
+        self._lines = RolloutLines(path)
+        self.meta, self.warnings = self._lines.meta, self._lines.warnings
+        self.id: str = self.meta["id"]
+        self.state = ThreadState()
+        self.compactions: list[Compaction] = []
+        self._rolled_back: list[range] = []
+        self._checkpoints = [0]
+        """Where some lines start, about one for each MiB."""
+        self._scan()
+        self.base_prompt = self.prompt_source = ""
+        match self.meta.get("base_instructions"):
+            case {"text": str(text), "provenance": {"type": str(source)}}:
+                self.base_prompt, self.prompt_source = text, source
+            case {"text": str(text)}:
+                self.base_prompt = text
+
+    @property
+    def provider(self) -> str:
+        return str(self.meta.get("model_provider") or "")
+
+    @property
+    def folder(self) -> str:
+        return str(self.state.settings.get("cwd") or self.meta.get("cwd") or "")
+
+    def live(self) -> list[StoredItem]:
+        return list(self._from_compaction(len(self.compactions) - 1, _END))
+
+    def behind_last_compaction(self, reach: int | None = None) -> Iterator[StoredItem]:
+        """What a sealed compaction replaced, back through any other sealed ones, or by about `reach` bytes of file."""
+        last = len(self.compactions) - 1
+        if last >= 0 and not self.compactions[last].is_first:
+            end = self.compactions[last].position
+            readable = (at for at, one in enumerate(self.compactions[:last]) if one.is_first or not one.is_sealed)
+            not_before = max((at for at in self._checkpoints if reach and at <= end - reach), default=0)
+            yield from self._from_compaction(max(readable, default=-1), end, not_before)
+
+    def lines(self, start: int = 0, end: int | None = None, only_shown: bool = False) -> Iterator[Line]:
+        """Less those of the turns that were rolled back."""
+        end = _END if end is None else end
+        for gap in (*self._rolled_back, range(_END, _END)):
+            if start < min(gap.start, end):
+                yield from self._lines.between(start, min(gap.start, end), only_shown)
+            start = max(start, gap.stop)
+
+    def _from_compaction(self, index: int, end: int, not_before: int = 0) -> Iterator[StoredItem]:
+        """The history that opens with this compaction, or for -1 with the file, as if no later one had been made."""
+        start = self.compactions[index].position if index >= 0 else 0
+        for line in self.lines(max(start, not_before), end):
+            if index >= 0 and line.position == start:
+                yield from (StoredItem(item, None) for item in self._replacement(index, line))
+            elif item := _item_in(line):
+                yield StoredItem(as_loaded(item, line.metadata, self.state.is_in_catalog), line.position)
+
+    def _replacement(self, index: int, line: Line) -> list[Json]:
+        if self.compactions[index].has_history:
+            return list(filter(is_known, line.payload["replacement_history"]))
+        # From a summary alone, Codex makes a history of the user's latest messages and the summary.
+        start = max((at for at in range(index) if self.compactions[at].has_history), default=-1)
+        texts, size = [], 0
+        for stored in self._from_compaction(start, line.position):
+            if text := typed_text(stored.item):
+                texts.append(text)
+                size += len(text.encode())
+                while size > _BYTES_KEPT_BY_AN_OLD_COMPACTION and len(texts) > 1:
+                    size -= len(texts.pop(0).encode())
+        return [message("user", text) for text in (*texts, text_of(line.payload.get("message")))]
+
+    def _scan(self) -> None:
+        turns, skipped = array("q"), Counter[str]()
+        opening: int | None = None  # Where the turn that has no message of the user's yet began.
+        has_answer = False
+        for line in self._lines.scan():
+            self.state.read(line)
+            if line.position > self._checkpoints[-1] + MIB:
+                self._checkpoints.append(line.position)
+            kind = line.payload.get("type")
+            if line.type not in _KNOWN_LINES:
+                skipped[line.type] += 1
+            elif line.type == "compacted":
+                history = line.payload.get("replacement_history")
+                items = _known(history, skipped) if isinstance(history, list) else None
+                sealed = any(map(is_sealed, items or ()))
+                self.compactions.append(Compaction(line.position, items is not None, sealed, not has_answer))
+            elif line.type == "response_item" and has_answer and kind in _BULK and line.position > _CHECKED_BYTES:
+                opening = None
+            elif item := _item_in(line):
+                has_answer = has_answer or is_from_model(item)
+                if typed_text(item) is not None:
+                    # The context before the first message outlasts any rollback.
+                    turns.append(line.position if opening is None or not turns else opening)
+                is_context = item["type"] == "message" and without_context(item) is None
+                opening = (opening or line.position) if is_context else None
+            elif line.type == "response_item" and kind != "ghost_snapshot" and line.payload.get("role") != "system":
+                skipped[str(kind)] += 1
+            elif kind in TURN_STARTS:
+                opening = line.position
+            elif kind == "thread_rolled_back" and turns and type(count := line.payload.get("num_turns")) is int:
+                first = max(0, len(turns) - max(0, count))
+                self._roll_back(range(turns[first] if first < len(turns) else line.position, line.position))
+                del turns[first:]
+                opening = None
+        if skipped:
+            listed = ", ".join(f"{name[:40]} ({count})" for name, count in skipped.most_common(5))
+            self.warnings.append(f"Lines of an unknown type or shape were skipped: {listed}.")
+        if self.state.is_running:
+            self.warnings.append("The last turn has no end: it was cut off, or Codex is still writing it.")
+
+    def _roll_back(self, gap: range) -> None:
+        self._rolled_back = [*(one for one in self._rolled_back if one.start < gap.start), gap]
+        self.compactions = [one for one in self.compactions if one.position < gap.start]
+
+
+def _known(items: list[Any], skipped: Counter[str]) -> list[Json]:
+    known = list(filter(is_known, items))
+    skipped.update(["an item in a compaction"] * (len(items) - len(known)))
+    return known
+
+
+def _item_in(line: Line) -> Json | None:
+    if line.type not in _ITEM_LINES:
+        return None
+    item = payload = line.payload
+    if line.type == "inter_agent_communication":
+        sealed = payload.get("encrypted_content")
+        part = {"type": "encrypted_content", "encrypted_content": sealed}
+        item = {"type": "agent_message", "author": payload.get("author"), "recipient": payload.get("recipient")}
+        item["content"] = [part if sealed else text_part(text_of(payload.get("content")))]
+    return item if is_known(item) else None
