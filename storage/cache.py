@@ -1,6 +1,7 @@
 """Recent turns in memory, and one shared read for each turn that is not."""
 
 import threading
+from collections import deque
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 
@@ -8,8 +9,8 @@ from cachetools import TTLCache
 
 from storage.model import Config, Counters, State
 
-# Its three lists, for each item.
-_BOOKKEEPING_BYTES = 32
+# Each item's number, size and digest.
+_BOOKKEEPING_BYTES = 56
 
 
 class StateCache:
@@ -17,15 +18,22 @@ class StateCache:
         self._states: TTLCache[Hashable, State] = TTLCache(
             config.cache_bytes, config.retention_seconds, clock, getsizeof=_weight
         )
+        self._superseded: deque[Hashable] = deque()
         self._counters = counters
         self._lock = threading.Lock()
         self._reads: dict[Hashable, Future[State | None]] = {}
         self._slots = threading.Semaphore(config.rebuild_concurrency)
 
-    def put(self, key: Hashable, state: State) -> None:
+    def put(self, key: Hashable, state: State, supersedes: Hashable = None) -> None:
+        """A turn that has a child is seldom asked for again, so it makes room before any thread's latest turn does."""
         with self._lock:
-            if _weight(state) <= self._states.maxsize:
-                self._states[key] = state
+            if supersedes in self._states:
+                self._superseded.append(supersedes)
+            if (room := self._states.maxsize - _weight(state)) < 0:
+                return
+            while self._superseded and (self._states.currsize > room or len(self._superseded) > len(self._states)):
+                self._states.pop(self._superseded.popleft(), None)
+            self._states[key] = state
 
     def clear(self) -> None:
         with self._lock:

@@ -1,9 +1,11 @@
 """One item as one line of JSON, with its long strings moved to blobs."""
 
+import json
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import batched
 from typing import Any
 
 import orjson
@@ -15,8 +17,21 @@ MARKER = "cmsg_blob_v1"
 _MARKER_BYTES = MARKER.encode()
 # A user's key that looks like the marker gets one more tilde on the way in, and loses it on the way out.
 _LIKE_MARKER = re.compile(f"{MARKER}~*")
+_ITEMS_A_BATCH = 64
 
 logger = logging.getLogger(__name__)
+
+
+def loads(line: bytes) -> Any:
+    """orjson reads an integer beyond 64 bits as a float. Here it is a `Fragment`, which is written digit for digit."""
+    value = orjson.loads(line)
+    # orjson wrote the line, so it writes the same again unless a number changed. That is cheaper than a search.
+    return value if orjson.dumps(value) == line else json.loads(line, parse_int=_whole_number)
+
+
+def _whole_number(digits: str) -> Any:
+    number = orjson.loads(digits)
+    return number if type(number) is int else orjson.Fragment(digits)
 
 
 @dataclass
@@ -27,14 +42,24 @@ class Encoder:
     threshold: int
     counters: Counters
     censor: Callable[[bytes], bytes]
-    used_blobs: set[str] = field(default_factory=set)
+    used_blobs: dict[str, bytes] = field(default_factory=dict)
 
-    def encode(self, item: Json) -> tuple[bytes, int]:
-        """The line, and the item's size with its blobs."""
-        line = self.censor(orjson.dumps(item))
-        if len(line) <= self.threshold and _MARKER_BYTES not in line:
-            return line, len(line)
-        return orjson.dumps(self._outlined(orjson.loads(line))), len(line)
+    def encode(self, items: Iterable[Json]) -> Iterator[tuple[bytes, int]]:
+        """Each item's line, and its size with its blobs."""
+        for batch in batched(items, _ITEMS_A_BATCH):
+            lines = [orjson.dumps(item) for item in batch]
+            if (censored := self.censor(joined := b"\n".join(lines))) != joined:
+                lines = censored.split(b"\n")
+            has_marker = _MARKER_BYTES in censored
+            for line in lines:
+                is_plain = len(line) <= self.threshold and not (has_marker and _MARKER_BYTES in line)
+                yield line if is_plain else orjson.dumps(self._outlined(loads(line))), len(line)
+
+    def restore_blobs(self) -> None:
+        """Call it under the write lock: until a row names them, clean-up may take the blobs."""
+        for name, data in self.used_blobs.items():
+            if not (self.blobs.folder / name).exists():
+                self.blobs.write(data)
 
     def _outlined(self, value: Any) -> Any:
         if isinstance(value, dict):
@@ -50,7 +75,7 @@ class Encoder:
                 self.counters.blob_errors += 1
                 logger.warning("session log: a long string stays inline, since its blob cannot be written: %s", error)
             else:
-                self.used_blobs.add(name)
+                self.used_blobs[name] = data
                 return {MARKER: {"length": len(data), "sha256": name}}
         return value
 
@@ -68,7 +93,7 @@ class Decoder:
         self.sizes = list(map(len, lines))
         self._spend(sum(self.sizes))
         try:
-            items: list[Json] = list(map(orjson.loads, lines))
+            items: list[Json] = [loads(line) for line in lines]
             for index, line in enumerate(lines):
                 if _MARKER_BYTES in line:
                     before = self._spent

@@ -1,14 +1,17 @@
 """The incremental form: checkpoints and deltas that list item numbers."""
 
 import sqlite3
-from itertools import accumulate, compress, count, pairwise
-from operator import ne
+from array import array
+from dataclasses import dataclass
+from itertools import accumulate, compress, count
+from operator import is_not, sub
 
 import orjson
 
 from storage import compression, rows
 from storage.codec import Decoder, Encoder
-from storage.items import ItemStore
+from storage.digests import Digests, sha256
+from storage.items import ItemStore, Pack, pack_of, split_into_packs
 from storage.model import Corrupt, Header, State, Turn, entries_of
 
 CHECKPOINT_EVERY = 20
@@ -17,92 +20,102 @@ MAX_DELTAS = 24
 _MAX_REWRITTEN = 256
 
 
-def write(
-    connection: sqlite3.Connection,
-    conversation: int,
-    turn: Turn,
-    base: State | None,
-    continues_head: bool,
-    encoder: Encoder,
-    limit: int,
-    now: float,
-) -> State:
+@dataclass(frozen=True)
+class Draft:
+    """All that can be worked out before other writers are shut out."""
+
+    base: State
+    state: State
+    """Its new items have no numbers yet."""
+    changed: list[int]
+    rewritten: dict[int, bytes]
+    appended: list[tuple[list[int], Pack]]
+
+
+def draft(turn: Turn, base: State | None, encoder: Encoder, limit: int) -> Draft:
     """`base` is a turn of the same conversation whose items can be shared: the parent, if there is one."""
     base = base or State(Turn(turn.header, []), 0)
-    state = _store_items(ItemStore(connection, conversation, limit), turn, base, encoder, limit)
+    entries, old = entries_of(turn), entries_of(base.turn) if base.numbers else []
+    shared = min(len(old), len(entries))
+    blank = array("q", [0]) * (len(entries) - shared)
+    numbers, sizes, digests = base.numbers[:shared] + blank, base.sizes[:shared] + blank, base.digests.copy()
+    digests.truncate(shared)
 
-    parent = rows.fetch(connection, rows.TURNS, conversation, turn.header.parent_id or "")
+    # Compared as JSON, since to Python 1, 1.0 and True are equal, and two `Fragment`s never are.
+    others = compress(count(), map(is_not, old, entries))
+    changed = [index for index in others if orjson.dumps(old[index]) != orjson.dumps(entries[index])]
+    size = (base.size if shared else 0) - sum(base.sizes[shared:]) - sum(sizes[index] for index in changed)
+    indices = [*changed, *range(shared, len(entries))]
+    encoded = [(line, length, sha256(line)) for line, length in encoder.encode(entries[index] for index in indices)]
+    known = base.digests.find(digest for _, _, digest in encoded) if changed else {}
+    rewritten: dict[int, bytes] = {}
+    appended: dict[int, bytes] = {}
+    for index, (line, length, digest) in zip(indices, encoded, strict=True):
+        sizes[index], size = length, size + length
+        digests.put(index, digest)
+        if digest in known:
+            numbers[index] = base.numbers[known[digest]]
+        else:
+            (rewritten if index < shared else appended)[index] = line
+    rows.check_size(size + len(sizes), limit)
+    packs = [(list(lines), pack_of(lines.values())) for lines in split_into_packs(appended)]
+    return Draft(base, State(turn, size, numbers, digests, sizes), changed, rewritten, packs)
+
+
+def write(
+    connection: sqlite3.Connection, conversation: int, new: Draft, continues_head: bool, limit: int, now: float
+) -> State:
+    base, state, header = new.base, new.state, new.state.turn.header
+    store, numbers = ItemStore(connection, conversation, limit), state.numbers
+    rewritten_packs = [
+        (list(lines), store.pack_like(base.numbers[max(lines)], lines.values()))
+        for lines in split_into_packs(new.rewritten)
+    ]
+    for indices, pack in (*rewritten_packs, *new.appended):
+        for number, index in enumerate(indices, store.append(pack)):
+            numbers[index] = number
+
+    parent = rows.fetch(connection, rows.TURNS, conversation, header.parent_id or "")
     depth = parent["depth"] + 1 if parent else 1
-    base_length = min(len(base.numbers), len(state.numbers))
-    rewritten = [[index, state.numbers[index]] for index in compress(count(), map(ne, base.numbers, state.numbers))]
-    follows_parent = continues_head and base.numbers and base.turn.header.response_id == turn.header.parent_id
-    is_branch = not follows_parent or base_length < len(base.numbers) or len(rewritten) > _MAX_REWRITTEN
+    rewritten = [[index, numbers[index]] for index in new.changed if numbers[index] != base.numbers[index]]
+    follows_parent = continues_head and base.numbers and base.turn.header.response_id == header.parent_id
+    is_branch = not follows_parent or len(numbers) < len(base.numbers) or len(rewritten) > _MAX_REWRITTEN
     if parent is None or is_branch or depth % CHECKPOINT_EVERY == 0:
-        steps = [after - before for before, after in pairwise([0, *state.numbers])]
+        steps = [numbers[0], *map(sub, numbers[1:], numbers)]
         checkpoint = connection.execute(
             "INSERT INTO responses_chat_checkpoints (conversation, depth, state) VALUES (?, ?, ?)",
             (conversation, depth, compression.compress(orjson.dumps(steps))),
         ).lastrowid
         delta = b""
     else:
-        checkpoint, delta = parent["checkpoint"], orjson.dumps([base_length, rewritten, state.numbers[base_length:]])
+        checkpoint = parent["checkpoint"]
+        delta = orjson.dumps([len(base.numbers), rewritten, numbers[len(base.numbers) :].tolist()])
     own = {"depth": depth, "checkpoint": checkpoint, "delta": delta}
-    rows.insert(connection, rows.TURNS, conversation, turn, state.digests, now, **own)
+    rows.insert(connection, rows.TURNS, conversation, state.turn, state.digests, now, **own)
     return state
-
-
-def _store_items(store: ItemStore, turn: Turn, base: State, encoder: Encoder, limit: int) -> State:
-    entries = entries_of(turn)
-    old = entries_of(base.turn) if base.numbers else []
-    shared = min(len(old), len(entries))
-    blank = len(entries) - shared
-    numbers, sizes = base.numbers[:shared] + [0] * blank, base.sizes[:shared] + [0] * blank
-    digests = base.digests[:shared] + [b""] * blank
-
-    changed = [
-        index for index in range(shared) if old[index] is not entries[index] and not _same(old[index], entries[index])
-    ]
-    known = dict(zip(base.digests, base.numbers, strict=True)) if changed else {}
-    rewritten: dict[int, bytes] = {}
-    appended: dict[int, bytes] = {}
-    for index in (*changed, *range(shared, len(entries))):
-        line, sizes[index] = encoder.encode(entries[index])
-        digests[index] = rows.sha256(line)
-        if digests[index] in known:
-            numbers[index] = known[digests[index]]
-        else:
-            (rewritten if index < shared else appended)[index] = line
-    rows.check_size(size := sum(sizes) + len(sizes), limit)
-
-    for pack, similar_to in ((rewritten, base.numbers[max(rewritten)] if rewritten else None), (appended, None)):
-        for index, number in zip(pack, store.append(list(pack.values()), similar_to), strict=True):
-            numbers[index] = number
-    return State(turn, size, numbers, digests, sizes)
-
-
-def _same(old: object, new: object) -> bool:
-    # To Python 1, 1.0 and True are equal; to JSON they are not.
-    return old == new and orjson.dumps(old) == orjson.dumps(new)
 
 
 def read(connection: sqlite3.Connection, conversation: int, header: Header, decoder: Decoder) -> State | None:
     row = rows.fetch(connection, rows.TURNS, conversation, header.response_id)
     if row is None:
         return None
-    numbers = _numbers(connection, row, decoder.limit)
+    numbers = numbers_of(chain_of(connection, row), decoder.limit)
     lines = ItemStore(connection, conversation, decoder.limit).read(numbers)
-    digests = rows.checked_digests(row, lines)
+    digests = Digests([sha256(line) for line in lines])
+    rows.check_items(row, len(lines), digests)
     settings, *items = decoder.decode(lines)
     turn = Turn(header, items, settings, rows.checked_pending_calls(row, decoder.limit))
-    return State(turn, sum(decoder.sizes), numbers, digests, decoder.sizes)
+    return State(turn, sum(decoder.sizes), array("q", numbers), digests, array("q", decoder.sizes))
 
 
 def read_last_lines(connection: sqlite3.Connection, row: sqlite3.Row, how_many: int, limit: int) -> list[bytes]:
     """Checked only by the packs' checksums, since the turn's hash covers all of its items."""
-    return ItemStore(connection, row["conversation"], limit).read(_numbers(connection, row, limit)[1:][-how_many:])
+    numbers = numbers_of(chain_of(connection, row), limit)[1:][-how_many:]
+    return ItemStore(connection, row["conversation"], limit).read(numbers) if numbers else []
 
 
-def _numbers(connection: sqlite3.Connection, row: sqlite3.Row, limit: int) -> list[int]:
+def chain_of(connection: sqlite3.Connection, row: sqlite3.Row) -> list[bytes]:
+    """A turn's checkpoint, and the deltas that lead from there to the turn."""
     chain = connection.execute(
         """
         SELECT depth, state FROM responses_chat_checkpoints WHERE checkpoint = :checkpoint
@@ -114,21 +127,40 @@ def _numbers(connection: sqlite3.Connection, row: sqlite3.Row, limit: int) -> li
         """,
         {name: row[name] for name in ("checkpoint", "conversation", "depth")} | {"most": MAX_DELTAS - 1},
     ).fetchall()
+    last = row["depth"]
+    if not chain or type(last) is not int or [link[0] for link in chain] != [*range(last - len(chain) + 1, last + 1)]:
+        raise Corrupt("its chain of deltas has a gap")
+    return [link[1] for link in chain]
+
+
+def numbers_of(chain: list[bytes], limit: int) -> list[int]:
     try:
-        if [link[0] for link in chain] != list(range(chain[0][0], row["depth"] + 1)):
-            raise Corrupt("its chain of deltas has a gap")
-        numbers: list[int] = list(
-            accumulate(orjson.loads(compression.decompress(chain[0][1], limit, "the checkpoint")))
-        )
-        for _, delta in chain[1:]:
-            base_length, rewritten, appended = orjson.loads(delta)
-            if base_length != len(numbers):
-                raise Corrupt("a delta does not fit its parent")
-            for index, number in rewritten:
-                numbers[index] = number
-            numbers += appended
-        if not numbers or not all(type(number) is int and 0 <= number < 2**62 for number in numbers):
-            raise Corrupt("a checkpoint or delta lists something that is no item")
-    except (ValueError, TypeError, LookupError) as error:
-        raise Corrupt(f"a checkpoint or delta is damaged: {error}") from error
+        numbers: list[int] = list(accumulate(orjson.loads(compression.decompress(chain[0], limit, "the checkpoint"))))
+        if not numbers:
+            raise ValueError("it is empty")
+        _check_numbers(numbers)
+    except (ValueError, TypeError, OverflowError) as error:
+        raise Corrupt(f"a checkpoint is damaged: {error}") from error
+    for delta in chain[1:]:
+        apply(numbers, delta)
     return numbers
+
+
+def apply(numbers: list[int], delta: bytes) -> list[int]:
+    """Changes `numbers`, and gives the indices that were rewritten."""
+    try:
+        base_length, rewritten, appended = orjson.loads(delta)
+        if base_length != len(numbers):
+            raise Corrupt("a delta does not fit its parent")
+        _check_numbers([*appended, *(number for pair in rewritten for number in pair)])
+        for index, number in rewritten:
+            numbers[index] = number
+    except (ValueError, TypeError, LookupError, OverflowError) as error:
+        raise Corrupt(f"a delta is damaged: {error}") from error
+    numbers += appended
+    return [index for index, _ in rewritten]
+
+
+def _check_numbers(numbers: list[int]) -> None:
+    """An unsigned array takes nothing but whole numbers that can be an item's, and is far faster than a loop."""
+    array("I", numbers)

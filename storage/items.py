@@ -2,29 +2,65 @@
 
 import sqlite3
 from bisect import bisect_right
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
 from storage.compression import compress, decompress
 from storage.model import Corrupt
+
+# The last items of a long history are read, or serve as a dictionary, without the rest.
+_PACK_BYTES = 512 * 1024
+
+
+class Pack(NamedTuple):
+    length: int
+    data: bytes
+    dictionary: int | None = None
+
+
+def pack_of(lines: Collection[bytes]) -> Pack:
+    return Pack(len(lines), compress(b"\n".join(lines)))
+
+
+def split_into_packs(lines: dict[int, bytes]) -> Iterator[dict[int, bytes]]:
+    pack: dict[int, bytes] = {}
+    size = 0
+    for index, line in lines.items():
+        if pack and size + len(line) > _PACK_BYTES:
+            yield pack
+            pack, size = {}, 0
+        pack[index], size = line, size + len(line)
+    if pack:
+        yield pack
 
 
 class ItemStore:
     def __init__(self, connection: sqlite3.Connection, conversation: int, limit: int) -> None:
         self._connection, self._conversation, self._limit = connection, conversation, limit
 
-    def append(self, lines: list[bytes], similar_to: int | None = None) -> range:
-        """Store a pack. Re-serialised items cost almost nothing, given `similar_to`, their old form."""
-        last = self._connection.execute(
-            "SELECT first + count FROM responses_chat_items WHERE conversation = ? ORDER BY first DESC LIMIT 1",
-            (self._conversation,),
-        ).fetchone()
-        first = last[0] if last else 0
-        if lines:
-            source, dictionary = (None, b"") if similar_to is None else self._dictionary(similar_to)
-            self._connection.execute(
-                "INSERT INTO responses_chat_items VALUES (?, ?, ?, ?, ?)",
-                (self._conversation, first, len(lines), source, compress(b"\n".join(lines), dictionary)),
-            )
-        return range(first, first + len(lines))
+    def pack_like(self, number: int, lines: Collection[bytes]) -> Pack:
+        """Re-serialised items cost almost nothing, given the number of their old form."""
+        source, dictionary = self._dictionary(number)
+        return Pack(len(lines), compress(b"\n".join(lines), dictionary), source)
+
+    def append(self, pack: Pack) -> int:
+        """Gives the number of the pack's first item."""
+        first: int = self._connection.execute(
+            "INSERT INTO responses_chat_items VALUES (:conversation, coalesce((SELECT first + count "
+            "FROM responses_chat_items WHERE conversation = :conversation ORDER BY first DESC LIMIT 1), 0), "
+            ":length, :dictionary, :data) RETURNING first",
+            {"conversation": self._conversation, **pack._asdict()},
+        ).fetchone()[0]
+        return first
+
+    def read_pack(self, number: int) -> list[tuple[int, bytes]]:
+        """The numbered lines of the pack where this item should be."""
+        if (row := self._row(number)) is None:
+            return []
+        first, count, source, frame = row
+        dictionary = b"" if source is None else self._dictionary(source)[1]
+        lines = decompress(frame, self._limit, f"item pack {first}", dictionary).split(b"\n")
+        return list(enumerate(lines[:count], first))
 
     def read(self, numbers: list[int]) -> list[bytes]:
         wanted = sorted(set(numbers))
@@ -48,11 +84,15 @@ class ItemStore:
 
     def _dictionary(self, number: int) -> tuple[int | None, bytes]:
         """The pack that holds an item, unless it needs a dictionary itself: chains would grow without end."""
-        row = self._connection.execute(
-            "SELECT first, dictionary, data FROM responses_chat_items "
-            "WHERE conversation = ? AND first <= ? ORDER BY first DESC LIMIT 1",
-            (self._conversation, number),
-        ).fetchone()
+        row = self._row(number)
         if row is None or row["dictionary"] is not None:
             return None, b""
         return row["first"], decompress(row["data"], self._limit, f"item pack {row['first']}")
+
+    def _row(self, number: int) -> sqlite3.Row | None:
+        row: sqlite3.Row | None = self._connection.execute(
+            "SELECT first, count, dictionary, data FROM responses_chat_items "
+            "WHERE conversation = ? AND first <= ? ORDER BY first DESC LIMIT 1",
+            (self._conversation, number),
+        ).fetchone()
+        return row

@@ -14,7 +14,7 @@ from storage.blobs import Blobs
 from storage.cache import StateCache
 from storage.codec import Decoder, Encoder
 from storage.database import Database
-from storage.model import Config, Corrupt, Counters, Header, Json, State, StorageError, Turn
+from storage.model import Config, Corrupt, Counters, Header, Json, State, StorageError, Turn, entries_of
 from storage.schema import migrations
 
 logger = logging.getLogger(__name__)
@@ -40,8 +40,10 @@ class SessionLog:
         header, mode, limit, now = turn.header, self.config.storage_mode, self.config.max_bytes, self.clock()
         rows.check_size(len(orjson.dumps(turn.pending_calls)), limit)
         encoder = Encoder(self.blobs, self.config.blob_threshold_bytes, self.counters, censor)
-        # Rebuilding a cold parent can take a while, so it happens before other writers are shut out.
+        # Rebuilding a cold parent, hashing and compressing take a while, so they come before others are shut out.
         base_id, base = self._base_for(header) if mode != "legacy" else (None, None)
+        draft = deltas.draft(turn, base, encoder, limit) if mode != "legacy" else None
+        snapshot = snapshots.draft(turn, encoder, limit) if mode != "incremental" else None
         with self.database.writing() as connection:
             conversation, head = connection.execute(
                 "INSERT INTO responses_chat_heads (owner, thread, updated_at) VALUES (?, ?, ?) "
@@ -54,15 +56,13 @@ class SessionLog:
                 raise StorageError(f"this thread already has a response {header.response_id}")
 
             def write_delta() -> State:
-                shared = base if base_id == conversation else None
-                return deltas.write(
-                    connection, conversation, turn, shared, head == header.parent_id, encoder, limit, now
-                )
+                # The base's thread may have expired meanwhile.
+                is_valid = base is None or base_id == conversation
+                new = draft if draft and is_valid else deltas.draft(turn, None, encoder, limit)
+                return deltas.write(connection, conversation, new, head == header.parent_id, limit, now)
 
-            if mode == "incremental":
-                state = write_delta()
-            else:
-                state = snapshots.write(connection, conversation, turn, encoder, limit, now)
+            encoder.restore_blobs()
+            state = snapshots.write(connection, conversation, snapshot, now) if snapshot else write_delta()
             if mode == "shadow":
                 state = self._shadow(connection, conversation, header, write_delta) or state
             connection.execute(
@@ -77,7 +77,8 @@ class SessionLog:
                 "INSERT OR IGNORE INTO responses_chat_blobs VALUES (?, ?)",
                 [(name, conversation) for name in encoder.used_blobs],
             )
-        self.cache.put((conversation, header.response_id), state)
+        superseded = base.turn.header.response_id if base else head
+        self.cache.put((conversation, header.response_id), state, (conversation, superseded))
 
     def header(self, owner: str | None, response_id: str, thread: str | None = None) -> Header | None:
         """An owner of None matches any, which is for the log's own user and never for a client."""
@@ -226,7 +227,9 @@ class SessionLog:
         try:
             state = write_delta()
             forms = [read(connection, conversation, header, self.decoder()) for read in (deltas.read, snapshots.read)]
-            rebuilt, snapshot = (form and form.turn for form in forms)
+            rebuilt, snapshot = (
+                form and orjson.dumps([*entries_of(form.turn), form.turn.pending_calls]) for form in forms
+            )
             if rebuilt == snapshot:
                 self.counters.shadow_matches += 1
                 return state

@@ -1,8 +1,11 @@
 """What the log stores, how it is configured and how it fails."""
 
+from array import array
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from storage.digests import Digests
 
 type Json = dict[str, Any]
 
@@ -33,7 +36,7 @@ class Config:
     retention_seconds: int = 604_800
     rebuild_concurrency: int = 2
     max_bytes: int = 128 * MIB
-    cache_bytes: int = 48 * MIB
+    cache_bytes: int = 80 * MIB
     blob_dir: str = ""
     blob_threshold_bytes: int = 262_144
     blob_retention_seconds: int = 2_592_000
@@ -81,10 +84,10 @@ class State:
 
     turn: Turn
     size: int
-    numbers: list[int] = field(default_factory=list)
+    numbers: array[int] = field(default_factory=lambda: array("q"))
     """Each entry's number in the item store. Empty if only a snapshot holds this turn."""
-    digests: list[bytes] = field(default_factory=list)
-    sizes: list[int] = field(default_factory=list)
+    digests: Digests = field(default_factory=Digests)
+    sizes: array[int] = field(default_factory=lambda: array("q"))
 
 
 def entries_of(turn: Turn) -> list[Json]:

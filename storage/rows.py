@@ -1,11 +1,12 @@
 """The columns that a turn has in both forms, as a delta and as a snapshot."""
 
-import hashlib
 import sqlite3
 from typing import Any
 
 import orjson
 
+from storage.codec import loads
+from storage.digests import Digests, sha256
 from storage.model import Corrupt, Header, Json, TooLarge, Turn
 
 TURNS, SNAPSHOTS = "responses_chat_turns", "responses_chat_sessions"
@@ -18,16 +19,12 @@ IS_REMEMBERED = (
 )
 
 
-def sha256(data: bytes) -> bytes:
-    return hashlib.sha256(data).digest()
-
-
 def insert(
     connection: sqlite3.Connection,
     table: str,
     conversation: int,
     turn: Turn,
-    digests: list[bytes],
+    digests: Digests,
     now: float,
     **own: Any,
 ) -> None:
@@ -42,7 +39,7 @@ def insert(
         "pending_calls": pending,
         "pending_hash": sha256(pending),
         "item_count": len(turn.items),
-        "items_hash": sha256(b"".join(digests)),
+        "items_hash": digests.total(),
         **own,
     }
     marks = ", ".join("?" * len(columns))
@@ -50,7 +47,11 @@ def insert(
 
 
 def fetch(connection: sqlite3.Connection, table: str, conversation: int, response_id: str) -> sqlite3.Row | None:
-    query = f"SELECT * FROM {table} WHERE response_id = ? AND conversation = ?"
+    """A turn is gone as soon as its thread is, though clean-up may not have come to its row yet."""
+    query = (
+        f"SELECT stored.* FROM {table} AS stored JOIN responses_chat_heads USING (conversation) "
+        "WHERE stored.response_id = ? AND conversation = ?"
+    )
     row: sqlite3.Row | None = connection.execute(query, (response_id, conversation)).fetchone()
     return row
 
@@ -76,13 +77,11 @@ def header_of(row: sqlite3.Row) -> Header:
     return Header(row["owner"], row["thread"], row["response_id"], row["parent_response_id"], row["channel"], details)
 
 
-def checked_digests(row: sqlite3.Row, lines: list[bytes]) -> list[bytes]:
-    if len(lines) - 1 != row["item_count"]:
-        raise Corrupt(f"it has {len(lines) - 1} items instead of {row['item_count']}")
-    digests = list(map(sha256, lines))
-    if sha256(b"".join(digests)) != row["items_hash"]:
+def check_items(row: sqlite3.Row, entries: int, digests: Digests) -> None:
+    if entries - 1 != row["item_count"]:
+        raise Corrupt(f"it has {entries - 1} items instead of {row['item_count']}")
+    if digests.total() != row["items_hash"]:
         raise Corrupt("its items do not match their hash")
-    return digests
 
 
 def checked_pending_calls(row: sqlite3.Row, limit: int) -> list[Json]:
@@ -90,7 +89,7 @@ def checked_pending_calls(row: sqlite3.Row, limit: int) -> list[Json]:
     if not isinstance(pending, bytes) or sha256(pending) != row["pending_hash"]:
         raise Corrupt("its pending calls do not match their hash")
     check_size(len(pending), limit)
-    calls: list[Json] = orjson.loads(pending)
+    calls: list[Json] = loads(pending)
     return calls
 
 

@@ -1,21 +1,30 @@
 """The legacy form: a whole transcript for every turn."""
 
 import sqlite3
+from typing import NamedTuple
 
 from storage import rows
 from storage.codec import Decoder, Encoder
 from storage.compression import compress, decompress
+from storage.digests import Digests, sha256
 from storage.model import Header, State, Turn, entries_of
 
 
-def write(
-    connection: sqlite3.Connection, conversation: int, turn: Turn, encoder: Encoder, limit: int, now: float
-) -> State:
-    lines, sizes = zip(*map(encoder.encode, entries_of(turn)), strict=True)
-    rows.check_size(size := sum(sizes) + len(sizes), limit)
-    digests = list(map(rows.sha256, lines))
-    rows.insert(connection, rows.SNAPSHOTS, conversation, turn, digests, now, data=compress(b"\n".join(lines)))
-    return State(turn, size)
+class Snapshot(NamedTuple):
+    state: State
+    data: bytes
+
+
+def draft(turn: Turn, encoder: Encoder, limit: int) -> Snapshot:
+    lines, sizes = zip(*encoder.encode(entries_of(turn)), strict=True)
+    rows.check_size(sum(sizes) + len(sizes), limit)
+    digests = Digests([sha256(line) for line in lines])
+    return Snapshot(State(turn, sum(sizes), digests=digests), compress(b"\n".join(lines)))
+
+
+def write(connection: sqlite3.Connection, conversation: int, new: Snapshot, now: float) -> State:
+    rows.insert(connection, rows.SNAPSHOTS, conversation, new.state.turn, new.state.digests, now, data=new.data)
+    return new.state
 
 
 def read(connection: sqlite3.Connection, conversation: int, header: Header, decoder: Decoder) -> State | None:
@@ -23,6 +32,7 @@ def read(connection: sqlite3.Connection, conversation: int, header: Header, deco
     if row is None:
         return None
     lines = decompress(row["data"], decoder.limit, "the snapshot").split(b"\n")
-    rows.checked_digests(row, lines)
+    rows.check_items(row, len(lines), Digests([sha256(line) for line in lines]))
     settings, *items = decoder.decode(lines)
-    return State(Turn(header, items, settings, rows.checked_pending_calls(row, decoder.limit)), sum(decoder.sizes))
+    turn = Turn(header, items, settings, rows.checked_pending_calls(row, decoder.limit))
+    return State(turn, sum(decoder.sizes))
