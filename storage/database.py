@@ -2,8 +2,10 @@
 
 import sqlite3
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from itertools import batched
 from pathlib import Path
 
 import sqlite_utils
@@ -11,6 +13,13 @@ import sqlite_utils
 from storage.model import NewerFormat, StorageError
 
 _BUSY_SECONDS = 3
+# SQLite's own busy handler sleeps for up to 100 ms, and so misses every short gap between two other transactions.
+_RETRY_SECONDS = 0.0005
+# After each step, upkeep leaves the lock free for several retries of a save, and it retries less often itself.
+_PAUSE_SECONDS = 0.003
+_UPKEEP_RETRY_SECONDS = 0.01
+_ROWS_A_STEP = 500
+_PAGES_A_STEP = 512
 # Small pages and a short WAL, because most rows are a kilobyte or two and the folder should stay small.
 _SET_UP = ("page_size = 1024", "auto_vacuum = INCREMENTAL", "journal_mode = WAL")
 _PER_CONNECTION = (
@@ -38,12 +47,37 @@ class Database:
     def writing(self) -> Iterator[sqlite3.Connection]:
         """Holds SQLite's write lock from the start, which shuts out every other writer, in any process."""
         with self._connection() as connection, connection:
-            connection.execute("BEGIN IMMEDIATE")
+            _with_write_lock(connection, "BEGIN IMMEDIATE", _RETRY_SECONDS)
             yield connection
+
+    @contextmanager
+    def upkeep_step(self) -> Iterator[sqlite3.Connection]:
+        """As `writing`, for one short step of a long job. Other writers go first, and freed pages are given back."""
+        with self._connection() as connection:
+            with connection:
+                _with_write_lock(connection, "BEGIN IMMEDIATE", _UPKEEP_RETRY_SECONDS)
+                yield connection
+            time.sleep(_PAUSE_SECONDS)
+            # At once, because SQLite searches the whole list of free pages for each page that it gives back.
+            _give_back_pages(connection, at_least=_PAGES_A_STEP // 2)
+
+    def delete_rows(self, table: str, condition: str, *values: object) -> int:
+        """`DELETE FROM table WHERE condition`, in steps. A row that stops meeting the condition meanwhile stays."""
+        with self.reading() as connection:
+            found = [row[0] for row in connection.execute(f"SELECT rowid FROM {table} WHERE {condition}", values)]
+        deleted = 0
+        for batch in batched(found, _ROWS_A_STEP):
+            statement = f"DELETE FROM {table} WHERE rowid IN ({', '.join('?' * len(batch))}) AND ({condition})"
+            with self.upkeep_step() as connection:
+                deleted += connection.execute(statement, (*batch, *values)).rowcount
+        return deleted
 
     def shrink(self) -> None:
         with self._connection() as connection:
-            connection.executescript("PRAGMA incremental_vacuum; PRAGMA wal_checkpoint(TRUNCATE);")
+            _give_back_pages(connection, at_least=1)
+            # Truncating shuts writers out while it copies and while it waits for readers, so it is left neither to do.
+            connection.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchone()
+            _without_waiting(connection, "PRAGMA wal_checkpoint(TRUNCATE)")
 
     def close(self) -> None:
         while self._idle:
@@ -72,7 +106,8 @@ class Database:
             self.path.touch(mode=0o600)
         connection = sqlite3.connect(self.path, _BUSY_SECONDS, isolation_level=None, check_same_thread=False)
         try:
-            self._migrate(connection)
+            # Of two processes that set up a new file, SQLite refuses one at once, without its busy handler.
+            _retry(lambda: self._migrate(connection), _UPKEEP_RETRY_SECONDS)
             for pragma in _PER_CONNECTION:
                 connection.execute(f"PRAGMA {pragma}")
         except BaseException:
@@ -97,3 +132,45 @@ class Database:
         with connection:
             connection.execute("BEGIN IMMEDIATE")
             self._migrations.apply(database)
+
+
+def _give_back_pages(connection: sqlite3.Connection, at_least: int) -> None:
+    free = connection.execute("PRAGMA freelist_count").fetchone()[0]
+    for _ in range(0, free - at_least + 1, _PAGES_A_STEP):
+        _with_write_lock(connection, f"PRAGMA incremental_vacuum({_PAGES_A_STEP})", _UPKEEP_RETRY_SECONDS)
+        time.sleep(_PAUSE_SECONDS)
+
+
+def _with_write_lock(connection: sqlite3.Connection, statement: str, interval: float) -> None:
+    _retry(
+        lambda: _without_waiting(connection, statement),
+        interval,
+        progress=lambda: connection.execute("PRAGMA data_version").fetchone()[0],
+    )
+
+
+def _without_waiting(connection: sqlite3.Connection, statement: str) -> None:
+    restore = f"PRAGMA busy_timeout = {_BUSY_SECONDS * 1000}"
+    try:
+        connection.executescript(f"PRAGMA busy_timeout = 0; {statement}; {restore}")
+    except sqlite3.Error:
+        connection.execute(restore)
+        raise
+
+
+def _retry(attempt: Callable[[], object], interval: float, progress: Callable[[], object] = bool) -> None:
+    """Gives up only if `progress` stands still: a database that is merely busy costs no turn."""
+    deadline, reached = 0.0, None
+    while True:
+        try:
+            attempt()
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY:
+                raise
+            if time.monotonic() > deadline:
+                if reached == (reached := progress()):
+                    raise
+                deadline = time.monotonic() + _BUSY_SECONDS
+            time.sleep(interval)
+        else:
+            return

@@ -4,10 +4,6 @@ from sqlite_utils import Database, Migrations
 
 migrations = Migrations("sessions")
 
-CONVERSATION_TABLES = tuple(
-    f"responses_chat_{name}" for name in ("turns", "checkpoints", "items", "sessions", "marks", "blobs", "heads")
-)
-
 _FORMAT_1 = """
 CREATE TABLE responses_chat_heads (
     conversation INTEGER PRIMARY KEY AUTOINCREMENT,

@@ -2,20 +2,16 @@
 
 import sqlite3
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from storage import deltas, rows, snapshots
 from storage.log import SessionLog
 from storage.model import Header, Json, StorageError
-from storage.schema import CONVERSATION_TABLES
+from storage.removal import Removed, clean_up, delete_thread
+
+__all__ = ["Removed", "clean_up", "delete_thread", "sizes", "threads", "turns", "verify"]
 
 _STORED = "SELECT conversation, response_id, parent_response_id, channel, details, created_at, item_count FROM "
 _EITHER_FORM = f"({_STORED}{rows.TURNS} UNION {_STORED}{rows.SNAPSHOTS})"
-
-
-class Removed(NamedTuple):
-    threads: int
-    blobs: int
 
 
 def threads(log: SessionLog) -> list[Json]:
@@ -68,53 +64,3 @@ def verify(log: SessionLog) -> Iterator[tuple[str, str | None]]:
                 except (StorageError, sqlite3.DatabaseError) as error:
                     problem = str(error)
                 yield f"thread {row['thread']}, turn {row['response_id']}", problem
-
-
-def clean_up(log: SessionLog) -> Removed:
-    """Delete expired threads, then the blobs that nothing has needed for their own retention."""
-    now, deleted = log.clock(), 0
-    while True:
-        # Picked under the write lock, so a save that renews the thread comes wholly before or after.
-        with log.database.writing() as connection:
-            expired = connection.execute(
-                "SELECT conversation, updated_at FROM responses_chat_heads WHERE updated_at <= ? LIMIT 1",
-                (now - log.config.retention_seconds,),
-            ).fetchone()
-            if expired is None:
-                break
-            for name in _delete_conversation(connection, expired["conversation"]):
-                log.blobs.touch(name, expired["updated_at"])
-        deleted += 1
-    return Removed(deleted, _sweep(log, now - log.config.blob_retention_seconds, set()))
-
-
-def delete_thread(log: SessionLog, thread: str) -> Removed:
-    """The blobs that only this thread needed go at once: the user wants the content gone."""
-    with log.database.writing() as connection:
-        found = connection.execute(
-            "SELECT conversation FROM responses_chat_heads WHERE thread = ?", (thread,)
-        ).fetchall()
-        blobs = {name for row in found for name in _delete_conversation(connection, row[0])}
-    log.cache.clear()
-    return Removed(len(found), _sweep(log, 0, blobs))
-
-
-def _delete_conversation(connection: sqlite3.Connection, conversation: int) -> list[str]:
-    blobs = connection.execute(
-        "SELECT sha256 FROM responses_chat_blobs WHERE conversation = ?", (conversation,)
-    ).fetchall()
-    for table in CONVERSATION_TABLES:
-        connection.execute(f"DELETE FROM {table} WHERE conversation = ?", (conversation,))
-    return [row[0] for row in blobs]
-
-
-def _sweep(log: SessionLog, unused_since: float, unwanted: set[str]) -> int:
-    # Saves write their blobs under the same lock, so none is caught between its file and its row.
-    with log.database.writing() as connection:
-        needed = {row[0] for row in connection.execute("SELECT sha256 FROM responses_chat_blobs")}
-        unneeded = [path for path in log.blobs.files() if path.name not in needed]
-        doomed = [path for path in unneeded if path.name in unwanted or path.stat().st_mtime <= unused_since]
-        for path in doomed:
-            path.unlink()
-    log.database.shrink()
-    return len(doomed)
