@@ -1,12 +1,10 @@
 """Whole-log jobs: listing, checking, expiry and deletion."""
 
-import sqlite3
-from collections.abc import Iterator
-
-from storage import deltas, rows, snapshots
+from storage import rows
 from storage.log import SessionLog
-from storage.model import Header, Json, StorageError
+from storage.model import Header, Json
 from storage.removal import Removed, clean_up, delete_thread
+from storage.verification import verify
 
 __all__ = ["Removed", "clean_up", "delete_thread", "sizes", "threads", "turns", "verify"]
 
@@ -49,18 +47,3 @@ def sizes(log: SessionLog) -> dict[str, int]:
         "database_bytes": sum(f.stat().st_size for f in files),
         "blob_bytes": sum(blobs),
     }
-
-
-def verify(log: SessionLog) -> Iterator[tuple[str, str | None]]:
-    """Read every stored form from disk. Yields what was checked, and its problem if it has one."""
-    with log.database.reading() as connection:
-        verdict = connection.execute("PRAGMA quick_check").fetchone()[0]
-        yield "the database", None if verdict == "ok" else verdict
-        for table, read in ((rows.TURNS, deltas.read), (rows.SNAPSHOTS, snapshots.read)):
-            for row in connection.execute(rows.select_headers(table)).fetchall():
-                problem = None
-                try:
-                    read(connection, row["conversation"], rows.header_of(row), log.decoder())
-                except (StorageError, sqlite3.DatabaseError) as error:
-                    problem = str(error)
-                yield f"thread {row['thread']}, turn {row['response_id']}", problem

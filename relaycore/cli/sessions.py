@@ -1,7 +1,10 @@
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 
 import click
+from rich.console import Console
+from rich.progress import track
 
 from relaycore.cli.common import chosen_settings, json_flag, settings_flags
 from relaycore.cli.failure import Failure
@@ -35,6 +38,14 @@ def _thread(log: SessionLog, given: str) -> str:
     if len(found) != 1 or not given:
         raise Failure(f"{given!r} matches {len(found)} threads; `relaycore sessions list` shows them.")
     return found[0]
+
+
+def _with_progress[T](log: SessionLog, checks: Iterable[T]) -> Iterable[T]:
+    total = None
+    with suppress(StorageError):  # The checks will say what is damaged.
+        counts = upkeep.sizes(log)
+        total = 1 + counts["turns"] + counts["snapshots"]
+    return track(checks, "Verifying", total, console=Console(stderr=True), transient=True)
 
 
 def _report(counts: Mapping[str, int], as_json: bool) -> None:
@@ -87,8 +98,10 @@ def show(thread: str, as_json: bool) -> None:
 def verify(as_json: bool) -> None:
     """Rebuild every turn from disk and check it against its hashes."""
     results: list[tuple[str, str | None]] = []
+    log = _open()
     try:
-        results.extend(upkeep.verify(_open()))
+        checks = upkeep.verify(log)
+        results.extend(_with_progress(log, checks) if sys.stderr.isatty() else checks)
     except NewerFormat:
         raise
     except StorageError as error:
