@@ -1,22 +1,29 @@
 """One row for every turn, with no content but error text: what `relaycore log` and `stats` read."""
 
+import re
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import orjson
 import sqlite_utils
 
+from relaycore.wire.exact import whole_characters
 from relaycore.wire.items import Json, json_text
 from storage.database import Database
 
 RETENTION_SECONDS = 90 * 86_400
 UNCACHED_TOKENS = 512
 """No miss: upstreams cache in blocks, so the very end of the last prompt is never found."""
-_SEARCHED = ("id", "response_id", "request_id", "thread", "error", "warnings", "attempts")
+_IDS = ("id", "response_id", "request_id", "thread")
+_TEXTS = ("error", "warnings", "attempts")
 _FAILED = ("failed", "error", "cut", "refused")
 _AS_JSON = ("repairs", "attempts")
-_DELETED_AT_ONCE = 2000
+_LARGEST_INTEGER = 2**63 - 1
+# SQLite uses a partial index only for a query that repeats its condition.
+_HAS_FAILED = f"ending IN {_FAILED}"
+_HAS_TEXT = "error || warnings || attempts != '[]'"
 
 migrations = sqlite_utils.Migrations("journal")
 
@@ -37,6 +44,14 @@ def format_2(database: sqlite_utils.Database) -> None:
     database.execute("ALTER TABLE turns ADD COLUMN attempts TEXT NOT NULL DEFAULT '[]'")
     database.execute("ALTER TABLE turns ADD COLUMN cache_break TEXT NOT NULL DEFAULT ''")
     database.execute("CREATE INDEX turns_by_time ON turns (time)")
+
+
+@migrations(name="format_2_indexes")
+def format_2_indexes(database: sqlite_utils.Database) -> None:
+    for column in ("id", "response_id", "request_id", "thread"):
+        database.execute(f"CREATE INDEX turns_by_{column} ON turns ({column}, time)")
+    database.execute("CREATE INDEX failed_turns ON turns (time) WHERE ending IN ('failed', 'error', 'cut', 'refused')")
+    database.execute("CREATE INDEX turns_with_text ON turns (time) WHERE error || warnings || attempts != '[]'")
 
 
 @dataclass
@@ -85,34 +100,56 @@ class Journal:
         self._database = Database(home / "turns.db", migrations)
 
     def add(self, entry: JournalEntry) -> None:
-        row = vars(entry) | {name: json_text(getattr(entry, name)) for name in _AS_JSON}
+        row = {name: _storable(value) for name, value in vars(entry).items()}
+        row |= {name: json_text(row[name]) for name in _AS_JSON}
         with self._database.writing() as connection:
             connection.execute(f"INSERT INTO turns ({', '.join(row)}) VALUES (:{', :'.join(row)})", row)
 
     def entries(
         self, search: str = "", since: float = 0, latest: int | None = None, only_failed: bool = False
     ) -> list[JournalEntry]:
-        """Oldest first."""
+        """Oldest first. `search` is a whole id, or any part of an id or of a turn's errors and warnings."""
         if not self._database.path.exists():
             return []
-        conditions = ["time >= :since"]
-        if search:
-            conditions.append(f"({' OR '.join(f'instr(lower({column}), lower(:search))' for column in _SEARCHED)})")
-        if only_failed:
-            conditions.append(f"ending IN {_FAILED}")
-        query = f"SELECT * FROM turns WHERE {' AND '.join(conditions)} ORDER BY time DESC, rowid DESC LIMIT :latest"
+        search = whole_characters(search)
+        pattern = "%" + re.sub(r"[%_^]", r"^\g<0>", search) + "%"
+        values = {"search": search, "pattern": pattern, "since": since, "latest": latest or -1}
         with self._database.reading() as connection:
-            rows = connection.execute(query, {"search": search, "since": since, "latest": latest or -1}).fetchall()
+            is_id = " OR ".join(f"{column} = :search" for column in _IDS)
+            if not search:
+                matches = ["TRUE"]
+            elif connection.execute(f"SELECT 1 FROM turns WHERE {is_id}", values).fetchone():
+                # Each of these has an index. Only a part of an id takes a walk through the table.
+                matches = [*(f"{column} = :search" for column in _IDS), f"{_HAS_TEXT} AND {_contains(_TEXTS)}"]
+            else:
+                matches = [_contains((*_IDS, *_TEXTS))]
+            latest_first = "ORDER BY time DESC, rowid DESC LIMIT :latest"
+            wanted = f"time >= :since AND {_HAS_FAILED if only_failed else 'TRUE'}"
+            found = " UNION ".join(
+                f"SELECT * FROM (SELECT rowid FROM turns WHERE {match} AND {wanted} {latest_first})"
+                for match in matches
+            )
+            rows = connection.execute(f"SELECT * FROM turns WHERE rowid IN ({found}) {latest_first}", values).fetchall()
         return [JournalEntry(**dict(row) | {name: orjson.loads(row[name]) for name in _AS_JSON}) for row in rows[::-1]]
 
     def clean_up(self) -> None:
-        """In small steps, so that other relays can write between them."""
-        expired, deleted = "SELECT rowid FROM turns WHERE time < ? LIMIT ?", _DELETED_AT_ONCE
-        while deleted == _DELETED_AT_ONCE:
-            with self._database.writing() as connection:
-                bounds = time.time() - RETENTION_SECONDS, _DELETED_AT_ONCE
-                deleted = connection.execute(f"DELETE FROM turns WHERE rowid IN ({expired})", bounds).rowcount
+        self._database.delete_rows("turns", "time < ?", time.time() - RETENTION_SECONDS)
         self._database.shrink()
 
     def close(self) -> None:
         self._database.close()
+
+
+def _contains(columns: tuple[str, ...]) -> str:
+    return "(" + " OR ".join(f"{column} LIKE :pattern ESCAPE '^'" for column in columns) + ")"
+
+
+def _storable(value: Any) -> Any:
+    """A header can hold bytes that are not UTF-8, and an upstream can report any number of tokens."""
+    if isinstance(value, dict):
+        return {name: _storable(inner) for name, inner in value.items()}
+    if isinstance(value, list):
+        return [_storable(inner) for inner in value]
+    if isinstance(value, int):
+        return min(value, _LARGEST_INTEGER)
+    return whole_characters(value) if isinstance(value, str) else value

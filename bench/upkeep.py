@@ -1,0 +1,206 @@
+"""What `sessions prune`, `sessions verify` and `log` cost as the state folder grows. Also `python -m bench.upkeep`."""
+
+import shutil
+import sqlite3
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+from itertools import count
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+
+import click
+
+from bench import contenders
+from bench.tables import table
+from bench.threads import OPENING, Thread, round_items
+from relaycore.journal import Journal, JournalEntry
+from storage import Config, Header, SessionLog, Turn, upkeep
+from storage.digests import sha256
+
+_FOREVER = 10**12
+
+
+class Pruned(NamedTuple):
+    bytes_before: int
+    bytes_after: int
+    seconds: float
+    turns: list[float]
+    """The milliseconds of each turn that a relay answered meanwhile."""
+    quiet_turns: list[float]
+    """The same, afterwards."""
+    lost: int
+
+
+def _saves(log, thread):
+    """For each turn of a thread, a function that saves it. Ids and marks are as scattered as real ones."""
+    items, parent = OPENING, None
+    for number in count():
+        items, key = items + round_items(number), sha256(f"{thread} {number}".encode())[:16]
+        yield partial(log.save, Turn(Header("me", thread, key.hex(), parent), items), {key: key.hex()})
+        parent = key.hex()
+
+
+def fill_log(home, threads, turns, prefix="t"):
+    """Ten threads at a time take turns, and one of each ten has not expired."""
+    logs = SessionLog(Config(home)), SessionLog(Config(home), lambda: 1.0)
+    for first in range(0, threads, 10):
+        group = [_saves(logs[number > first], f"{prefix}{number}") for number in range(first, min(first + 10, threads))]
+        for _ in range(turns):
+            for saves in group:
+                next(saves)()
+    for log in logs:
+        log.close()
+
+
+@contextmanager
+def _relay(home, *settings):
+    with ExitStack() as stack:
+        upstream, port = contenders.free_port(), contenders.free_port()
+        url, folder = f"http://127.0.0.1:{upstream}", home.parent
+        stack.enter_context(
+            contenders.running([sys.executable, "-m", "bench.upstream", str(upstream)], upstream, folder)
+        )
+        command = [shutil.which("mitmdump", path=Path(sys.executable).parent), "-s", "addon.py"]
+        command += ["--mode", f"reverse:{url}@127.0.0.1:{port}"]
+        settings += (f"confdir={folder}", f"relay_home={home}", f"relay_channel=name=deepseek kind=deepseek url={url}")
+        command += [word for setting in settings for word in ("--set", setting)]
+        yield stack.enter_context(contenders.running(command, port, folder))
+
+
+def _take_turn(relay, thread):
+    """The client names no thread, so it may use response ids, and each of its answers waits for the log."""
+    if thread.rounds % 20 == 0:
+        thread.rewind()
+    thread.grow()
+    time.sleep(0.02)
+    return relay.turn(thread, "")[1]
+
+
+def prune(home):
+    """Run `sessions prune` on a filled log, beside a relay that answers a turn every 20 ms and expires nothing."""
+    with closing(SessionLog(Config(home))) as log, _relay(home, f"relay_session_retention_seconds={_FOREVER}") as relay:
+        thread, turns = Thread(0), []
+        _take_turn(relay, thread)
+        before, started = upkeep.sizes(log)["database_bytes"], time.perf_counter()
+        command = [sys.executable, "-m", "relaycore", "sessions", "prune", "--home", home]
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL, cwd=contenders.ROOT) as process:
+            while process.poll() is None:
+                turns.append(_take_turn(relay, thread))
+        if process.returncode:
+            raise RuntimeError("sessions prune failed")
+        seconds, after = time.perf_counter() - started, upkeep.sizes(log)["database_bytes"]
+        quiet = [_take_turn(relay, thread) for _ in turns[:200]]
+        stored = sum(row["turns"] for row in upkeep.threads(log) if row["owner"] != "me")
+        return Pruned(before, after, seconds, turns, quiet, 1 + len(turns) + len(quiet) - stored)
+
+
+def _least_cpu(work, runs=3):
+    seconds = []
+    for _ in range(runs):
+        started = time.process_time()
+        work()
+        seconds.append(time.process_time() - started)
+    return min(seconds)
+
+
+def verify(home):
+    """The CPU seconds that it takes."""
+
+    def run():
+        with closing(SessionLog(Config(home))) as log:
+            if problems := [problem for _, problem in upkeep.verify(log) if problem]:
+                raise RuntimeError(problems[0])
+
+    return _least_cpu(run)
+
+
+def _hex(*seed):
+    return sha256(repr(seed).encode()).hex()
+
+
+def fill_journal(home, rows):
+    """Threads of 100 turns. One turn in a hundred has failed, but none of the last tenth."""
+    with closing(Journal(home)) as journal:
+        journal.add(JournalEntry("first", time.time() - rows - 1))
+
+    def row(number):
+        failed = number % 100 == 0 and number < rows * 0.9
+        ids = (
+            _hex(number)[:8],
+            f"resp_{_hex(number, 1)[:48]}",
+            f"req_{_hex(number, 2)[:32]}",
+            _hex(number // 100, 3)[:36],
+        )
+        return *ids, time.time() - rows + number, *(("error", "Something new.") if failed else ("completed", ""))
+
+    with closing(sqlite3.connect(home / "turns.db")) as connection, connection:
+        connection.executemany(
+            "INSERT INTO turns (id, response_id, request_id, thread, time, ending, error, warnings, repairs) "
+            "VALUES (?, ?, ?, ?, ?, ?, ?, '', '{}')",
+            map(row, range(rows)),
+        )
+
+
+JOURNAL_READS = {
+    "log -n 1": {"latest": 1},
+    "log --failed -n 1": {"latest": 1, "only_failed": True},
+    "log TURN_ID": {"search": _hex(7)[:8], "latest": 30},
+    "log THREAD": {"search": _hex(0, 3)[:36], "latest": 30},
+    "log TEXT, found nowhere": {"search": "no such words", "latest": 30},
+}
+
+
+def read_journal(home, **query):
+    """The CPU seconds that it takes to open the journal and read."""
+
+    def run():
+        with closing(Journal(home)) as journal:
+            journal.entries(**query)
+
+    return _least_cpu(run, 5)
+
+
+def report(folder, threads=100, scale=1):
+    """Prints a table. `scale` divides every size."""
+    rows = []
+    for number in (threads // 10, threads):
+        home, turns = folder / f"prune-{number}", 300 // scale
+        fill_log(home, number, turns)
+        found = prune(home)
+        rows += [
+            [
+                f"`sessions prune`, {number:,} threads of {turns} turns, 90% expired",
+                f"{found.seconds:.1f} s, from {found.bytes_before / 1e6:.0f} to {found.bytes_after / 1e6:.0f} MB",
+            ],
+            [
+                "A live relay's turns meanwhile",
+                f"{found.lost} of {len(found.turns)} lost; median {median(found.turns):.1f} ms and longest "
+                f"{max(found.turns):.0f}, against {median(found.quiet_turns):.1f} and {max(found.quiet_turns):.0f}",
+            ],
+        ]
+    for turns in (300 // scale, 3000 // scale):
+        fill_log(home := folder / f"verify-{turns}", 1, turns)
+        rows.append([f"`sessions verify`, a thread of {turns:,} turns", f"{verify(home):.2f} s of CPU"])
+    homes = {size: folder / f"journal-{size}" for size in (1000, 300_000 // scale)}
+    for size, home in homes.items():
+        fill_journal(home, size)
+    for command, query in JOURNAL_READS.items():
+        costs = (f"{read_journal(home, **query) * 1000:.1f} ms at {size:,} rows" for size, home in homes.items())
+        rows.append([f"The query of `{command}`", ", ".join(costs)])
+    table(["Upkeep", "Measured"], rows)
+
+
+@click.command()
+@click.option("--threads", type=click.IntRange(100), default=100, show_default=True, help="In the log that is pruned.")
+def main(threads):
+    with tempfile.TemporaryDirectory() as folder:
+        report(Path(folder), threads)
+
+
+if __name__ == "__main__":
+    main()
