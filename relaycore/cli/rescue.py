@@ -67,7 +67,10 @@ def rescue(
         warnings.append("Moderation refused this thread. `relaycore threads THREAD` numbers its items, for --without.")
     approval_policy = configuration(home).get("approval_policy") or "on-request"
     copy = Copy(rollout, thread_in(path, rollout.id).title, history, target.model, provider, approval_policy)
-    written = None if dry_run else copy.write(home)
+    try:
+        written = None if dry_run else copy.write(home)
+    except OSError as error:
+        raise Failure(f"No copy was made in {home / 'sessions'}: {error}.") from None
     words = ["codex", "resume", copy.id, "-m", target.model]
     if provider != upstreams.default_provider:
         words += ["-c", f"model_provider={provider if provider.isidentifier() else json.dumps(provider)}"]

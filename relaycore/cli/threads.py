@@ -2,7 +2,7 @@ import json
 import os
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import click
@@ -21,14 +21,16 @@ from relaycore.sources.codex_request import ThreadRequest, logged_turn
 from relaycore.sources.exchange import Unreadable
 from relaycore.sources.rollout import Rollout
 from relaycore.sources.threads import Thread, find_thread, list_threads
+from relaycore.wire.errors import RelayError
 from relaycore.wire.items import Json
 from relaycore.wire.limits import MIB
 from relaycore.wire.text import printable
 from storage import SessionLog
 
 # Judging a thread means reading all of it, which for thousands takes longer than a list should.
-_NEWEST, _BYTES, _PACKING = 50, 64 * MIB, 8
-_SECONDS, _SECONDS_LESS_PER_THREAD = 1.0, 0.0002
+_SECONDS = 0.9
+_NEWEST, _BYTES_ALWAYS_JUDGED = 50, 4 * MIB
+_LARGEST, _PACKING = 32 * MIB, 8
 _KEY = re.compile(r"\bsk-[\w-]{16,}")
 
 
@@ -47,8 +49,9 @@ def threads(thread: str | None, model: str | None, judge_all: bool, as_json: boo
     if thread:
         _print_items(settings, read_rollout(rollout_path(thread)), as_json)
         return
-    found, hide_keys = list_threads(home), without_keys(settings)
-    verdicts = _judged(found, Upstreams(settings, home), model, judge_all) if found else {}
+    deadline = time.monotonic() + _SECONDS
+    found, hide_keys, upstreams = list_threads(home), without_keys(settings), Upstreams(settings, home)
+    verdicts = {one.id: _verdict(one, upstreams, model) for one in (found if judge_all else _in_time(found, deadline))}
     rows = [_row(one, verdicts.get(one.id, {}), hide_keys) for one in found]
     if as_json:
         click.echo("[" + ",\n ".join(map(json.dumps, rows)) + "]")  # Indenting thousands is slow.
@@ -89,34 +92,32 @@ def without_keys(settings: Settings) -> Callable[[str], str]:
     return lambda text: text and _KEY.sub("sk-...", redactor.text(text))
 
 
-def _judged(found: list[Thread], upstreams: Upstreams, model: str | None, judge_all: bool) -> dict[str, Json]:
-    """The newest, then those that ended in an error, then the rest for as long as there is time."""
-    verdicts: dict[str, Json] = {}
+def _in_time(found: list[Thread], deadline: float) -> Iterator[Thread]:
+    """The newest, then those that ended in an error, then the rest. A busy machine still judges the first few."""
     newest, older = (sorted(part, key=lambda one: not one.error) for part in (found[:_NEWEST], found[_NEWEST:]))
-    deadline, room = time.monotonic() + _SECONDS - _SECONDS_LESS_PER_THREAD * len(found), _BYTES
+    total = 0
     for rank, thread in enumerate(newest + older):
-        if not judge_all and rank >= _NEWEST and time.monotonic() > deadline:
-            break
-        try:
-            size = thread.path.stat().st_size * (_PACKING if thread.file.endswith(".zst") else 1)
-            if judge_all or size <= room:
-                room -= size
-                verdicts[thread.id] = _verdict(thread, upstreams, model)
-        except (Unreadable, OSError) as error:
-            verdicts[thread.id] = {"unreadable": str(error)}
-    return verdicts
+        size = thread.size * (_PACKING if thread.file.endswith(".zst") else 1)
+        if size <= _LARGEST:
+            total += size
+            if time.monotonic() > deadline and (rank >= _NEWEST or total > _BYTES_ALWAYS_JUDGED):
+                return
+            yield thread
 
 
 def _verdict(thread: Thread, upstreams: Upstreams, model: str | None) -> Json:
-    rollout = Rollout(thread.path)
-    state = rollout.state
-    thread.model, thread.error = state.model or thread.model, state.error.message if state.error else ""
-    state.model = thread.model
-    if not (model or thread.model):
-        return {}
-    is_own_model = model in (None, thread.model)
-    target = upstreams.target(model or thread.model, thread.provider if is_own_model else "")
-    reasons = reasons_to_refuse(rollout, target, is_own_model)
+    try:
+        rollout = Rollout(thread.path)
+        state = rollout.state
+        thread.model, thread.error = state.model or thread.model, state.error.message if state.error else ""
+        state.model = thread.model
+        if not (model or thread.model):
+            return {}
+        is_own_model = model in (None, thread.model)
+        target = upstreams.target(model or thread.model, thread.provider if is_own_model else "")
+        reasons = reasons_to_refuse(rollout, target, is_own_model)
+    except (Unreadable, OSError, RelayError) as error:
+        return {"unreadable": str(error)}
     return {"refused": bool(reasons), "reasons": reasons}
 
 

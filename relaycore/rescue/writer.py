@@ -53,13 +53,16 @@ class Copy:
         folder.mkdir(parents=True, exist_ok=True)
         stamp = now.astimezone(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
         # Codex must never see half a thread, so the file gets its name only once it is whole.
-        with tempfile.NamedTemporaryFile(dir=folder, prefix=".rescue-", suffix=".part", delete_on_close=False) as file:
-            for line in self._lines(stamp):
-                file.write(orjson.dumps({"timestamp": stamp, **line}, option=orjson.OPT_APPEND_NEWLINE))
-            file.flush()
-            os.fsync(file.fileno())
-            file.close()
-            return Path(file.name).replace(folder / f"rollout-{now:%Y-%m-%dT%H-%M-%S}-{self.id}.jsonl")
+        descriptor, unfinished = tempfile.mkstemp(dir=folder, prefix=".rescue-", suffix=".part")
+        try:
+            with os.fdopen(descriptor, "wb") as file:
+                for line in self._lines(stamp):
+                    file.write(orjson.dumps({"timestamp": stamp, **line}, option=orjson.OPT_APPEND_NEWLINE))
+                file.flush()
+                os.fsync(descriptor)
+            return Path(unfinished).replace(folder / f"rollout-{now:%Y-%m-%dT%H-%M-%S}-{self.id}.jsonl")
+        finally:
+            Path(unfinished).unlink(missing_ok=True)
 
     def _lines(self, stamp: str) -> Iterator[Json]:
         yield {"type": "session_meta", "payload": self._meta(stamp)}

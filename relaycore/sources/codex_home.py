@@ -4,6 +4,7 @@ import os
 import re
 import sqlite3
 import tomllib
+from collections.abc import Iterator
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from relaycore.wire.items import Json, json_or_none
 
 _UUID = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
 _ROLLOUT_NAME = re.compile(rf"rollout-.*?({_UUID})(?:_({_UUID}))?\.jsonl(?:\.zst)?")
+_LAST_ID = re.compile(rf"({_UUID})\.jsonl(?:\.zst)?$")
 _COLUMNS = ("id", "rollout_path", "name", "title", "preview", "cwd", "model", "model_provider")
 FOLDERS = ("sessions", "archived_sessions")
 
@@ -48,6 +50,29 @@ def rollout_files(*folders: Path) -> dict[str, dict[str, str]]:
                 if match := _ROLLOUT_NAME.fullmatch(name):
                     found.setdefault(match[1], {}).setdefault(match[2] or match[1], f"{folder}{os.sep}{name}")
     return found
+
+
+class RolloutFinder:
+    """Looks beside a file, then in the home that holds it, then in the user's. No place is searched twice."""
+
+    def __init__(self, near: Path) -> None:
+        self._known: dict[str, str] = {}
+        self._unseen = self._candidates(near.absolute())
+
+    def find(self, rollout_id: str) -> Path | None:
+        while rollout_id not in self._known and (candidate := next(self._unseen, None)):
+            self._known.setdefault(*candidate)
+        return Path(self._known[rollout_id]) if rollout_id in self._known else None
+
+    @staticmethod
+    def _candidates(near: Path) -> Iterator[tuple[str, str]]:
+        for name in sorted(os.listdir(near.parent)):  # noqa: PTH208
+            if match := _LAST_ID.search(name):
+                yield match[1], f"{near.parent}{os.sep}{name}"
+        homes = [folder.parent for folder in near.parents if folder.name in FOLDERS]
+        for home in dict.fromkeys((*homes[:1], codex_home())):
+            for files in rollout_files(*(home / name for name in FOLDERS)).values():
+                yield from files.items()
 
 
 def indexed_threads(home: Path) -> dict[str, Json]:

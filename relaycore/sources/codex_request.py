@@ -7,7 +7,7 @@ from relaycore.repair.declarations import declarations
 from relaycore.repair.names import DEFAULT_NAMESPACE, is_valid_name
 from relaycore.sources.codex_items import as_sent
 from relaycore.sources.rollout import Rollout, StoredItem
-from relaycore.wire.items import CALL_TYPES, OUTPUT_TYPE_OF_CALL, OUTPUT_TYPES, TOOL_HOLDER_TYPES, Json, message
+from relaycore.wire.items import OUTPUT_TYPE_OF_CALL, OUTPUT_TYPES, TOOL_HOLDER_TYPES, Json, message
 from storage import SessionLog, StorageError, Turn, upkeep
 
 _ON_PLANNING = re.compile(r"^## (Planning|`update_plan`)\n.*?(?=^##? |\Z)", re.MULTILINE | re.DOTALL)
@@ -102,19 +102,20 @@ def _declared(items: list[Json]) -> set[str]:
 def _inferred_tools(items: list[Json]) -> list[Json]:
     """The shell, and whatever the thread called. A rollout has no schemas, so these take any arguments."""
     tools, declared = {"exec_command": _function("exec_command")}, _declared(items)
-    for call in (item for item in items if item["type"] in CALL_TYPES):
-        name, group = call.get("name") or "", (call.get("namespace") or "").removeprefix(DEFAULT_NAMESPACE)
+    calls = (item for item in items if item["type"] in ("function_call", "custom_tool_call"))
+    for kind, name, namespace in dict.fromkeys((one["type"], one["name"], one.get("namespace")) for one in calls):
+        group = "" if namespace == DEFAULT_NAMESPACE else namespace
         if (group or name) in declared or not (is_valid_name(name) and is_valid_name(group or name)):
             continue
-        if call["type"] != "function_call":
+        if kind == "custom_tool_call":
             if name == "apply_patch":
                 tools[name] = {"type": "custom", "name": name, "description": "", "format": {"type": "text"}}
         elif not group:
             tools.setdefault(name, _function(name))
         else:
-            namespace = tools.setdefault(group, {"type": "namespace", "name": group, "description": group, "tools": []})
-            if _function(name) not in namespace.get("tools", [_function(name)]):
-                namespace["tools"].append(_function(name))
+            holder = tools.setdefault(group, {"type": "namespace", "name": group, "description": group, "tools": []})
+            if holder["type"] == "namespace":
+                holder["tools"].append(_function(name))
     return list(tools.values())
 
 

@@ -5,7 +5,7 @@ memory follows the live history and not the file.
 """
 
 from array import array
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -85,11 +85,12 @@ class Rollout:
 
     def lines(self, start: int = 0, end: int | None = None, only_shown: bool = False) -> Iterator[Line]:
         """Less those of the turns that were rolled back."""
-        end = _END if end is None else end
-        for gap in (*self._rolled_back, range(_END, _END)):
-            if start < min(gap.start, end):
-                yield from self._lines.between(start, min(gap.start, end), only_shown)
-            start = max(start, gap.stop)
+        gaps = self._rolled_back[::-1]
+        for line in self._lines.between(start, _END if end is None else end, only_shown):
+            while gaps and gaps[-1].stop <= line.position:
+                gaps.pop()
+            if not (gaps and line.position in gaps[-1]):
+                yield line
 
     def _from_compaction(self, index: int, end: int, not_before: int = 0) -> Iterator[StoredItem]:
         """The history that opens with this compaction, or for -1 with the file, as if no later one had been made."""
@@ -105,13 +106,13 @@ class Rollout:
             return list(filter(is_known, line.payload["replacement_history"]))
         # From a summary alone, Codex makes a history of the user's latest messages and the summary.
         start = max((at for at in range(index) if self.compactions[at].has_history), default=-1)
-        texts, size = [], 0
+        texts, size = deque[str](), 0
         for stored in self._from_compaction(start, line.position):
             if text := typed_text(stored.item):
                 texts.append(text)
                 size += len(text.encode())
                 while size > _BYTES_KEPT_BY_AN_OLD_COMPACTION and len(texts) > 1:
-                    size -= len(texts.pop(0).encode())
+                    size -= len(texts.popleft().encode())
         return [message("user", text) for text in (*texts, text_of(line.payload.get("message")))]
 
     def _scan(self) -> None:
@@ -155,8 +156,11 @@ class Rollout:
             self.warnings.append("The last turn has no end: it was cut off, or Codex is still writing it.")
 
     def _roll_back(self, gap: range) -> None:
-        self._rolled_back = [*(one for one in self._rolled_back if one.start < gap.start), gap]
-        self.compactions = [one for one in self.compactions if one.position < gap.start]
+        while self._rolled_back and self._rolled_back[-1].start >= gap.start:
+            self._rolled_back.pop()
+        while self.compactions and self.compactions[-1].position >= gap.start:
+            self.compactions.pop()
+        self._rolled_back.append(gap)
 
 
 def _known(items: list[Any], skipped: Counter[str]) -> list[Json]:

@@ -8,15 +8,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
+import orjson
 import zstandard
 
-from relaycore.sources.codex_home import FOLDERS, codex_home, rollout_files
+from relaycore.sources.codex_home import RolloutFinder, codex_home
 from relaycore.sources.exchange import Unreadable
+from relaycore.wire.exact import loads_exactly
 from relaycore.wire.items import Json, json_or_none, text_of
 from relaycore.wire.limits import MIB
 
 ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
-_ROLLOUT_START = re.compile(rb'[^{\[]*\{(\s*"\w+"\s*:\s*("[^"]*"|\d+)\s*,)*\s*"(payload"|type"\s*:\s*"session_meta)')
+_ROLLOUT_START = re.compile(rb'[^{\[]*\{(\s*"\w+"\s*:\s*("[^"]*"|[\d.]+)\s*,)*\s*"(payload"|type"\s*:\s*"session_meta)')
 LINE_START = 400
 """Codex names a line's types within this many bytes, so most lines can be passed over without being parsed."""
 _MAY_SHOW = re.compile(rb'_message"|Message"')
@@ -47,8 +49,15 @@ def open_rollout(path: str | Path) -> IO[bytes]:
     return io.BufferedReader(zstandard.ZstdDecompressor().stream_reader(file, read_across_frames=True, closefd=True))
 
 
-def parse_line(raw: bytes, position: int = 0) -> Line | None:
-    line = json_or_none(raw.removeprefix(codecs.BOM_UTF8))
+def parse_line(raw: bytes, position: int = 0, exactly: bool = False) -> Line | None:
+    """`exactly` is slower, and for lines that may be written again."""
+    raw = raw.removeprefix(codecs.BOM_UTF8)
+    try:
+        line = loads_exactly(raw) if exactly else orjson.loads(raw)
+        if exactly:
+            orjson.dumps([[line]])  # It reads deeper nesting than it writes, and Codex reads neither.
+    except (ValueError, RecursionError, orjson.JSONEncodeError):
+        return None
     if type(line) is not dict or type(line.get("type")) is not str:
         return None
     payload = line.get("payload")
@@ -70,7 +79,7 @@ def is_rollout(start: bytes) -> bool:
     return start.startswith(ZSTD_MAGIC) or bool(_ROLLOUT_START.match(start.replace(b"\0", b"")))
 
 
-def read_meta(file: IO[bytes]) -> Json:
+def read_meta(file: IO[bytes], exactly: bool = False) -> Json:
     try:
         while (raw := file.readline(_MAX_LINE_BYTES)) and not raw.removeprefix(codecs.BOM_UTF8).strip():
             pass
@@ -80,9 +89,10 @@ def read_meta(file: IO[bytes]) -> Json:
         raise Unreadable("it was saved as UTF-16, and a rollout is UTF-8")
     if not raw:
         raise Unreadable("it is empty, or cut off before its first line ends")
-    line = parse_line(raw)
-    if not line or line.type != "session_meta" or not isinstance(line.payload.get("id"), str):
-        raise Unreadable("its first line is not a whole session_meta, so it is no rollout in a known format")
+    if not (line := parse_line(raw, exactly=exactly)):
+        raise Unreadable("its first line is no rollout's: each is one whole JSON object, ended by LF or CRLF")
+    if line.type != "session_meta" or not isinstance(line.payload.get("id"), str):
+        raise Unreadable("its first line is no session_meta with an id, so it is no rollout in a known format")
     return line.payload
 
 
@@ -92,10 +102,12 @@ class RolloutLines:
         self._files = [_File(path)]
         self._remembered: list[Line] | None = None
         self.meta = meta = _known_meta(path)
+        finder, seen = RolloutFinder(path), {path.resolve()}
         while base := meta.get("history_base"):
-            parent = _parent(base, self._files[0].path)
-            if any(parent.path.samefile(file.path) for file in self._files):
+            parent = _parent(base, finder)
+            if parent.path.resolve() in seen:
                 raise Unreadable(f"its history leads back to {parent.path.name} in a circle")
+            seen.add(parent.path.resolve())
             self._files.insert(0, parent)
             try:
                 meta = _known_meta(parent.path)
@@ -126,9 +138,8 @@ class RolloutLines:
             stop = min(end, offset + (file.end or 0))
             if max(start, offset) < stop:
                 for at, raw in _raw_lines(file.path, max(start - offset, 0)):
-                    if (not only_shown or _MAY_SHOW.search(raw, 0, LINE_START)) and (
-                        line := parse_line(raw, offset + at)
-                    ):
+                    is_wanted = not only_shown or _MAY_SHOW.search(raw, 0, LINE_START)
+                    if is_wanted and (line := parse_line(raw, offset + at, exactly=not only_shown)):
                         yield line
                     if offset + at + len(raw) >= stop:
                         break
@@ -143,7 +154,7 @@ class RolloutLines:
                 if _ordinal(raw) >= (file.end_ordinal or 0) if by_ordinal else wanted is not None and at >= wanted:
                     break
                 file.end = at + len(raw)
-                if line := parse_line(raw, offset + at):
+                if line := parse_line(raw, offset + at, exactly=offset + at <= _REMEMBERED_BYTES):
                     yield line
                 elif raw.strip() and raw.endswith(b"\n"):
                     damaged.append(number)
@@ -183,28 +194,19 @@ def _ordinal(raw: bytes) -> int:
 
 def _known_meta(path: Path) -> Json:
     with open_rollout(path) as file:
-        meta = read_meta(file)
+        meta = read_meta(file, exactly=True)
     if (mode := meta.get("history_mode")) not in (None, "legacy", "paginated"):
         raise Unreadable(f"its history_mode is {mode!r}, a format that this release of relaycore does not know")
     return meta
 
 
-def _parent(base: Any, child: Path) -> _File:
+def _parent(base: Any, finder: RolloutFinder) -> _File:
     match base:
         case {"thread_id": str(rollout_id), "end_byte_offset": int(end)} if 0 <= end < 2**62:
             ordinal = base.get("end_ordinal_exclusive")
         case _:
             raise Unreadable("its history_base is in a format that this release of relaycore does not know")
     # Despite its name, `thread_id` is the last id in a file's name.
-    beside = child.parent.glob(f"*{rollout_id}.jsonl*") if rollout_id.replace("-", "").isalnum() else ()
-    path = min(beside, default=None) or _in_a_home(rollout_id, child)
+    if not (path := finder.find(rollout_id)):
+        raise Unreadable(f"its parent, the rollout {rollout_id}, is missing: it is not beside it or in {codex_home()}")
     return _File(path, end, ordinal if isinstance(ordinal, int) else None)
-
-
-def _in_a_home(rollout_id: str, child: Path) -> Path:
-    homes = [folder.parent for folder in child.absolute().parents if folder.name in FOLDERS]
-    for home in (*homes[:1], codex_home()):
-        for files in rollout_files(*(home / name for name in FOLDERS)).values():
-            if rollout_id in files:
-                return Path(files[rollout_id])
-    raise Unreadable(f"its parent, the rollout {rollout_id}, is missing: it is neither beside it nor in {codex_home()}")

@@ -33,6 +33,7 @@ class Thread:
     id: str
     file: str
     updated: float
+    size: int
     title: str = ""
     folder: str = ""
     model: str = ""
@@ -104,7 +105,8 @@ def _thread(thread_id: str, paths: dict[str, str], row: Json, name: str) -> Thre
     if len(paths) > 1 and (listed := Path(str(row.get("rollout_path") or "")).name.removesuffix(".zst")):
         live = next((path for path in paths.values() if listed in path), live)
     folder, model, provider = (str(row.get(key) or "") for key in ("cwd", "model", "model_provider"))
-    thread = Thread(thread_id, live, os.stat(live).st_mtime, _listed_title(row, name), folder, model, provider)  # noqa: PTH116
+    status = os.stat(live)  # noqa: PTH116
+    thread = Thread(thread_id, live, status.st_mtime, status.st_size, _listed_title(row, name), folder, model, provider)
     state = ThreadState(model)
     with suppress(OSError, Unreadable, zstandard.ZstdError), open_rollout(live) as file:
         if not (thread.title and folder):
@@ -155,8 +157,12 @@ def _last_lines(file: IO[bytes]) -> Iterator[bytes]:
     first, end, partial = file.tell(), file.seek(0, os.SEEK_END), b""
     for length in _TAIL_BYTES:
         start = file.seek(max(first, end - length))
-        partial, *lines = (file.read(end - start) + partial).split(b"\n")
-        yield from reversed(lines)
+        block = file.read(end - start) + partial
+        stop = len(block)
+        while (at := block.rfind(b"\n", 0, stop)) >= 0:  # Not `split`: the last few lines are usually enough.
+            yield block[at + 1 : stop]
+            stop = at
+        partial = block[:stop]
         if (end := start) == first:
             yield partial
             return

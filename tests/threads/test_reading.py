@@ -3,6 +3,8 @@
 import json
 import os
 import sqlite3
+import time
+import timeit
 import tracemalloc
 from contextlib import closing
 
@@ -10,6 +12,8 @@ import pytest
 import zstandard
 
 from relaycore.cli import threads as listing
+from relaycore.sources.codex_request import ThreadRequest
+from relaycore.sources.rollout import Rollout
 from relaycore.sources.threads import thread_titles
 from relaycore.wire.items import message
 from tests.threads.rollouts import (
@@ -83,6 +87,7 @@ def test_a_parent_is_read_up_to_the_fork(home, change):
         (b'{"type": "hologram", "payload": {}}\n', "hologram (1)"),
         (b'{"type": "response_item", "payload": {"type": "message", "role": 7}}\n', "message (1)"),
         (b"\0\0\0\n[]\n", "2 damaged lines"),
+        pytest.param(b'{"type": "event_msg", "payload": %b}\n' % (b"[" * 300 + b"]" * 300), "1 damaged", id="deep"),
         (b'{"type": "event_msg", "payload": {"type": "task_started"}}\n', "still writing"),
     ],
 )
@@ -149,6 +154,34 @@ def test_memory_follows_the_live_history(home):
     assert "do not fit" in rescued["warnings"][0]
     text = json.dumps(rebuilt(home, rescued["thread"]))
     assert [text.count(one) for one in ("result 0.", "question 199.", "result 199.", "does not fit")] == [0, 1, 1, 1]
+
+
+def with_rollbacks(home, count):
+    kept, undone = said("user", "kept")[0], said("user", "undone")[0]
+    return write(home, [kept, undone, event("thread_rolled_back", num_turns=1)] * count)
+
+
+def with_tools(home, count):
+    calls = (item("function_call", namespace="n", name=f"t{at}", call_id=f"c{at}") for at in range(count))
+    return write(home, list(calls))
+
+
+def with_forks(home, count):
+    path = write(home, turn(0))
+    for _ in range(count // 5):
+        path = fork_of(home, path, said("user", "again"))
+    return path
+
+
+@pytest.mark.parametrize("make", [with_rollbacks, with_tools, with_forks])
+def test_ten_times_the_thread_costs_about_ten_times(tmp_path, make):
+    def seconds(count):
+        path = make(tmp_path / str(count), count)
+        return min(
+            timeit.repeat(lambda: ThreadRequest(Rollout(path)).body(), timer=time.thread_time, number=1, repeat=3)
+        )
+
+    assert seconds(3000) < 25 * seconds(300)
 
 
 def test_the_list_marks_by_model(home):

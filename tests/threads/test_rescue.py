@@ -1,8 +1,9 @@
 """What a copy holds. DeepSeek's converter and the OpenAI simulator judge it."""
 
 import json
-import os
+import resource
 import shlex
+from pathlib import Path
 
 import pytest
 
@@ -11,6 +12,7 @@ from relaycore.sim import DeepSeek, OpenAI, Request
 from relaycore.sources.codex_context import METADATA
 from relaycore.wire.items import message, text_part
 from tests.build import request
+from tests.harness import clean_environment, relaycore
 from tests.threads.rollouts import (
     SEALED,
     call,
@@ -173,16 +175,38 @@ def test_a_provider_that_cannot_serve_the_model_is_a_warning(home):
     assert shlex.split(result.stdout.splitlines()[-1])[3:] == ["-m", "a b;c", "-c", 'model_provider="$(x)"']
 
 
-def test_a_dry_run_and_a_failed_write_leave_nothing(home, monkeypatch):
-    def no_space(descriptor):
-        raise OSError(28, "No space left on device")
-
+def test_a_dry_run_writes_nothing(home):
     path = write(home, dead_turn())
     before = files_in(home)
     assert "before the call. (input[3])" in run(home, "rescue", path, "--model", "deepseek-flash", "--dry-run").stdout
-    monkeypatch.setattr(os, "fsync", no_space)
-    result = run(home, "rescue", path, "--model", "deepseek-flash")
-    assert (result.exit_code, "No space" in result.stderr, files_in(home)) == (2, True, before)
+    assert files_in(home) == before
+
+
+@pytest.mark.parametrize("turns", [1, 50], ids=["at the last flush", "half-way"])
+def test_a_disk_that_fills_leaves_no_copy(home, turns):
+    def fill():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+
+    path = write(home, [line for number in range(turns) for line in turn(number)])
+    before, env = files_in(home), clean_environment(CODEX_HOME=str(home), PYTHONDONTWRITEBYTECODE="1")
+    result = relaycore("--home", home.parent / "state", "rescue", path, "--model", "gpt-5.5", env=env, preexec_fn=fill)
+    assert (result.returncode, result.stdout, files_in(home)) == (2, "", before)
+    assert "No copy was made" in result.stderr
+
+
+@pytest.mark.parametrize("padding", [0, 3_000_000], ids=["small file", "large file"])
+def test_integers_beyond_64_bits_keep_their_digits(home, padding):
+    large, search = 2**70 + 1, {"call_id": "s", "execution": "client"}
+    lines = [
+        event("token_count", padding="x" * padding),
+        *turn(1),
+        item("tool_search_call", **search, arguments=[large]),
+    ]
+    path = write(home, lines, dynamic_tools=[{"name": "count", "inputSchema": {"maximum": -large}}])
+    assert rebuilt(home, path)[-2]["arguments"] == [large]
+    copy = Path(report(home, "rescue", path, "--model", "gpt-5.5")["path"]).read_text()
+    assert f"[{large}]" in copy
+    assert f'"maximum":-{large}' in copy
 
 
 def test_a_copy_of_a_copy_is_the_same(home):

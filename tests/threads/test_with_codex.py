@@ -1,15 +1,17 @@
 """The real Codex writes the threads, and reads the copies with no relay."""
 
 import json
+import re
 from types import SimpleNamespace
 
 import pytest
 
 from relaycore.sim import Call, DeepSeek, OpenAI, Say, Server
+from relaycore.sim.script import Rejection
 from relaycore.sources.codex_context import METADATA
 from relaycore.wire.items import text_of, without
 from tests.e2e.test_switching import summarising
-from tests.harness import Codex
+from tests.harness import CODEX_ON_PATH, KEYS, Codex, as_flags, relaycore
 from tests.models import errand_runner, pelican
 from tests.threads import rollouts as made
 from tests.threads.app_server import AppServer
@@ -35,11 +37,11 @@ def codex_with(plain, folder, url, **options):
     return codex
 
 
-def rescue_and_go_on(codex, plain, thread, model, texts, **options):
+def rescue_and_go_on(codex, plain, thread, model, texts, *flags, **options):
     """Gives the copy's id and the prompt that its first turn had."""
     server = getattr(plain, MODELS[model])
     server.requests.clear()
-    rescued = report(codex.home, "rescue", thread, "--model", model, "--provider", MODELS[model], **options)
+    rescued = report(codex.home, "rescue", thread, "--model", model, "--provider", MODELS[model], *flags, **options)
     (codex.work / "errand-9").unlink(missing_ok=True)
     go_on(codex, rescued, "errand 9")
     assert (codex.work / "errand-9").read_text() == "fact-999\n"
@@ -94,6 +96,35 @@ def test_a_thread_dies_is_explained_and_goes_on(plain, tmp_path, models):
         rescue_and_go_on(
             codex, plain, thread, model, ["Draw a pelican", "First the parts.", "cat > bird", "cat > head"]
         )
+
+
+def test_a_thread_that_moderation_refused_goes_on_without_one_item(plain, tmp_path):
+    accepting = plain.ds.upstream
+    plain.ds.upstream = lambda asked: (
+        Rejection("Content Exists Risk").reply() if b"fact-111" in asked.raw else accepting(asked)
+    )
+    codex = codex_with(plain, tmp_path, plain.ds.url)
+    thread = codex_exec(codex, "-m", "deepseek-flash", "errand 1", status=1)
+    explained = run(codex.home, "explain", thread).stdout
+    assert "--without N" in explained
+    (number,) = re.findall(r"new +input\[(\d+)] output", explained)
+    texts = ["errand 1", "Planning 1.", "the user asked for that"]
+    rescue_and_go_on(codex, plain, thread, "deepseek-flash", texts, "--without", number)
+
+
+def test_a_thread_from_the_launcher_leaves_the_relay(world, plain, tmp_path):
+    world.deepseek.upstream = DeepSeek(pelican)
+    codex = codex_with(plain, tmp_path, None, PATH=CODEX_ON_PATH, **KEYS)
+    del codex.env["CODEX_API_KEY"]
+    flags = ["--home", tmp_path / "state", *as_flags(world.settings)]
+    command = ["codex", "exec", "--skip-git-repo-check", "-m", "deepseek-flash", "Draw a pelican"]
+    launched = relaycore(*flags, *command, env=codex.env, cwd=codex.work, input="")
+    assert launched.returncode == 0, launched.stderr
+    (thread,) = (row["id"] for row in report(codex.home, "threads"))
+    assert "inferred" not in run(codex.home, "explain", thread).output
+    for model in ("deepseek-flash", "gpt-6.1-sol"):
+        texts = ["Draw a pelican", "First the parts.", "Add File: bird", "checked 42", "The pelican rides."]
+        rescue_and_go_on(codex, plain, thread, model, texts)
 
 
 @pytest.mark.slow
