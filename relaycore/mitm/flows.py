@@ -4,14 +4,19 @@ import asyncio
 import logging
 import time
 
+import orjson
 from cachetools import TTLCache
 from mitmproxy import connection, ctx, http, tls
 from mitmproxy.proxy import layer
 
 from relaycore.mitm import dumps, forward, gate, redact, resend
 from relaycore.mitm.live import LiveTurn, Service
+from relaycore.mitm.websocket import SocketServer
 from relaycore.relay import Turn
-from relaycore.relay.endpoints import Endpoint, Forward, Handling, OtherRequests, endpoint_of
+from relaycore.relay.endpoints import Endpoint, Forward, Handling, OtherRequests, endpoint_of, uses_stored_prompt
+from relaycore.relay.plan import ClientRequest
+from relaycore.relay.planner import unnamed_thread
+from relaycore.relay.socket.lane import ParsedBody
 from relaycore.relay.turn import Replay
 from relaycore.routing.channels import Channel
 from relaycore.routing.credentials import Client, Redactor
@@ -33,6 +38,7 @@ class Flows:
         self._forwarder = forward.Forwarder()
         self._live: dict[str, LiveTurn] = {}
         self._redirected: TTLCache[str, Turn] = TTLCache(64, _REDIRECT_SECONDS)
+        self._sockets = SocketServer(self._live)
 
     def replace_service(self, service: Service) -> None:
         """Turns in flight finish under the settings that they began with."""
@@ -42,6 +48,7 @@ class Flows:
     def shut_down(self) -> None:
         for live in list(self._live.values()):
             self._finish(live.flow, "the relay stopped")
+        self._sockets.close()
         for saved in ctx.master.addons.get("savehar").flows:
             saved.set_state(saved.get_state())  # The HAR writer reads the flow itself.
 
@@ -101,6 +108,8 @@ class Flows:
         pause.sends_again = await pause.driver.advance()
 
     async def response(self, flow: http.HTTPFlow) -> None:
+        if resend.UNREAD in flow.metadata:
+            flow.websocket = None  # Or the addons that save and show flows would wait for its messages.
         live = self._live.get(flow.id)
         attempt = live.turn.attempt if live else None
         is_unread = attempt and attempt.status and flow.response and not flow.response.stream
@@ -112,6 +121,7 @@ class Flows:
 
     def error(self, flow: http.HTTPFlow) -> None:
         redact.redact_sent(flow)
+        self._sockets.own_flows.pop(flow.id, None)
         reason = flow.error.msg if flow.error else "unknown"
         live = self._live.get(flow.id)
         # mitmproxy reports its own timeout as the client's leaving.
@@ -122,8 +132,9 @@ class Flows:
         self._finish(flow, reason)
 
     async def _route(self, flow: http.HTTPFlow) -> None:
-        request = flow.request
-        if not flow.is_replay:
+        request, is_from_socket = flow.request, flow.id in self._sockets.own_flows
+        parsed = self._sockets.own_flows.pop(flow.id, None)
+        if not (flow.is_replay or is_from_socket):
             self.gate.admit(flow)
         if not (service := self.service):
             raise RelayError("The relay's settings are not valid; see its log.", "bad_settings")
@@ -133,17 +144,30 @@ class Flows:
             return
         gate.refuse_browsers(request)
         if request.headers.get("upgrade", "").lower() == "websocket":
-            raise RelayError("WebSocket is not relayed; use HTTP.", "upgrade_required", status=426)
+            await self._route_upgrade(flow, service)
+            return
         endpoint = endpoint_of(request.method, gate.path_of(request))
         if endpoint.handling is Handling.TURN:
-            await self._route_turn(flow, service, addressed, endpoint)
+            await self._route_turn(flow, service, addressed, endpoint, parsed)
         else:
             await self._route_other(flow, service, addressed, endpoint)
         if ctx.options.server_replay:
             forward.answer(flow, _NOT_RECORDED)  # The replay addon runs next, and replaces this if it has a match.
 
+    async def _route_upgrade(self, flow: http.HTTPFlow, service: Service) -> None:
+        # `proxyauth` would ask each of the socket's turns for a password that it has already taken from the upgrade.
+        can_serve = resend.IS_SUPPORTED and not (flow.is_replay or ctx.options.proxyauth)
+        if not (can_serve and service.engine.settings["relay_websocket"] and gate.opens_socket(flow.request)):
+            raise RelayError("This WebSocket is not relayed; use HTTP.", "upgrade_required", status=426)
+        await self._sockets.take(flow)
+
     async def _route_turn(
-        self, flow: http.HTTPFlow, service: Service, addressed: list[Channel], endpoint: Endpoint
+        self,
+        flow: http.HTTPFlow,
+        service: Service,
+        addressed: list[Channel],
+        endpoint: Endpoint,
+        parsed: ParsedBody | None,
     ) -> None:
         request, client = flow.request, Client.from_headers(flow.request.headers)
         replay: Replay = "server" if ctx.options.server_replay else "client" if flow.is_replay else None
@@ -153,9 +177,28 @@ class Flows:
         turn.owner = recorded_owner or turn.owner
         capture = dumps.FlowCapture(request.raw_content or b"", request.headers.get("content-encoding", ""))
         live = self._live[flow.id] = LiveTurn(flow, turn, capture, service, self._forwarder)
-        if turn is not earlier:
-            await service.engine.prepare(turn, capture.raw, capture.encoding, addressed, endpoint.rest)
+        if parsed:
+            await self._prepare_parsed(live, parsed, addressed)
+        elif turn is not earlier:
+            try:
+                await service.engine.prepare(turn, capture.raw, capture.encoding, addressed, endpoint.rest)
+            except RelayError as error:
+                if error.param != "model" or not uses_stored_prompt(capture.raw, capture.encoding):
+                    raise
+                del self._live[flow.id]
+                await self._route_other(flow, service, addressed, endpoint)
+                return
         live.send(turn.attempts[-1].plan)
+
+    async def _prepare_parsed(self, live: LiveTurn, parsed: ParsedBody, addressed: list[Channel]) -> None:
+        turn, body = live.turn, parsed.body
+        thread = turn.client.thread or unnamed_thread(body)
+        request = ClientRequest(turn.client, turn.owner, thread, body, parsed.size, None, addressed)
+        try:
+            await live.service.engine.prepare_parsed(turn, request)
+        except Exception:
+            live.flow.request.content = orjson.dumps(body)  # For its dump.
+            raise
 
     async def _route_other(
         self, flow: http.HTTPFlow, service: Service, addressed: list[Channel], endpoint: Endpoint
@@ -168,8 +211,8 @@ class Flows:
             flow.response = forward.with_reply(None, outcome)
             return
         channel, path = outcome.channel, request.path.partition("?")[0]
-        if endpoint.rest:
-            path = f"{channel.path}/responses/{endpoint.rest}"
+        if endpoint.handling is not Handling.ROUTED:
+            path = f"{channel.path}/responses/{endpoint.rest}".rstrip("/")
         elif gate.is_reverse(flow.client_conn):
             path = channel.path + gate.path_below_base(request)
         elif channel not in addressed:

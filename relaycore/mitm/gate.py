@@ -35,6 +35,11 @@ def is_turn(request: http.Request) -> bool:
     return request.method == "POST" and path_of(request).endswith("/responses")
 
 
+def opens_socket(request: http.Request) -> bool:
+    is_upgrade = request.headers.get("upgrade", "").lower() == "websocket"
+    return is_upgrade and request.method == "GET" and path_of(request).endswith("/responses")
+
+
 def addressed_channels(router: Router, flow: http.HTTPFlow) -> list[Channel] | None:
     """The channels that the client itself asked for. None for other people's traffic.
 
@@ -45,7 +50,7 @@ def addressed_channels(router: Router, flow: http.HTTPFlow) -> list[Channel] | N
         return router.channels_via(base["provider"]) if base and base["provider"] else []
     at_host = router.channels_at(flow.request.host, flow.request.port)
     under = [channel for channel in at_host if f"{path_of(flow.request)}/".startswith(f"{channel.path}/")]
-    return under or (at_host if is_turn(flow.request) else None) or None
+    return under or (at_host if is_turn(flow.request) or opens_socket(flow.request) else None) or None
 
 
 def is_loopback(host: str) -> bool:

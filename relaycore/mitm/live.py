@@ -73,6 +73,8 @@ class LiveTurn:
             request.headers.pop(LITE_HEADER, None)
         if (content := plan.content) is not None:
             forward.set_body(request, content)
+        if plan.is_to_be_compressed:
+            request.encode("zstd")
         capture.received, self._is_streamed, self._has_failed = [], False, False
 
     def take_headers(self, response: http.Response) -> None:

@@ -11,10 +11,11 @@ from typing import Any, Protocol
 from mitmproxy import ctx, http
 from mitmproxy.proxy import commands, events, layer
 from mitmproxy.proxy.layers import http as layers
+from mitmproxy.proxy.layers import tcp
 
 _PRIVATE_NAMES = {
     "HttpStream": "_handle_event check_killed handle_protocol_error make_server_connection send_response "
-    "start_response_stream state_wait_for_response_headers state_done state_errored",
+    "flow_done passthrough start_response_stream state_wait_for_response_headers state_done state_errored",
     "HttpLayer": "make_stream event_to_child",
     "ErrorCode": "CONNECT_FAILED CANCEL",
 }
@@ -28,6 +29,9 @@ _FROM_UPSTREAM = (
 IS_SUPPORTED = all(
     hasattr(getattr(layers, owner, None), name) for owner, names in _PRIVATE_NAMES.items() for name in names.split()
 ) and all(hasattr(layers, name) for name in (*_FROM_UPSTREAM, "SendHttp", "DropStream"))
+
+UNREAD = "relaycore_unread"
+"""In the metadata of an upgrade whose bytes mitmproxy is to pass on, and neither parse nor keep."""
 
 type _Commands[T] = layer.CommandGenerator[T]
 
@@ -134,6 +138,15 @@ class ResendingStream(getattr(layers, "HttpStream", layer.Layer)):  # type: igno
             return (yield from self._advance())
         yield from super().send_response(already_streamed)
 
+    def flow_done(self) -> _Commands[None]:
+        if not (UNREAD in self.flow.metadata and self.flow.response.status_code == 101):
+            yield from super().flow_done()
+            return
+        self.flow.live, self.child_layer = False, tcp.TCPLayer(self.context, ignore=True)
+        self._handle_event = self.passthrough  # type: ignore[method-assign]
+        yield from self.child_layer.handle_event(events.Start())
+        yield layers.SendHttp(layers.ResponseEndOfMessage(self.stream_id), self.context.client)
+
     def handle_protocol_error(self, event: Any) -> _Commands[None]:
         is_upstreams = isinstance(event, layers.ResponseProtocolError)
         is_streaming = self.client_response and self.server_state == self.state_relay_body
@@ -235,5 +248,9 @@ def install(next_layer: layer.NextLayer, drivers: Mapping[str, Driver]) -> None:
     ctx.master.addons.get("nextlayer").next_layer(next_layer)
     for chosen in next_layer.context.layers:
         if type(chosen) is layers.HttpLayer:
-            chosen.__class__ = ResendingLayer
-            vars(chosen).update(drivers=drivers, upstream_ids=itertools.count(-1, -1))
+            adopt(chosen, drivers)
+
+
+def adopt(http_layer: layer.Layer, drivers: Mapping[str, Driver]) -> None:
+    http_layer.__class__ = ResendingLayer
+    vars(http_layer).update(drivers=drivers, upstream_ids=itertools.count(-1, -1))

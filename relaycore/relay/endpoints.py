@@ -21,6 +21,7 @@ from relaycore.routing.routes import Destination
 from relaycore.wire.errors import RelayError
 from relaycore.wire.items import Json, exact_json_or_none, input_items
 from relaycore.wire.limits import decode_body
+from relaycore.wire.request import leaves_model_to_prompt
 from storage import Header, StorageError
 from storage import Turn as LoggedTurn
 
@@ -68,6 +69,14 @@ def endpoint_of(method: str, path: str) -> Endpoint:
     return Endpoint(Handling.ROUTED, method)
 
 
+def uses_stored_prompt(raw: bytes, encoding: str) -> bool:
+    return leaves_model_to_prompt(_document(raw, encoding))
+
+
+def _document(raw: bytes, encoding: str) -> object:
+    return exact_json_or_none(decode_body(raw, encoding).decode(errors="replace")) if raw else None
+
+
 class OtherRequests:
     """All that is not a turn."""
 
@@ -80,7 +89,9 @@ class OtherRequests:
     ) -> Forward | ClientReply:
         if endpoint.handling is Handling.BY_RESPONSE:
             return await self._by_response(endpoint, query)
-        body = exact_json_or_none(decode_body(raw, encoding).decode(errors="replace")) if raw else None
+        body = _document(raw, encoding)
+        if leaves_model_to_prompt(body):
+            return await self._to(self._with_stored_prompts())
         if not (isinstance(body, dict) and isinstance(body.get("model"), str)):
             return await self._to(self._without_model())
         router = self._engine.router
@@ -97,6 +108,11 @@ class OtherRequests:
         if self._addressed:
             return min(self._addressed, key=lambda channel: bool(channel.key_source))
         return self._engine.router.catch_all() or self._engine.keys.channel_of(self._client.key) or self._default
+
+    def _with_stored_prompts(self) -> Channel:
+        """An upstream that stores nothing would ignore the prompt."""
+        channel = self._without_model()
+        return channel if channel.profile.stores_responses else self._default
 
     async def _to(self, channel: Channel) -> Forward:
         request = ClientRequest(self._client, self._client.owner, "", {}, 0, "", self._addressed)

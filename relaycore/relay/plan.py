@@ -72,6 +72,12 @@ class Plan:
         return None if is_readable and self.repaired.body is self.request.body else self.repaired.content
 
     @property
+    def is_to_be_compressed(self) -> bool:
+        """Codex compresses what it posts with a ChatGPT login, so the relay does for the turns of its socket."""
+        has_login = bool(self.request.client.chatgpt_account) and self.credential.key is None
+        return has_login and self.request.encoding is None and "zstd" in self.target.profile.compression
+
+    @property
     def changes(self) -> list[Change]:
         """Recall shifts items, so repair's positions are mapped back to the client's."""
         if self.recalled.body is self.request.body:

@@ -82,6 +82,11 @@ def parse_request(raw: bytes) -> Json:
     return _check_fields(body)
 
 
+def leaves_model_to_prompt(body: Any) -> bool:
+    """A prompt that is stored at OpenAI can name the model."""
+    return isinstance(body, dict) and body.get("model") is None and isinstance(body.get("prompt"), dict)
+
+
 def check_request(body: Any) -> Json:
     _written_within_depth(body)
     return _check_fields(body)

@@ -43,11 +43,11 @@ class EventReader:
 
     def read(self, frame: bytes) -> tuple[Json | None, bool]:
         """The event, or None for a comment or another frame without one; and whether it differs from the frame."""
-        data = b"\n".join([line[5:] for line in frame.split(b"\n") if line.startswith(b"data:")])
+        data = data_of(frame)
         try:
             event, is_mended = orjson.loads(data), False
         except orjson.JSONDecodeError:
-            if data.strip() in (b"", b"[DONE]"):
+            if data in (b"", b"[DONE]"):
                 return None, False
             try:
                 event, is_mended = self._with_whole_characters(json.loads(data)), True
@@ -65,6 +65,10 @@ class EventReader:
                 delta, self._first_half = delta[:-1], delta[-1]
             event["delta"] = delta
         return orjson.loads(without_lone_surrogates(json.dumps(event).encode()))
+
+
+def data_of(frame: bytes) -> bytes:
+    return b"\n".join([line[5:] for line in frame.split(b"\n") if line.startswith(b"data:")]).strip()
 
 
 def write_event(event: Json) -> bytes:

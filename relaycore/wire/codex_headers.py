@@ -1,0 +1,63 @@
+"""A socket has headers only once, so Codex moves those of each turn into its frames. These functions move them back."""
+
+import re
+from collections.abc import Mapping
+
+from relaycore.wire.items import LITE_HEADER, Json, json_or_none
+
+_AS_HEADER = "ws_request_header_"
+_OF_EACH_TURN = ("x-codex-turn-metadata", "x-codex-window-id", "x-codex-parent-thread-id", "x-openai-subagent")
+_TURN_STATE = "x-codex-turn-state"
+_SENT_AT = "x-codex-ws-stream-request-start-ms"
+# A frame may not name a key, a host or a length, nor end a header's line. Servers refuse lines past 8 KB.
+_NAME = re.compile(r"x-(codex|openai)-[a-z0-9-]{1,64}|traceparent|tracestate")
+_VALUE = re.compile(r"[ -~]{0,8000}")
+_QUOTA = re.compile(r"x-(.+)-primary-used-percent")
+
+
+def as_over_http(body: Json, handshake: Mapping[str, str]) -> tuple[Json, dict[str, str]]:
+    """The body and the headers that Codex would have posted. Header names are in lower case."""
+    if not (metadata := body.get("client_metadata")):
+        return body, dict(handshake)
+    headers = {name: value for name, value in handshake.items() if name not in (LITE_HEADER, _TURN_STATE)}
+    kept = {}
+    for key, value in metadata.items():
+        name = key.removeprefix(_AS_HEADER).replace("_", "-")
+        moves = (key.startswith(_AS_HEADER) and _NAME.fullmatch(name)) or key == _TURN_STATE
+        if moves or key in _OF_EACH_TURN:
+            headers.pop(name, None)
+            if isinstance(value, str) and _VALUE.fullmatch(value):
+                headers[name] = value.strip()
+        if not moves and key != _SENT_AT:
+            kept[key] = value
+    return {**body, "client_metadata": kept}, headers
+
+
+def header_events(headers: Mapping[str, str]) -> list[Json]:
+    """What Codex would have read from an answer's headers: its turn's state, the model list's version, its quota."""
+    events: list[Json] = []
+    for kind, names in (
+        ("response.metadata", (_TURN_STATE, "openai-model")),
+        ("codex.response.metadata", ("x-models-etag",)),
+    ):
+        if found := {name: headers[name] for name in names if name in headers}:
+            events.append({"type": kind, "headers": found})
+    for limit in (match[1] for match in map(_QUOTA.fullmatch, headers) if match):
+        windows = {which: _window(headers, f"x-{limit}-{which}") for which in ("primary", "secondary")}
+        event = {"type": "codex.rate_limits", "metered_limit_name": limit, "rate_limits": windows}
+        events.append(event | {"credits": _credits(headers), "plan_type": headers.get("x-codex-plan-type")})
+    return events
+
+
+def _window(headers: Mapping[str, str], prefix: str) -> Json | None:
+    fields = ("used_percent", "window_minutes", "reset_at")
+    window = {name: json_or_none(headers.get(f"{prefix}-{name.replace('_', '-')}", "")) for name in fields}
+    return window if any(window.values()) else None
+
+
+def _credits(headers: Mapping[str, str]) -> Json | None:
+    if "x-codex-credits-has-credits" not in headers:
+        return None
+    flags = {name: f"x-codex-credits-{name.replace('_', '-')}" for name in ("has_credits", "unlimited")}
+    credits: Json = {name: headers.get(header, "").lower() in ("true", "1") for name, header in flags.items()}
+    return credits | {"balance": headers.get("x-codex-credits-balance")}

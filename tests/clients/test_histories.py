@@ -1,0 +1,31 @@
+"""The bounds on what sockets remember."""
+
+import json
+
+import pytest
+
+from relaycore.relay.socket.histories import History, assemble, new_histories
+from relaycore.wire.errors import RelayError
+from relaycore.wire.frames import read_frame
+from relaycore.wire.limits import MAX_BODY_BYTES
+from tests.build import user
+
+
+def frame(**fields):
+    return read_frame(json.dumps({"model": "m", "previous_response_id": "r", "input": [user()], **fields}).encode())
+
+
+def test_a_history_counts_toward_the_limit_on_a_request():
+    with pytest.raises(RelayError, match="limit of 128 MiB"):
+        assemble(frame(), History("r", [], MAX_BODY_BYTES - 10))
+
+
+def test_what_every_frame_repeats_does_not_count():
+    assert assemble(frame(instructions="x" * 10_000), History("r", [], 1000)).input_size < 1200
+
+
+def test_the_least_recent_history_goes_first():
+    histories = new_histories()
+    for lane in range(3):
+        histories[lane] = History("r", [], MAX_BODY_BYTES)
+    assert list(histories) == [1, 2]
