@@ -29,7 +29,7 @@ from storage import SessionLog
 
 # Judging a thread means reading all of it, which for thousands takes longer than a list should.
 _SECONDS = 0.9
-_NEWEST, _BYTES_ALWAYS_JUDGED = 50, 4 * MIB
+_NEWEST, _BYTES_ALWAYS_JUDGED = 50, 2 * MIB
 _LARGEST, _PACKING = 32 * MIB, 8
 _KEY = re.compile(r"\bsk-[\w-]{16,}")
 

@@ -1,10 +1,12 @@
 """Codex's threads. Only the two ends of each rollout are read, and less where Codex's own list has the thread."""
 
+import io
 import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import IO
 
@@ -14,17 +16,17 @@ from relaycore.sources.codex_context import typed_text
 from relaycore.sources.codex_home import FOLDERS, codex_home, given_names, indexed_threads, rollout_files
 from relaycore.sources.codex_items import is_known
 from relaycore.sources.exchange import Unreadable
-from relaycore.sources.rollout_lines import LINE_START, Line, open_rollout, parse_line, read_meta, shown_message
+from relaycore.sources.rollout_lines import LINE_START, open_rollout, parse_line, read_meta, shown_message
 from relaycore.sources.rollout_state import ThreadState
 from relaycore.wire.errors import SettingError
 from relaycore.wire.items import Json
 
 _TITLE_LENGTH = 200
 _HEAD_LINES = 200
-_TAIL_BYTES = (8192, 131_072, 2_097_152)
-_UNPACKED_FOR_A_TAIL = 262_144
+_TAIL_BYTES = (4096, 32_768, 262_144, 2_097_152)
+_UNPACKED_BYTES = 262_144
 _ON_MODEL = rb"turn_context|thread_settings_applied"
-_IN_HEAD = re.compile(rb'"(?:user|user_message|UserMessage|%b)"' % _ON_MODEL)
+_IN_HEAD = re.compile(rb'"(?:user_message|UserMessage|(?P<item>user)|(?P<model>%b))"' % _ON_MODEL)
 _IN_TAIL = re.compile(rb'"(?:(%b)|(?:task|turn)_(?:complete|started|aborted)|user_message|error)"' % _ON_MODEL)
 
 
@@ -108,32 +110,39 @@ def _thread(thread_id: str, paths: dict[str, str], row: Json, name: str) -> Thre
     status = os.stat(live)  # noqa: PTH116
     thread = Thread(thread_id, live, status.st_mtime, status.st_size, _listed_title(row, name), folder, model, provider)
     state = ThreadState(model)
-    with suppress(OSError, Unreadable, zstandard.ZstdError), open_rollout(live) as file:
-        if not (thread.title and folder):
-            _read_head(file, thread, state)
-        _read_tail(file, state, needs_model=not model)
+    with suppress(OSError, Unreadable, zstandard.ZstdError), open_rollout(live) as opened:
+        # A packed file has no end to jump to, so only a small one has its end read.
+        start = None if opened.seekable() else opened.read(_UNPACKED_BYTES)
+        file = opened if start is None else io.BytesIO(start)
+        on_model = b"" if thread.title and folder else _read_head(file, thread)
+        if len(start or b"") < _UNPACKED_BYTES:
+            _read_tail(file, state, needs_model=not model)
+        if not state.model and (line := parse_line(on_model)):
+            state.read(line)
     thread.model, thread.error = state.model, state.error.message if state.error else ""
     if not thread.title and live != paths.get(thread_id, live):
         thread.title = _thread(thread_id, {thread_id: paths[thread_id]}, {}, "").title
     return thread
 
 
-def _read_head(file: IO[bytes], thread: Thread, state: ThreadState) -> None:
-    meta = read_meta(file)
+def _read_head(file: IO[bytes], thread: Thread) -> bytes:
+    """Gives the last line before the user's first message that names the model."""
+    meta, items, on_model = read_meta(file), [], b""
     thread.folder, thread.provider = str(meta.get("cwd") or ""), str(meta.get("model_provider") or "")
-    for _, raw in zip(range(_HEAD_LINES), file, strict=False):
-        if _IN_HEAD.search(raw, 0, LINE_START) and (line := parse_line(raw)):
-            state.read(line)
-            if text := _users_words(line):
-                thread.title = thread.title or as_title(text)
-                return
-
-
-def _users_words(line: Line) -> str | None:
-    if line.type != "response_item":
-        said = shown_message(line)
-        return said[1] if said and said[0] == "user" else None
-    return typed_text(line.payload) if is_known(line.payload) else None
+    for raw in islice(file, _HEAD_LINES):
+        if not (found := _IN_HEAD.search(raw, 0, LINE_START)):
+            continue
+        if found.lastgroup == "model":
+            on_model = raw
+        elif found.lastgroup == "item":
+            items.append(raw)
+        elif (line := parse_line(raw)) and (said := shown_message(line)) and said[1]:
+            thread.title = thread.title or as_title(said[1])
+            return on_model
+    # Telling the user's words from Codex's context is slow, and needed only for a file that shows nothing.
+    texts = (typed_text(line.payload) for line in map(parse_line, items) if line and is_known(line.payload))
+    thread.title = thread.title or as_title(next(filter(None, texts), ""))
+    return on_model
 
 
 def _read_tail(file: IO[bytes], state: ThreadState, needs_model: bool) -> None:
@@ -149,20 +158,14 @@ def _read_tail(file: IO[bytes], state: ThreadState, needs_model: bool) -> None:
 
 
 def _last_lines(file: IO[bytes]) -> Iterator[bytes]:
-    """Last first, and back to where the file has been read."""
-    if not file.seekable():  # A packed file has no end to jump to.
-        rest = file.read(_UNPACKED_FOR_A_TAIL)
-        yield from reversed(rest.split(b"\n")) if len(rest) < _UNPACKED_FOR_A_TAIL else ()
-        return
-    first, end, partial = file.tell(), file.seek(0, os.SEEK_END), b""
+    """Last first."""
+    size = end = file.seek(0, os.SEEK_END)
+    partial = b""
     for length in _TAIL_BYTES:
-        start = file.seek(max(first, end - length))
+        start = file.seek(max(0, size - length))
         block = file.read(end - start) + partial
         stop = len(block)
         while (at := block.rfind(b"\n", 0, stop)) >= 0:  # Not `split`: the last few lines are usually enough.
             yield block[at + 1 : stop]
             stop = at
-        partial = block[:stop]
-        if (end := start) == first:
-            yield partial
-            return
+        partial, end = block[:stop], start

@@ -7,6 +7,7 @@ import time
 import timeit
 import tracemalloc
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 import zstandard
@@ -14,7 +15,7 @@ import zstandard
 from relaycore.cli import threads as listing
 from relaycore.sources.codex_request import ThreadRequest
 from relaycore.sources.rollout import Rollout
-from relaycore.sources.threads import thread_titles
+from relaycore.sources.threads import list_threads, thread_titles
 from relaycore.wire.items import message
 from tests.threads.rollouts import (
     SEALED,
@@ -25,6 +26,7 @@ from tests.threads.rollouts import (
     files_in,
     id_of,
     item,
+    on_model,
     output,
     rebuilt,
     report,
@@ -200,6 +202,17 @@ def test_the_list_marks_by_model(home):
     assert reasons() == own | {"routed": ["relay-only-model"]}
     assert reasons("--model", "deepseek-flash") == own | {"on gpt": ["missing-reasoning"]}
     assert reasons("--model", "gpt-5.5") == {key: ["foreign-reasoning"] for key in ("Tidy up.", "question 1.")}
+
+
+@pytest.mark.parametrize("form", [Path, packed])
+@pytest.mark.parametrize("is_shown", [True, False])
+def test_the_two_ends_of_a_file_are_enough_for_its_row(home, form, is_shown):
+    context = said("user", "<environment_context>here</environment_context>")[0]
+    lines = [context, *said("user", "First.")[: 1 + is_shown], on_model("gpt-5.5"), output("c", "x" * 50_000)]
+    form(write(home, [*lines, event("error", message="Broken.")]))
+    form(write(home, [*said("user", "Long."), output("c", "x" * 3_000_000)]))
+    rows = {(one.title, one.folder, one.model, one.error) for one in list_threads(home)}
+    assert rows == {("First.", "/", "gpt-5.5", "Broken."), ("Long.", "/", "deepseek-flash", "")}
 
 
 def test_a_long_list_judges_the_newest_and_says_so(home, monkeypatch):
