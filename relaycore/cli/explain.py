@@ -27,7 +27,8 @@ _SHOWN_PER_RULE = 10
 def explain(source: str | None, channel: str | None, model: str | None, flow: int | None, as_json: bool) -> None:
     """Say what the upstream rejects or drops in a request, item by item. Offline.
 
-    Takes a flow dump, a HAR file, a request body, a capture or a turn's id; with none, the latest failure.
+    Takes a flow dump, a HAR file, a request body, a capture, a rollout, or the id of a turn or a thread;
+    with none, the latest failure.
     """
     settings = chosen_settings()
     explanations = [_explained(settings, one, channel, model) for one in sources.load(settings, source, flow)]
