@@ -72,7 +72,7 @@ ENUM_VALUES = _words("""
     array boolean integer null number object string bool dict float int list str
     binary byte date date-time double duration email hostname int32 int64 ipv4 ipv6 time uint uint32 uint64 uri uuid
 """)
-_API_WORDS = FIELD_NAMES | ENUM_VALUES
+API_WORDS = FIELD_NAMES | ENUM_VALUES
 _ERROR_WORDS = _words("""
     a about above accept accepted accepts access account active after again against all allow allowed allows already
     also an and another api appear are argument as at authentication available bad balance base64 be because been
@@ -119,17 +119,27 @@ _LIMIT = re.compile(r"(\d{1,9}|\d{1,3}(?:,\d{3}){1,2})(?:[KMG]i?B|px|k)?")
 _MASKS = re.compile(r"\*\*\*(?:[ ,.;:-]*\*\*\*)+")
 _STATUSES = _words("400 401 402 403 404 408 409 413 422 429 500 502 503 504")
 _LONGEST = 2000
+# So many words in a row are seldom in both the error and the request by chance.
+_RUN = 4
 
 
 def safe_error(
-    message: str, body: Json, *, also: Collection[str] = (), stand_ins: Mapping[str, str] | None = None
+    message: str,
+    body: Json,
+    *,
+    also: Collection[str] = (),
+    stand_ins: Mapping[str, str] | None = None,
+    phrases: Collection[str] = (),
 ) -> str:
-    """The caller vouches for the words in `also`. A name in `stand_ins` is replaced, where others are masked."""
+    """The caller vouches for the words in `also`, and that `phrases` are an upstream's even if the request has them.
+
+    A name in `stand_ins` is replaced, where others are masked.
+    """
     message = " ".join(message[:_LONGEST].split())
     judge = _Judge(message, body, also, stand_ins or {})
     tokens = list(_TOKEN.finditer(message))
     kept = list(map(judge.safe_form, tokens))
-    for index in judge.quoting_the_request(tokens, kept):
+    for index in judge.quoting_the_request(tokens, kept, phrases):
         kept[index] = MASK
     replacements = iter(kept)
     return _MASKS.sub(MASK, _TOKEN.sub(lambda _: next(replacements), message))
@@ -141,21 +151,29 @@ class _Judge:
 
     @cached_property
     def _request(self) -> str:
-        return json_text(self._body)
+        """With its white space as the message has it."""
+        return " ".join(re.sub(r"\\+[nrt]", " ", json_text(self._body)).split())
 
     def safe_form(self, found: re.Match[str]) -> str:
         token = found[0]
-        if token in self._stand_ins:
+        # A tool or a property may be named by a word that the error also uses as a word.
+        if token in self._stand_ins and self._message[found.end() : found.end() + 1] in ("'", '"', "`"):
             return self._stand_ins[token]
         if self._is_word(token) or self._is_limit(found) or (found.start() == 0 and token in _STATUSES):
             return token
+        if token in self._stand_ins:
+            return self._stand_ins[token]
         if _PATH.fullmatch(token) and self._is_path(token):
             return _PATH_STEP.sub(self._step, token)
         return MASK
 
-    def quoting_the_request(self, tokens: list[re.Match[str]], kept: list[str]) -> set[int]:
-        """Harmless words are the user's too, inside a quotation or where they carry on from a masked word."""
-        message, quoted = self._message, set()
+    def quoting_the_request(self, tokens: list[re.Match[str]], kept: list[str], phrases: Collection[str]) -> set[int]:
+        """Harmless words are the user's too: in a quotation, in a long run, or next to a masked word of theirs."""
+        message, quoted = self._message, set[int]()
+        for first in range(len(tokens) - _RUN + 1):
+            run = message[tokens[first].start() : tokens[first + _RUN - 1].end()]
+            if not any(run in phrase for phrase in phrases) and run in self._request:
+                quoted.update(range(first, first + _RUN))
         for found in _QUOTED.finditer(message):
             if " " in found[2] and found[2].rstrip(". …") in self._request:
                 quoted |= {at for at, token in enumerate(tokens) if found.start() < token.start() < found.end()}
@@ -168,11 +186,11 @@ class _Judge:
         return quoted
 
     def _is_word(self, word: str) -> bool:
-        if word in _API_WORDS or word in self._also:
+        if word in API_WORDS or word in self._also:
             return True
         # Codes such as `context_length_exceeded` are many, but are made of few words.
         pieces = re.split(r"[_-]|(?<=[a-z])(?=[A-Z][a-z])", word)
-        are_known = all(piece.lower() in _ERROR_WORDS or piece.lower() in _API_WORDS for piece in pieces)
+        are_known = all(piece.lower() in _ERROR_WORDS or piece.lower() in API_WORDS for piece in pieces)
         return are_known and (len(pieces) == 1 or word not in self._request)
 
     def _is_path(self, token: str) -> bool:
@@ -180,12 +198,12 @@ class _Judge:
         first, *rest = re.findall(_NAME, token)
         is_indexed = "[" in token or any(map(str.isdecimal, rest))
         is_field = first in FIELD_NAMES or first == "body"
-        return is_field and (is_indexed or first in self._body or all(name in _API_WORDS for name in rest))
+        return is_field and (is_indexed or first in self._body or all(name in API_WORDS for name in rest))
 
     def _step(self, step: re.Match[str]) -> str:
         name = step[1] or step[2] or ""
         is_index = name.isascii() and name.isdecimal() and len(name) < 7 and self._is_index(int(name))
-        if not name or is_index or name in _API_WORDS or name in self._also or name == "body":
+        if not name or is_index or name in API_WORDS or name in self._also or name == "body":
             return step[0]
         return step[0].replace(name, self._stand_ins.get(name, MASK))
 
@@ -195,14 +213,16 @@ class _Judge:
         return number < 2 * longest + 20 or (number < 1000 and str(number) not in self._request)
 
     def _is_limit(self, found: re.Match[str]) -> bool:
-        """A number that the error calls a limit, unless it could as well have come from the request."""
+        """A number that the error calls a limit, if it looks like one and cannot have come from the request."""
         if not (number := _LIMIT.fullmatch(found[0])) or not found[0].isascii():
             return False
         before = self._message[max(0, found.start() - 80) : found.start()]
         if not (_BEFORE_A_LIMIT.search(before) or _AFTER_A_LIMIT.match(self._message, found.end())):
             return False
         digits = number[1].replace(",", "")
-        return is_round(int(digits)) or not (digits in self._request or number[1] in self._request)
+        size = int(digits)
+        is_likely = size < 1000 or (size % 1000 == 0 and size < 10**7) or (size + 1).bit_count() == 1
+        return is_round(size) or (is_likely and not (digits in self._request or number[1] in self._request))
 
 
 def is_round(number: int) -> bool:

@@ -10,6 +10,7 @@ from relaycore.wire.wording import safe_error
 BODY = {
     "model": "m",
     "input": [{"role": "user", "content": "the account key is hunter2, my limit is 73519, do not use it"}],
+    "instructions": "remove all\n\tthese files, then stop\nthe service",
     "tenant": 48213,
 }
 
@@ -24,6 +25,7 @@ BODY = {
         "Unsupported value: 'reasoning.effort' does not support 'xhigh'. Supported values are: 'low', 'high'.",
         "Invalid max_tokens value, the valid range of max_tokens is [1, 393216]",
         "Too many images: at most 600 are allowed.",
+        "Input exceeds the limit of 272000 tokens.",
         "413 Request Entity Too Large",
         "context_length_exceeded",
     ],
@@ -44,6 +46,10 @@ def test_every_symptom_is_kept():
     [
         ("Invalid value: the account key is hunt", "Invalid value: ***"),
         ("Invalid value 'do not use...'", "Invalid value '***...'"),
+        ("Invalid value: do not use it", "Invalid value: ***"),
+        ("Invalid value: remove all\nthese files", "Invalid value: ***"),
+        ("Invalid value 'stop the'", "Invalid value '***'"),
+        ("The limit is 4035493", "The limit is ***"),
         ("Invalid\tzebra\nvalue", "Invalid *** value"),
         ("Invalid value 48213, limit is 73519", "Invalid value ***"),
         ("Failed at api.internal:8443 (10.1.2.3)", "Failed at *** (***)"),
@@ -61,3 +67,13 @@ def test_the_caller_can_vouch_for_a_word_or_replace_it():
     message = "Unknown parameter input[0].tenant for call_7x."
     expected = "Unknown parameter input[0].tenant for call_q0."
     assert safe_error(message, BODY, also=["tenant"], stand_ins={"call_7x": "call_q0"}) == expected
+
+
+def test_a_name_that_is_also_a_word_is_replaced_only_where_it_is_quoted():
+    assert safe_error("Invalid value for 'value'", BODY, stand_ins={"value": "q0"}) == "Invalid value for 'q0'"
+
+
+def test_a_known_error_stays_although_the_request_quotes_it():
+    message = "Tool names must be unique."
+    body = {"input": f"Why do I get: {message}"}
+    assert (safe_error(message, body, phrases=[message]), safe_error(message, body)) == (message, "***.")
