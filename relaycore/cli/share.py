@@ -13,13 +13,20 @@ from relaycore.wire.text import printable
 @click.command()
 @sources.source_flags
 @click.option("-o", "--output", type=Path, required=True, metavar="OUT", help="Where the copy goes.")
-def share(source: str | None, channel: str | None, model: str | None, flow: int | None, output: Path) -> None:
-    """Write a copy for a bug report, with text, paths, images and identifiers replaced."""
+@click.option("--keep", multiple=True, metavar="WORD", help="A name or value that is not private. Repeatable.")
+def share(
+    source: str | None, channel: str | None, model: str | None, flow: int | None, output: Path, keep: tuple[str, ...]
+) -> None:
+    """Write a copy for a bug report. All but its structure and the API's own words is replaced."""
     settings = chosen_settings()
     exchange = sources.load_one(settings, source, flow)
-    document, is_faithful = sharing.share(exchange, sources.replay_target(settings, exchange, channel, model).target)
+    target = sources.replay_target(settings, exchange, channel, model).target
+    document, is_faithful = sharing.share(exchange, target, keep)
     write_json(output, document)
-    click.echo(printable(f"Wrote {output}. Model names, field names and the error's wording are kept: read it first."))
+    click.echo(printable(f"Wrote {output}. It keeps the request's structure and the API's own words: read it first."))
+    if error := document["relaycore"].get("error"):
+        click.echo(printable(f"The error reads: {error['message']}"))
+        click.echo("If a name that matters was replaced, and is not private, add --keep NAME.")
     if not is_faithful:
         warn("The copy does not have the same findings as the original: some depend on what was replaced.")
         sys.exit(1)

@@ -13,8 +13,9 @@ from relaycore.sources.exchange import Exchange, Unreadable
 from relaycore.wire.errors import error_body
 from relaycore.wire.items import Json, without
 
-SHARE_FORMAT = 1
+SHARE_FORMAT = 2
 
+_OF_AN_ATTEMPT = ("channel", "model", "remedy", "error")
 _NEXT_VALUE = re.compile(r"[\s,]*")
 _LIST_START = re.compile(r'\s*(\[|\{\s*"log"\s*:.*?"entries"\s*:\s*\[)', re.DOTALL)
 
@@ -68,6 +69,10 @@ def _exchange(document: Json, label: str) -> Exchange | None:
         exchange.target = Target.of(from_stored(shared), str(shared["model"]))
         if error := shared.get("error"):
             exchange.status, exchange.answer = max(400, error["status"]), error_body(error["message"], error["code"])
+        exchange.attempts = [
+            {key: str(one[key]) for key in _OF_AN_ATTEMPT} | {"status": int(one["status"])}
+            for one in shared.get("attempts", ())
+        ]
     return exchange
 
 

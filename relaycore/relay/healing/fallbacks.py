@@ -24,6 +24,7 @@ NEW, GENERIC, BARE = "without what is new", "the generic form", "only what is es
 FEWER_IMAGES, SHORTER, NO_IMAGES = "fewer and smaller images", "shorter strings", "no images"
 TRANSCRIPT, SHORT_TRANSCRIPT = "a transcript", "a short transcript"
 _FIRST_TO_BE_JOINED = (SHORTER, NO_IMAGES, GENERIC, FEWER_IMAGES, NEW, BARE, TRANSCRIPT)
+FALLBACK_NAMES = (*_FIRST_TO_BE_JOINED, SHORT_TRANSCRIPT)
 
 
 def fallbacks(sent: Inventory, accepted: Inventory | None, profile: Profile, done: set[str], room: int) -> list[Remedy]:

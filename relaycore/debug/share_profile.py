@@ -1,0 +1,71 @@
+"""As much of a profile as the rules read, in the same stand-ins as the request."""
+
+from functools import reduce
+from typing import Any, Literal, get_origin
+
+from relaycore.debug.share_names import rounded
+from relaycore.debug.share_request import Scrubber, field_under
+from relaycore.profiles import Profile
+from relaycore.profiles.library import BUILT_IN_NAMES, built_in, most_cautious, stored_form
+from relaycore.profiles.paths import parse_path
+from relaycore.repair import RULES, Target
+from relaycore.wire.items import Json, json_text
+
+# The schema lets these hold nothing but its own words.
+_CHOICES = {
+    name
+    for name, field in Profile.model_fields.items()
+    if field.annotation is bool or get_origin(field.annotation) is Literal
+}
+
+
+def profile_notes(target: Target, scrubber: Scrubber) -> Json:
+    """A built-in profile is only named, so that a later release judges the file by what it knows then."""
+    model = scrubber.stand_ins.model(target.model)
+    named = built_in(target.profile.name) if target.profile.name in BUILT_IN_NAMES else most_cautious()
+    notes = {"model": model, **stored_form(named, whole=False)}
+    layer = safe_layer(target.profile, scrubber)
+    if layer != safe_layer(Target.of(named, model).profile, scrubber):
+        notes["profile"] = json_text({**layer, "name": named.name if named.name == target.profile.name else "custom"})
+    return notes
+
+
+def safe_layer(profile: Profile, scrubber: Scrubber) -> Json:
+    """A key that is not provided for here is left out, as are the address, the key's variable and all prose."""
+    name = scrubber.stand_ins.name
+
+    def path(given: str) -> str:
+        steps = parse_path(given)
+        return ".".join(name(step.name) + ("" if step.each is None else f"[{name(step.each)}]") for step in steps)
+
+    def value_at(given: str, value: Any) -> Any:
+        return scrubber.value(value, reduce(field_under, (step.name for step in parse_path(given)), ""))
+
+    def bounds_at(given: str, bounds: Json) -> Json:
+        return {key: value_at(given, one) if key == "one_of" else one and rounded(one) for key, one in bounds.items()}
+
+    def safe(key: str, value: Any) -> Any:
+        match key:
+            case "reads" | "refuses":
+                return {category: kinds and [name(kind) for kind in kinds] for category, kinds in value.items()}
+            case "limits":
+                return {limit: number and rounded(number) for limit, number in value.items()}
+            case "select" | "ignore":
+                return [rule for rule in value if rule in RULES]
+            case "id_prefixes":
+                return {name(kind): name(prefix) for kind, prefix in value.items()}
+            case "file_id_prefix":
+                return value and name(value)
+            case "special_tokens":
+                return [scrubber.special_tokens[token] for token in value if token in scrubber.special_tokens]
+            case "drop":
+                return [path(one) for one in value]
+            case "rename":
+                return {path(old): path(new) for old, new in value.items()}
+            case "set":
+                return {path(one): value_at(one, new) for one, new in value.items()}
+            case "clamp":
+                return {path(one): bounds_at(one, bounds) for one, bounds in value.items()}
+        return value if key in _CHOICES else None
+
+    return {key: kept for key, value in profile.document.items() if (kept := safe(key, value)) is not None}
