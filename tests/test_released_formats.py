@@ -3,38 +3,108 @@
 import hashlib
 import json
 import shutil
+import sqlite3
+from contextlib import closing
+from dataclasses import asdict
 
+import orjson
 import pytest
 
-from relaycore.journal import Journal
-from storage import Config, SessionLog, upkeep
+from relaycore.journal import Journal, JournalEntry
+from relaycore.relay.lessons import LessonBook
+from storage import Config, SessionLog, Turn, upkeep
 from tests.build import ROOT, request, user
 from tests.harness import Relay, relaycore
 
-FORMAT_1 = ROOT / "fixtures/format-1"
+FIXTURES = ROOT / "fixtures"
 FOREVER = 10**12
 
 
-@pytest.fixture
-def home(tmp_path):
-    return shutil.copytree(FORMAT_1 / "home", tmp_path / "home")
+def home_of(number, folder):
+    return shutil.copytree(FIXTURES / f"format-{number}/home", folder / "home")
 
 
-def test_the_session_log_opens_whole(home):
-    log = SessionLog(Config(home, retention_seconds=FOREVER))
-    expected = json.loads((FORMAT_1 / "expected.json").read_text())
-    found = {name: hashlib.sha256(json.dumps(log.load(None, name).items).encode()).hexdigest() for name in expected}
-    assert (found, len(found)) == (expected, 28)
+def explained(source, home):
+    (explanation,) = json.loads(relaycore("explain", source, "--json", "--home", home).stdout)
+    return explanation
+
+
+def hash_of(items):
+    return hashlib.sha256(json.dumps(json.loads(orjson.dumps(items))).encode()).hexdigest()
+
+
+@pytest.mark.parametrize(("number", "turns"), [(1, 28), (2, 26)])
+def test_the_session_log_opens_whole_and_its_threads_go_on(tmp_path, number, turns):
+    config = Config(home_of(number, tmp_path), retention_seconds=FOREVER)
+    expected, log = json.loads((FIXTURES / f"format-{number}/expected.json").read_text()), SessionLog(config)
+    assert len(expected) == turns
+    for name in list(expected):
+        old = log.load(None, name)
+        items = [*old.items, user()]
+        log.save(Turn(old.header._replace(response_id=f"after {name}", parent_id=name), items, old.settings))
+        expected[f"after {name}"] = hash_of(items)
+    assert upkeep.clean_up(log) == (0, 0)
+    assert {name: hash_of(SessionLog(config).load(None, name).items) for name in expected} == expected
     assert [problem for _, problem in upkeep.verify(log) if problem] == []
 
 
-def test_its_marks_still_open_a_sealed_compaction(world, home):
-    with Relay(home.parent, [*world.settings, f"relay_session_retention_seconds={FOREVER}"]) as relay:
-        relay.post(request([user(), json.loads((FORMAT_1 / "compaction.json").read_text())]), "thread-1")
+def test_its_marks_still_open_a_sealed_compaction(world, tmp_path):
+    home_of(1, tmp_path)
+    with Relay(tmp_path, [*world.settings, f"relay_session_retention_seconds={FOREVER}"]) as relay:
+        relay.post(request([user(), json.loads((FIXTURES / "format-1/compaction.json").read_text())]), "thread-1")
     assert "鹈鹕" in world.deepseek.requests[0].prompt
 
 
-def test_the_journal_and_a_dump_open(home):
-    failed = Journal(home).entries("Something new")[0]
-    (explanation,) = json.loads(relaycore("explain", failed.id, "--json", "--home", home).stdout)
+def test_a_deleted_response_stays_deleted(tmp_path):
+    log = SessionLog(Config(home_of(2, tmp_path), retention_seconds=FOREVER))
+    (header,) = upkeep.turns(log, "thread-3")
+    assert log.load(None, header.response_id) is None
+
+
+@pytest.mark.parametrize("number", [1, 2])
+def test_the_journal_keeps_every_row_and_takes_new_ones(tmp_path, number):
+    home = home_of(number, tmp_path)
+    with closing(sqlite3.connect(home / "turns.db")) as connection:
+        connection.row_factory = sqlite3.Row
+        rows = [dict(row) for row in connection.execute("SELECT * FROM turns ORDER BY time, rowid")]
+    rows = [row | {name: json.loads(row[name]) for name in row.keys() & {"repairs", "attempts"}} for row in rows]
+    new = JournalEntry("new", FOREVER, attempts=[{"status": 400}], cache_break="tools")
+    with closing(Journal(home)) as journal:
+        journal.add(new)
+        assert len(rows) > 25
+        assert [asdict(entry) for entry in journal.entries()[:-1]] == [asdict(JournalEntry(**row)) for row in rows]
+        assert journal.entries("new", latest=1) == [new]
+
+
+def test_a_dump_of_format_1_is_explained_and_shared(tmp_path):
+    home = home_of(1, tmp_path)
+    (failed,) = json.loads(relaycore("log", "Something new", "--json", "--home", home).stdout)
+    explanation = explained(failed["id"], home)
     assert (explanation["error"], explanation["after"]) == ("Something new.", "U R A C1 O1")
+    assert relaycore("share", failed["id"], "-o", tmp_path / "out.json", "--home", home).returncode == 0
+
+
+def test_a_shared_file_of_format_1_is_explained(tmp_path):
+    path = FIXTURES / "late-preamble.json"
+    assert json.loads(path.read_text())["relaycore"]["format"] == 1
+    assert "late-preamble" in [finding["rule"] for finding in explained(path, tmp_path)["findings"]]
+
+
+@pytest.mark.parametrize("source", ["home/failures/990d8531.flow", "shared.json"])
+def test_a_dump_and_a_shared_file_of_format_2_keep_their_findings_and_attempts(tmp_path, source):
+    explanation = explained(FIXTURES / "format-2" / source, tmp_path)
+    assert [(finding["where"], finding["rule"]) for finding in explanation["findings"]] == [
+        ("input[3]", "late-preamble")
+    ]
+    attempts = explanation["refusal"]["attempts"]
+    assert ([attempt["status"] for attempt in attempts], attempts[-1]["remedy"]) == ([400] * 5, "a short transcript")
+
+
+def test_a_healed_turn_and_its_lessons_open(tmp_path):
+    home = home_of(2, tmp_path)
+    (healed,) = Journal(home).entries("thread-4")
+    assert (healed.ending, [attempt["status"] for attempt in healed.attempts]) == ("completed", [400, 400, 200])
+    assert [lesson.remedy for lesson in LessonBook(home, FOREVER).all()] == [
+        {"drop": ["novelty"]},
+        {"drop": ["oddity"]},
+    ]
