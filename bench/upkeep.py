@@ -1,5 +1,6 @@
 """What `sessions prune`, `sessions verify` and `log` cost as the state folder grows. Also `python -m bench.upkeep`."""
 
+import resource
 import shutil
 import sqlite3
 import subprocess
@@ -29,6 +30,7 @@ class Pruned(NamedTuple):
     bytes_before: int
     bytes_after: int
     seconds: float
+    cpu_seconds: float
     turns: list[float]
     """The milliseconds of each turn that a relay answered meanwhile."""
     quiet_turns: list[float]
@@ -81,12 +83,17 @@ def _take_turn(relay, thread):
     return relay.turn(thread, "")[1]
 
 
+def _cpu_of_ended_children():
+    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+
+
 def prune(home):
     """Run `sessions prune` on a filled log, beside a relay that answers a turn every 20 ms and expires nothing."""
     with closing(SessionLog(Config(home))) as log, _relay(home, f"relay_session_retention_seconds={_FOREVER}") as relay:
         thread, turns = Thread(0), []
         _take_turn(relay, thread)
         before, started = upkeep.sizes(log)["database_bytes"], time.perf_counter()
+        cpu = _cpu_of_ended_children()
         command = [sys.executable, "-m", "relaycore", "sessions", "prune", "--home", home]
         with subprocess.Popen(command, stdout=subprocess.DEVNULL, cwd=contenders.ROOT) as process:
             while process.poll() is None:
@@ -94,9 +101,10 @@ def prune(home):
         if process.returncode:
             raise RuntimeError("sessions prune failed")
         seconds, after = time.perf_counter() - started, upkeep.sizes(log)["database_bytes"]
+        cpu = _cpu_of_ended_children() - cpu
         quiet = [_take_turn(relay, thread) for _ in turns[:200]]
         stored = sum(row["turns"] for row in upkeep.threads(log) if row["owner"] != "me")
-        return Pruned(before, after, seconds, turns, quiet, 1 + len(turns) + len(quiet) - stored)
+        return Pruned(before, after, seconds, cpu, turns, quiet, 1 + len(turns) + len(quiet) - stored)
 
 
 def _least_cpu(work, runs=3):
@@ -175,7 +183,8 @@ def report(folder, threads=100, scale=1):
         rows += [
             [
                 f"`sessions prune`, {number:,} threads of {turns} turns, 90% expired",
-                f"{found.seconds:.1f} s, from {found.bytes_before / 1e6:.0f} to {found.bytes_after / 1e6:.0f} MB",
+                f"{found.seconds:.1f} s ({found.cpu_seconds:.1f} of CPU), "
+                f"from {found.bytes_before / 1e6:.0f} to {found.bytes_after / 1e6:.0f} MB",
             ],
             [
                 "A live relay's turns meanwhile",
