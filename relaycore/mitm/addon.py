@@ -16,6 +16,8 @@ from relaycore.mitm.recorder import TurnRecorder
 from relaycore.mitm.view import ConversationView
 from relaycore.relay import Engine
 from relaycore.routing.providers import ProviderBook
+from relaycore.sources.codex_home import FOLDERS
+from relaycore.sources.threads import list_threads
 from relaycore.wire.errors import SettingError
 
 logger = logging.getLogger("relaycore")
@@ -78,6 +80,7 @@ class Relay:
         self._problem, self.flows.gate.token = "", token
         engine = Engine(settings, os.environ)
         settings.router.serve_providers(ProviderBook(settings.home, os.environ), engine.keys.has_key)
+        engine.affinity.saved_model = _saved_model
         self.flows.replace_service(Service(engine, TurnRecorder(settings)))
 
     async def _keep_house(self) -> None:
@@ -91,3 +94,10 @@ class Relay:
     def _log_status(self) -> None:
         if self.flows.service and (log := self.flows.service.engine.history.log):
             logger.info("session log: %s", log.status_line())
+
+
+def _saved_model(rollout: str, thread: str) -> str:
+    homes = [folder.parent for folder in Path(rollout).parents if folder.name in FOLDERS]
+    with suppress(OSError, ValueError):
+        return next((found.model for home in homes[:1] for found in list_threads(home, [thread])), "")
+    return ""

@@ -14,7 +14,7 @@ from relaycore.history.record import Record
 from relaycore.history.store import wait_for_write
 from relaycore.profiles.refusals import Cause
 from relaycore.relay.attempt import Attempt
-from relaycore.relay.choice import choose_destination
+from relaycore.relay.choice import choose_destination, own_thread
 from relaycore.relay.healing.next_step import (
     AS_TRANSCRIPT,
     MAX_ATTEMPTS,
@@ -66,7 +66,7 @@ class Engine:
         return await self.prepare_parsed(turn, replace(request, addressed=addressed, endpoint=endpoint))
 
     async def prepare_parsed(self, turn: Turn, request: ClientRequest) -> Plan:
-        client, body = turn.client, request.body
+        client, body, request = turn.client, request.body, replace(request, thread=own_thread(request))
         turn.entry.client_model, turn.entry.thread = body["model"], request.thread
         turn.options = self.router.destinations(body["model"], self.router.default_channel(client, request.addressed))
         destination, last = await choose_destination(

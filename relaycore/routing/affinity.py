@@ -1,15 +1,20 @@
 """Keep a thread on the channel that last served it."""
 
+import logging
+import time
+from collections.abc import Callable
 from typing import NamedTuple
 
-from cachetools import LRUCache
+from cachetools import LRUCache, TTLCache
 
-from relaycore.routing.credentials import Client
-from relaycore.routing.routes import Destination, Router
-from relaycore.wire.errors import ApiError
+from relaycore.routing.routes import Destination
+from relaycore.wire.text import printable
 
-REVIEW_MODEL = "codex-auto-review"
-_OUT_OF_QUOTA = ("insufficient_quota", "usage_limit_reached", "usage_not_included", "billing_hard_limit_reached")
+logger = logging.getLogger("relaycore")
+
+THREAD_NOTE = "now serving thread "
+"""In the log, where the launcher reads which thread to offer for resuming."""
+_SEEN_THREADS = 64
 
 
 class ThreadRoute(NamedTuple):
@@ -20,9 +25,21 @@ class ThreadRoute(NamedTuple):
     upstream_model: str
 
 
+class SeenTurn(NamedTuple):
+    route: ThreadRoute
+    time: float
+    typed: tuple[str, ...]
+    """The user's latest messages."""
+
+
 class Affinity:
     def __init__(self) -> None:
+        self.saved_model: Callable[[str, str], str] = lambda rollout, thread: ""
+        """A thread's model by Codex's own files."""
         self._routes: LRUCache[tuple[str, str], ThreadRoute] = LRUCache(4096)
+        self._seen: LRUCache[tuple[str, str], SeenTurn] = LRUCache(_SEEN_THREADS)
+        self._memories: TTLCache[str, ThreadRoute] = TTLCache(_SEEN_THREADS, ttl=6 * 3600)
+        self._users_thread = ""
 
     def route_of(self, owner: str, thread: str) -> ThreadRoute | None:
         return self._routes.get((owner, thread))
@@ -30,26 +47,28 @@ class Affinity:
     def keep(self, owner: str, thread: str, client_model: str, destination: Destination) -> None:
         self._routes[owner, thread] = ThreadRoute(client_model, destination.channel.name, destination.model)
 
+    def see(self, owner: str, thread: str, route: ThreadRoute, typed: tuple[str, ...], is_users: bool) -> None:
+        """Note a turn as it arrives, for the side jobs that come with it."""
+        before = self._seen.get((owner, thread))
+        self._seen[owner, thread] = SeenTurn(route, time.monotonic(), typed or (before.typed if before else ()))
+        if is_users and thread != self._users_thread:
+            self._users_thread = thread
+            logger.info("%s%s", THREAD_NOTE, printable(thread, 80))
 
-def follows_parent(router: Router, model: str) -> bool:
-    return model == REVIEW_MODEL and not router.names_exactly(model)
+    def seen(self, owner: str) -> list[SeenTurn]:
+        """Each thread's last turn, newest first."""
+        turns = [turn for (its_owner, _), turn in list(self._seen.items()) if its_owner == owner]
+        return sorted(turns, key=lambda turn: turn.time, reverse=True)
+
+    def memories_of(self, owner: str) -> ThreadRoute | None:
+        """Where memories were lately made that OpenAI has not seen. The job that merges them must go there too."""
+        return self._memories.get(owner)
+
+    def keep_memories(self, owner: str, route: ThreadRoute) -> None:
+        self._memories[owner] = route
 
 
-def choose(router: Router, model: str, options: list[Destination], last: ThreadRoute | None) -> Destination:
-    if last and follows_parent(router, model) and (channel := router.channels.get(last.channel)):
-        return Destination(channel, model if channel.profile.serves_codex_models else last.upstream_model)
-    if last and last.client_model == model:
+def choose(model: str, options: list[Destination], last: ThreadRoute) -> Destination:
+    if last.client_model == model:
         return next((option for option in options if (option.channel.name, option.model) == last[1:]), options[0])
     return options[0]
-
-
-def successor(options: list[Destination], failed: Destination) -> Destination:
-    return options[(options.index(failed) + 1) % len(options)] if failed in options else failed
-
-
-def is_channel_failure(status: int, error: ApiError, channel_has_key: bool, client: Client) -> bool:
-    """A bad key, an empty balance or a spent quota. An outage is none: it passes, and the cache is worth the wait."""
-    if status == 401:
-        # Codex answers this by refreshing a ChatGPT login's token.
-        return channel_has_key or not client.chatgpt_account
-    return status == 402 or error.code in _OUT_OF_QUOTA

@@ -6,10 +6,12 @@ from functools import cached_property, lru_cache
 from urllib.parse import quote_plus
 
 from relaycore.routing.channels import Channel, Pairs
+from relaycore.routing.side_jobs import Labels
 from relaycore.wire.items import digest
 
 REDACTED = "[redacted]"
 TOKEN_HEADER = "x-relay-token"
+PROBE_HEADER = "x-relay-probe"
 # Shorter values are dummies such as "test", and replacing them would mangle ordinary text.
 _SHORTEST_SECRET = 12
 
@@ -24,6 +26,7 @@ class Client:
     parent_thread: str = ""
     is_openai_sdk: bool = False
     is_codex: bool = False
+    labels: Labels = field(default_factory=Labels)
 
     @classmethod
     def from_headers(cls, headers: Mapping[str, str]) -> "Client":
@@ -32,7 +35,8 @@ class Client:
         key = headers.get("authorization", "").strip().rpartition(" ")[2]
         key = key or headers.get("api-key") or headers.get("x-api-key", "")
         is_codex = "x-codex-window-id" in headers or headers.get("originator", "").lower().startswith("codex")
-        return cls(key, headers.get("chatgpt-account-id", ""), thread, parent, "x-stainless-lang" in headers, is_codex)
+        account, is_openai_sdk = headers.get("chatgpt-account-id", ""), "x-stainless-lang" in headers
+        return cls(key, account, thread, parent, is_openai_sdk, is_codex, Labels.read(headers))
 
     @cached_property
     def owner(self) -> str:

@@ -9,6 +9,7 @@ from threading import Lock
 from relaycore.routing.channels import VARIABLE, Channel, Pairs
 from relaycore.routing.credentials import REDACTED, Client, Credential, Redactor, account_of
 from relaycore.wire.errors import RelayError
+from relaycore.wire.items import digest
 
 _COMMAND_SECONDS = 60
 
@@ -53,6 +54,9 @@ class Keys:
 
     def credential(self, channel: Channel, client: Client, addressed: Sequence[Channel] = ()) -> Credential:
         """`addressed` are the channels at the host that the client asked for."""
+        if channel.provider and channel.provider.account not in ("", digest(client.chatgpt_account)):
+            message = "Codex's login has changed, and with it the workspace's address and region."
+            raise RelayError(f"{message} Run `relaycore codex` or `relaycore install` again.", "login_changed")
         if channel.provider and not client.key:
             keyed = (one for one in addressed if one.name == channel.name and self.has_key(one))
             channel = next(keyed, channel)

@@ -16,6 +16,8 @@ from relaycore.wire.items import digest
 
 PREFIX = "/via/"
 VARIABLE = "RELAYCORE_PROVIDERS"
+FILE_NAME = "providers.json"
+REGION_HEADER = "x-openai-account-routing-override"
 
 
 class Provider(NamedTuple):
@@ -23,6 +25,9 @@ class Provider(NamedTuple):
     url: str
     kind: str = ""
     """The profile that its settings point to, if any."""
+    account: str = ""
+    """A hash of the ChatGPT workspace that this address and region are for."""
+    region: str = ""
 
     @property
     def name(self) -> str:
@@ -30,7 +35,7 @@ class Provider(NamedTuple):
 
     @property
     def key(self) -> str:
-        return f"{self.name}-{digest(f'{self.url} {self.kind}', 8)}"
+        return f"{self.name}-{digest(f'{self.url} {self.kind} {self.account} {self.region}', 8)}"
 
 
 def as_text(providers: Iterable[Provider]) -> str:
@@ -38,8 +43,8 @@ def as_text(providers: Iterable[Provider]) -> str:
 
 
 def folder_in(home: Path) -> Path:
-    """It has a file for each Codex home that is installed."""
-    return home / "providers"
+    """It has a folder for each Codex home that is installed."""
+    return home / "installed"
 
 
 class ProviderBook:
@@ -50,7 +55,7 @@ class ProviderBook:
 
     def get(self, key: str) -> Provider:
         if key not in self._known:  # `install` may have run since the relay started.
-            for path in self._folder.glob("*.json"):
+            for path in self._folder.glob(f"*/{FILE_NAME}"):
                 with suppress(OSError, ValueError):
                     self._add(path.read_text(encoding="utf-8"))
         if key not in self._known:

@@ -10,7 +10,7 @@ from relaycore.profiles.library import Library
 from relaycore.repair import Target
 from relaycore.routing.channels import Channel, address_of, parse_channels
 from relaycore.routing.credentials import Client
-from relaycore.routing.providers import Provider, ProviderBook
+from relaycore.routing.providers import REGION_HEADER, Provider, ProviderBook
 from relaycore.wire.errors import SettingError
 from relaycore.wire.text import suggestion
 
@@ -85,6 +85,9 @@ class Router:
 
     def channel_for(self, provider: Provider) -> Channel:
         """It has no key of its own, since Codex sends the provider's."""
+        if provider.account:
+            usual, region = self.channels["chatgpt"], ((REGION_HEADER, provider.region),) * bool(provider.region)
+            return replace(usual, url=provider.url, headers=usual.headers + region, provider=provider)
         if same := self.channel_at(provider.url):
             return replace(same, url=provider.url, key_variables=(), key_file=None, key_command=None, provider=provider)
         name = provider.key if provider.name in self.channels else provider.name
@@ -114,8 +117,15 @@ class Router:
     def catch_all(self) -> Channel | None:
         return next((route.targets[0][0] for route in self.routes if route.pattern == "*"), None)
 
-    def names_exactly(self, model: str) -> bool:
-        return any(route.pattern == model for route in self.routes)
+    def is_codex_model(self, model: str, options: Sequence[Destination]) -> bool:
+        """Whether a side job may have got this model from Codex, and not from the user's choice or route."""
+        route = self.route_for(model)
+        if route is None:
+            return model not in options[0].channel.profile.models
+        return route in self.own_routes and route.pattern != model and self._built_in_route(model) is None
+
+    def _built_in_route(self, model: str) -> Route | None:
+        return next((one for one in self.routes[len(self.own_routes) :] if fnmatchcase(model, one.pattern)), None)
 
     def channels_at(self, host: str, port: int) -> list[Channel]:
         return [channel for channel in self.channels.values() if channel.address == (host.lower(), port)]

@@ -1,0 +1,88 @@
+"""Codex's side jobs: reviews, titles and memories. Each names a GPT model of its own, and carries a thread's text.
+
+Only a review says which thread it serves. The others are known by the text that they quote, or by when they come.
+"""
+
+import html
+import re
+from collections.abc import Mapping
+from typing import Literal, NamedTuple
+
+from relaycore.wire.items import Json, json_or_none, text_of
+
+REVIEW_MODEL = "codex-auto-review"
+
+type Kind = Literal["review", "title", "extraction", "consolidation"]
+
+_LAST_ITEMS = 12
+_KEPT_CHARACTERS = 20_000
+_QUOTED_CHARACTERS = 400
+_DISTINCTIVE_CHARACTERS = 24
+_ROLLOUT = re.compile(r"rollout_path: *(.+?[/\\]rollout-[\dT-]{19}-([0-9a-f-]{36})[\w.-]*)")
+
+
+class Labels(NamedTuple):
+    """What Codex says of a request."""
+
+    subagent: str = ""
+    source: str = ""
+    request_kind: str = ""
+    parent: str = ""
+
+    @classmethod
+    def read(cls, fields: Mapping[str, object]) -> "Labels":
+        """From headers, or from a body's `client_metadata`."""
+        text = fields.get("x-codex-turn-metadata")
+        turn = json_or_none(text) if isinstance(text, str) else None
+        turn = turn if isinstance(turn, dict) else {}
+        parent = fields.get("x-codex-parent-thread-id") or turn.get("parent_thread_id")
+        given = fields.get("x-openai-subagent"), turn.get("thread_source"), turn.get("request_kind"), parent
+        return cls(*(one if isinstance(one, str) else "" for one in given))
+
+    def with_those_of(self, body: Json) -> "Labels":
+        """The body's come first, since they are whole where a header may be left out for its length."""
+        own = Labels.read(body.get("client_metadata") or {})
+        return Labels(*(one or other for one, other in zip(own, self, strict=True)))
+
+    def side_job(self, model: str) -> Kind | None:
+        if self.request_kind == "memory":
+            return "extraction"
+        if "memory_consolidation" in (self.subagent, self.source):
+            return "consolidation"
+        if self.source == "thread_title":
+            return "title"
+        if model == REVIEW_MODEL or self.subagent.startswith("guardian") or self.source.startswith("guardian"):
+            return "review"
+        return None
+
+
+def is_quoted(typed: tuple[str, ...], quotes: list[str]) -> bool:
+    """An editor puts its context before the user's words, and a long message is quoted in part."""
+    return any(
+        quote in text if len(quote) >= _DISTINCTIVE_CHARACTERS else text.rstrip().endswith(quote)
+        for quote in quotes
+        for text in typed
+    )
+
+
+def typed_texts(body: Json) -> tuple[str, ...]:
+    given = body.get("input") or []
+    if isinstance(given, str):
+        return (given[:_KEPT_CHARACTERS],)
+    mine = [item for item in given[-_LAST_ITEMS:] if item.get("role") == "user"]
+    return tuple(text_of(item.get("content"))[:_KEPT_CHARACTERS] for item in mine[-3:])
+
+
+def quotes_in(title_job: Json) -> list[str]:
+    """After a paragraph of instructions and a heading comes the user's message, or recent messages in markup."""
+    subject = "".join(typed_texts(title_job)[-1:]).split("\n\n", 1)[-1].split("\n", 1)[-1]
+    marked = re.findall(r'<message role="user">(.*?)</message>', subject, re.DOTALL)
+    return [
+        quote for text in [*map(html.unescape, marked)] or [subject] if (quote := text.strip()[:_QUOTED_CHARACTERS])
+    ]
+
+
+def rollout_in(extraction: Json) -> tuple[str, str] | None:
+    """The file that it summarises, and that thread's id."""
+    found = next(filter(None, map(_ROLLOUT.search, typed_texts(extraction))), None)
+    return (found[1], found[2]) if found else None
