@@ -10,8 +10,9 @@ from pathlib import Path
 from mitmproxy import contentviews, ctx, exceptions
 from mitmproxy.addonmanager import Loader
 
-from relaycore.mitm import options
+from relaycore.mitm import options, output
 from relaycore.mitm.flows import Flows, Service
+from relaycore.mitm.probe import Probe
 from relaycore.mitm.recorder import TurnRecorder
 from relaycore.mitm.view import ConversationView
 from relaycore.relay import Engine
@@ -28,13 +29,14 @@ _HOUSEKEEPING_SECONDS = 600
 class Relay:
     def __init__(self) -> None:
         self.flows = Flows()
-        self.addons = [self.flows]
+        self.addons = [self.flows, Probe(lambda: self.flows.service.engine if self.flows.service else None)]
         self._problem = ""
         self._housekeeping: asyncio.Task[None] | None = None
 
     def load(self, loader: Loader) -> None:
         # mitmproxy has many ways to write a dump, and all of them follow the umask.
         os.umask(0o077)
+        output.survive_failed_writes()
         options.declare(loader)
         contentviews.add(ConversationView())
 

@@ -10,7 +10,7 @@ from mitmproxy import connection, http
 from mitmproxy.proxy.mode_specs import ReverseMode
 
 from relaycore.routing.channels import Channel
-from relaycore.routing.credentials import TOKEN_HEADER
+from relaycore.routing.credentials import PROBE_HEADER, TOKEN_HEADER
 from relaycore.routing.providers import PREFIX
 from relaycore.routing.routes import Router
 from relaycore.wire.errors import RelayError
@@ -40,11 +40,21 @@ def opens_socket(request: http.Request) -> bool:
     return is_upgrade and request.method == "GET" and path_of(request).endswith("/responses")
 
 
+def is_probe(flow: http.HTTPFlow) -> bool:
+    """A browser can send the header only to the page's own origin, and such a GET has no `origin`."""
+    request, client = flow.request, flow.client_conn
+    if PROBE_HEADER not in request.headers or request.headers.get("origin") != "null" or flow.is_replay:
+        return False
+    return request.method == "GET" and is_loopback(client.peername[0])
+
+
 def addressed_channels(router: Router, flow: http.HTTPFlow) -> list[Channel] | None:
     """The channels that the client itself asked for. None for other people's traffic.
 
     In reverse mode they are those of the provider that the base URL names. An unknown one is a `RelayError`.
     """
+    if is_probe(flow):
+        return None  # The addon `Probe` answers it.
     if is_reverse(flow.client_conn):
         base = _CLIENT_BASE.match(flow.request.path)
         return router.channels_via(base["provider"]) if base and base["provider"] else []

@@ -4,11 +4,13 @@ import asyncio
 import logging
 import signal
 import sys
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from mitmproxy import ctx, exceptions, options
+from mitmproxy import certs, ctx, exceptions, options
 from mitmproxy.proxy.mode_specs import ProxyMode
 from mitmproxy.tools.dump import DumpMaster
 
@@ -34,6 +36,7 @@ def check_options(settings: Settings) -> dict[str, Any]:
             return _typed_options(chosen, settings)
         finally:
             master.addons.get("errorcheck").finish()
+            await master.done()  # Its log handler would raise once this loop is closed.
 
     return asyncio.run(check())
 
@@ -53,22 +56,44 @@ def modes_of(settings: Settings, port: int | None = None) -> list[str]:
     return [f"reverse:http://127.0.0.1:9{listen_port}"]
 
 
-def listeners_of(settings: Settings) -> list[Listener]:
+def listeners_of(settings: Settings, port: int | None = None) -> list[Listener]:
     """Where `serve` would listen."""
     given = check_options(settings)
     try:
-        modes = [ProxyMode.parse(mode) for mode in modes_of(settings)]
+        modes = [ProxyMode.parse(mode) for mode in modes_of(settings, port)]
     except ValueError as error:
         raise SettingError(f"mode: {error}") from None
-    host, port = given.get("listen_host", "127.0.0.1"), given.get("listen_port")
-    return [(mode.type_name, mode.listen_host(host), mode.listen_port(port) or 0) for mode in modes]
+    host, usual_port = given.get("listen_host", "127.0.0.1"), given.get("listen_port")
+    return [(mode.type_name, mode.listen_host(host), mode.listen_port(usual_port) or 0) for mode in modes]
 
 
 def serve(settings: Settings, modes: list[str], on_ready: OnReady) -> None:
     """Blocks until it is stopped, or gets SIGINT or SIGTERM."""
     for name in ("relaycore", "storage"):
         logging.getLogger(name).setLevel(logging.INFO)
-    asyncio.run(_run(settings, modes, on_ready))
+    with _usable_certificate_folder(settings) as folder:
+        asyncio.run(_run(settings, modes, on_ready, folder))
+
+
+@contextmanager
+def _usable_certificate_folder(settings: Settings) -> Iterator[Path]:
+    """mitmproxy does not start without certificates, and a full disk would leave it half of them for good."""
+    folder = certificate_folder(settings)
+    try:
+        if not folder.exists() and "key_size" not in settings.mitmproxy:
+            settings.home.mkdir(mode=0o700, parents=True, exist_ok=True)
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+                certs.CertStore.from_store(Path(scratch, "new"), options.CONF_BASENAME, options.KEY_SIZE)
+                Path(scratch, "new").rename(folder)
+    except OSError:
+        pass  # Unless another relay has just made them, temporary ones are used.
+    with (
+        nullcontext(folder)
+        if folder.exists() or "key_size" in settings.mitmproxy
+        else tempfile.TemporaryDirectory(prefix="relaycore-") as usable
+    ):
+        yield Path(usable)
 
 
 class _Announcer:
@@ -82,9 +107,8 @@ class _Announcer:
             self._on_ready(listeners, ctx.master.shutdown)
 
 
-async def _run(settings: Settings, modes: list[str], on_ready: OnReady) -> None:
-    settings.home.mkdir(mode=0o700, parents=True, exist_ok=True)
-    chosen = options.Options(confdir=str(certificate_folder(settings)))
+async def _run(settings: Settings, modes: list[str], on_ready: OnReady, certificates: Path) -> None:
+    chosen = options.Options(confdir=str(certificates))
     master = DumpMaster(chosen, with_dumper=False)
     relay = Relay()
     master.addons.register(relay)
