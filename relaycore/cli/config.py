@@ -8,9 +8,10 @@ import click
 import relaycore
 from relaycore.cli.common import chosen_settings, json_flag, settings_flags
 from relaycore.cli.output import print_json, print_table, write_json
+from relaycore.cli.running import origin_of
 from relaycore.codex.catalog import with_routed_models
 from relaycore.codex.installed import InstalledCodex
-from relaycore.codex.overrides import OWN_PROVIDER
+from relaycore.codex.pointing import OWN_PROVIDER
 from relaycore.mitm import launch
 from relaycore.profiles.library import BUILT_IN_FOLDER
 from relaycore.routing.channels import BUILT_IN_CHANNELS, parse_channel
@@ -61,18 +62,21 @@ def _print_paths(settings: Settings, as_json: bool) -> None:
 
 def print_pointers(settings: Settings, listeners: list[launch.Listener], catalog: Path | None = None) -> None:
     for mode, host, port in listeners:
-        url = f"http://{'127.0.0.1' if host in ('', '0.0.0.0', '::') else f'[{host}]' if ':' in host else host}:{port}"
+        url = origin_of(host, port)
         if mode != "reverse":
             click.echo("# In the shell that starts Codex:")
             _print_proxy_variables(settings, url)
             continue
-        click.echo("# At the top of Codex's config.toml, for its command line, desktop app and IDE extension:")
+        click.echo("# `relaycore install` sets Codex up for this relay. By hand, at the top of Codex's config.toml:")
         click.echo(f'openai_base_url = "{url}/v1"')
         if catalog:
             click.echo(printable(f"model_catalog_json = {json.dumps(str(catalog.absolute()), ensure_ascii=False)}"))
+        else:
+            click.echo("# `relaycore config --catalog FILE` adds the routed models to /model.")
         click.echo("# With no OpenAI login, also:")
         click.echo(f'# model = "deepseek-flash"\n# model_provider = "{OWN_PROVIDER}"')
         click.echo(f'# model_providers.{OWN_PROVIDER} = {{ name = "{OWN_PROVIDER}", base_url = "{url}/v1" }}')
+        click.echo("# Then run `codex app-server daemon restart`. Providers of your own need `relaycore install`.")
 
 
 def _print_proxy_variables(settings: Settings, url: str) -> None:
@@ -100,4 +104,8 @@ def _rows(settings: Settings) -> list[tuple[str, object, str]]:
 def _masked(name: str, value: object) -> object:
     if re.search("auth|pass|modify_headers", name):
         return "***"
-    return re.sub(r"(?<=://)\S*@", "***@", value) if isinstance(value, str) and name != "mode" else value
+    return without_passwords(value) if isinstance(value, str) and name != "mode" else value
+
+
+def without_passwords(text: str) -> str:
+    return re.sub(r"(?<=://)\S*@(?!\d+$)", "***@", re.sub(r"^(\w*(?:auth|pass)\w*=).*", r"\1***", text))

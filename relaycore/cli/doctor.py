@@ -1,19 +1,23 @@
 import os
 import re
-import socket
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 import click
-import httpx
 
 from relaycore.cli.common import chosen_settings, json_flag, settings_flags
 from relaycore.cli.live import Check, live_checks
 from relaycore.cli.output import print_field, print_json, warn
-from relaycore.codex.installed import InstalledCodex
+from relaycore.cli.reach import balance, reach
+from relaycore.cli.running import relay_at, why_taken
+from relaycore.codex import installation
+from relaycore.codex.installed import BUILT_IN_PROVIDER, InstalledCodex, Login, codex_home, configuration
+from relaycore.codex.pointing import OWN_PROVIDER, Pointing
 from relaycore.mitm import launch
 from relaycore.mitm.options import harmful_options
 from relaycore.routing.channels import Channel, parse_channel
@@ -21,7 +25,7 @@ from relaycore.routing.keys import Keys
 from relaycore.routing.proxies import proxy_for
 from relaycore.routing.routes import DEFAULT_DEEPSEEK_MODEL
 from relaycore.settings import Settings, read_conf
-from relaycore.wire.errors import SettingError
+from relaycore.wire.errors import RelayError, SettingError
 from storage import SessionLog, StorageError, upkeep
 
 _OLDEST_CODEX = (0, 162)
@@ -35,15 +39,21 @@ _OLDEST_CODEX = (0, 162)
 @json_flag
 @settings_flags
 def doctor(live: bool, model: str, as_json: bool) -> None:
-    """Check Codex, keys, the port, routes, the state folder and mitmproxy's options."""
+    """Check Codex, its providers, keys, upstreams, the port, routes, the state folder and mitmproxy's options."""
     settings = chosen_settings()
     checks: list[Check] = []
+    pointing = Pointing(settings, {}, "")
+    with suppress(SettingError, OSError):  # `_codex` reports it.
+        pointing.configuration = configuration(codex_home())
+        pointing.login = InstalledCodex().login()
+    # As `relaycore codex` does, for the checks and for the relay that --live starts.
+    os.environ.update(pointing.keys_for_channels())
 
     def run(name: str, group: Callable[[Settings], Iterator[Check]]) -> None:
         try:
             for check in group(settings):
                 report(check)
-        except (SettingError, StorageError, OSError) as error:
+        except (SettingError, RelayError, StorageError, OSError) as error:
             report(Check(name, False, str(error)))
 
     def report(check: Check) -> None:
@@ -53,29 +63,39 @@ def doctor(live: bool, model: str, as_json: bool) -> None:
                 "ok" if check.ok else "PROBLEM", f"{check.name}: {check.detail}", "green" if check.ok else "red", 0
             )
 
-    groups = {"codex": _codex, "routes": _routes, "port": _ports, "state": _state, "mitmproxy": _mitmproxy}
+    groups: dict[str, Callable[[Settings], Iterator[Check]]] = {
+        "codex": partial(_codex, login=pointing.login),
+        "routes": _routes,
+        "channels": partial(_channels, pointing=pointing),
+        "port": _ports,
+        "state": _state,
+        "mitmproxy": _mitmproxy,
+    }
     for name, group in groups.items():
         run(name, group)
     if live:
         warn(f"--live now spends tokens on {settings.router.destinations(model)[0]}: one small task and a few probes.")
+        run("balance", partial(_balance, model=model))
         run("live", partial(live_checks, model=model))
     if as_json:
         print_json([check._asdict() for check in checks])
     sys.exit(not all(check.ok for check in checks))
 
 
-def _codex(settings: Settings) -> Iterator[Check]:
+def _codex(settings: Settings, login: Login) -> Iterator[Check]:
     codex = InstalledCodex()
     version = codex.version()
     is_recent = tuple(map(int, re.findall(r"\d+", version)[:2])) >= _OLDEST_CODEX
     advice = "" if is_recent else "; relaycore expects {}.{} or later".format(*_OLDEST_CODEX)
-    login = "logged in" if codex.is_logged_in() else "no login, so DeepSeek only"
-    yield Check("codex", is_recent, f"{version} at {codex.program}, {login}{advice}")
+    logged_in = "logged in" if login else "no OpenAI login"
+    yield Check("codex", is_recent, f"{version} at {codex.program}, {logged_in}{advice}")
+    configuration(codex.home)
+    if (record := installation.load(codex.home)) and not relay_at(record.host, record.port):
+        yield Check("install", False, f"Codex points at {record.host}:{record.port}, where no relay answers")
 
 
 def _routes(settings: Settings) -> Iterator[Check]:
     router = settings.router
-    keys = Keys(router.channels.values(), os.environ)
     for route in router.routes:
         first = router.route_for(route.pattern)
         if first is route or first is None:
@@ -83,22 +103,56 @@ def _routes(settings: Settings) -> Iterator[Check]:
             yield Check("route", True, f"{route.pattern} -> {targets}")
         elif route in router.own_routes:
             yield Check("route", False, f"{route.pattern} is never reached: {first.pattern} comes first")
-    for channel in channels_in_use(settings, keys):
-        proxy = proxy_for(channel)
-        place = channel.url + (f" through {proxy.hostname}" if proxy else "")
-        if channel.key_source:
-            has_key = keys.has_key(channel)
-            yield Check(
-                f"channel {channel.name}", has_key, f"{place}, {channel.key_source} is {'' if has_key else 'not '}set"
-            )
-        else:
-            sent = "with the client's credential" if channel.profile.takes_client_key else "with no key"
-            yield Check(f"channel {channel.name}", True, f"{place}, {sent}")
+
+
+def _channels(settings: Settings, pointing: Pointing) -> Iterator[Check]:
+    router = settings.router
+    keys = Keys(router.channels.values(), os.environ)
+    in_use, own = channels_in_use(settings, keys), _own_channels(settings)
+    chosen = pointing.chosen_channel
+    if chosen and chosen.profile.default_model:  # Its own provider serves those models, with its own key.
+        in_use = [one for one in in_use if keys.has_key(one) or one.profile != chosen.profile]
+    # Each with whether the user counts on it. An old login or a spare provider may well be out of reach.
+    channels = dict.fromkeys(in_use, True)
+    if pointing.login and not router.catch_all() and BUILT_IN_PROVIDER not in pointing.providers:
+        default = router.channels["chatgpt" if pointing.login == "chatgpt" else "openai"]
+        channels.setdefault(default, default in own and pointing.chosen in (BUILT_IN_PROVIDER, OWN_PROVIDER))
+    for name, provider in pointing.providers.items():
+        channels[router.channel_for(provider)] = name == pointing.chosen
+    with ThreadPoolExecutor() as pool:
+        yield from pool.map(partial(_channel, keys), channels, channels.values())
+    for name, reason in pointing.unrelayed.items():
+        yield Check(f"provider {name}", False, f"is not relayed: {reason}")
+
+
+def _channel(keys: Keys, channel: Channel, is_needed: bool) -> Check:
+    proxy = proxy_for(channel)
+    place = channel.url + (f" through {proxy.hostname}" if proxy else "")
+    name = f"provider {channel.provider.id}" if channel.provider else f"channel {channel.name}"
+    if channel.key_source and not keys.has_key(channel):
+        return Check(name, not is_needed, f"{place}, {channel.key_source} is not set")
+    if channel.key_source:
+        key = f"{channel.key_source} is set"
+    else:
+        key = "with the client's credential" if channel.profile.takes_client_key or channel.provider else "with no key"
+    is_fine, finding = reach(channel, keys)
+    return Check(name, is_fine or not is_needed, f"{place}, {key}; {finding}")
+
+
+def _balance(settings: Settings, model: str) -> Iterator[Check]:
+    channel = settings.router.destinations(model)[0].channel
+    keys = Keys([channel], os.environ)
+    if keys.has_key(channel) and (check := balance(channel, keys)):
+        yield check
+
+
+def _own_channels(settings: Settings) -> set[Channel]:
+    return {parse_channel(spec, settings.profiles) for spec in settings["relay_channel"]}
 
 
 def channels_in_use(settings: Settings, keys: Keys) -> list[Channel]:
     """Those that the user has routed to or defined. A built-in one counts if it has its key, or is all there is."""
-    router, own = settings.router, {parse_channel(spec, settings.profiles) for spec in settings["relay_channel"]}
+    router, own = settings.router, _own_channels(settings)
     reached = [route for route in router.routes if router.route_for(route.pattern) in (route, None)]
     routed = {channel: None for route in reached for channel, _ in route.targets}
     chosen = {channel for route in router.own_routes for channel, _ in route.targets} | (own & routed.keys())
@@ -107,23 +161,12 @@ def channels_in_use(settings: Settings, keys: Keys) -> list[Channel]:
 
 def _ports(settings: Settings) -> Iterator[Check]:
     for _, host, port in launch.listeners_of(settings):
-        try:
-            socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
-        except OSError as error:
-            is_ours = _is_relay(port)
-            yield Check(
-                "port", is_ours, f"{host}:{port} " + ("has a relay running" if is_ours else f"is taken: {error}")
-            )
-        else:
+        if not (problem := why_taken(host, port)):
             yield Check("port", True, f"{host}:{port} is free")
-
-
-def _is_relay(port: int) -> bool:
-    try:
-        reply = httpx.get(f"http://127.0.0.1:{port}/", headers={"origin": "null"}, timeout=2, trust_env=False)
-    except httpx.HTTPError:
-        return False
-    return "relaycore" in reply.text
+        elif relay_at(host, port):
+            yield Check("port", True, f"{host}:{port} has a relay running")
+        else:
+            yield Check("port", False, problem)
 
 
 def _state(settings: Settings) -> Iterator[Check]:

@@ -15,6 +15,7 @@ from relaycore.cli.output import write_json
 from relaycore.codex import overrides, pelican
 from relaycore.codex.catalog import with_routed_models
 from relaycore.codex.installed import InstalledCodex
+from relaycore.codex.pointing import OWN_PROVIDER, Pointing
 from relaycore.debug.probes import probe
 from relaycore.debug.send import live_sender
 from relaycore.journal import Journal
@@ -33,7 +34,7 @@ check_for_update_on_startup = false
 feedback.enabled = false
 approval_policy = "never"
 sandbox_mode = "workspace-write"
-model_providers.{overrides.OWN_PROVIDER}.env_key = "RELAYCORE_THROW_AWAY_KEY"
+model_providers.{OWN_PROVIDER}.env_key = "RELAYCORE_THROW_AWAY_KEY"
 """
 
 
@@ -72,7 +73,7 @@ def _task(settings: Settings, model: str, destination: Destination) -> Iterator[
         environment = {name: value for name, value in overrides.environment().items() if name not in hidden}
         environment |= {"CODEX_HOME": str(home), "RELAYCORE_THROW_AWAY_KEY": secrets.token_hex()}
         with attached_relay(settings.home, settings_arguments()) as relay:
-            command = [codex.program, *overrides.flags(relay.url, catalog, {"model_providers": {}}, logged_in=False)]
+            command = [codex.program, *overrides.flags(Pointing(settings, {}, "").values(relay.origin, catalog))]
             command += ["exec", "--skip-git-repo-check", "--json", "-m", model, pelican.TASK]
             try:
                 run = subprocess.run(

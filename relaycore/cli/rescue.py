@@ -9,12 +9,12 @@ from relaycore.cli.common import chosen_settings, json_flag, settings_flags
 from relaycore.cli.failure import Failure
 from relaycore.cli.output import print_field, print_json, warn
 from relaycore.cli.threads import read_rollout, rollout_path
+from relaycore.codex.installed import codex_home, configuration
 from relaycore.profiles.refusals import Cause, cause_of
 from relaycore.repair import Target
 from relaycore.rescue.history import CopyChange, copied_history
 from relaycore.rescue.upstream import Upstreams
 from relaycore.rescue.writer import Copy
-from relaycore.sources.codex_home import codex_home, configuration
 from relaycore.sources.codex_request import ThreadRequest, logged_turn
 from relaycore.sources.threads import thread_in
 from relaycore.wire.text import printable

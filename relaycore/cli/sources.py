@@ -16,6 +16,7 @@ from relaycore.cli.common import settings_flags
 from relaycore.cli.failure import Failure
 from relaycore.cli.output import warn
 from relaycore.cli.threads import read_rollout, without_keys
+from relaycore.codex.installed import codex_home, configuration, provider_urls
 from relaycore.debug.send import LITE_HEADER, Sender, live_sender, offline_sender
 from relaycore.journal import Journal
 from relaycore.profiles.library import Library, from_stored
@@ -25,7 +26,6 @@ from relaycore.routing.credentials import Client
 from relaycore.routing.keys import Keys
 from relaycore.routing.routes import Destination
 from relaycore.settings import Settings
-from relaycore.sources.codex_home import codex_home, configuration, provider_urls
 from relaycore.sources.codex_request import ThreadRequest, logged_turn
 from relaycore.sources.documents import read_documents
 from relaycore.sources.exchange import Exchange, Unreadable
@@ -157,7 +157,7 @@ def _from_thread(settings: Settings, path: Path) -> Exchange:
     exchange.headers = {"thread-id": rollout.id} | ({LITE_HEADER: "true"} if request.is_lite else {})
     if not settings.router.route_for(body["model"]):
         with suppress(SettingError):
-            exchange.url = provider_urls(codex_home()).get(rollout.provider, "")
+            exchange.url = provider_urls(configuration(codex_home())).get(rollout.provider, "")
     if state.error:
         exchange.status = state.status
         exchange.failure = state.error._replace(message=without_keys(settings)(state.error.message))

@@ -11,12 +11,12 @@ from rich.cells import cell_len, set_cell_size
 from relaycore.cli.common import chosen_settings, json_flag, settings_flags
 from relaycore.cli.failure import Failure
 from relaycore.cli.output import local_time, print_json, warn
+from relaycore.codex.installed import codex_home
 from relaycore.debug.conversation import describe
 from relaycore.rescue.upstream import Upstreams
 from relaycore.rescue.verdict import reasons_to_refuse
 from relaycore.routing.keys import Keys
 from relaycore.settings import Settings
-from relaycore.sources.codex_home import codex_home
 from relaycore.sources.codex_request import ThreadRequest, logged_turn
 from relaycore.sources.exchange import Unreadable
 from relaycore.sources.rollout import Rollout
@@ -49,9 +49,7 @@ def threads(thread: str | None, model: str | None, judge_all: bool, as_json: boo
     if thread:
         _print_items(settings, read_rollout(rollout_path(thread)), as_json)
         return
-    deadline = time.monotonic() + _SECONDS
-    found, hide_keys, upstreams = list_threads(home), without_keys(settings), Upstreams(settings, home)
-    verdicts = {one.id: _verdict(one, upstreams, model) for one in (found if judge_all else _in_time(found, deadline))}
+    (found, verdicts), hide_keys = judged_threads(settings, home, model, judge_all), without_keys(settings)
     rows = [_row(one, verdicts.get(one.id, {}), hide_keys) for one in found]
     if as_json:
         click.echo("[" + ",\n ".join(map(json.dumps, rows)) + "]")  # Indenting thousands is slow.
@@ -90,6 +88,16 @@ def without_keys(settings: Settings) -> Callable[[str], str]:
     own = (os.environ.get(name, "") for name in ("CODEX_API_KEY", "OPENAI_API_KEY"))
     redactor = Keys(settings.router.channels.values(), os.environ).redactor(*own)
     return lambda text: text and _KEY.sub("sk-...", redactor.text(text))
+
+
+def judged_threads(
+    settings: Settings, home: Path, model: str | None = None, judge_all: bool = False
+) -> tuple[list[Thread], dict[str, Json]]:
+    """All threads, and by id the verdicts for which there was time."""
+    deadline = time.monotonic() + _SECONDS
+    found, upstreams = list_threads(home), Upstreams(settings, home)
+    chosen = found if judge_all else _in_time(found, deadline)
+    return found, {one.id: _verdict(one, upstreams, model) for one in chosen}
 
 
 def _in_time(found: list[Thread], deadline: float) -> Iterator[Thread]:

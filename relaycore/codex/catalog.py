@@ -19,7 +19,14 @@ _EFFORTS = {
 }
 _USUAL_EFFORTS = ("low", "medium", "high")
 # `comp_hash` would make Codex compact the thread on a change of model.
-_ONLY_FOR_GPT = ("comp_hash", "upgrade", "availability_nux", "additional_speed_tiers", "service_tiers")
+_ONLY_FOR_GPT = (
+    "comp_hash",
+    "upgrade",
+    "availability_nux",
+    "auto_compact_token_limit",
+    "additional_speed_tiers",
+    "service_tiers",
+)
 _ONLY_FOR_CODE_MODE = ("tool_mode", "use_responses_lite", "multi_agent_version", "multi_agent_reasoning_effort")
 
 
@@ -30,9 +37,7 @@ def routed_models(router: Router) -> dict[str, Destination]:
         listed = [model for channel, _ in route.targets for model in channel.profile.models]
         for slug in filter(is_one_model, [route.pattern, *listed]):
             destination = router.destinations(slug)[0]
-            profile = destination.channel.profile
-            is_described = profile.context or profile.entry_for(destination.model) or profile.entry_for(slug)
-            if fnmatchcase(slug, route.pattern) and is_described:
+            if fnmatchcase(slug, route.pattern) and _is_described(slug, destination):
                 found.setdefault(slug, destination)
     keys = Keys(router.channels.values(), os.environ)
     return dict(sorted(found.items(), key=lambda one: bool(one[1].channel.key_source) > keys.has_key(one[1].channel)))
@@ -49,10 +54,29 @@ def with_routed_models(models: list[Json], router: Router, as_default: bool) -> 
         slug = f"ds/{code_mode['slug']}"
         entry = _entry(code_mode, slug, router.destinations(slug)[0], is_code_mode=True)
         added.append(entry | {"description": f"With the tools and prompt of {code_mode['slug']}."})
+    ranked = [_redirected(model, router) for model in ranked]
     known = {model["slug"] for model in models}
     place = 0 if as_default else 1
     merged = [*ranked[:place], *(model for model in added if model["slug"] not in known), *ranked[place:]]
     return {"models": [{**model, "priority": priority} for priority, model in enumerate(merged)]}
+
+
+def _redirected(model: Json, router: Router) -> Json:
+    """One of Codex's own keeps its tools and prompt, and takes the limits of the model that really answers."""
+    slug = model["slug"]
+    destination = router.destinations(slug)[0]
+    if router.route_for(slug) not in router.own_routes or destination.channel.profile.serves_codex_models:
+        return model
+    if not _is_described(slug, destination):
+        return model
+    entry = _entry(model, slug, destination)
+    limits = ("description", "context_window", "max_context_window", "input_modalities")
+    return without(model, *_ONLY_FOR_GPT) | {name: entry[name] for name in limits if name in entry}
+
+
+def _is_described(slug: str, destination: Destination) -> bool:
+    profile = destination.channel.profile
+    return bool(profile.context or profile.entry_for(destination.model) or profile.entry_for(slug))
 
 
 def _entry(template: Json, slug: str, destination: Destination, is_code_mode: bool = False) -> Json:

@@ -1,59 +1,108 @@
-"""The user's Codex and its configuration, which are only ever read."""
+"""The user's Codex and its configuration, as they would be without the relay."""
 
 import os
 import shutil
 import subprocess
-import tomllib
+from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
+from typing import Literal
 
+from relaycore.codex import files, installation
 from relaycore.wire.errors import SettingError
 from relaycore.wire.items import Json, json_or_none
 
+type Login = Literal["chatgpt", "key", ""]
+
+BUILT_IN_PROVIDER = "openai"
+SYSTEM_FILE = Path("/etc/codex/config.toml")
+_ANSWER_SECONDS = 60
+
+
+def codex_home() -> Path:
+    return Path(os.environ.get("CODEX_HOME") or Path.home() / ".codex").absolute()
+
+
+def layered(*layers: Json) -> Json:
+    result: Json = {}
+    for layer in layers:
+        for name, value in layer.items():
+            are_tables = isinstance(value, dict) and isinstance(result.get(name), dict)
+            result[name] = layered(result[name], value) if are_tables else value
+    return result
+
+
+def configuration(home: Path, profile: str | None = None, overrides: Sequence[Json] = ()) -> Json:
+    """The machine's, the user's, a profile and overrides, without what `install` changed."""
+    record = installation.load(home)
+    layers = [files.parse(files.read_text(SYSTEM_FILE), SYSTEM_FILE).unwrap()]
+    for path in (home / "config.toml", *([home / f"{profile}.config.toml"] if profile else ())):
+        layers.append(files.parse(record.original_text(path) if record else files.read_text(path), path).unwrap())
+    return layered(*layers, *overrides)
+
+
+def provider_tables(configuration: Json) -> dict[str, Json]:
+    given = configuration.get("model_providers")
+    tables = given.items() if isinstance(given, dict) else ()
+    return {name: table for name, table in tables if isinstance(table, dict)}
+
+
+def provider_urls(configuration: Json) -> dict[str, str]:
+    """Of each provider that it defines, and the built-in one. An address is empty where Codex's default applies."""
+    given = {name: table.get("base_url") for name, table in provider_tables(configuration).items()}
+    given[BUILT_IN_PROVIDER] = configuration.get("openai_base_url")
+    return {name: str(url or "").strip().rstrip("/") for name, url in given.items()}
+
 
 class InstalledCodex:
-    def __init__(self) -> None:
-        if not (program := shutil.which("codex")):
+    def __init__(self, program: str | None = None, home: Path | None = None) -> None:
+        if not (program := program or shutil.which("codex")):
             raise SettingError("codex is not on PATH; install it with: npm install -g @openai/codex")
         self.program = program
-        self.home = Path(os.environ.get("CODEX_HOME") or Path.home() / ".codex")
+        self.home = home or codex_home()
 
     def version(self) -> str:
         return self._ask("--version").stdout.strip().rpartition(" ")[2]
 
-    def is_logged_in(self) -> bool:
-        return bool(os.environ.get("CODEX_API_KEY")) or self._ask("login", "status").returncode == 0
+    def login(self, reads_variable: bool = False) -> Login:
+        """`codex exec` prefers the key in `CODEX_API_KEY` to a stored login."""
+        from_variable: Login = "key" if os.environ.get("CODEX_API_KEY") else ""
+        if from_variable and reads_variable:
+            return from_variable
+        status = self._ask("login", "status")
+        if status.returncode:
+            return from_variable
+        return "chatgpt" if "using ChatGPT" in status.stdout + status.stderr else "key"
 
-    def supported(self, *flags: str) -> list[str]:
-        usage = self._ask("--help").stdout
-        return [flag for flag in flags if flag in usage]
+    @cached_property
+    def usage(self) -> str:
+        return self._ask("--help").stdout
 
-    def configuration(self, profile: str | None = None) -> Json:
-        base = self._read("config.toml")
-        layer = self._read(f"{profile}.config.toml") if profile else {}
-        return base | layer | {"model_providers": base.get("model_providers", {}) | layer.get("model_providers", {})}
+    def own_catalog(self, configuration: Json) -> Path | None:
+        own = configuration.get("model_catalog_json")
+        return self.home / Path(str(own)).expanduser() if own else None
 
     def models(self, configuration: Json) -> list[Json]:
         """The user's own catalog if there is one, else the bundled one."""
-        if own := configuration.get("model_catalog_json"):
-            catalog = json_or_none((self.home / Path(own).expanduser()).read_text(encoding="utf-8-sig"))
+        if own := self.own_catalog(configuration):
+            catalog = json_or_none(files.read_text(own).removeprefix(files.BOM))
         else:
             catalog = json_or_none(self._ask("debug", "models", "--bundled").stdout)
-        if not isinstance(catalog, dict) or not catalog.get("models"):
-            raise SettingError(
-                f"{own or '`codex debug models --bundled`'} gives no model catalog; is Codex up to date?"
-            )
-        models: list[Json] = catalog["models"]
+        models = catalog.get("models") if isinstance(catalog, dict) else None
+        if not (models and isinstance(models, list) and all(isinstance(one, dict) and "slug" in one for one in models)):
+            advice = "" if own else "; is Codex up to date?"
+            raise SettingError(f"{own or '`codex debug models --bundled`'} gives no model catalog{advice}")
         return models
 
     def _ask(self, *arguments: str) -> subprocess.CompletedProcess[str]:
-        return subprocess.run(
-            [self.program, *arguments], stdin=subprocess.DEVNULL, capture_output=True, encoding="utf-8"
-        )
-
-    def _read(self, name: str) -> Json:
         try:
-            return tomllib.loads((self.home / name).read_text(encoding="utf-8-sig"))
-        except FileNotFoundError:
-            return {}
-        except ValueError as error:
-            raise SettingError(f"{self.home / name}: {error}") from None
+            return subprocess.run(
+                [self.program, *arguments],
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                encoding="utf-8",
+                errors="replace",
+                timeout=_ANSWER_SECONDS,
+            )
+        except subprocess.TimeoutExpired:
+            raise SettingError(f"`codex {' '.join(arguments)}` did not end in {_ANSWER_SECONDS} seconds") from None

@@ -1,75 +1,33 @@
-"""The command-line flags that point Codex at a relay, with no change to its files."""
+"""The flags and variables that point one run of Codex at a relay, with no change to its files."""
 
 import json
 import os
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 
-from relaycore.wire.items import Json
+from relaycore.codex.changes import Key, Value
 
 PROFILE = "relaycore"
 """Codex saves a choice made with `/model`. Under a profile, it goes to the profile's file instead of config.toml."""
-OWN_PROVIDER = "relaycore"
-_TAKE_NO_PROFILE = {
-    "login",
-    "logout",
-    "mcp",
-    "plugin",
-    "app-server",
-    "remote-control",
-    "completion",
-    "update",
-    "doctor",
-}
-_TAKE_NO_PROFILE |= {"debug", "apply", "cloud", "exec-server", "features", "help", "migrate-rollouts", "migrate-nfs-db"}
 
 
-def chosen_profile(arguments: Sequence[str]) -> str | None:
-    for argument, following in zip(arguments, [*arguments[1:], ""], strict=False):
-        if argument in ("-p", "--profile"):
-            return following
-        if argument.startswith(("--profile=", "-p")):
-            return argument.removeprefix("--profile").removeprefix("-p").removeprefix("=")
-    return None
-
-
-def wants_own_profile(arguments: Sequence[str]) -> bool:
-    return chosen_profile(arguments) is None and _TAKE_NO_PROFILE.isdisjoint(arguments)
-
-
-def users_provider(configuration: Json) -> str | None:
-    name = configuration.get("model_provider")
-    return name if name in configuration["model_providers"] and name != OWN_PROVIDER else None
-
-
-def former_base_url(configuration: Json) -> str | None:
-    """Where Codex sends GPT requests without the relay, if not to OpenAI. Its key is for that place alone."""
-    provider = users_provider(configuration)
-    url = (
-        configuration["model_providers"][provider].get("base_url") if provider else configuration.get("openai_base_url")
-    )
-    return str(url) if url else None
-
-
-def flags(url: str, catalog: Path, configuration: Json, logged_in: bool) -> list[str]:
-    """Codex ties a thread to its provider, so the user's provider stays and only its address changes."""
-    values = {
-        "model_catalog_json": str(catalog),
-        "openai_base_url": url,
-        # Always defined, so that threads begun without a login can be resumed with one.
-        f"model_providers.{OWN_PROVIDER}.name": OWN_PROVIDER,
-        f"model_providers.{OWN_PROVIDER}.base_url": url,
-    }
-    if provider := users_provider(configuration):
-        values[f"model_providers.{provider}.base_url"] = url
-    elif not logged_in:
-        values["model_provider"] = OWN_PROVIDER  # The built-in one would open on the sign-in screen.
-    return [
-        word for name, value in values.items() for word in ("-c", f"{name}={json.dumps(value, ensure_ascii=False)}")
-    ]
+def flags(values: Mapping[Key, Value], users_settings: Sequence[str] = ()) -> list[str]:
+    """The last setting of a key wins."""
+    plain = [f"{'.'.join(key)}={_toml(value)}" for key, value in values.items() if _is_plain(key)]
+    # Codex splits a key at every dot, so such a provider's id can only be given inside a table.
+    inner = [f"{_toml(key[1])}.{key[2]}={_toml(value)}" for key, value in values.items() if not _is_plain(key)]
+    tables = [f"model_providers={{{','.join(inner)}}}"] if inner else []
+    return [word for setting in (*tables, *users_settings, *plain) for word in ("-c", setting)]
 
 
 def environment() -> dict[str, str]:
     """A company proxy cannot reach this machine's loopback."""
     direct = ",".join(filter(None, (os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), "127.0.0.1")))
     return {**os.environ, "NO_PROXY": direct, "no_proxy": direct}
+
+
+def _is_plain(key: Key) -> bool:
+    return not set("".join(key)) & set(".=")
+
+
+def _toml(value: Value) -> str:
+    return json.dumps(value, ensure_ascii=False)

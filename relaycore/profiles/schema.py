@@ -105,6 +105,16 @@ class Bounds(_Section):
     one_of: tuple[JsonValue, ...] | None = None
 
 
+class Balance(_Section):
+    """Where an account's balance is read, and the fields of the answer."""
+
+    path: str
+    accounts: str
+    amount: str
+    currency: str
+    available: str = ""
+
+
 class Traits(_Section):
     """All that one model can have differently from the next."""
 
@@ -167,6 +177,7 @@ class Profile(Traits):
     takes_client_key: bool = True
     serves_codex_models: bool = False
     default_model: str | None = None
+    balance: Balance | None = None
     simulator: Literal["deepseek", "openai", "chatgpt", "generic"] = "generic"
     models: dict[str, Annotated[Model, BeforeValidator(lambda value: value or {})]] = {}
 

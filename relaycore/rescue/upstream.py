@@ -5,11 +5,11 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from relaycore.codex.installed import configuration, provider_urls
 from relaycore.profiles import Profile
 from relaycore.repair import Target
 from relaycore.routing.channels import address_of
 from relaycore.settings import Settings
-from relaycore.sources.codex_home import configuration, provider_urls
 from relaycore.wire.errors import SettingError
 from relaycore.wire.text import suggestion
 
@@ -20,8 +20,9 @@ _THIS_MACHINE = ("127.0.0.1", "localhost", "::1", "")
 class Upstreams:
     def __init__(self, settings: Settings, codex_home: Path) -> None:
         self._settings = settings
-        self._urls = provider_urls(codex_home)
-        self.default_provider = str(configuration(codex_home).get("model_provider") or "openai")
+        given = configuration(codex_home)
+        self._urls = provider_urls(given)
+        self.default_provider = str(given.get("model_provider") or "openai")
         self.target = functools.cache(self._target)
 
     def is_defined(self, provider: str) -> bool:

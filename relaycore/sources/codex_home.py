@@ -3,11 +3,11 @@
 import os
 import re
 import sqlite3
-import tomllib
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from pathlib import Path
 
+from relaycore.codex.installed import codex_home, configuration
 from relaycore.wire.errors import SettingError
 from relaycore.wire.items import Json, json_or_none
 
@@ -16,29 +16,6 @@ _ROLLOUT_NAME = re.compile(rf"rollout-.*?({_UUID})(?:_({_UUID}))?\.jsonl(?:\.zst
 _LAST_ID = re.compile(rf"({_UUID})\.jsonl(?:\.zst)?$")
 _COLUMNS = ("id", "rollout_path", "name", "title", "preview", "cwd", "model", "model_provider")
 FOLDERS = ("sessions", "archived_sessions")
-
-
-def codex_home() -> Path:
-    return Path(os.environ.get("CODEX_HOME") or Path.home() / ".codex").absolute()
-
-
-def configuration(home: Path) -> Json:
-    path = home / "config.toml"
-    try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except FileNotFoundError:
-        return {}
-    except ValueError as error:
-        raise SettingError(f"{path}: {error}") from None
-
-
-def provider_urls(home: Path) -> dict[str, str]:
-    """Each provider that config.toml defines, and `openai`. An address is empty where Codex's default applies."""
-    given = configuration(home)
-    tables = given.get("model_providers")
-    own = tables.items() if isinstance(tables, dict) else ()
-    urls = {name: str(table.get("base_url") or "") for name, table in own if isinstance(table, dict)}
-    return urls | {"openai": str(given.get("openai_base_url") or "")}
 
 
 def rollout_files(*folders: Path) -> dict[str, dict[str, str]]:

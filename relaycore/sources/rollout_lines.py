@@ -11,7 +11,8 @@ from typing import IO, Any, NamedTuple
 import orjson
 import zstandard
 
-from relaycore.sources.codex_home import RolloutFinder, codex_home
+from relaycore.codex.installed import codex_home
+from relaycore.sources.codex_home import RolloutFinder
 from relaycore.sources.exchange import Unreadable
 from relaycore.wire.exact import loads_exactly
 from relaycore.wire.items import Json, json_or_none, text_of

@@ -12,8 +12,9 @@ from typing import IO
 
 import zstandard
 
+from relaycore.codex.installed import codex_home
 from relaycore.sources.codex_context import typed_text
-from relaycore.sources.codex_home import FOLDERS, codex_home, given_names, indexed_threads, rollout_files
+from relaycore.sources.codex_home import FOLDERS, given_names, indexed_threads, rollout_files
 from relaycore.sources.codex_items import is_known
 from relaycore.sources.exchange import Unreadable
 from relaycore.sources.rollout_lines import LINE_START, open_rollout, parse_line, read_meta, shown_message

@@ -15,15 +15,16 @@ import pytest
 from relaycore.cli.attached import attached_relay
 from relaycore.sim import DeepSeek, OpenAI, Say
 from relaycore.sim.script import Rejection
+from tests.cli.users import Terminal, json_reply, launcher, log_in_to_workspace, store_api_key, trusting
 from tests.harness import (
     CLIENT_KEY,
     CODEX,
     CODEX_ON_PATH,
+    DEAD_END,
     KEYS,
     Codex,
     as_flags,
     channels,
-    log_in_with_chatgpt,
     relaycore,
     until,
 )
@@ -37,25 +38,16 @@ def flags(world, tmp_path):
     return ["--home", str(tmp_path / "state"), *as_flags(world.settings)]
 
 
-def launcher(flags):
-    return [sys.executable, "-P", "-m", "relaycore", *flags, "codex"]
-
-
 def user_files(codex):
     return {
         name: (codex.home / name).read_bytes() for name in ("config.toml", "auth.json") if (codex.home / name).exists()
     }
 
 
-def store_api_key(codex):
-    (codex.home / "auth.json").write_text(json.dumps({"OPENAI_API_KEY": CLIENT_KEY}))
-    del codex.env["CODEX_API_KEY"]
-
-
-@pytest.mark.parametrize("log_in", [store_api_key, log_in_with_chatgpt])
-def test_an_existing_thread_is_resumed_on_deepseek_and_no_file_changes(world, flags, tmp_path, log_in):
+@pytest.mark.parametrize("login", ["key", "chatgpt"])
+def test_an_existing_thread_is_resumed_on_deepseek_and_no_file_changes(world, flags, tmp_path, login):
     codex = Codex(tmp_path, world.relay.url, built_in=True, PATH=CODEX_ON_PATH, **KEYS)
-    log_in(codex)
+    store_api_key(codex) if login == "key" else log_in_to_workspace(codex, world.chatgpt)
     (codex.work / "storage.py").write_text("raise SystemExit('a module of the project shadowed ours')")
     assert codex.run("gpt-6.1-sol", "errand 1") == 0
     before = user_files(codex)
@@ -120,27 +112,11 @@ def test_an_idle_relay_stops_by_itself_and_is_not_killed(world, tmp_path):
 
 @pytest.mark.skipif(not shutil.which("tmux"), reason="needs tmux")
 def test_model_switches_in_the_interactive_codex(world, flags, tmp_path):
-    codex = Codex(
-        tmp_path,
-        config=f'[projects."{tmp_path / "work"}"]\ntrust_level = "trusted"',
-        PATH=CODEX_ON_PATH,
-        TERM="xterm",
-        **KEYS,
-    )
+    codex = Codex(tmp_path, config=trusting(tmp_path), PATH=CODEX_ON_PATH, **KEYS)
     store_api_key(codex)
-    before, server = user_files(codex), ["tmux", "-L", uuid.uuid4().hex]
-
-    def tmux(*arguments):
-        return subprocess.run([*server, *arguments], env=codex.env, capture_output=True, text=True, check=True).stdout
-
-    def press(keys, then_see):
-        tmux("send-keys", keys)
-        until(lambda: then_see in tmux("capture-pane", "-p"), 40)
-        time.sleep(0.3)  # Codex takes keys that follow each other closely for a paste.
-
-    tmux("new", "-d", "-x", "120", "-y", "50", "-c", str(codex.work), *launcher(flags))
-    try:
-        press("", "GPT-6.1-Sol")
+    before = user_files(codex)
+    with Terminal(codex, launcher(flags)) as terminal:
+        terminal.press("", "GPT-")
         for keys, then_see in (
             ("errand 1", "errand 1"),
             ("Enter", "Finished 1."),
@@ -152,9 +128,7 @@ def test_model_switches_in_the_interactive_codex(world, flags, tmp_path):
             ("errand 2", "errand 2"),
             ("Enter", "Finished 2."),
         ):
-            press(keys, then_see)
-    finally:
-        tmux("kill-server")
+            terminal.press(keys, then_see)
     assert "fact-111" in world.deepseek.requests[-1].prompt
     assert user_files(codex) == before
 
@@ -180,9 +154,21 @@ def test_doctor_finds_each_kind_of_problem(world, flags, tmp_path):
     assert result.returncode == 1
 
 
-def test_doctor_live_passes_on_the_simulator_and_leaves_nothing(world, flags, tmp_path):
+def test_doctor_asks_the_channels_in_use_and_spends_nothing(world, flags, tmp_path, monkeypatch):
+    monkeypatch.setitem(world.deepseek.other_paths, ("GET", "/models"), lambda _: Rejection("No.", status=401).reply())
+    more = [f"relay_channel=name={name} kind=generic url={DEAD_END}" for name in ("down", "spare")]
+    _, problems = doctor([*flags, *as_flags([*more, "relay_route=a=down"])], tmp_path, **KEYS)
+    assert set(problems) == {"channel deepseek", "channel down"}
+    assert ("refuses the key" in problems["channel deepseek"], "be reached" in problems["channel down"]) == (True, True)
+    assert {seen.path for seen in world.deepseek.requests + world.openai.requests} == {"/models", "/v1/models"}
+
+
+def test_doctor_live_passes_on_the_simulator_and_leaves_nothing(world, flags, tmp_path, monkeypatch):
     world.deepseek.upstream = DeepSeek(pelican)
+    balance = {"is_available": True, "balance_infos": [{"currency": "CNY", "total_balance": "12.34"}]}
+    monkeypatch.setitem(world.deepseek.other_paths, ("GET", "/user/balance"), json_reply(balance))
     result, problems = doctor(flags, tmp_path, "--live", **KEYS)
+    assert "12.34 CNY" in result.stdout
     assert (result.returncode, problems, "spends tokens" in result.stderr) == (0, {}, True)
     assert result.stdout.count('"live ') == 13
     assert list(tmp_path.glob("relaycore-live-*")) == []

@@ -4,6 +4,7 @@ url: https://api.deepseek.com
 key_env: DEEPSEEK_API_KEY
 default_model: deepseek-flash
 simulator: deepseek
+balance: {path: user/balance, accounts: balance_infos, amount: total_balance, currency: currency, available: is_available}
 
 reads:
   # Any other item is dropped behind a 200.

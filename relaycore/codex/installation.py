@@ -1,0 +1,62 @@
+"""What `install` did to one Codex home. It is noted there, so that it is found whatever the state folder is."""
+
+import os
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+
+from relaycore.codex.changes import Change, Layout, undone
+from relaycore.codex.files import read_text, replace_file
+from relaycore.routing import providers
+from relaycore.wire.errors import SettingError
+from relaycore.wire.items import digest
+
+RECORD_NAME = "relaycore-install.json"
+CATALOG_NAME = "catalog.json"
+
+
+class FileChanges(BaseModel):
+    changes: list[Change] = []
+    layout: Layout = Layout()
+    existed: bool = True
+    model_choice: dict[str, str | None] = {}
+    """As written before, for when the user has since picked a model that needs the relay."""
+
+
+class Installation(BaseModel):
+    format: int = 1
+    state: Path
+    host: str
+    port: int
+    login: str = ""
+    """The kind that Codex had, since the settings depend on it."""
+    files: dict[str, FileChanges] = {}
+    own_models: list[str] = []
+    routed_models: list[str] = []
+    """Those that the catalog adds to Codex's."""
+
+    def folder(self, codex_home: Path) -> Path:
+        return folder_for(self.state, codex_home)
+
+    def original_text(self, path: Path) -> str:
+        """The file without these changes, and with the user's later ones."""
+        done = self.files.get(path.name, FileChanges())
+        return done.layout.restored(undone(read_text(path), path, done.changes))
+
+    def save(self, codex_home: Path) -> None:
+        replace_file(codex_home / RECORD_NAME, self.model_dump_json(indent=1) + "\n")
+
+
+def folder_for(state: Path, codex_home: Path) -> Path:
+    """What the relay needs to know of this Codex home, and its catalog."""
+    return providers.folder_in(state) / digest(os.fsdecode(codex_home.resolve()), 12)
+
+
+def load(codex_home: Path) -> Installation | None:
+    path = codex_home / RECORD_NAME
+    try:
+        return Installation.model_validate_json(path.read_bytes())
+    except FileNotFoundError:
+        return None
+    except ValidationError:
+        raise SettingError(f"{path} is damaged; undo its changes in config.toml by hand, and delete it") from None

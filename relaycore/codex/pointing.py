@@ -1,0 +1,178 @@
+"""The settings that point Codex at a relay. Codex ties a thread to its provider, so only addresses change."""
+
+import os
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from relaycore.codex.changes import Key, Value
+from relaycore.codex.installed import BUILT_IN_PROVIDER, Login, provider_tables, provider_urls
+from relaycore.codex.workspace import Workspace
+from relaycore.profiles.library import built_in
+from relaycore.routing.channels import Channel, address_of, checked_url
+from relaycore.routing.providers import PREFIX, Provider
+from relaycore.settings import Settings
+from relaycore.wire.errors import SettingError
+from relaycore.wire.items import Json, digest, without
+
+OWN_PROVIDER = "relaycore"
+"""For a user with no login, for whom the built-in one would open on the sign-in screen."""
+NO_WORKSPACE = "Warning: Codex could not look up your ChatGPT workspace, so GPT requests are not kept to its region."
+_CHATGPT_PATH = "/backend-api/codex"
+
+
+@dataclass
+class Pointing:
+    settings: Settings
+    configuration: Json
+    login: Login
+    workspace: Workspace | None = None
+
+    @cached_property
+    def tables(self) -> dict[str, Json]:
+        return without(provider_tables(self.configuration), OWN_PROVIDER)
+
+    @property
+    def chosen(self) -> str:
+        """The provider of new threads."""
+        given = str(self.configuration.get("model_provider") or BUILT_IN_PROVIDER)
+        return OWN_PROVIDER if given == BUILT_IN_PROVIDER and not self.login else given
+
+    @property
+    def needs_workspace(self) -> bool:
+        return self.login == "chatgpt" and not self.configuration.get("openai_base_url")
+
+    @cached_property
+    def unrelayed(self) -> dict[str, str]:
+        """Each provider that stays direct, with the reason."""
+        reasons = {name: _why_not(url, self.tables.get(name, {})) for name, url in self._urls.items()}
+        if self.chosen not in (*self._urls, OWN_PROVIDER):
+            reasons[self.chosen] = (
+                "your configuration does not define it; to relay it, define a provider with another id and its base_url"
+            )
+        return {name: reason for name, reason in reasons.items() if reason}
+
+    @cached_property
+    def providers(self) -> dict[str, Provider]:
+        """Those that have an address of their own. The others are served by the channels for OpenAI."""
+        found = {
+            name: Provider(name, url, self._kind(name, url))
+            for name, url in self._urls.items()
+            if url and name not in self.unrelayed
+        }
+        if workspace := self._workspace_provider():
+            found[BUILT_IN_PROVIDER] = workspace
+        return found
+
+    @property
+    def chosen_channel(self) -> Channel | None:
+        provider = self.providers.get(self.chosen)
+        return self.settings.router.channel_for(provider) if provider else None
+
+    @property
+    def has_gpt(self) -> bool:
+        if self.chosen in (BUILT_IN_PROVIDER, OWN_PROVIDER):
+            return bool(self.login)
+        return not (self.chosen_channel and self.chosen_channel.profile.default_model)
+
+    def warnings(self) -> list[str]:
+        return [f"relaycore: the provider {name} is NOT relayed: {why}." for name, why in self.unrelayed.items()]
+
+    def key_of(self, name: str) -> str:
+        table = self.tables.get(name, {})
+        return os.environ.get(str(table.get("env_key")), "") or str(table.get("experimental_bearer_token") or "")
+
+    def keys_for_channels(self) -> dict[str, str]:
+        """Variables that give a channel the key of a provider at its own address, for threads of other providers."""
+        found = {}
+        for name, provider in self.providers.items():
+            channel = self.settings.router.channel_at(provider.url)
+            if channel and channel.key_variables and urlsplit(channel.url).scheme == urlsplit(provider.url).scheme:
+                is_set = any(os.environ.get(variable, "").strip() for variable in channel.key_variables)
+                if not is_set and (key := self.key_of(name)):
+                    found[channel.key_variables[0]] = key
+        return found
+
+    def values(self, origin: str, catalog: Path, with_own_provider: bool = True) -> dict[Key, Value]:
+        values: dict[Key, Value] = {("model_catalog_json",): str(catalog)}
+        for name, url in self._urls.items():
+            # A base URL that names this very relay was set by hand, and must not be relayed to itself.
+            if name not in self.unrelayed and not is_same_place(url, origin):
+                key = ("openai_base_url",) if name == BUILT_IN_PROVIDER else ("model_providers", name, "base_url")
+                values[key] = self._base_url(origin, name)
+        if self.chosen == OWN_PROVIDER:
+            values["model_provider",] = OWN_PROVIDER
+        if with_own_provider or self.chosen == OWN_PROVIDER:
+            values["model_providers", OWN_PROVIDER, "name"] = OWN_PROVIDER
+            values["model_providers", OWN_PROVIDER, "base_url"] = self._base_url(origin, BUILT_IN_PROVIDER)
+            values["model_providers", OWN_PROVIDER, "supports_websockets"] = self.settings["relay_websocket"]
+            if self.login:  # So that threads begun without a login can go on with one.
+                values["model_providers", OWN_PROVIDER, "requires_openai_auth"] = True
+        given = self.configuration
+        is_hidden = given.get("hide_agent_reasoning") or given.get("model_reasoning_summary") == "none"
+        if "show_raw_agent_reasoning" not in given and not is_hidden:
+            values["show_raw_agent_reasoning",] = True  # DeepSeek's thinking has no summary.
+        return values
+
+    @cached_property
+    def _urls(self) -> dict[str, str]:
+        return without(provider_urls(self.configuration), OWN_PROVIDER)
+
+    def _base_url(self, origin: str, name: str) -> str:
+        # By this ending Codex knows a backend that serves a ChatGPT login's own features.
+        if (provider := self.providers.get(name)) and not is_same_place(provider.url, origin):
+            is_chatgpt = provider.url.endswith(_CHATGPT_PATH) or provider.account
+            return f"{origin}{PREFIX}{provider.key}{_CHATGPT_PATH if is_chatgpt else '/v1'}"
+        return origin + (_CHATGPT_PATH if self.workspace else "/v1")
+
+    def _kind(self, name: str, url: str) -> str:
+        """The profile that has this address, else the one that the provider's name, key or default model implies."""
+        library, table = self.settings.profiles, self.tables.get(name, {})
+        profiles = {kind: library.get(kind) for kind in library.names}
+        for kind, profile in sorted(profiles.items(), key=lambda one: library.is_own(one[0])):
+            if profile.url and is_same_place(profile.url, url):
+                return kind
+        if name == BUILT_IN_PROVIDER:
+            return name
+        words = re.findall(r"[a-z]+", f"{name} {table.get('name', '')}".lower())
+        model = self.configuration.get("model") if name == self.chosen else None
+        implied = [
+            *(word for word in (name.lower(), *words) if word in profiles and not profiles[word].serves_codex_models),
+            *(kind for kind, profile in profiles.items() if table.get("env_key") in profile.key_env),
+            *(kind for kind, profile in profiles.items() if model in profile.models),
+        ]
+        return next(iter(implied), "")
+
+    def _workspace_provider(self) -> Provider | None:
+        channel = self.settings.router.channels["chatgpt"]
+        if not (self.workspace and self.workspace.origin) or channel.key_source:
+            return None
+        # As in Codex, an address of the user's own is not replaced.
+        usual = (built_in("chatgpt").url or "", str(self.configuration.get("chatgpt_base_url") or ""))
+        is_usual = any(is_same_place(channel.url, url) for url in usual)
+        url = self.workspace.origin + channel.path if is_usual else channel.url
+        if url == channel.url and not self.workspace.region:
+            return None
+        return Provider(BUILT_IN_PROVIDER, url, "chatgpt", digest(self.workspace.account), self.workspace.region)
+
+
+def _why_not(url: str, table: Json) -> str:
+    if "aws" in table or "gcp" in table:
+        return "Codex signs its requests for their own address"
+    if not url:
+        return ""
+    try:
+        parts = checked_url(url, "its base URL")
+    except SettingError as error:
+        return str(error)
+    return "its base URL has a user, a query or a fragment" if parts.username or parts.query or parts.fragment else ""
+
+
+def is_same_place(url: str, other: str) -> bool:
+    try:
+        places = [address_of(urlsplit(one)) for one in (url, other)]
+    except ValueError:
+        return False
+    return len({(host.replace("localhost", "127.0.0.1"), port) for host, port in places}) == 1
