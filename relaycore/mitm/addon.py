@@ -10,6 +10,7 @@ from pathlib import Path
 from mitmproxy import contentviews, ctx, exceptions
 from mitmproxy.addonmanager import Loader
 
+from relaycore.codex.upkeep import CatalogKeeper
 from relaycore.mitm import options, output
 from relaycore.mitm.flows import Flows, Service
 from relaycore.mitm.probe import Probe
@@ -24,6 +25,7 @@ from relaycore.wire.errors import SettingError
 logger = logging.getLogger("relaycore")
 
 _HOUSEKEEPING_SECONDS = 600
+_CATALOG_SECONDS = 5
 
 
 class Relay:
@@ -90,7 +92,11 @@ class Relay:
         while service := self.flows.service:
             service.engine.history.clean_up()
             service.recorder.clean_up()
-            await asyncio.sleep(_HOUSEKEEPING_SECONDS)
+            ports = [address[1] for address in ctx.master.addons.get("proxyserver").listen_addrs()]
+            catalogs = CatalogKeeper(service.engine.settings.home, service.engine.router, ports)
+            for _ in range(_HOUSEKEEPING_SECONDS // _CATALOG_SECONDS):
+                await asyncio.to_thread(catalogs.refresh)
+                await asyncio.sleep(_CATALOG_SECONDS)
             self._log_status()
 
     def _log_status(self) -> None:

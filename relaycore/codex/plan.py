@@ -1,0 +1,113 @@
+"""What `install` would change in one Codex home, and the order in which it is written."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from relaycore.codex import changes, files, installation, overrides
+from relaycore.codex.changes import Change, Key, Layout, Value
+from relaycore.codex.installation import CATALOG_NAME, FileChanges, Installation
+from relaycore.codex.installed import InstalledCodex, configuration
+from relaycore.codex.pointing import Pointing
+from relaycore.codex.upkeep import SOURCE_NAME, CatalogSource
+from relaycore.routing import providers
+from relaycore.wire.errors import SettingError
+from relaycore.wire.items import json_or_none
+
+MODEL_KEYS = ("model", "review_model")
+EFFORT_KEY = "model_reasoning_effort"
+
+
+def config_files(codex_home: Path) -> list[Path]:
+    """config.toml and the user's profiles. The launcher's own profile is never read by plain Codex."""
+    profiles = [path for path in codex_home.glob("*.config.toml") if path.name != f"{overrides.PROFILE}.config.toml"]
+    return [codex_home / "config.toml", *sorted(profiles)]
+
+
+@dataclass
+class Plan:
+    codex_home: Path
+    record: Installation
+    texts: dict[Path, str]
+    """Of the configuration files, as they should be."""
+    read: dict[Path, str]
+    for_relay: dict[str, str]
+    """The files in the state folder."""
+
+    def changed_files(self) -> list[Path]:
+        return [path for path, text in self.texts.items() if text != self.read[path]]
+
+    def write_for_relay(self) -> None:
+        """The record comes first, so that `uninstall` knows of all that follows."""
+        both = self.record.model_copy(deep=True)
+        if earlier := installation.load(self.codex_home):
+            for name, done in earlier.files.items():
+                planned = both.files.setdefault(name, done.model_copy(update={"changes": []}))
+                planned.changes += [change for change in done.changes if change not in planned.changes]
+        both.save(self.codex_home)
+        for name, text in self.for_relay.items():
+            files.replace_file(self.record.folder(self.codex_home) / name, text)
+
+    def write_configuration(self) -> None:
+        for path in self.changed_files():
+            if files.read_text(path) != self.read[path]:
+                raise SettingError(f"{path} has changed meanwhile; run this again")
+            files.remove_drafts(path)
+            files.replace_file(path, self.texts[path])
+        self.record.save(self.codex_home)
+
+
+def make_plan(
+    codex: InstalledCodex, pointing: Pointing, record: Installation, origin: str, with_own_provider: bool
+) -> Plan:
+    earlier, folder = installation.load(codex.home), record.folder(codex.home)
+    source = CatalogSource(
+        codex_home=codex.home, program=codex.program, as_default=not pointing.has_gpt, port=record.port
+    )
+    catalog = source.catalog_text(pointing.settings.router)
+    own = {model["slug"] for model in codex.models(pointing.configuration)}
+    record.own_models = sorted(own)
+    record.routed_models = [one["slug"] for one in json_or_none(catalog)["models"] if one["slug"] not in own]
+
+    plan, relayed = Plan(codex.home, record, {}, {}, {}), dict.fromkeys(pointing.providers.values())
+    for path in config_files(codex.home):
+        plan.read[path] = files.read_text(path)
+        original = earlier.original_text(path) if earlier else plan.read[path]
+        if path.name == "config.toml":
+            values = pointing.values(origin, folder / CATALOG_NAME, with_own_provider)
+        else:
+            layered = configuration(codex.home, path.name.removesuffix(".config.toml"))
+            profile = Pointing(pointing.settings, layered, pointing.login, pointing.workspace)
+            relayed |= dict.fromkeys(profile.providers.values())
+            values = _own_addresses(profile.values(origin, folder / CATALOG_NAME), original, path)
+        before = earlier.files.get(path.name) if earlier else None
+        plan.texts[path], record.files[path.name] = _changed(original, path, values, before)
+        if plan.texts[path] != plan.read[path] and path.exists() and not os.access(path, os.W_OK):
+            raise SettingError(f"{path} is read-only")
+    plan.for_relay = {
+        providers.FILE_NAME: providers.as_text(relayed),
+        CATALOG_NAME: catalog,
+        SOURCE_NAME: source.model_dump_json(),
+    }
+    return plan
+
+
+def _own_addresses(values: dict[Key, Value], text: str, path: Path) -> dict[Key, Value]:
+    """A profile takes the rest from config.toml."""
+    document = files.parse(text, path)
+    return {key: value for key, value in values.items() if "base_url" in key[-1] and changes.written_at(document, key)}
+
+
+def _changed(
+    original: str, path: Path, values: dict[Key, Value], before: FileChanges | None
+) -> tuple[str, FileChanges]:
+    document = files.parse(original, path)
+    listed = [Change(key, value, changes.written_at(document, key)) for key, value in values.items()]
+    text = changes.applied(original, path, listed)
+    choice = {name: changes.written_at(document, (name,)) for name in (*MODEL_KEYS, EFFORT_KEY)}
+    return text, FileChanges(
+        changes=listed,
+        layout=Layout.between(changes.undone(text, path, listed), original),
+        existed=before.existed if before else path.exists(),
+        model_choice=before.model_choice if before else choice,
+    )

@@ -1,0 +1,149 @@
+"""Starting the relay at log-in: a systemd user unit or a launchd agent."""
+
+import os
+import plistlib
+import shutil
+import subprocess
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from xml.sax.saxutils import escape
+
+from relaycore.codex.files import read_text, replace_file
+
+_ANSWER_SECONDS = 60
+
+
+class ServiceError(Exception):
+    pass
+
+
+class ServiceManager(ABC):
+    name: str
+    path: Path
+
+    @abstractmethod
+    def text(self, command: Sequence[str], environment: Mapping[str, str]) -> str: ...
+
+    @abstractmethod
+    def runs_with(self, argument: str) -> bool: ...
+
+    @abstractmethod
+    def restart(self) -> None: ...
+
+    @abstractmethod
+    def _stop(self) -> None: ...
+
+    def read(self) -> str:
+        return read_text(self.path)
+
+    def write(self, text: str) -> None:
+        replace_file(self.path, text)
+
+    def remove(self) -> None:
+        try:
+            self._stop()
+        finally:
+            self.path.unlink(missing_ok=True)
+
+
+class Systemd(ServiceManager):
+    name = "systemd"
+
+    def __init__(self) -> None:
+        folder = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
+        self.path = folder / "systemd/user/relaycore.service"
+
+    def text(self, command: Sequence[str], environment: Mapping[str, str]) -> str:
+        lines = [
+            "[Unit]",
+            "Description=relaycore, the relay for Codex",
+            "StartLimitIntervalSec=0",
+            "",
+            "[Service]",
+            f"ExecStart={_unit_word(command[0])} {' '.join(map(_unit_argument, command[1:]))}",
+            *(f"Environment={_unit_word(f'{name}={value}')}" for name, value in environment.items()),
+            "Restart=always",
+            "RestartSec=3",
+            "",
+            "[Install]",
+            "WantedBy=default.target",
+        ]
+        return "\n".join(lines) + "\n"
+
+    def runs_with(self, argument: str) -> bool:
+        return f" {_unit_argument(argument)} " in self.read()
+
+    def restart(self) -> None:
+        _run("systemctl", "--user", "daemon-reload")
+        _run("systemctl", "--user", "enable", self.path.name)
+        _run("systemctl", "--user", "restart", self.path.name)
+
+    def _stop(self) -> None:
+        _run("systemctl", "--user", "disable", "--now", self.path.name)
+        self.path.unlink(missing_ok=True)
+        _run("systemctl", "--user", "daemon-reload")
+
+
+class Launchd(ServiceManager):
+    name = "launchd"
+    _LABEL = "relaycore"
+
+    def __init__(self) -> None:
+        self.path = Path.home() / f"Library/LaunchAgents/{self._LABEL}.plist"
+        self._domain = f"gui/{os.getuid()}"
+
+    def text(self, command: Sequence[str], environment: Mapping[str, str]) -> str:
+        agent = {"Label": self._LABEL, "ProgramArguments": list(command), "EnvironmentVariables": dict(environment)}
+        return plistlib.dumps(agent | {"RunAtLoad": True, "KeepAlive": True}).decode()
+
+    def runs_with(self, argument: str) -> bool:
+        return f"<string>{escape(argument)}</string>" in self.read()
+
+    def restart(self) -> None:
+        self._stop()
+        for _ in range(10):  # It refuses while the old process is still ending.
+            if _succeeds("launchctl", "bootstrap", self._domain, str(self.path)):
+                return
+            time.sleep(0.5)
+        _run("launchctl", "bootstrap", self._domain, str(self.path))
+
+    def _stop(self) -> None:
+        _succeeds("launchctl", "bootout", f"{self._domain}/{self._LABEL}")  # It fails if none is loaded.
+
+
+def service_manager() -> ServiceManager | None:
+    if shutil.which("systemctl"):
+        return Systemd()
+    return Launchd() if shutil.which("launchctl") else None
+
+
+def _unit_word(word: str) -> str:
+    if word and all(one.isascii() and (one.isalnum() or one in "/._-=:") for one in word):
+        return word
+    escaped = "".join(one if one >= " " else f"\\x{ord(one):02x}" for one in word.replace("\\", "\\\\"))
+    return '"{}"'.format(escaped.replace('"', '\\"').replace("%", "%%"))
+
+
+def _unit_argument(word: str) -> str:
+    """systemd expands variables in a command's arguments, and nowhere else."""
+    return _unit_word(word.replace("$", "$$"))
+
+
+def _run(*command: str) -> None:
+    try:
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_ANSWER_SECONDS)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise ServiceError(f"`{' '.join(command)}` failed: {error}") from None
+    if done.returncode:
+        reason = " ".join(done.stderr.decode(errors="replace").split()) or f"status {done.returncode}"
+        raise ServiceError(f"`{' '.join(command)}` failed: {reason}")
+
+
+def _succeeds(*command: str) -> bool:
+    try:
+        _run(*command)
+    except ServiceError:
+        return False
+    return True

@@ -1,0 +1,62 @@
+"""Keep each installed catalog in step with its Codex, whose prompts and models it holds."""
+
+import json
+import logging
+import shutil
+from collections.abc import Collection
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from relaycore.codex.catalog import with_routed_models
+from relaycore.codex.files import replace_file
+from relaycore.codex.installation import CATALOG_NAME
+from relaycore.codex.installed import InstalledCodex, configuration
+from relaycore.routing import providers
+from relaycore.routing.routes import Router
+
+logger = logging.getLogger("relaycore")
+
+SOURCE_NAME = "source.json"
+
+
+class CatalogSource(BaseModel):
+    codex_home: Path
+    program: str
+    as_default: bool
+    port: int
+    """Of the installed relay. Others share its state folder, and may have other routes."""
+
+    def codex(self) -> InstalledCodex:
+        return InstalledCodex(self.program if Path(self.program).exists() else None, self.codex_home)
+
+    def catalog_text(self, router: Router) -> str:
+        models = self.codex().models(configuration(self.codex_home))
+        return json.dumps(with_routed_models(models, router, self.as_default), indent=1) + "\n"
+
+
+class CatalogKeeper:
+    def __init__(self, state: Path, router: Router, ports: Collection[int]) -> None:
+        self._folder, self._router, self._ports = providers.folder_in(state), router, ports
+        self._seen: dict[Path, object] = {}
+
+    def refresh(self) -> None:
+        """Blocks. The first call builds each catalog, since a version manager's shim stays the same over an upgrade."""
+        for path in self._folder.glob(f"*/{SOURCE_NAME}"):
+            try:
+                source = CatalogSource.model_validate_json(path.read_bytes())
+                stamp = _stamp(Path(source.program), Path(shutil.which("codex") or source.program))
+                if source.port in self._ports and self._seen.get(path) != stamp:
+                    self._seen[path] = stamp
+                    text = source.catalog_text(self._router)
+                    if path.exists():  # `uninstall` may have run meanwhile.
+                        replace_file(path.with_name(CATALOG_NAME), text)
+            except (OSError, ValueError) as error:
+                if self._seen.setdefault(path.parent, "") != str(error):
+                    self._seen[path.parent] = str(error)
+                    logger.warning("warning: Codex's catalog is not brought up to date: %s", error)
+
+
+def _stamp(*programs: Path) -> object:
+    found = [program.stat() for program in programs if program.exists()]
+    return [(one.st_ino, one.st_size, one.st_ctime_ns) for one in found]
