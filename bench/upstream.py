@@ -41,7 +41,9 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         self.rfile.read(int(self.headers["content-length"]))
-        events = _responses_events(*map(int, self.headers.get("x-bench", "0 0 1 4").split()))
+        # A WebSocket frame can set only headers that are Codex's.
+        asked = self.headers.get("x-bench") or self.headers.get("x-codex-bench", "0 0 1 4")
+        events = _responses_events(*map(int, asked.split()))
         frames = [
             b"event: %b\ndata: %b\n\n" % (event["type"].encode(), orjson.dumps({**event, "sequence_number": number}))
             for number, event in enumerate(events)
