@@ -58,6 +58,7 @@ def save(log: SessionLog, record: Record) -> None:
     if record.uses_ids and not record.is_resolvable:
         details["ending"], details["tokens"] = answer.ending, answer.tokens()
         details["created_at"] = answer.response.get("created_at")
+        details |= {"names_parent": True} if record.parent_id else {}
 
     marks = dict.fromkeys(map(maker_key, ciphertexts_made(answer.items)), record.account)
     marks |= {refusal_key(record.account, ciphertext): "" for ciphertext in record.refused}

@@ -10,7 +10,7 @@ from relaycore.relay.healing.next_step import Refused
 from relaycore.relay.plan import Plan
 from relaycore.restore.chain import Chain
 from relaycore.restore.endings import OVERFLOW_CODE, with_counts
-from relaycore.restore.required import complete_response, listed
+from relaycore.restore.required import complete_usage, listed
 from relaycore.restore.stream import AnswerStream
 from relaycore.restore.summary import NO_SUMMARY
 from relaycore.wire.errors import ApiError, error_body, read_error
@@ -110,7 +110,7 @@ class Attempt:
         kept = [item for item in input_items(self.plan.recalled.whole) if item.get("role") == "user"]
         messages = [listed(item, f"{response['id']} {index}") for index, item in enumerate(kept)]
         fields = {name: response.get(name) for name in ("id", "created_at")}
-        usage = complete_response({"usage": with_counts(response.get("usage") or {})}, response)["usage"]
+        usage = complete_usage(with_counts(response.get("usage") or {}))
         return fields | {"object": "response.compaction", "output": [*messages, *response["output"]], "usage": usage}
 
 

@@ -10,7 +10,7 @@ from urllib.parse import unquote
 import orjson
 
 from relaycore.history.record import request_of
-from relaycore.relay.attempt import JSON, ClientReply
+from relaycore.relay.attempt import EVENT_STREAM, JSON, ClientReply
 from relaycore.relay.engine import Engine
 from relaycore.relay.plan import ClientRequest
 from relaycore.restore.endings import with_counts
@@ -19,9 +19,11 @@ from relaycore.routing.channels import Channel
 from relaycore.routing.credentials import Client, Credential
 from relaycore.routing.routes import Destination
 from relaycore.wire.errors import RelayError
+from relaycore.wire.events import response_events
 from relaycore.wire.items import Json, exact_json_or_none, input_items
 from relaycore.wire.limits import decode_body
 from relaycore.wire.request import leaves_model_to_prompt
+from relaycore.wire.sse import write_event
 from storage import Header, StorageError
 from storage import Turn as LoggedTurn
 
@@ -148,10 +150,14 @@ class OtherRequests:
         if method == "DELETE":
             await self._forget(header)
             document = {"id": header.response_id, "object": "response.deleted", "deleted": True}
-        elif turn := await self._engine.history.load(header):
-            document = _page_of_input(turn, query) if action else _response(turn)
-        else:
+        elif not (turn := await self._engine.history.load(header)):
             raise _not_found(header.response_id)
+        elif action:
+            document = _page_of_input(turn, query)
+        elif query.get("stream") == "true":
+            return ClientReply(200, EVENT_STREAM, _as_stream(_response(turn), query.get("starting_after", "")))
+        else:
+            document = _response(turn)
         return ClientReply(200, JSON, orjson.dumps(document))
 
     async def _forget(self, header: Header) -> None:
@@ -175,11 +181,19 @@ def _response(turn: LoggedTurn) -> Json:
         "created_at": details.get("created_at") or 0,
         "status": details.get("ending") or ("incomplete" if "ending" in details else "completed"),
         "model": details["model"],
+        "previous_response_id": header.parent_id if details.get("names_parent") else None,
         "output": turn.items[len(request["input"]) :],
         "usage": with_counts(counts | {"input_tokens_details": {"cached_tokens": cached_tokens}}),
     }
     given = {name: request[name] for name in ("tools", "tool_choice", "store") if request.get(name) is not None}
     return complete_response(response | given, request)
+
+
+def _as_stream(response: Json, starting_after: str) -> bytes:
+    if not re.fullmatch(r"[0-9]{0,9}", starting_after):
+        raise RelayError("'starting_after' must be a sequence number.", "invalid_value", param="starting_after")
+    events = [{**event, "sequence_number": number} for number, event in enumerate(response_events(response))]
+    return b"".join(map(write_event, events[int(starting_after or -1) + 1 :]))
 
 
 def _page_of_input(turn: LoggedTurn, query: Mapping[str, str]) -> Json:

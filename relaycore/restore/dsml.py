@@ -15,9 +15,10 @@ _LONGEST_OPENER = 32
 OPENER = re.compile(f"<{_TAG}{_BLOCK}>")
 ANY_TAG = re.compile(f"</?{_TAG}")
 _CLOSER = re.compile(rf"\s*</{_TAG}{_BLOCK}>\s*\Z")
-_INVOKE = re.compile(rf'\s*<{_TAG}invoke name="([^"\n]+)">')
+_NAME = r"""name=(?P<quote>["'])(?P<name>(?:(?!(?P=quote)).)+)(?P=quote)"""
+_INVOKE = re.compile(rf"\s*<{_TAG}invoke {_NAME}>")
 _INVOKE_END = re.compile(rf"\s*</{_TAG}invoke>")
-_PARAMETER = re.compile(rf'\s*<{_TAG}parameter name="([^"\n]+)" string="(true|false)">')
+_PARAMETER = re.compile(rf"""\s*<{_TAG}parameter {_NAME} string=["'](?P<is_text>true|false)["']>""")
 _PARAMETER_END = re.compile(f"</{_TAG}parameter>")
 _FENCE = re.compile(r"^ {0,3}(`{3,}|~{3,})", re.MULTILINE)
 
@@ -67,16 +68,18 @@ def _read_calls(text: str, position: int) -> list[tuple[str, Json]] | None:
             # The very next tag must close it, or a lost closer would swallow the parameters after it.
             tag = ANY_TAG.search(text, parameter.end())
             end = _PARAMETER_END.match(text, tag.start()) if tag else None
-            if not end or parameter[1] in arguments:
+            if not end or parameter["name"] in arguments:
                 return None
             value = text[parameter.end() : end.start()]
             try:
-                arguments[parameter[1]] = value if parameter[2] == "true" else loads_exactly(value.encode())
+                arguments[parameter["name"]] = (
+                    value if parameter["is_text"] == "true" else loads_exactly(value.encode())
+                )
             except ValueError:
                 return None
             position = end.end()
         if not (closed := _INVOKE_END.match(text, position)):
             return None
-        calls.append((invoke[1], arguments))
+        calls.append((invoke["name"], arguments))
         position = closed.end()
     return calls if _CLOSER.match(text, position) else None

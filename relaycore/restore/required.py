@@ -40,6 +40,8 @@ _EVENTS: dict[str, Json] = {
     "function_call_arguments": {},
     "custom_tool_call_input": {},
 }
+_OPENED_BY = {"output_text": "message", "reasoning_text": "reasoning", "reasoning_summary_text": "reasoning"}
+"""The item that a delta implies, where the server has announced none."""
 _IN_A_TEXT_DELTA = {"item_id", "output_index", "content_index", "sequence_number"}
 _EMPTY_TEXT: Json = {"type": "output_text", "text": "", "annotations": [], "logprobs": []}
 
@@ -64,12 +66,16 @@ def complete_response(response: Json, request: Json) -> Json:
     if request.get("previous_response_id"):
         own["previous_response_id"] = request["previous_response_id"]
     if isinstance(usage := response["usage"], dict):
-        inputs, outputs = (usage.get(f"{side}_tokens_details") or {} for side in ("input", "output"))
-        own["usage"] = usage | {
-            "input_tokens_details": _filled(inputs, {"cached_tokens": 0, "cache_write_tokens": 0}),
-            "output_tokens_details": _filled(outputs, {"reasoning_tokens": 0}),
-        }
+        own["usage"] = complete_usage(usage)
     return response | own
+
+
+def complete_usage(usage: Json) -> Json:
+    inputs, outputs = (usage.get(f"{side}_tokens_details") or {} for side in ("input", "output"))
+    return usage | {
+        "input_tokens_details": _filled(inputs, {"cached_tokens": 0, "cache_write_tokens": 0}),
+        "output_tokens_details": _filled(outputs, {"reasoning_tokens": 0}),
+    }
 
 
 class FillRequired(Transform):
@@ -80,6 +86,7 @@ class FillRequired(Transform):
         self._ids: list[str] = []
         """Of the items so far."""
         self._open: list[int] = []
+        self._done: list[Json] = []
         self._with_parts: set[object] = set()
 
     def lets_pass(self, delta: Json) -> bool:
@@ -105,9 +112,12 @@ class FillRequired(Transform):
         return None if len(events) == 1 and events[0] is event and "sequence_number" in event else events
 
     def _response(self, response: Json, status: str = "in_progress") -> Json:
+        if self._has_begun:  # The SDK refuses a stream whose id changes, as it would if the relay had made one up.
+            response = {**response, "id": self._identity["id"]}
         response = complete_response(_filled(response, self._identity | {"status": status}), self._request)
         self._identity = {name: response[name] for name in self._identity}
-        return response | {"output": [self._item(item, at, "completed") for at, item in enumerate(response["output"])]}
+        output = [self._item(item, at, "completed") for at, item in enumerate(response["output"])]
+        return response | {"output": output or (self._done if status != "in_progress" else [])}
 
     def _item(self, item: Json, index: int, status: str) -> Json:
         if item.get("type") not in _ITEMS:
@@ -138,12 +148,16 @@ class FillRequired(Transform):
         if not is_added and index in self._open:
             self._open.remove(index)
         whole = self._item(item, index, "in_progress" if is_added else "completed")
+        self._done += [] if is_added else [whole]
         return [*events, _filled(event if whole is item else {**event, "item": whole}, {"output_index": index})]
 
     def _payload_events(self, event: Json, family: str) -> list[Json]:
         index = event.get("output_index")
         if type(index) is not int:
             index = self._index_of(event.get("item_id"), max(0, len(self._ids) - 1))
+        if index == len(self._ids) and (kind := _OPENED_BY.get(family)):
+            added = {"type": "response.output_item.added", "item": {"type": kind, "id": event.get("item_id")}}
+            return self._item_events(added) + self._payload_events(event, family)
         place = {"output_index": index, "item_id": self._ids[index] if 0 <= index < len(self._ids) else ""}
         event = _filled(event, place | _EVENTS[family])
         if family == "content_part" and (part := _part(event["part"])) is not event["part"]:
