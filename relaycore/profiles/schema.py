@@ -136,6 +136,7 @@ class Traits(_Section):
     custom_apply_patch: bool = False
     late_tools: bool = False
     json_arguments: bool = False
+    outputs_without_call: bool = False
     stores_responses: bool = False
     compression: Names = ()
     endpoints: Names = ()

@@ -53,7 +53,8 @@ class Engine:
         self.made_at: LRUCache[tuple[str, str], Channel] = LRUCache(4096)
         """By owner and response id, for when the session log is off or behind."""
         self._never_reached: LRUCache[tuple[str, str], bool] = LRUCache(1024)
-        self._hopeless: TTLCache[bytes, bool] = TTLCache(256, _HOPELESS_SECONDS)
+        self._hopeless: TTLCache[bytes, str] = TTLCache(256, _HOPELESS_SECONDS)
+        """The turn in which no remedy worked for a request."""
 
     def begin(self, client: Client, replay: Replay = None) -> Turn:
         return Turn(client, self.keys.redactor(client.key, client.chatgpt_account), replay)
@@ -183,7 +184,8 @@ class Engine:
             return await self._first_that_differs(turn, shorter_for_a_summary(refusals, items))
         if cause not in (Cause.REQUEST, Cause.CIPHERTEXT) or not self.planner.heals:
             return None
-        if len(refusals) == 1 and _fingerprint(plan) in self._hopeless:
+        if len(refusals) == 1 and (searched := self._hopeless.get(_fingerprint(plan))):
+            turn.searched_in = searched
             return None
         accepted, room = (
             await self._last_accepted(turn.attempts[-len(refusals)].plan),
@@ -256,7 +258,7 @@ class Engine:
         is_exhausted = attempt.cause in (Cause.REQUEST, Cause.CIPHERTEXT)
         if is_exhausted and len(turn.attempts) > 1:
             here = next(one for one in turn.attempts if one.plan.destination == attempt.plan.destination)
-            self._hopeless[_fingerprint(here.plan)] = True
+            self._hopeless[_fingerprint(here.plan)] = turn.searched_in or turn.entry.id
         if not turn.is_committed and (
             is_exhausted or attempt.is_unreachable or self._is_channel_failure(turn, attempt)
         ):

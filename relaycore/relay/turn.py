@@ -36,6 +36,8 @@ class Turn:
         self.is_decided = False
         """There will be no further attempt."""
         self.is_concluded = False
+        self.searched_in = ""
+        """The earlier turn that tried every remedy on this same request."""
         self.write: Future[None] | None = None
         self.shown: Attempt | None = None
         """The attempt whose answer the client gets, once that is decided."""
@@ -132,10 +134,12 @@ class Turn:
         entry.repairs = dict(Counter([change.rule.name for change in changes]))
         if attempt.chain.recovered_calls:
             entry.repairs["leaked-dsml"] = len(attempt.chain.recovered_calls)
-        if len(self.attempts) > 1:
+        if len(self.attempts) > 1 or self.searched_in:
             entry.attempts = [
                 {**notes, "error": self.redactor.text(notes["error"])} for notes in map(Attempt.notes, self.attempts)
             ]
+        if self.searched_in:
+            entry.attempts[-1]["remedy"] = f"no remedy, since none worked in turn {self.searched_in}"
         losses = {
             (change.rule.warning.format(change.detail), change.position)
             for change in changes

@@ -28,6 +28,8 @@ class Picture:
     size: tuple[int, int] = (0, 0)
     text: str = ""
     """What it holds instead of an image."""
+    fault: str = "its data is damaged or is no image"
+    """Why there is neither."""
     _copies: dict[tuple[int | None, int | None], str | None] = field(default_factory=dict)
 
     def within(self, side: int | None, length: int | None) -> str | None:
@@ -59,7 +61,7 @@ def inspect(url: str) -> Picture:
                 if label is None:
                     return Picture(_encoded(image, "PNG"), size)
     except Image.DecompressionBombError:
-        return Picture()
+        return Picture(fault="it has too many pixels")
     except Exception:  # Pillow's decoders raise all sorts of things at damaged bytes.
         text = data.decode(errors="replace")
         return Picture(text="" if "\ufffd" in text or _NOT_TEXT.search(text) else text.strip())

@@ -57,6 +57,8 @@ def check_pairing(items: list[Json]) -> None:
         if item.get("execution") == "server" or not (kind in _ANSWERS or kind in _ANSWERS.values()):
             if kind == "local_shell_call":
                 calls.add(("function_call", call_id or ""))
+        elif kind == "function_call_output" and call_id is None and item.get("name"):
+            continue
         elif not call_id:
             raise Rejection(f"Missing required parameter: 'input[{index}].call_id'.")
         elif kind not in _ANSWERS:

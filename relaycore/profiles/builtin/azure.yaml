@@ -8,6 +8,7 @@ key_header: api-key
 serves_codex_models: false
 compression: []
 endpoints: []
+outputs_without_call: false
 # Codex's namespaces, with their empty descriptions, are refused.
 refuses: {tools: [namespace]}
 drop: ["input[message].status", "input[reasoning].status", reasoning.context]

@@ -7,6 +7,7 @@ simulator: openai
 reasoning: ciphertext
 stores_responses: true
 complete_answers: true
+outputs_without_call: true
 compression: [zstd, gzip]
 endpoints: [compact, input_tokens]
 id_prefixes:

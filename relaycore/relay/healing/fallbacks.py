@@ -10,7 +10,7 @@ _FEW_IMAGES, _SMALL_SIDE, _SMALL_IMAGE_BYTES = 4, 1024, 500_000
 _SHORT = {"output": 8000, "arguments": 8000, "description": 1000, "text": 8000}
 _SHORTEST: Json = {
     "limits": {"output": 500, "arguments": 500, "description": 200, "text": 2000, "name": 32, "items": 2, "tools": 8},
-    "refuses": {"roles": ["assistant"], "schema_keywords": ["required", "enum"]},
+    "refuses": {"roles": ["assistant"], "schema_keywords": ["required", "enum", "items"]},
 }
 _BARE_FIELDS = ["model", "input", "tools", "stream", "store", "text", "conversation", "prompt"]
 _BARE_ITEM_FIELDS = ["type", "role", "content", "summary", "call_id", "name", "arguments", "output", "text"]

@@ -23,6 +23,7 @@ _PLAIN_SCHEMAS: Json = {"select": ["tool-schema"], "reads": {"schema_keywords": 
 _PLAIN_TOOLS: Json = {"refuses": {"tools": ["namespace"]}}
 _USUAL_VALUES = {"status": "completed", "summary": [], "annotations": [], "logprobs": [], "strict": False}
 _USUAL_VALUES |= {"detail": "auto", "store": False, "parallel_tool_calls": True, "partial": False}
+_SWITCHED_OFF = {"compression", "stores_responses", "outputs_without_call"}
 _USUAL_EFFORTS = ["low", "medium", "high"]
 _BY_WORDING: dict[str, Json] = {
     r"unterminated string|expecting (value|property|')|arguments.*(json|pars)|(json|pars|invalid tool call).*argum": {
@@ -39,6 +40,7 @@ _BY_WORDING: dict[str, Json] = {
     r"must (be followed|(directly |immediately )?follow)|no tool (output|call) found|duplicate\W+(tool|call)": {
         "order": "rounds"
     },
+    r"(missing|requir).{0,40}call_id|call_id.{0,40}(missing|requir)": {"outputs_without_call": False},
     r"duplicate.{0,20}\bid\b": {"drop": ["input[].id"]},
     r"output.{0,40}(should|must) be.{0,12}(string|text)": {"reads": {"output_parts": []}},
     r"tool_choice.*think|think.*tool_choice": {"tool_choice": "auto"},
@@ -83,7 +85,7 @@ def pointed_remedies(clues: Clues, sent: Inventory, profile: Profile, size: int,
         yield Remedy({"limits": {"body_bytes": stated or size // 2}}, "channel" if stated else "thread")
         return
     for overlay in pointer.likeliest_first():
-        if (overlay and all(overlay.values())) or "compression" in overlay or "stores_responses" in overlay:
+        if overlay and (all(overlay.values()) or overlay.keys() & _SWITCHED_OFF):
             # A whole kind of item should not go for one that is at fault, unless the error names the kind.
             core = set(overlay.get("refuses", {}).get("items", ())) & set(CORE_ITEMS)
             yield Remedy(overlay, "thread" if core and not core & {*clues.words} else "channel")

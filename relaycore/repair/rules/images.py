@@ -63,13 +63,9 @@ class BadImage(Rule):
             if url[:5].lower() == "data:":
                 picture = run.pictures[url] = run.pictures.get(url) or known.get(url) or inspect(url)
                 if picture.url is None:
-                    mended[place] = picture.text or left_out("an image", "its data is damaged or is no image")
-                    run.use(
-                        cls,
-                        place[0],
-                        "really text, and went as text" if picture.text else "damaged, so it was left out",
-                        symptom,
-                    )
+                    mended[place] = picture.text or left_out("an image", picture.fault)
+                    detail = "really text, and went as text" if picture.text else f"left out, because {picture.fault}"
+                    run.use(cls, place[0], detail, symptom)
                     continue
                 url = picture.url
                 run.pictures[url] = picture

@@ -71,7 +71,9 @@ def pair(entries: Iterable[Normalized], before: RepairedSegment, run: Run) -> Re
         if item is None:
             continue
         kind, call_id = item.get("type"), item.get("call_id")
-        if item.get("execution") == "server":
+        # Codex's automations deliver their task as the named output of no call.
+        is_named_output = kind == "function_call_output" and call_id is None and item.get("name")
+        if item.get("execution") == "server" or (is_named_output and run.profile.outputs_without_call):
             pass
         elif kind in CALL_TYPES:
             if not call_id and run.use(ReusedCallId, position, symptom="no id parameter"):

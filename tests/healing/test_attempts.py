@@ -1,0 +1,214 @@
+"""When a request is sent again, and when it never is. All through a real mitmdump."""
+
+import json
+import threading
+import time
+import uuid
+
+import httpx
+import pytest
+
+from relaycore.sim import DeepSeek, OpenAI, Reply, Request, Server
+from tests.build import for_deepseek, request, user
+from tests.harness import KEYS, Relay, channels, events_of, output_of, relaycore, tls_for_loopback, until
+from tests.healing.upstreams import error, inside_200, refusing, statuses
+
+BODY = request("U R C1 O1 R A U", stream=True, store=False, novelty=True)
+UNKNOWN_FIELD = error("Unknown parameter: 'novelty'.")
+FRAMES = DeepSeek()(Request(for_deepseek(BODY).body)).chunks
+
+
+@pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        UNKNOWN_FIELD,
+        inside_200("Unknown parameter: 'novelty'."),
+        Reply(422, [b'{"detail": [{"loc": ["body", "novelty"], "msg": "Extra inputs are not permitted"}]}'], {}),
+        Reply(400, [b"<html>Bad Request</html>"], {"content-type": "text/html"}),
+        Reply(400, [], {}),
+    ],
+    ids=["named", "inside a 200", "pydantic", "HTML", "empty"],
+)
+def test_it_heals_and_the_next_turn_passes_at_once_with_its_prefix(world, refusal, stream):
+    world.deepseek.upstream = refusing("novelty", refusal, DeepSeek())
+    thread, body = str(uuid.uuid4()), {**BODY, "stream": stream}
+    healed = world.relay.post(body, thread)
+    assert (healed.status_code, healed.headers["x-relay-healed"]) == (200, "attempts=2")
+    assert "resp_refused" not in healed.text
+    answer = output_of(healed) if stream else healed.json()["output"]
+    following = world.relay.post({**body, "input": [*body["input"], *answer, user("more")]}, thread)
+    assert (following.status_code, following.headers.get("x-relay-healed")) == (200, None)
+    _, first, second = world.deepseek.requests
+    assert all(f"<text {number}>" in first.prompt for number in (0, 1, 3, 4, 5, 6))
+    assert second.prompt.startswith(first.prompt)
+    tried = world.relay.entries(thread, 2)[0].attempts
+    assert [(one["status"], bool(one["remedy"])) for one in tried] == [(refusal.status, False), (200, True)]
+
+
+def test_the_attempt_that_succeeds_still_streams(world):
+    client_has_text = threading.Event()
+
+    def slowly():
+        yield from FRAMES[:-1]
+        assert client_has_text.wait(20)
+        yield FRAMES[-1]
+
+    world.deepseek.upstream = refusing("novelty", UNKNOWN_FIELD, lambda _: Reply(200, slowly()))
+    with world.relay.http.stream("POST", "/v1/responses", json=BODY) as response:
+        lines = response.iter_lines()
+        next(line for line in lines if "output_text.delta" in line)
+        client_has_text.set()
+        assert '"response.completed"' in "".join(lines)
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        error("Slow down.", 429),
+        error("Unknown parameter: 'novelty'.", 500),
+        error("Content Exists Risk"),
+        error("Your request was flagged as potentially violating our usage policy."),
+        inside_200("Request blocked.", "invalid_prompt"),
+        inside_200("The server is overloaded.", "server_error"),
+        error("This model's maximum context length is 1000 tokens."),
+        Reply(200, [*FRAMES[:-1], inside_200("Unknown parameter: 'novelty'.").chunks[-1]]),
+        Reply(200, FRAMES[:2]),
+    ],
+    ids=["rate limit", "5xx", "risk", "policy", "blocked", "overload", "overflow", "after output", "cut"],
+)
+def test_these_are_sent_once_and_nowhere_else(world, reply):
+    world.deepseek.upstream = lambda _: reply
+    answer = world.relay.post({**BODY, "model": "either"})
+    assert (answer.status_code, len(world.deepseek.requests), world.openai.requests) == (reply.status, 1, [])
+    assert reply.status != 200 or events_of(answer)[-1]["type"] == "response.failed"
+
+
+def test_nothing_is_sent_again_once_the_client_has_left(world):
+    client_left = threading.Event()
+    world.deepseek.upstream = lambda _: client_left.wait(20) and UNKNOWN_FIELD
+    thread = str(uuid.uuid4())
+    with pytest.raises(httpx.ReadTimeout):
+        world.relay.http.post("/v1/responses", json=BODY, headers={"thread-id": thread}, timeout=0.5)
+    until(lambda: world.deepseek.requests)
+    time.sleep(0.2)
+    client_left.set()
+    world.relay.entries(thread)
+    time.sleep(0.2)
+    assert len(world.deepseek.requests) == 1
+
+
+def test_a_hopeless_request_gets_the_first_error_and_its_retry_starts_no_search(world):
+    world.deepseek.upstream = lambda _: error(f"No, for reason {'ABCDEFGHIJ'[len(world.deepseek.requests)]}.")
+    thread = str(uuid.uuid4())
+    body = {**BODY, "text": {"format": {"type": "json_schema", "name": "x", "schema": {"type": "object"}}}}
+    assert world.relay.post(body, thread).json()["error"]["message"] == "No, for reason B."
+    tried = len(world.deepseek.requests)
+    assert 2 < tried <= 8
+    for seen in world.deepseek.requests:
+        assert (seen.body["model"], seen.body["store"], seen.body["text"]) == (body["model"], False, body["text"])
+        assert seen.body["tools"]
+        assert all(text in json.dumps(seen.body) for text in ("<text 0>", "<text 6>"))
+    assert world.relay.post({**body, "client_metadata": {"retry": "1"}}, thread).status_code == 400
+    assert len(world.deepseek.requests) == tried + 1
+    assert not list(world.relay.home.glob("lessons/*"))
+
+    turn, retry = world.relay.entries(thread, 2)
+    until(lambda: list(world.relay.home.glob(f"failures/*{retry.id}*")))
+    explained = relaycore("--home", world.relay.home, "explain", turn.id).stdout
+    assert all(words in explained for words in (world.deepseek.url, "transcript", "<text 6>", "reason C")), explained
+    assert f"none worked in turn {turn.id}" in relaycore("--home", world.relay.home, "explain").stdout
+
+
+def test_what_is_withheld_leaves_a_notice_and_a_warning(world):
+    items = [*BODY["input"][:3], {**BODY["input"][3], "output": f"HEAD {'x' * 5000} TAIL"}]
+    too_long = error("Invalid 'input[3].output': string too long. Expected a string with maximum length 1000.")
+    world.deepseek.upstream = refusing("x" * 1000, too_long, DeepSeek())
+    thread = str(uuid.uuid4())
+    assert world.relay.post(request(items), thread).status_code == 200
+    assert all(word in world.deepseek.requests[-1].prompt for word in ("HEAD", "relaycore", "TAIL"))
+    assert "shortened" in world.relay.entries(thread)[0].warnings
+
+
+def test_an_automations_output_passes_to_openai_and_heals_where_it_is_refused(world):
+    task = {"type": "function_call_output", "name": "automation_update", "output": "Check the build."}
+    body = request([user(), task], "gpt-6")
+    assert world.relay.post(body).status_code == 200
+    refusal = error("Invalid Value: 'input.call_id'. Function call output requires call_id.")
+    world.openai.upstream = refusing("function_call_output", refusal, OpenAI())
+    assert world.relay.post(body).status_code == 200
+    assert (world.openai.requests[0].body, statuses(world.openai)) == (body, [200, 400, 200])
+    assert "Check the build." in world.openai.requests[-1].prompt
+
+
+@pytest.mark.parametrize("option", ["relay_heal", "relay_repair"])
+def test_it_can_be_turned_off(world, tmp_path, option):
+    world.deepseek.upstream = refusing("novelty", UNKNOWN_FIELD, DeepSeek())
+    with Relay(tmp_path, [*world.settings, f"{option}=false"]) as relay:
+        assert relay.post(BODY).status_code == 400
+    assert statuses(world.deepseek) == [400]
+
+
+def test_it_heals_over_tls_in_regular_mode(tmp_path):
+    context, authority = tls_for_loopback(tmp_path / "tls")
+    with Server(refusing("novelty", UNKNOWN_FIELD, DeepSeek()), context) as upstream:
+        settings = [*channels(upstream.url), f"ssl_verify_upstream_trusted_ca={authority}"]
+        with Relay(tmp_path, settings, mode="regular") as relay:
+            trusted = httpx.create_ssl_context()
+            trusted.load_verify_locations(relay.confdir / "mitmproxy-ca-cert.pem")
+            with httpx.Client(proxy=relay.url, verify=trusted, trust_env=False) as client:
+                answer = client.post(f"{upstream.url}/responses", json=BODY)
+    assert events_of(answer)[-1]["type"] == "response.completed"
+    assert statuses(upstream) == [400, 200]
+
+
+def test_a_mitmproxy_that_cannot_send_again_has_the_client_do_it(world, tmp_path):
+    (tmp_path / "older.py").write_text("from relaycore.mitm import resend\nresend.IS_SUPPORTED = False\n")
+    world.deepseek.upstream = refusing("novelty", UNKNOWN_FIELD, DeepSeek())
+    with Relay(tmp_path, world.settings, "-s", tmp_path / "older.py") as relay:
+        answer = relay.http.post("/v1/responses", json=BODY, follow_redirects=True)
+    assert ([one.status_code for one in answer.history], statuses(world.deepseek)) == ([307], [400, 200])
+    assert events_of(answer)[-1]["type"] == "response.completed"
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        error("Insufficient Balance", 402),
+        error("Authentication Fails", 401),
+        error("No.", 429, type="organization_usage_limit_exceeded"),
+        error("No.", 400, code="project_spend_limit_exceeded"),
+        inside_200("No.", "credit_balance_exhausted"),
+    ],
+)
+def test_a_bad_key_or_a_spent_account_moves_this_request_on(world, reply):
+    world.deepseek.upstream = lambda _: reply
+    thread = str(uuid.uuid4())
+    for _ in range(2):
+        answer = world.relay.post({**BODY, "model": "either"}, thread)
+        assert (events_of(answer)[-1]["type"], answer.headers["x-relay-failover"]) == (
+            "response.completed",
+            "second:gpt-5.5",
+        )
+    assert (len(world.deepseek.requests), statuses(world.openai)) == (1, [200, 200])
+    moved = world.openai.requests[0]
+    assert (moved.body["model"], moved.headers["authorization"]) == ("gpt-5.5", f"Bearer {KEYS['SECOND_KEY']}")
+    assert KEYS["DEEPSEEK_API_KEY"] not in str(moved.headers)
+
+
+def test_a_host_that_cannot_be_reached(world):
+    alone = world.relay.post({**BODY, "model": "down"})
+    assert alone.status_code == 502
+    assert "channel down at http://127.0.0.1:9/responses" in alone.json()["error"]["message"]
+    assert world.relay.post({**BODY, "model": "down-first"}).status_code == 200
+
+
+def test_an_established_thread_keeps_its_target_through_an_outage(world, tmp_path):
+    with Server(DeepSeek()) as first:
+        settings = [*channels(first.url, world.openai.url), "relay_route=either=deepseek:deepseek-flash,second:gpt-5.5"]
+        with Relay(tmp_path, settings) as relay:
+            body, closing = {**BODY, "model": "either"}, {"connection": "close"}
+            assert relay.post(body, "old", closing).status_code == 200
+            first.__exit__()
+            assert [relay.post(body, thread, closing).status_code for thread in ("old", "new")] == [502, 200]
+    assert [seen.headers["thread-id"] for seen in world.openai.requests] == ["new"]

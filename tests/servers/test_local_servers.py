@@ -1,0 +1,147 @@
+"""A real llama.cpp and a real Ollama judge the local profiles, and healing."""
+
+import json
+import re
+import socket
+import subprocess
+import uuid
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import takewhile
+from types import SimpleNamespace
+
+import httpx
+import pytest
+
+from relaycore.repair import repair
+from tests.build import CAPTURES, ROOT, capture, target_for
+from tests.harness import DEAD_END, Codex, Relay, channels, clean_environment, until
+
+TOOLS = ROOT / ".tools"
+MODEL, PROGRAMS = TOOLS / "model.gguf", TOOLS / "servers/bin"
+ABSENT = "llama.cpp and Ollama are absent: run scripts/install-servers"
+pytestmark = [pytest.mark.skipif(not MODEL.exists(), reason=ABSENT), pytest.mark.slow]
+
+ONE_SYSTEM_MESSAGE = """
+{%- for tool in tools or [] %}<tool>{{ tool | tojson }}</tool>{% endfor -%}
+{%- for message in messages -%}
+{%- if message.role in ("system", "developer") and not loop.first -%}
+{{ raise_exception("System message must be at the beginning.") }}
+{%- endif -%}
+<|im_start|>{{ message.role }}
+{{ message.content or "" }}
+{%- for call in message.tool_calls or [] %}<call>{{ call.function | tojson }}</call>{% endfor -%}
+<|im_end|>
+{% endfor -%}
+{%- if add_generation_prompt %}<|im_start|>assistant
+{% endif -%}
+"""
+# Each server reads a request whole before it finds that its context is too small, or that it lacks the model.
+ACCEPTED = re.compile(r"^$|exceeds the available context size|model '\S+' not found")
+# Without a tool in the prompt, a short request would be answered, which takes seconds.
+ANY_ORDER = "{{ 'word ' * 300 }}" + ONE_SYSTEM_MESSAGE.replace("not loop.first", "false")
+
+
+@contextmanager
+def serving(folder, program, *arguments):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+    url, log = f"http://127.0.0.1:{port}", folder / f"{port}.log"
+    offline = {"HTTPS_PROXY": DEAD_END, "OLLAMA_NO_CLOUD": "1", "HOME": str(folder)}
+    env = clean_environment(OLLAMA_HOST=f"127.0.0.1:{port}", LLAMA_ARG_PORT=str(port), **offline)
+
+    def is_up():
+        assert process.poll() is None, log.read_text()
+        with suppress(httpx.TransportError):
+            return httpx.get(f"{url}/v1/models", trust_env=False).status_code == 200
+
+    with log.open("w") as output:
+        command = [PROGRAMS / program, *map(str, arguments)]
+        with subprocess.Popen(command, stdout=output, stderr=output, env=env) as process:
+            try:
+                until(is_up, 60)
+                yield SimpleNamespace(url=url, log=log)
+            finally:
+                process.kill()
+
+
+def llama_server(folder, *arguments):
+    flags = ["-m", MODEL, "--host", "127.0.0.1", "--offline", "--jinja", "--no-warmup", "-np", 1, "-t", 1]
+    return serving(folder, "llama-server", *flags, *arguments)
+
+
+@pytest.fixture(scope="module")
+def local(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("servers")
+    with ExitStack() as stack:
+        servers = {
+            "ollama": stack.enter_context(serving(folder, "ollama", "serve")),
+            "llamacpp": stack.enter_context(llama_server(folder, "-c", 256, "--chat-template", ANY_ORDER)),
+            "strict": stack.enter_context(llama_server(folder, "-c", 256, "--chat-template", ONE_SYSTEM_MESSAGE, "-n", 1, "-v")),
+        }
+        settings = channels()
+        for name, server in servers.items():
+            for channel, kind in ((name, name.replace("strict", "llamacpp")), (f"unknown-{name}", "openai")):
+                settings.append(f"relay_channel=name={channel} kind={kind} url={server.url}/v1")
+                settings.append(f"relay_route={channel}={channel}:missing")
+        yield SimpleNamespace(**servers, relay=stack.enter_context(Relay(folder, settings)))
+
+
+def errors_by_capture(local, channel):
+    """Of each attempt before the one that was accepted, if any was."""
+    errors, accepted = {}, set()
+    for path in CAPTURES:
+        thread = str(uuid.uuid4())
+        local.relay.post({**capture(path.stem)["body"], "model": channel}, thread)
+        [turn] = local.relay.entries(thread)
+        said = [attempt["error"] for attempt in turn.attempts] or [turn.error]
+        errors[path.stem] = list(takewhile(lambda error: not ACCEPTED.search(error), said))
+        accepted |= {path.stem} if errors[path.stem] != said else set()
+    return errors, accepted
+
+
+@pytest.mark.parametrize("channel", ["ollama", "llamacpp", "strict"])
+def test_every_capture_is_accepted_at_the_first_attempt(local, channel):
+    errors, _ = errors_by_capture(local, channel)
+    assert {name: said for name, said in errors.items() if said} == {}
+
+
+def test_every_tool_is_in_the_prompt_that_llama_cpp_renders(local):
+    def declared(holder):
+        for tool in holder.get("tools") or ():
+            yield from declared(tool) if tool["type"] == "namespace" else [tool.get("name") or tool["type"]]
+
+    for path in CAPTURES:
+        body = capture(path.stem)["body"]
+        sent = repair(body, target_for("llamacpp", "m")).body
+        start = local.strict.log.stat().st_size
+        httpx.post(f"{local.strict.url}/v1/responses", json=sent, trust_env=False, timeout=60)
+        pattern = rb"converted request: (.*)\n"
+        chat = json.loads(until(lambda start=start: re.search(pattern, local.strict.log.read_bytes()[start:]))[1])
+        prompt = httpx.post(f"{local.strict.url}/apply-template", json=chat, trust_env=False).json()["prompt"]
+        shown = [json.loads(tool)["function"]["name"] for tool in re.findall(r"<tool>(.*?)</tool>", prompt)]
+        wanted = {name for holder in (body, *body["input"]) for name in declared(holder)} - {"web_search"}
+        assert [name for name in wanted if not any(name[:20] in flat for flat in shown)] == [], path.stem
+
+
+# llama.cpp refuses an image with a 500, and those are never healed.
+@pytest.mark.parametrize("channel, unhealed", [("ollama", set()), ("llamacpp", {"classic_tool_search_mcp_images", "unknown_tool_loop_mcp"})])
+def test_without_the_profile_the_captures_heal(local, channel, unhealed):
+    errors, accepted = errors_by_capture(local, f"unknown-{channel}")
+    print(f"{channel}: {len(accepted)} of {len(errors)} accepted, after {sum(map(len, errors.values()))} refusals")
+    assert errors.keys() - accepted == unhealed
+    assert all("image input is not supported" in errors[name][-1] for name in unhealed)
+    assert any(errors[name] for name in accepted)
+
+
+def test_codex_completes_a_turn_on_llama_server(tmp_path):
+    (tmp_path / "instructions").write_text("You are a helpful assistant.")
+    # A model this small reads a hundred tokens a second.
+    brief = f'model_instructions_file = "{tmp_path}/instructions"\ninclude_permissions_instructions = false\n'
+    brief += "include_environment_context = false\nskills.include_instructions = false"
+    with llama_server(tmp_path, "-c", 8192, "-n", 12, "--temp", 0) as server:
+        settings = [*channels(), f"relay_channel=name=local kind=llamacpp url={server.url}/v1", "relay_route=small=local"]
+        with Relay(tmp_path, settings) as relay:
+            codex = Codex(tmp_path, relay.url, config=brief)
+            assert codex.run("small", "What is the capital of France?") == 0, codex.output
+            assert [(turn.ending, turn.attempts) for turn in relay.entries()] == [("completed", [])]
+    assert re.search(r'"agent_message".*Paris', codex.output), codex.output
