@@ -10,6 +10,7 @@ import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import orjson
 import psutil
 
 ROOT = Path(__file__).parent.parent
@@ -41,6 +42,15 @@ class Contender:
             raise RuntimeError(f"{response.status}: {last[:300]}")
         return (first - started) * 1000, (ended - started) * 1000
 
+    def answer(self, body, thread):
+        """The items of a streamed answer."""
+        self.connection.request("POST", "/v1/responses", orjson.dumps(body), {"thread-id": thread})
+        lines = self.connection.getresponse().read().splitlines()
+        events = [orjson.loads(line[5:]) for line in lines if line.startswith(b"data:")]
+        if not events or events[-1]["type"] != "response.completed":
+            raise RuntimeError(lines[-2:])
+        return [event["item"] for event in events if event["type"] == "response.output_item.done"]
+
     def cpu(self):
         return sum(self.process.cpu_times()[:2]) * 1000
 
@@ -49,12 +59,12 @@ class Contender:
 
 
 @contextmanager
-def running(command, port, folder, **variables):
+def running(command, port, folder, root=ROOT, **variables):
     environment = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")} | variables
     log = folder / f"{port}.log"
     with (
         log.open("w") as output,
-        subprocess.Popen(command, stdout=output, stderr=output, env=environment, cwd=ROOT) as process,
+        subprocess.Popen(command, stdout=output, stderr=output, env=environment, cwd=root) as process,
     ):
         try:
             for _ in range(1200):
@@ -69,7 +79,8 @@ def running(command, port, folder, **variables):
             process.terminate()
 
 
-def start(name, upstream_port, folder):
+def start(name, upstream_port, folder, root=ROOT):
+    """`root` is the checkout whose relay runs."""
     port, url = free_port(), f"http://127.0.0.1:{upstream_port}"
     if name == "codex-relay":
         return running(
@@ -85,10 +96,10 @@ def start(name, upstream_port, folder):
     settings = [f"confdir={folder}", "flow_detail=0"]
     if name == "relaycore":
         settings += [f"relay_channel=name={kind} kind={kind} url={url}" for kind in ("deepseek", "openai")]
-        settings += [f"relay_home={folder / str(port)}"]
+        settings += [f"relay_home={folder / 'home'}"]
     command += ["-s", "addon.py" if name == "relaycore" else "bench/baseline_addon.py"]
     command += [word for setting in settings for word in ("--set", setting)]
-    return running(command, port, folder, FLOOR="1" * (name == "floor"))
+    return running(command, port, folder, root, FLOOR="1" * (name == "floor"), PYTHONPATH=str(root))
 
 
 def _peer(name):

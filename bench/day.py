@@ -4,7 +4,6 @@ import json
 import sys
 import tempfile
 from contextlib import ExitStack
-from os.path import commonprefix
 from pathlib import Path
 
 from bench import contenders
@@ -12,6 +11,7 @@ from bench.tables import table
 from bench.threads import text
 from relaycore.repair.examples import image, namespace
 from relaycore.sim import Call, DeepSeek, Say, Server
+from relaycore.sim.script import common_length
 from relaycore.wire.items import message
 
 # At which hundredth of the day each thing happens.
@@ -90,9 +90,9 @@ def measure(model, turns=300, root=contenders.ROOT):
             day.take(relay.answer(day.request(), "day"))
             for seen in upstream.requests:
                 total += len(seen.prompt)
-                missed += len(seen.prompt) - max(len(commonprefix([seen.prompt, old])) for old in cached)
+                missed += len(seen.prompt) - max(common_length(seen.prompt, old) for old in cached)
                 # What a turn adds is new. After a compaction, so is all but the opening that the day began with.
-                known = len(commonprefix([seen.prompt, cached[0]])) if was_compacted else length
+                known = common_length(seen.prompt, cached[0]) if was_compacted else length
                 least, length = least + max(0, len(seen.prompt) - known), len(seen.prompt)
                 cached = [cached[0] or seen.prompt, *cached[1:][-2:], seen.prompt]
             upstream.requests.clear()

@@ -6,6 +6,7 @@ import click
 
 from relaycore.cli import sources
 from relaycore.cli.common import chosen_settings, json_flag
+from relaycore.cli.failure import Failure
 from relaycore.cli.output import print_field, print_json
 from relaycore.debug import explain as explaining
 from relaycore.debug.conversation import LEGEND
@@ -42,6 +43,17 @@ def explain(source: str | None, channel: str | None, model: str | None, flow: in
 
 
 def _explained(
+    settings: Settings, exchange: Exchange, channel: str | None, model: str | None
+) -> explaining.Explanation:
+    explanation = _explained_for(settings, exchange, channel, model)
+    if (channel or model) and explanation.verdict:  # The recorded error is not that target's.
+        with suppress(Failure, RelayError):
+            as_recorded = _explained_for(settings, exchange, None, None)
+            explanation.cause, explanation.verdict = as_recorded.cause, as_recorded.verdict
+    return explanation
+
+
+def _explained_for(
     settings: Settings, exchange: Exchange, channel: str | None, model: str | None
 ) -> explaining.Explanation:
     chosen = sources.replay_target(settings, exchange, channel, model)

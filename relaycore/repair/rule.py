@@ -91,10 +91,12 @@ class Change(NamedTuple):
     """Which of the rule's symptoms this case has, if not the usual one."""
     is_precaution: bool = False
     """The upstream would have accepted this case."""
+    is_refusal: bool = False
+    """It would have refused this case, though it only drops most."""
 
     @property
     def effect(self) -> Effect:
-        return "adapted" if self.is_precaution else self.rule.effect
+        return "adapted" if self.is_precaution else "rejected" if self.is_refusal else self.rule.effect
 
     @property
     def wording(self) -> str:

@@ -14,9 +14,6 @@ def reasons_to_refuse(rollout: Rollout, target: Target, is_own_model: bool) -> l
     """The names of the rules that it breaks, and the cause of a last error that would come again."""
     body, state = ThreadRequest(rollout).body(target.model), rollout.state
     items = [*body["input"], message("user", "Go on.")]
-    if target.profile.needs_reasoning and target.profile.reasoning == "content":
-        # Repair would make a summary stand in for the reasoning, and so hide that the upstream misses it.
-        items = [{**item, "summary": []} if item["type"] == "reasoning" else item for item in items]
     if not is_own_model:
         body["reasoning"] = {}
     changes = repair({**body, "input": items}, target).changes

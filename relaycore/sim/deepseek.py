@@ -5,13 +5,12 @@ import json
 import uuid
 from collections import deque
 from collections.abc import Callable
-from os.path import commonprefix
 
 import deepseek_recipe as recipe
 
 from relaycore.sim.hosted import SHAPE_ERROR, check_reasoning, check_shapes
 from relaycore.sim.images import check_for_deepseek
-from relaycore.sim.script import Call, Json, Rejection, Reply, Request, Say, Script, reply_with, say_done
+from relaycore.sim.script import Call, Json, Rejection, Reply, Request, Say, Script, common_length, reply_with, say_done
 
 _FLASH, _PRO = recipe.ModelVersion.DeepseekV41Flash, recipe.ModelVersion.DeepseekV4Pro
 _OPTIONS = recipe.ConversionOptions(
@@ -36,7 +35,7 @@ class DeepSeek:
             parsed, request.prompt = self.accept(request.body)
         except Rejection as rejection:
             return rejection.reply("application/octet-stream")
-        cached = max((len(commonprefix([request.prompt, old])) for old in list(self._cached)), default=0)
+        cached = max((common_length(request.prompt, old) for old in list(self._cached)), default=0)
         self._cached.append(request.prompt)
         usage = recipe.PromptUsage(
             prompt_tokens=len(request.prompt) // _CHARACTERS_PER_TOKEN,

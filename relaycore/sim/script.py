@@ -1,6 +1,7 @@
 """What a simulator is asked, what its scripted model says, and what goes back."""
 
 import json
+from bisect import bisect_left
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -65,6 +66,12 @@ def reply_with(events: list[Json], stream: bool) -> Reply:
     numbered = ({**event, "sequence_number": number} for number, event in enumerate(events))
     frames = (f"event: {event['type']}\ndata: {json.dumps(event, ensure_ascii=False)}\n\n" for event in numbered)
     return Reply(200, [frame.encode() for frame in frames])
+
+
+def common_length(one: str, other: str) -> int:
+    """Of the opening that two prompts share. By halving, since prompts run to megabytes."""
+    lengths = range(min(len(one), len(other)) + 1)
+    return bisect_left(lengths, True, key=lambda length: not one.startswith(other[:length])) - 1
 
 
 def items_of(body: Json) -> list[Json]:

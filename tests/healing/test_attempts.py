@@ -141,6 +141,14 @@ def test_an_automations_output_passes_to_openai_and_heals_where_it_is_refused(wo
     assert "Check the build." in world.openai.requests[-1].prompt
 
 
+def test_a_client_that_keeps_ids_and_drops_openais_reasoning(world):
+    thread, body = str(uuid.uuid4()), request("U", "gpt-6", stream=True)
+    _, said = output_of(world.relay.post(body, thread))
+    assert world.relay.post({**body, "input": [user(), said, user()]}, thread).status_code == 200
+    assert (statuses(world.openai), "Done." in world.openai.requests[-1].prompt) == ([200, 400, 200], True)
+    assert [json.loads(path.read_text())["thread"] for path in world.relay.home.glob("lessons/*")] == [thread]
+
+
 @pytest.mark.parametrize("option", ["relay_heal", "relay_repair"])
 def test_it_can_be_turned_off(world, tmp_path, option):
     world.deepseek.upstream = refusing("novelty", UNKNOWN_FIELD, DeepSeek())

@@ -57,7 +57,11 @@ CASES = {
         for name, (url, words) in BAD_IMAGES.items()
         for upstream in ("deepseek", "openai")
     },
-    "a wrong label": ("openai", shown(data_url(picture((8, 8), "JPEG"), "application/octet-stream")), "data:image/jpeg"),
+    "a wrong label": (
+        "openai",
+        shown(data_url(picture((8, 8), "JPEG"), "application/octet-stream")),
+        "data:image/jpeg",
+    ),
     "a BMP": ("deepseek", shown(data_url(picture((8, 8), "BMP"), "image/bmp")), "<｜image｜>"),
     "a tall image": ("deepseek", shown(data_url(picture((300, 9000)))), "<｜image｜>"),
     "601 images": ("deepseek", screenshots(601, image()["image_url"]), "<｜image｜>"),
@@ -162,11 +166,17 @@ def test_missing_counts_are_zero(world, upstream):
     said = {**message("assistant", "Hi."), "id": "msg_1"}
     events = [
         {"type": "response.output_item.done", "output_index": 0, "item": said},
-        {"type": "response.completed", "response": {"id": "r", "status": "completed", "output": [said], "usage": usage}},
+        {
+            "type": "response.completed",
+            "response": {"id": "r", "status": "completed", "output": [said], "usage": usage},
+        },
     ]
     getattr(world, upstream).upstream = lambda _: reply_with(events, True)
     counts = events_of(world.relay.post(request("U", MODELS[upstream], stream=True)))[-1]["response"]["usage"]
-    assert (counts["output_tokens_details"]["reasoning_tokens"], counts["input_tokens_details"]["cached_tokens"]) == (0, 0)
+    assert (counts["output_tokens_details"]["reasoning_tokens"], counts["input_tokens_details"]["cached_tokens"]) == (
+        0,
+        0,
+    )
     assert (counts["output_tokens"], counts["total_tokens"]) == (0, 5)
 
 

@@ -6,7 +6,7 @@ import json
 import pytest
 
 from relaycore.codex import pelican as task
-from relaycore.sim import Call, DeepSeek, Generic, OpenAI, Reply, Say
+from relaycore.sim import Call, DeepSeek, Generic, OpenAI, Say
 from tests.harness import Codex
 from tests.healing.upstreams import error, refusing, statuses
 from tests.models import PAGE, pelican, shell
@@ -63,7 +63,12 @@ def with_first_answer(world, upstream, first, edit=lambda frame: frame):
 def test_after_calls_with_bad_names_and_long_arguments(world, tmp_path):
     calls = [Call("files.read", {}), Call("", {}), Call("nothing", {"x": " " * 1_100_000})]
     server = with_first_answer(world, "openai", Say(calls=calls))
-    draw(world, tmp_path, "gpt-6.1-sol", config="model_auto_compact_token_limit = 9000000\nmodel_context_window = 10000000")
+    draw(
+        world,
+        tmp_path,
+        "gpt-6.1-sol",
+        config="model_auto_compact_token_limit = 9000000\nmodel_context_window = 10000000",
+    )
     assert set(statuses(server)) == {200}
 
 

@@ -87,7 +87,9 @@ def test_what_the_first_release_sent_is_still_sent():
     ]
     late_tools = [(name, "flash") for name in ("classic_tool_search_mcp_images", "lite_incremental_tools")]
     summaries = [
-        (name, model) for name in ("compact_local_request", "compact_remote_trigger", "switch_comp_hash_compaction") for model in ("flash", "pro")
+        (name, model)
+        for name in ("compact_local_request", "compact_remote_trigger", "switch_comp_hash_compaction")
+        for model in ("flash", "pro")
     ]
     invalid_names = [("lite_bad_dispatch", name) for name in ("openai", "chatgpt")]
     assert sorted(changed) == sorted(late_tools + summaries + invalid_names)

@@ -87,7 +87,10 @@ def valid_items(kind, chance):
         item["id"] = f"{PREFIXES.get(name, 'x')}_{next(NUMBERS)}"
     if name == "reasoning":
         ciphertext = item.get("encrypted_content") or "gAAAAAx"
-        return [{**item, "content": [], "encrypted_content": ciphertext}, {"type": "message", "id": f"msg_{next(NUMBERS)}", "role": "assistant", "content": []}]
+        return [
+            {**item, "content": [], "encrypted_content": ciphertext},
+            {"type": "message", "id": f"msg_{next(NUMBERS)}", "role": "assistant", "content": []},
+        ]
     call = name.removesuffix("_output").replace("tool_search", "tool_search_call").replace("call_call", "call")
     if call not in ("function_call", "custom_tool_call", "tool_search_call"):
         return [item]
@@ -136,7 +139,9 @@ def test_the_check_of_types_can_fail():
 def check_what_repair_made(body):
     """`agent_message` is Codex's own, and the SDK lacks it."""
     for item in for_openai(body).body["input"]:
-        originals = [one for one in body["input"] if one.get("type") == item.get("type") and item.items() <= one.items()]
+        originals = [
+            one for one in body["input"] if one.get("type") == item.get("type") and item.items() <= one.items()
+        ]
         assert originals or item["type"] == "agent_message" or conforms(item, ResponseInputItemParam), item
 
 

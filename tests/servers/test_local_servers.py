@@ -6,6 +6,7 @@ import socket
 import subprocess
 import uuid
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from itertools import takewhile
 from types import SimpleNamespace
 
@@ -76,7 +77,9 @@ def local(tmp_path_factory):
         servers = {
             "ollama": stack.enter_context(serving(folder, "ollama", "serve")),
             "llamacpp": stack.enter_context(llama_server(folder, "-c", 256, "--chat-template", ANY_ORDER)),
-            "strict": stack.enter_context(llama_server(folder, "-c", 256, "--chat-template", ONE_SYSTEM_MESSAGE, "-n", 1, "-v")),
+            "strict": stack.enter_context(
+                llama_server(folder, "-c", 256, "--chat-template", ONE_SYSTEM_MESSAGE, "-n", 1, "-v")
+            ),
         }
         settings = channels()
         for name, server in servers.items():
@@ -110,13 +113,15 @@ def test_every_tool_is_in_the_prompt_that_llama_cpp_renders(local):
         for tool in holder.get("tools") or ():
             yield from declared(tool) if tool["type"] == "namespace" else [tool.get("name") or tool["type"]]
 
+    def converted_since(start):
+        return re.search(rb"converted request: (.*)\n", local.strict.log.read_bytes()[start:])
+
     for path in CAPTURES:
         body = capture(path.stem)["body"]
         sent = repair(body, target_for("llamacpp", "m")).body
         start = local.strict.log.stat().st_size
         httpx.post(f"{local.strict.url}/v1/responses", json=sent, trust_env=False, timeout=60)
-        pattern = rb"converted request: (.*)\n"
-        chat = json.loads(until(lambda start=start: re.search(pattern, local.strict.log.read_bytes()[start:]))[1])
+        chat = json.loads(until(partial(converted_since, start))[1])
         prompt = httpx.post(f"{local.strict.url}/apply-template", json=chat, trust_env=False).json()["prompt"]
         shown = [json.loads(tool)["function"]["name"] for tool in re.findall(r"<tool>(.*?)</tool>", prompt)]
         wanted = {name for holder in (body, *body["input"]) for name in declared(holder)} - {"web_search"}
@@ -124,7 +129,9 @@ def test_every_tool_is_in_the_prompt_that_llama_cpp_renders(local):
 
 
 # llama.cpp refuses an image with a 500, and those are never healed.
-@pytest.mark.parametrize("channel, unhealed", [("ollama", set()), ("llamacpp", {"classic_tool_search_mcp_images", "unknown_tool_loop_mcp"})])
+@pytest.mark.parametrize(
+    "channel, unhealed", [("ollama", set()), ("llamacpp", {"classic_tool_search_mcp_images", "unknown_tool_loop_mcp"})]
+)
 def test_without_the_profile_the_captures_heal(local, channel, unhealed):
     errors, accepted = errors_by_capture(local, f"unknown-{channel}")
     print(f"{channel}: {len(accepted)} of {len(errors)} accepted, after {sum(map(len, errors.values()))} refusals")
@@ -139,7 +146,11 @@ def test_codex_completes_a_turn_on_llama_server(tmp_path):
     brief = f'model_instructions_file = "{tmp_path}/instructions"\ninclude_permissions_instructions = false\n'
     brief += "include_environment_context = false\nskills.include_instructions = false"
     with llama_server(tmp_path, "-c", 8192, "-n", 12, "--temp", 0) as server:
-        settings = [*channels(), f"relay_channel=name=local kind=llamacpp url={server.url}/v1", "relay_route=small=local"]
+        settings = [
+            *channels(),
+            f"relay_channel=name=local kind=llamacpp url={server.url}/v1",
+            "relay_route=small=local",
+        ]
         with Relay(tmp_path, settings) as relay:
             codex = Codex(tmp_path, relay.url, config=brief)
             assert codex.run("small", "What is the capital of France?") == 0, codex.output

@@ -200,7 +200,7 @@ def test_the_list_marks_by_model(home):
 
     own = {"Tidy up.": ["late-preamble"], "risky": ["moderation"]}
     assert reasons() == own | {"routed": ["relay-only-model"]}
-    assert reasons("--model", "deepseek-flash") == own | {"on gpt": ["missing-reasoning"]}
+    assert reasons("--model", "deepseek-flash") == own | {"on gpt": ["summary-as-reasoning"]}
     assert reasons("--model", "gpt-5.5") == {key: ["foreign-reasoning"] for key in ("Tidy up.", "question 1.")}
 
 

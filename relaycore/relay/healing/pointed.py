@@ -21,6 +21,7 @@ from relaycore.wire.items import Json, type_of
 
 _PLAIN_SCHEMAS: Json = {"select": ["tool-schema"], "reads": {"schema_keywords": PLAIN_KEYWORDS}}
 _PLAIN_TOOLS: Json = {"refuses": {"tools": ["namespace"]}}
+_WITHOUT_IDS: Json = {"drop": ["input[].id"]}
 _USUAL_VALUES = {"status": "completed", "summary": [], "annotations": [], "logprobs": [], "strict": False}
 _USUAL_VALUES |= {"detail": "auto", "store": False, "parallel_tool_calls": True, "partial": False}
 _SWITCHED_OFF = {"compression", "stores_responses", "outputs_without_call"}
@@ -41,7 +42,7 @@ _BY_WORDING: dict[str, Json] = {
         "order": "rounds"
     },
     r"(missing|requir).{0,40}call_id|call_id.{0,40}(missing|requir)": {"outputs_without_call": False},
-    r"duplicate.{0,20}\bid\b": {"drop": ["input[].id"]},
+    r"duplicate.{0,20}\bid\b|without its required": _WITHOUT_IDS,
     r"output.{0,40}(should|must) be.{0,12}(string|text)": {"reads": {"output_parts": []}},
     r"tool_choice.*think|think.*tool_choice": {"tool_choice": "auto"},
     r"\bstrict\b.*\bnon-strict": {"strict_tools": "all_or_none"},
@@ -88,7 +89,8 @@ def pointed_remedies(clues: Clues, sent: Inventory, profile: Profile, size: int,
         if overlay and (all(overlay.values()) or overlay.keys() & _SWITCHED_OFF):
             # A whole kind of item should not go for one that is at fault, unless the error names the kind.
             core = set(overlay.get("refuses", {}).get("items", ())) & set(CORE_ITEMS)
-            yield Remedy(overlay, "thread" if core and not core & {*clues.words} else "channel")
+            is_of_this_history = overlay is _WITHOUT_IDS or (core and not core & {*clues.words})
+            yield Remedy(overlay, "thread" if is_of_this_history else "channel")
 
 
 class _Pointer:

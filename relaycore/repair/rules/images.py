@@ -64,8 +64,8 @@ class BadImage(Rule):
                 picture = run.pictures[url] = run.pictures.get(url) or known.get(url) or inspect(url)
                 if picture.url is None:
                     mended[place] = picture.text or left_out("an image", picture.fault)
-                    detail = "really text, and went as text" if picture.text else f"left out, because {picture.fault}"
-                    run.use(cls, place[0], detail, symptom)
+                    fate = "really text, and went as text" if picture.text else f"left out, because {picture.fault}"
+                    run.use(cls, place[0], fate, symptom)
                     continue
                 url = picture.url
                 run.pictures[url] = picture

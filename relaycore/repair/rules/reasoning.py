@@ -2,9 +2,18 @@
 
 from relaycore.profiles import Profile
 from relaycore.repair.examples import example
-from relaycore.repair.rule import BEHIND_200, NO_REASONING, WRONG_SHAPE, Rule
+from relaycore.repair.rule import BEHIND_200, NO_REASONING, WRONG_SHAPE, Change, Rule
 from relaycore.repair.run import Run
-from relaycore.wire.items import OPENAI_CIPHERTEXT_PREFIX, Json, digest, message, text_of, without
+from relaycore.wire.items import (
+    CALL_TYPES,
+    OPENAI_CIPHERTEXT_PREFIX,
+    OUTPUT_TYPES,
+    Json,
+    digest,
+    message,
+    text_of,
+    without,
+)
 
 _SUMMARY = {"type": "reasoning", "summary": [{"type": "summary_text", "text": "Look first."}]}
 
@@ -90,9 +99,18 @@ class SummaryAsReasoning(Rule):
         if text_of(item.get("content")) or not (text := reasoning_text(item, run)):
             return item
         if run.profile.reasoning == "content":
-            run.note(cls)
+            is_missed = run.profile.needs_reasoning and run.thinking and _is_in_a_tool_loop(run)
+            run.changes.append(Change(cls, run.position, "", "no reasoning" * is_missed, is_refusal=is_missed))
         is_encrypted = (item.get("encrypted_content") or "").startswith(OPENAI_CIPHERTEXT_PREFIX)
         return without(_with_text(item, text), *["encrypted_content"] * is_encrypted)
+
+
+def _is_in_a_tool_loop(run: Run) -> bool:
+    """Whether the current reasoning follows a result, or leads to a call."""
+    at = run.position or 0
+    following = (run.items[later] for later in range(at + 1, len(run.items)))
+    led_to = next((item for item in following if item.get("role") != "assistant"), {})
+    return led_to.get("type") in CALL_TYPES or (at > 0 and run.items[at - 1].get("type") in OUTPUT_TYPES)
 
 
 class UnreadReasoning(Rule):
