@@ -169,7 +169,8 @@ class Codex:
 
 
 def log_in_with_chatgpt(codex):
-    claims = {"exp": 4_000_000_000, "https://api.openai.com/auth": {"chatgpt_account_id": "acct-0123456789ab"}}
+    who = {"chatgpt_account_id": "acct-0123456789ab", "chatgpt_user_id": "user-1"}
+    claims = {"exp": 4_000_000_000, "https://api.openai.com/auth": who}
     token = "e30." + base64.urlsafe_b64encode(json.dumps(claims).encode()).decode().rstrip("=") + ".sig"
     tokens = {"id_token": token, "access_token": token, "refresh_token": "none", "account_id": "acct-0123456789ab"}
     login = {"auth_mode": "chatgpt", "tokens": tokens, "last_refresh": "2099-01-01T00:00:00Z"}

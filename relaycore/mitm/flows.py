@@ -237,6 +237,7 @@ class Flows:
             turn.entry.ending = "replayed" if flow.is_replay else "refused"
         live.service.engine.conclude(turn)
         entry = turn.finish(flow.response.status_code if flow.response else 0, interruption)
+        self._sockets.note_status(turn.client, entry.status)
         is_shown = bool(ctx.master.addons.get("view") or ctx.options.hardump)
         is_saved = bool(ctx.options.save_stream_file)
         if is_shown or is_saved or entry.failed:

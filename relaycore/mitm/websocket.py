@@ -17,11 +17,15 @@ from relaycore.mitm import resend
 from relaycore.mitm.own_flows import FlowPoster, OwnFlows
 from relaycore.relay.socket.histories import new_histories
 from relaycore.relay.socket.session import Session
+from relaycore.routing.credentials import Client
+from relaycore.wire.errors import RelayError
+from relaycore.wire.items import digest
 from relaycore.wire.limits import MAX_BODY_BYTES
 
 _HOST = "127.0.0.1"
 _TICKET_HEADER = "x-relay-ticket"
 _TICKET_SECONDS = 60
+_EXPIRED_SECONDS = 10
 _OF_THE_HANDSHAKE = ("connection", "upgrade", "sec-websocket-")
 _OF_A_BODY = ("content-", "transfer-encoding", "expect")
 
@@ -31,12 +35,20 @@ class SocketServer:
         self.own_flows: OwnFlows = {}
         self._drivers, self._histories = drivers, new_histories()
         self._tickets: TTLCache[str, http.HTTPFlow] = TTLCache(1024, _TICKET_SECONDS)
+        self._expired: TTLCache[str, bool] = TTLCache(1024, _EXPIRED_SECONDS)
         self._listener: asyncio.Server | None = None
         self._starting = asyncio.Lock()
         self._serving: set[asyncio.Task[object]] = set()
 
+    def note_status(self, client: Client, status: int) -> None:
+        """Codex refreshes a login's token when an upgrade gets 401, but not when a turn on the socket does."""
+        if status == 401 and client.chatgpt_account:
+            self._expired[digest(client.key)] = True
+
     async def take(self, flow: http.HTTPFlow) -> None:
         """Point an admitted upgrade at this server. Its keys stay behind, for the requests that its frames become."""
+        if digest(Client.from_headers(flow.request.headers).key) in self._expired:
+            raise RelayError("The upstream has just refused this login's token.", "token_expired", status=401)
         async with self._starting:
             self._listener = self._listener or await asyncio.get_running_loop().create_server(
                 web.Server(self._serve, access_log=None), _HOST, 0

@@ -7,7 +7,9 @@ from itertools import pairwise
 import pytest
 
 from relaycore.codex import pelican as task
-from relaycore.sim import DeepSeek, OpenAI, Say
+from relaycore.sim import DeepSeek, OpenAI, Say, Server
+from relaycore.sim.script import Rejection
+from tests.clients.kinds import json_reply
 from tests.clients.sockets import Stalling
 from tests.e2e.test_switching import summarising
 from tests.harness import Codex, Relay, log_in_with_chatgpt
@@ -119,3 +121,22 @@ def test_with_the_option_off_codex_posts_the_same_turns_and_learns_the_same(worl
     with watched_relay(tmp_path, [*world.settings, "relay_websocket=false"]) as without_sockets:
         assert run(without_sockets.url, "http") == over_socket
     assert re.findall(r"<< (426)|came by (\w+)", without_sockets.log)[:2] == [("426", ""), ("", "http")]
+
+
+def test_an_expired_login_is_refreshed_without_leaving_the_socket(world, relay, tmp_path):
+    def backend(seen):
+        if seen.headers["authorization"].endswith("expired"):
+            return Rejection("The token has expired.", "token_expired", 401).reply()
+        return OpenAI(chatgpt=True)(seen)
+
+    world.chatgpt.upstream = backend
+    with Server(backend) as issuer:
+        codex = Codex(tmp_path, relay.url, built_in=True, CODEX_REFRESH_TOKEN_URL_OVERRIDE=f"{issuer.url}/token")
+        log_in_with_chatgpt(codex)
+        login = json.loads((codex.home / "auth.json").read_text())
+        fresh = login["tokens"].copy()
+        login["tokens"]["access_token"] += "expired"
+        (codex.home / "auth.json").write_text(json.dumps(login))
+        issuer.other_paths["POST", "/token"] = lambda _: json_reply(fresh)
+        assert codex.run("gpt-6.1-sol", "hello") == 0, codex.output
+    assert [seen.status for seen in world.chatgpt.requests if seen.body] == [401, 200]
