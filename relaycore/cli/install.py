@@ -74,6 +74,8 @@ def install(yes: bool, dry_run: bool, no_service: bool, port: int | None) -> Non
         click.confirm("Go ahead?", abort=True)
     if manager:
         _start_service(manager, unit, record)
+        if running and manager.read() and relay_at(host, port) == running:
+            warn(f"A relay that you started (process {running.pid}) has the port. Stop it, and the service takes over.")
     if not (running := relay_at(host, port)) or running.home != state:
         warn(f"No relay answers on {host}:{port}, so Codex's configuration is not changed. Keep this running:")
         warn(f"  {_shown(command)}")

@@ -8,8 +8,14 @@ import click
 from relaycore.cli.common import chosen_settings, json_flag, settings_flags
 from relaycore.cli.output import local_time, print_field, print_json
 from relaycore.cli.running import origin_of, relay_at
-from relaycore.codex import files, installation
-from relaycore.codex.installed import BUILT_IN_PROVIDER, InstalledCodex, codex_home, provider_urls
+from relaycore.codex import installation
+from relaycore.codex.installed import (
+    BUILT_IN_PROVIDER,
+    InstalledCodex,
+    codex_home,
+    configuration_in_force,
+    provider_urls,
+)
 from relaycore.codex.pointing import is_same_place
 from relaycore.codex.service import service_manager
 from relaycore.journal import Journal
@@ -63,8 +69,8 @@ def status(as_json: bool) -> None:
 
 
 def _providers(home: Path, origin: str) -> tuple[str, dict[str, bool]]:
-    """As the file is now: the default one, and whether each points at the relay."""
-    given = files.parse(files.read_text(home / "config.toml"), home / "config.toml").unwrap()
+    """The default one, and whether each points at the relay."""
+    given = configuration_in_force(home)
     relayed = {name: is_same_place(url, origin) for name, url in provider_urls(given).items()}
     return str(given.get("model_provider") or BUILT_IN_PROVIDER), relayed
 

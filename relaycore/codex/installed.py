@@ -35,10 +35,19 @@ def layered(*layers: Json) -> Json:
 def configuration(home: Path, profile: str | None = None, overrides: Sequence[Json] = ()) -> Json:
     """The machine's, the user's, a profile and overrides, without what `install` changed."""
     record = installation.load(home)
-    layers = [files.parse(files.read_text(SYSTEM_FILE), SYSTEM_FILE).unwrap()]
+    layers = [_as_written(SYSTEM_FILE)]
     for path in (home / "config.toml", *([home / f"{profile}.config.toml"] if profile else ())):
-        layers.append(files.parse(record.original_text(path) if record else files.read_text(path), path).unwrap())
+        layers.append(files.parse(record.original_text(path), path).unwrap() if record else _as_written(path))
     return layered(*layers, *overrides)
+
+
+def configuration_in_force(home: Path) -> Json:
+    """What plain Codex reads."""
+    return layered(_as_written(SYSTEM_FILE), _as_written(home / "config.toml"))
+
+
+def _as_written(path: Path) -> Json:
+    return files.parse(files.read_text(path), path).unwrap()
 
 
 def provider_tables(configuration: Json) -> dict[str, Json]:

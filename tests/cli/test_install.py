@@ -215,6 +215,8 @@ def test_a_provider_of_the_whole_machine_is_relayed_too(world, user, tmp_path, m
     user.install("--yes")
     assert world.relay.url in tomllib.loads(user.config.read_text())["model_providers"]["own"]["base_url"]
     assert "goes through the relay" in user.run("status")
+    installed.SYSTEM_FILE.write_text(f'model_provider = "new"\n{OWN.replace("own", "new")}')
+    assert "its provider new is direct" in user.run("status", status=1)
 
 
 @pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd-analyze")
