@@ -2,7 +2,7 @@ import os
 import re
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -47,7 +47,7 @@ def doctor(live: bool, model: str, as_json: bool) -> None:
         pointing.configuration = configuration(codex_home())
         pointing.login = InstalledCodex().login()
     # As `relaycore codex` does, for the checks and for the relay that --live starts.
-    os.environ.update(pointing.keys_for_channels())
+    os.environ.update(borrowed := pointing.keys_for_channels())
 
     def run(name: str, group: Callable[[Settings], Iterator[Check]]) -> None:
         try:
@@ -66,7 +66,7 @@ def doctor(live: bool, model: str, as_json: bool) -> None:
     groups: dict[str, Callable[[Settings], Iterator[Check]]] = {
         "codex": partial(_codex, login=pointing.login),
         "routes": _routes,
-        "channels": partial(_channels, pointing=pointing),
+        "channels": partial(_channels, pointing=pointing, borrowed=borrowed),
         "port": _ports,
         "state": _state,
         "mitmproxy": _mitmproxy,
@@ -105,7 +105,7 @@ def _routes(settings: Settings) -> Iterator[Check]:
             yield Check("route", False, f"{route.pattern} is never reached: {first.pattern} comes first")
 
 
-def _channels(settings: Settings, pointing: Pointing) -> Iterator[Check]:
+def _channels(settings: Settings, pointing: Pointing, borrowed: Collection[str]) -> Iterator[Check]:
     router = settings.router
     keys = Keys(router.channels.values(), os.environ)
     in_use, own = channels_in_use(settings, keys), _own_channels(settings)
@@ -120,18 +120,20 @@ def _channels(settings: Settings, pointing: Pointing) -> Iterator[Check]:
     for name, provider in pointing.providers.items():
         channels[router.channel_for(provider)] = name == pointing.chosen
     with ThreadPoolExecutor() as pool:
-        yield from pool.map(partial(_channel, keys), channels, channels.values())
+        yield from pool.map(partial(_channel, keys, borrowed), channels, channels.values())
     for name, reason in pointing.unrelayed.items():
         yield Check(f"provider {name}", False, f"is not relayed: {reason}")
 
 
-def _channel(keys: Keys, channel: Channel, is_needed: bool) -> Check:
+def _channel(keys: Keys, borrowed: Collection[str], channel: Channel, is_needed: bool) -> Check:
     proxy = proxy_for(channel)
     place = channel.url + (f" through {proxy.hostname}" if proxy else "")
     name = f"provider {channel.provider.id}" if channel.provider else f"channel {channel.name}"
     if channel.key_source and not keys.has_key(channel):
         return Check(name, not is_needed, f"{place}, {channel.key_source} is not set")
-    if channel.key_source:
+    if any(name in borrowed for name in channel.key_variables):
+        key = "with the key of Codex's provider there"
+    elif channel.key_source:
         key = f"{channel.key_source} is set"
     else:
         key = "with the client's credential" if channel.profile.takes_client_key or channel.provider else "with no key"
