@@ -58,7 +58,7 @@ class Pointing:
     def providers(self) -> dict[str, Provider]:
         """Those that have an address of their own. The others are served by the channels for OpenAI."""
         found = {
-            name: Provider(name, url, self._kind(name, url))
+            name: Provider(name, url, self._kind(name, url), own_names=_own_names(self.tables.get(name, {})))
             for name, url in self._urls.items()
             if url and name not in self.unrelayed
         }
@@ -156,6 +156,11 @@ class Pointing:
         if url == channel.url and not self.workspace.region:
             return None
         return Provider(BUILT_IN_PROVIDER, url, "chatgpt", digest(self.workspace.account), self.workspace.region)
+
+
+def _own_names(table: Json) -> tuple[str, ...]:
+    given = (table.get(key) for key in ("http_headers", "env_http_headers", "query_params"))
+    return tuple(name for names in given if isinstance(names, dict) for name in names)
 
 
 def _why_not(url: str, table: Json) -> str:

@@ -142,6 +142,7 @@ class Flows:
         addressed = [] if is_own_replay else gate.addressed_channels(service.engine.router, flow)
         if addressed is None:
             return
+        redact.also(flow, [name for one in addressed if one.provider for name in one.provider.own_names])
         gate.refuse_browsers(request)
         if request.headers.get("upgrade", "").lower() == "websocket":
             await self._route_upgrade(flow, service)

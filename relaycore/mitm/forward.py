@@ -30,6 +30,10 @@ class Forwarder:
             request.headers.pop(name, None)
         if RETRY_MARK in request.path:
             request.query.pop(RETRY_MARK, None)
+        for name in credential.withheld:
+            request.headers.pop(name, None)
+            if name in request.query:
+                del request.query[name]
         if credential.key is not None:
             drop_sensitive(request.headers)
             if "?" in request.path:

@@ -52,6 +52,8 @@ class Credential:
     """A hash of the place and identity that can open what this request's answer encrypts."""
     headers: Pairs = field(default=(), repr=False)
     query: Pairs = field(default=(), repr=False)
+    withheld: tuple[str, ...] = ()
+    """The client's headers and query parameters that are for another host."""
 
     def all_headers(self, channel: Channel) -> dict[str, str]:
         name = channel.profile.key_header.lower()

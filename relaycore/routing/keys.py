@@ -3,6 +3,7 @@
 import shlex
 import subprocess
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from threading import Lock
 
@@ -54,6 +55,12 @@ class Keys:
 
     def credential(self, channel: Channel, client: Client, addressed: Sequence[Channel] = ()) -> Credential:
         """`addressed` are the channels at the host that the client asked for."""
+        credential = self._credential(channel, client, addressed)
+        if addressed and (provider := addressed[0].provider) and addressed[0].address != channel.address:
+            return replace(credential, withheld=provider.own_names)
+        return credential
+
+    def _credential(self, channel: Channel, client: Client, addressed: Sequence[Channel]) -> Credential:
         if channel.provider and channel.provider.account not in ("", digest(client.chatgpt_account)):
             message = "Codex's login has changed, and with it the workspace's address and region."
             raise RelayError(f"{message} Run `relaycore codex` or `relaycore install` again.", "login_changed")

@@ -28,6 +28,8 @@ class Provider(NamedTuple):
     account: str = ""
     """A hash of the ChatGPT workspace that this address and region are for."""
     region: str = ""
+    own_names: tuple[str, ...] = ()
+    """Of the headers and query parameters that its settings add. Any of them may hold a key."""
 
     @property
     def name(self) -> str:
@@ -35,7 +37,7 @@ class Provider(NamedTuple):
 
     @property
     def key(self) -> str:
-        return f"{self.name}-{digest(f'{self.url} {self.kind} {self.account} {self.region}', 8)}"
+        return f"{self.name}-{digest(' '.join((self.url, self.kind, self.account, self.region, *self.own_names)), 8)}"
 
 
 def as_text(providers: Iterable[Provider]) -> str:
@@ -65,4 +67,5 @@ class ProviderBook:
 
     def _add(self, text: str) -> None:
         with suppress(ValueError, TypeError):
-            self._known |= {provider.key: provider for provider in (Provider(**one) for one in json.loads(text))}
+            found = (Provider(**one | {"own_names": tuple(one.get("own_names", ()))}) for one in json.loads(text))
+            self._known |= {provider.key: provider for provider in found}

@@ -71,15 +71,19 @@ def test_two_run_at_once_with_nothing_but_a_deepseek_key(world, flags, tmp_path)
     assert {seen.body["model"] for seen in world.deepseek.requests} == {"deepseek-flash"}
 
 
-def test_the_key_of_a_users_own_provider_still_goes_to_that_provider(world, flags, tmp_path):
-    codex = Codex(tmp_path, world.openai.url, PATH=CODEX_ON_PATH, **KEYS)
-    only_deepseek = ["--home", str(tmp_path / "state"), *as_flags(channels(world.deepseek.url)[:1])]
-    assert codex.run("gpt-6.1-sol", "errand 1", command=launcher(only_deepseek)) == 0, codex.output
-    assert codex.run("deepseek-flash", "errand 2", resume=True, command=launcher(only_deepseek)) == 0, codex.output
-    assert ("Finished 2." in codex.output, world.openai.requests[0].headers["authorization"]) == (
-        True,
-        f"Bearer {CLIENT_KEY}",
-    )
+def test_the_secrets_of_a_users_own_provider_go_to_that_provider_alone(world, flags, tmp_path):
+    extras = 'http_headers = { Pass = "own-header" }\nquery_params = { sig = "own-query" }'
+    codex = Codex(tmp_path, world.openai.url, provider=extras, PATH=CODEX_ON_PATH, **KEYS)
+    dump = tmp_path / "dump"
+    only_deepseek = as_flags([*channels(world.deepseek.url)[:1], f"save_stream_file=+{dump}"])
+    command = launcher(["--home", str(tmp_path / "state"), *only_deepseek])
+    assert codex.run("gpt-6.1-sol", "errand 1", command=command) == 0, codex.output
+    assert codex.run("deepseek-flash", "errand 2", resume=True, command=command) == 0, codex.output
+    assert "Finished 2." in codex.output
+    sent = [f"{server.requests[-1].path} {server.requests[-1].headers}" for server in (world.openai, world.deepseek)]
+    saved = dump.read_text(errors="replace")
+    found = [[one in text for one in (CLIENT_KEY, "own-header", "own-query")] for text in (*sent, saved)]
+    assert (found, "errand 1" in saved) == ([[True] * 3, [False] * 3, [False] * 3], True)
 
 
 def test_a_failure_gives_its_exit_status_and_the_command_that_explains_it(world, flags, tmp_path):
@@ -98,7 +102,8 @@ def test_the_relay_ends_with_the_command(world, flags, tmp_path, number):
         until(lambda: world.deepseek.requests, 60)
         relay, codex = sorted(psutil.Process(process.pid).children(), key=lambda child: "serve" not in child.cmdline())
         process.send_signal(number)
-        assert process.wait(20) == (128 + number if number == signal.SIGTERM else -number)
+        # Newer versions of Codex catch SIGTERM, and exit 1.
+        assert process.wait(20) in ((128 + number, 1) if number == signal.SIGTERM else (-number,))
         until(lambda: not relay.is_running() or relay.status() == psutil.STATUS_ZOMBIE)
         if number == signal.SIGKILL:
             codex.kill()
