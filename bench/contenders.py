@@ -52,7 +52,15 @@ class Contender:
         return [event["item"] for event in events if event["type"] == "response.output_item.done"]
 
     def cpu(self):
-        return sum(self.process.cpu_times()[:2]) * 1000
+        """Milliseconds. The process's own clock is finer than the ticks that psutil reads."""
+        return time.clock_gettime(~self.process.pid << 3 | 2) * 1000 if psutil.LINUX else sum(self.process.cpu_times()[:2]) * 1000
+
+    def wait_until_idle(self):
+        """The log is written after the answer."""
+        before = -1000
+        while (now := self.cpu()) - before > 5:
+            before = now
+            time.sleep(0.1)
 
     def megabytes(self):
         return self.process.memory_info().rss / 1e6
@@ -61,6 +69,7 @@ class Contender:
 @contextmanager
 def running(command, port, folder, root=ROOT, **variables):
     environment = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")} | variables
+    folder.mkdir(exist_ok=True)
     log = folder / f"{port}.log"
     with (
         log.open("w") as output,
@@ -77,6 +86,11 @@ def running(command, port, folder, root=ROOT, **variables):
             yield Contender(port, process.pid)
         finally:
             process.terminate()
+
+
+def upstream(folder):
+    port = free_port()
+    return running([sys.executable, "-m", "bench.upstream", str(port)], port, folder)
 
 
 def start(name, upstream_port, folder, root=ROOT):

@@ -1,6 +1,7 @@
 """An upstream that does as little as it can: it reads the body, and answers as the `x-bench` header asks."""
 
 import itertools
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import orjson
@@ -49,7 +50,10 @@ class Handler(BaseHTTPRequestHandler):
             for number, event in enumerate(events)
         ]
         self.wfile.write(b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n")
+        pause = float(self.headers.get("x-pause", 0))
         for frame in (*(_chat_frames() if "chat" in self.path else frames), b""):
+            if pause:
+                time.sleep(pause)
             self.wfile.write(b"%x\r\n%b\r\n" % (len(frame), frame))
 
     def log_message(self, *arguments):
