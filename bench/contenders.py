@@ -53,7 +53,11 @@ class Contender:
 
     def cpu(self):
         """Milliseconds. The process's own clock is finer than the ticks that psutil reads."""
-        return time.clock_gettime(~self.process.pid << 3 | 2) * 1000 if psutil.LINUX else sum(self.process.cpu_times()[:2]) * 1000
+        return (
+            time.clock_gettime(~self.process.pid << 3 | 2) * 1000
+            if psutil.LINUX
+            else sum(self.process.cpu_times()[:2]) * 1000
+        )
 
     def wait_until_idle(self):
         """The log is written after the answer."""

@@ -81,13 +81,23 @@ def longest_gap(contender, size):
 def rows(port, folder, scale=1, root=contenders.ROOT):
     with contenders.start("relaycore", port, folder / "rotation", root) as relay:
         (one, _), (six, megabytes) = (rotation(relay, how_many, 36 // scale) for how_many in (1, 6))
-    yield ["CPU a turn, six 10 MB threads against one", "1.5 times", f"{six / one:.2f} times ({six:.0f} against {one:.0f} ms)"]
+    yield [
+        "CPU a turn, six 10 MB threads against one",
+        "1.5 times",
+        f"{six / one:.2f} times ({six:.0f} against {one:.0f} ms)",
+    ]
     yield ["Memory with those six, and one idle", "600 MB", f"{megabytes:.0f} MB at most"]
     with ExitStack() as stack:
-        floor, relay = (stack.enter_context(contenders.start(name, port, folder / "gaps", root)) for name in ("floor", "relaycore"))
+        floor, relay = (
+            stack.enter_context(contenders.start(name, port, folder / "gaps", root)) for name in ("floor", "relaycore")
+        )
         for name, (model, make) in LONG_HISTORIES.items():
             few, many = (median(long_history(relay, model, make, size) for _ in range(3)) for size in (1000, 10_000))
-            yield [f"10,000 {name}, against 1,000", "12 times", f"{many / few:.1f} times ({many:.0f} against {few:.0f} ms)"]
+            yield [
+                f"10,000 {name}, against 1,000",
+                "12 times",
+                f"{many / few:.1f} times ({many:.0f} against {few:.0f} ms)",
+            ]
         for size, repeats in ((10, 5), (98, 1))[: 2 if scale == 1 else 1]:
             pairs = [(longest_gap(relay, size * MB), longest_gap(floor, size * MB)) for _ in range(repeats)]
             mine, theirs = map(median, zip(*pairs, strict=True))

@@ -15,6 +15,12 @@ settings.register_profile("long", settings.get_profile("quick"), max_examples=10
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 
+def pytest_itemcollected(item):
+    """Marks the tests of every module that runs the real Codex."""
+    if {"Codex", "CODEX"} & vars(item.module).keys():
+        item.add_marker("codex")
+
+
 @pytest.fixture(scope="session")
 def _shared_world(tmp_path_factory):
     with ExitStack() as stack:

@@ -8,6 +8,8 @@ import pytest
 from relaycore.cli import COMMANDS
 from relaycore.cli.sessions import sessions
 from relaycore.debug.rulebook import profiles_with
+from relaycore.profiles.library import BUILT_IN_NAMES, Library
+from relaycore.profiles.schema import Errors, Kinds, Limits, Model, Profile
 from relaycore.repair import RULES
 from relaycore.settings import OPTIONS, load_settings
 from relaycore.sim import DeepSeek
@@ -23,7 +25,7 @@ def page(name):
 
 
 def rules_table():
-    lines = ["| Rule | For | Effect | Repair | TurnRecorder |", "|---|---|---|---|---|"]
+    lines = ["| Rule | For | Effect | Repair | Evidence |", "|---|---|---|---|---|"]
     for rule in RULES.values():
         names = [name for name in profiles_with(rule) if name in ("deepseek", "openai", "generic")]
         scope = "all" if len(names) == 3 else ", ".join(names or profiles_with(rule)) or "a profile that asks"
@@ -57,6 +59,14 @@ def test_the_settings_examples_load(tmp_path):
     ]
 
 
+def test_every_key_of_a_profile_is_in_the_manual_and_its_example_loads(tmp_path):
+    text = page("docs/profiles.md")
+    keys = {key for section in (Profile, Model, Kinds, Limits, Errors) for key in section.model_fields} - {"name"}
+    assert [key for key in (*keys, *BUILT_IN_NAMES) if f"`{key}`" not in text] == []
+    (tmp_path / "mine.yaml").write_text(re.search(r"```yaml\n(.*?)```", text, re.DOTALL)[1])
+    assert Library(tmp_path, RULES).get("mine").limits.images == 4
+
+
 def test_every_command_is_in_the_manual():
     manual = "".join(path.read_text() for path in PAGES)
     commands = [*COMMANDS, *(f"sessions {name}" for name in sessions.commands)]
@@ -70,8 +80,10 @@ def test_links_lead_somewhere(path):
     assert [link for link in re.findall(r"\]\(([^)#]+)", path.read_text()) if not (path.parent / link).exists()] == []
 
 
-def test_the_readme_shows_real_output(tmp_path):
-    command, shown = re.search(r"```console\n\$ relaycore (.*?)\n(.*?)```", page("README.md"), re.DOTALL).groups()
+def test_the_manual_shows_real_output(tmp_path):
+    command, shown = re.search(
+        r"```console\n\$ relaycore (.*?)\n(.*?)```", page("docs/debugging.md"), re.DOTALL
+    ).groups()
     assert relaycore("--home", tmp_path, *command.split(), cwd=ROOT).stdout == shown
 
 
