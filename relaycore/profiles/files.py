@@ -82,6 +82,8 @@ class ProfileFile:
             if not waiting:
                 return
             value = waiting.pop()
+            if isinstance(value, int) and value.bit_length() > 63:
+                raise self.error((), f"the number {value} has more than 63 bits")
             waiting += value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
         raise self.error((), f"it stands for more than {_MAX_VALUES} values")
 

@@ -51,6 +51,15 @@ _ITEMS: dict[str, _Fields] = {
     "web_search_call": {"action": _OBJECT},
     "configuration_update": {"reasoning": _OBJECT},
 }
+_PLAIN_ITEMS = {
+    kind: (
+        {name for name, allowed in fields.items() if _NULL not in allowed},
+        {name for name, allowed in fields.items() if list in allowed},
+        {name for name, allowed in fields.items() if str not in allowed},
+    )
+    for kind, fields in _ITEMS.items()
+    if "tools" not in fields
+}
 _PART: _Fields = dict.fromkeys(
     ("type", "text", "refusal", "encrypted_content", "detail", "filename", "file_data", "file_id"), _TEXT
 ) | {"image_url": (str, dict, _NULL)}
@@ -99,9 +108,31 @@ def _check_fields(body: Any) -> Json:
         _check(choice, _CHOICE, "tool_choice")
     if isinstance(body.get("input"), list):
         for index, item in enumerate(body["input"]):
-            check_item(item, f"input[{index}]")
+            if not _is_plainly_valid(item):
+                check_item(item, f"input[{index}]")
     checked: Json = body
     return checked
+
+
+def _is_plainly_valid(item: Any) -> bool:
+    """A short cut for nearly every item: strings, and lists of parts that hold only strings."""
+    if type(item) is not dict or type(kind := item.get("type")) is not str or kind not in _PLAIN_ITEMS:
+        return False
+    needed, lists, not_text = _PLAIN_ITEMS[kind]
+    for name, value in item.items():
+        if type(value) is str:
+            if name in not_text:
+                return False
+        elif type(value) is list and name in lists:
+            for part in value:
+                if type(part) is not dict:
+                    return False
+                for inner in part.values():
+                    if type(inner) is not str:
+                        return False
+        elif value is not None or name in needed:
+            return False
+    return item.keys() >= needed
 
 
 def check_item(item: Any, path: str) -> None:

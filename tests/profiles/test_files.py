@@ -78,6 +78,7 @@ def test_a_file_as_people_save_it(tmp_path, saved):
         ("errors: {overflow: '('}", "line 1: errors.overflow: not a regular expression"),
         ("about: !!python/object/apply:os.getcwd []", "line 1: not valid YAML"),
         ("drop: [a]\ndrop: [b]", "line 2: not valid YAML: found duplicate key"),
+        ("set: {seed: 99999999999999999999}", "line 1: the number 9+ has more than"),
         ("set: &a {x: *a}", "line 1: it stands for more than"),
     ],
 )

@@ -2,9 +2,8 @@
 
 import base64
 import re
+from collections.abc import Iterable
 from typing import Any
-
-import orjson
 
 from relaycore.profiles import Profile
 from relaycore.repair.examples import example, image, output, user_with
@@ -13,7 +12,7 @@ from relaycore.repair.rule import BEHIND_200, WRONG_SHAPE, Rule
 from relaycore.repair.rules.ciphertext import Sealed
 from relaycore.repair.run import Run
 from relaycore.wire.exact import loads_exactly
-from relaycore.wire.items import Json, text_of, text_part, without
+from relaycore.wire.items import Json, json_text, text_of, text_part, without
 
 WITH_PARTS = ("message", "function_call_output", "custom_tool_call_output")
 _TEXT_FILE = re.compile(r"data:(text/[\w.+-]+|application/(json|xml))[^,]*;base64,")
@@ -220,11 +219,11 @@ class SpecialToken(Rule):
 
     @classmethod
     def _harmless[T](cls, value: T, run: Run) -> T:
-        written = orjson.dumps(value)
         # Arguments are JSON of their own, which may spell a token with escapes.
-        if written.isascii() and b"\\u" not in written and not any(map(str.isascii, run.profile.special_tokens)):
+        arguments = value.get("arguments") if isinstance(value, dict) else None
+        if not (_quotes([value], run.profile.special_tokens) or (type(arguments) is str and "\\u" in arguments)):
             return value
-        text = given = written.decode()
+        text = given = json_text(value)
         for token in run.profile.special_tokens:
             plain = token.replace("｜", "|") if "｜" in token else f"{token[0]}\u200b{token[1:]}"
             spelt = "".join(c if c.isascii() else f"\\\\u{ord(c):04x}" for c in token)
@@ -234,3 +233,15 @@ class SpecialToken(Rule):
         run.note(cls)
         harmless: T = loads_exactly(text.encode())
         return harmless
+
+
+def _quotes(values: Iterable[Any], tokens: tuple[str, ...]) -> bool:
+    """A string with no wide characters is known at once to lack a token that has one."""
+    for value in values:
+        if type(value) is str:
+            for token in tokens:
+                if token in value:
+                    return True
+        elif isinstance(value, dict | list) and _quotes(value.values() if isinstance(value, dict) else value, tokens):
+            return True
+    return False
