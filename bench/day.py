@@ -1,13 +1,11 @@
-"""What a working day costs in cache misses. `python -m bench.day [CHECKOUT]` measures this checkout, or another."""
+"""What a working day costs in cache misses."""
 
 import json
-import sys
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
 from bench import contenders
-from bench.tables import table
 from bench.threads import text
 from relaycore.repair.examples import image, namespace
 from relaycore.sim import Call, DeepSeek, Say, Server
@@ -100,11 +98,9 @@ def measure(model, turns=300, root=contenders.ROOT):
     return total, missed, least
 
 
-def rows(turns=300, root=contenders.ROOT):
+def rows(turns=300, other=None):
+    """`other` is a checkout to measure as well."""
     for model in ("deepseek-flash", "deepseek-v4-pro"):
-        total, missed, least = measure(model, turns, root)
-        yield [model, f"{total:,}", f"{missed:,}", f"{least:,}", f"{missed / least:.2f}"]
-
-
-if __name__ == "__main__":
-    table(HEADINGS, list(rows(root=Path(sys.argv[1]) if sys.argv[1:] else contenders.ROOT)))
+        for label, root in ((model, contenders.ROOT), *[(f"{model}, other", other)] * bool(other)):
+            total, missed, least = measure(model, turns, root)
+            yield [label, f"{total:,}", f"{missed:,}", f"{least:,}", f"{missed / least:.2f}"]

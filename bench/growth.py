@@ -1,17 +1,13 @@
 """What grows with use: many large threads, long histories, and a stream beside a large request."""
 
 import http.client
-import sys
-import tempfile
 import threading
 import time
-from contextlib import ExitStack
 from itertools import count, pairwise
-from pathlib import Path
 from statistics import median
 
 from bench import contenders
-from bench.tables import table
+from bench.tables import versus
 from bench.threads import Thread
 from relaycore.repair.examples import SHELL, call
 from relaycore.wire.items import message
@@ -78,34 +74,19 @@ def longest_gap(contender, size):
     return max(later - earlier for earlier, later in pairwise(arrivals)) * 1000
 
 
-def rows(port, folder, scale=1, root=contenders.ROOT):
-    with contenders.start("relaycore", port, folder / "rotation", root) as relay:
-        (one, _), (six, megabytes) = (rotation(relay, how_many, 36 // scale) for how_many in (1, 6))
-    yield [
-        "CPU a turn, six 10 MB threads against one",
-        "1.5 times",
-        f"{six / one:.2f} times ({six:.0f} against {one:.0f} ms)",
-    ]
-    yield ["Memory with those six, and one idle", "600 MB", f"{megabytes:.0f} MB at most"]
-    with ExitStack() as stack:
-        floor, relay = (
-            stack.enter_context(contenders.start(name, port, folder / "gaps", root)) for name in ("floor", "relaycore")
-        )
+def rows(port, folder, scale=1):
+    found = []
+    for how_many in (1, 6):
+        with contenders.start("relaycore", port, folder) as relay:
+            found.append(rotation(relay, how_many, 60 // scale))
+    (one, _), (six, megabytes) = found
+    yield ["CPU a turn, six 10 MB threads against one", "1.5 times", versus(six, one)]
+    yield ["Memory with those six", "600 MB", f"{megabytes:.0f} MB at most"]
+    with contenders.start("floor", port, folder) as floor, contenders.start("relaycore", port, folder) as relay:
         for name, (model, make) in LONG_HISTORIES.items():
-            few, many = (median(long_history(relay, model, make, size) for _ in range(3)) for size in (1000, 10_000))
-            yield [
-                f"10,000 {name}, against 1,000",
-                "12 times",
-                f"{many / few:.1f} times ({many:.0f} against {few:.0f} ms)",
-            ]
+            few, many = (median(long_history(relay, model, make, size) for _ in range(5)) for size in (1000, 10_000))
+            yield [f"10,000 {name}, against 1,000", "12 times", versus(many, few)]
         for size, repeats in ((10, 5), (98, 1))[: 2 if scale == 1 else 1]:
             pairs = [(longest_gap(relay, size * MB), longest_gap(floor, size * MB)) for _ in range(repeats)]
-            mine, theirs = map(median, zip(*pairs, strict=True))
-            found = f"{mine / theirs:.2f} times ({mine:.0f} against {theirs:.0f} ms)"
-            yield [f"Longest gap in a stream while {size} MB arrive, against the floor", "2 times", found]
-
-
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as name, contenders.upstream(Path(name)) as upstream:
-        checkout = Path(sys.argv[1]) if sys.argv[1:] else contenders.ROOT
-        table(["", "Target", "Measured"], list(rows(upstream.connection.port, Path(name), root=checkout)))
+            gaps = map(median, zip(*pairs, strict=True))
+            yield [f"Longest gap in a stream while {size} MB arrive, against the floor", "2 times", versus(*gaps)]

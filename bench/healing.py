@@ -1,9 +1,8 @@
-"""How many made-up refusals the relay heals. `python -m bench.healing` prints the table."""
+"""How many made-up refusals the relay heals."""
 
 import asyncio
 import json
 import random
-import sys
 import tempfile
 from pathlib import Path
 from statistics import median
@@ -131,8 +130,3 @@ def rows(results):
 
 
 HEADINGS = ["The error names", "Refusals", "Healed", "Median attempts", "Needed a transcript", "Lost the user's words"]
-
-if __name__ == "__main__":
-    from bench.tables import table
-
-    table(HEADINGS, list(rows(measure(range(int(sys.argv[1]) if sys.argv[1:] else 2000)))))

@@ -1,18 +1,14 @@
-"""Turns over one WebSocket, beside the same turns over HTTP. `python -m bench.websocket` runs only these."""
+"""Turns over one WebSocket, beside the same turns over HTTP."""
 
-import sys
-import tempfile
 import time
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
+from contextlib import contextmanager
 from statistics import median
 
-import click
 import orjson
 from websockets.sync.client import connect
 
 from bench import contenders
-from bench.tables import table
+from bench.tables import versus
 from bench.threads import Thread, round_items
 
 MB = 1_000_000
@@ -97,10 +93,6 @@ def memory(relay, size, turns):
 
 def rows(upstream_port, folder, scale=1):
     """What is measured, its target and the result. `scale` divides the number of turns."""
-
-    def versus(mine, theirs):
-        return f"{mine / theirs:.2f} times ({mine:.1f} against {theirs:.1f} ms)"
-
     with (
         contenders.start("bare", upstream_port, folder) as bare,
         contenders.start("relaycore", upstream_port, folder) as relay,
@@ -119,16 +111,3 @@ def rows(upstream_port, folder, scale=1):
             "{:.0f} MB after a quarter, {:.0f} at the end, {:.0f} at most".format(*resident),
         ],
     ]
-
-
-@click.command()
-@click.option("--quick", is_flag=True, help="A tenth of the turns: enough to see that it runs.")
-def main(quick):
-    with ExitStack() as stack:
-        folder, port = Path(stack.enter_context(tempfile.TemporaryDirectory())), contenders.free_port()
-        stack.enter_context(contenders.running([sys.executable, "-m", "bench.upstream", str(port)], port, folder))
-        table(["", "Target", "Measured"], rows(port, folder, 10 if quick else 1))
-
-
-if __name__ == "__main__":
-    main()

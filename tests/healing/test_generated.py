@@ -1,4 +1,4 @@
-"""A sample of the refusals that `python -m bench.healing` makes up."""
+"""A sample of the refusals that `python -m bench healing` makes up."""
 
 from statistics import median
 
