@@ -2,9 +2,11 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 from cachetools import LRUCache
@@ -33,6 +35,7 @@ from storage import Header, SessionLog, StorageError, Turn, upkeep
 logger = logging.getLogger(__name__)
 
 _MAX_QUEUED_WRITES = 256
+_HEAD_START_SECONDS = 0.002
 _PATIENCE_SECONDS = 1
 _PATIENCE_FOR_AN_ID_SECONDS = 30
 _PATIENCE_AT_EXIT_SECONDS = 10
@@ -185,7 +188,9 @@ class HistoryStore:
             logger.warning("session log: turn %r is not recorded: too many writes are waiting", record.answer.id)
             return None
         failure = f"turn {record.answer.id!r} is not recorded"
-        write = self._writer.submit(_logging_failure, failure, lambda: recording.save(log, record))
+        # An answer that does not wait for its write must not wait for the interpreter's lock either.
+        start = time.monotonic() + (0 if record.uses_ids else _HEAD_START_SECONDS)
+        write = self._writer.submit(_logging_failure, failure, partial(_save, log, record, start))
         self._queue.append(write)
         self._unwritten[record.owner, record.thread] = self._unwritten[record.owner, record.answer.id] = write
         return write
@@ -233,6 +238,11 @@ async def wait_for_write(write: Future[None] | None, patience: float) -> None:
     if write and not write.done():
         with suppress(TimeoutError):
             await asyncio.wait_for(asyncio.shield(asyncio.wrap_future(write)), patience)
+
+
+def _save(log: SessionLog, record: recording.Record, not_before: float) -> None:
+    time.sleep(max(0, not_before - time.monotonic()))
+    recording.save(log, record)
 
 
 def _logging_failure(failure: str, work: Callable[[], object]) -> None:

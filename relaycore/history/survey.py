@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from relaycore.wire.ciphertext import ciphertext_of, ciphertexts_in
 from relaycore.wire.envelope import is_envelope
 from relaycore.wire.items import COMPACTION_TYPES, OUTPUT_TYPES, Json, is_from_model
-from relaycore.wire.outline import Outline, outline_of, shared_length
+from relaycore.wire.outline import Outline, extended, shared_length
 
 
 @dataclass(frozen=True)
@@ -44,4 +44,4 @@ def survey_of(items: list[Json], earlier: Survey | None = None) -> Survey:
     ciphertexts = (
         earlier.ciphertexts.union(new) if (new := list(ciphertexts_in(items[first_new:]))) else earlier.ciphertexts
     )
-    return Survey(outline_of(items, earlier.outline), ciphertexts, (*earlier.gaps, *gaps), start, is_judged)
+    return Survey(extended(earlier.outline, items), ciphertexts, (*earlier.gaps, *gaps), start, is_judged)

@@ -1,7 +1,6 @@
 """The addon's life: options, start-up, housekeeping and shut-down. Its flows are handled in `flows`."""
 
 import asyncio
-import gc
 import logging
 import os
 from contextlib import suppress
@@ -11,7 +10,7 @@ from mitmproxy import contentviews, ctx, exceptions
 from mitmproxy.addonmanager import Loader
 
 from relaycore.codex.upkeep import CatalogKeeper
-from relaycore.mitm import options, output
+from relaycore.mitm import memory, options, output
 from relaycore.mitm.flows import Flows, Service
 from relaycore.mitm.probe import Probe
 from relaycore.mitm.recorder import TurnRecorder
@@ -64,8 +63,7 @@ class Relay:
         if (dump := ctx.master.addons.get("save").current_path) and Path(dump).is_file():
             with suppress(OSError):
                 Path(dump).chmod(0o600)
-        # Parsing a long history triggers collections, which need not visit all that start-up made.
-        gc.freeze()
+        memory.tune()
         self._housekeeping = asyncio.create_task(self._keep_house())
 
     def done(self) -> None:

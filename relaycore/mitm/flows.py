@@ -3,13 +3,14 @@
 import asyncio
 import logging
 import time
+from functools import partial
 
 import orjson
 from cachetools import TTLCache
 from mitmproxy import connection, ctx, http, tls
 from mitmproxy.proxy import layer
 
-from relaycore.mitm import dumps, forward, gate, redact, resend
+from relaycore.mitm import dumps, forward, gate, large_reads, redact, resend
 from relaycore.mitm.live import LiveTurn, Service
 from relaycore.mitm.websocket import SocketServer
 from relaycore.relay import Turn
@@ -67,6 +68,9 @@ class Flows:
 
     def http_connect_upstream(self, flow: http.HTTPFlow) -> None:
         self._forwarder.log_in_to_proxy(flow)
+
+    def client_connected(self, client: connection.Client) -> None:
+        large_reads.enable(client)
 
     def client_disconnected(self, client: connection.Client) -> None:
         self.gate.forget(client)
@@ -246,15 +250,20 @@ class Flows:
         flow.comment = printable(f"{entry.line()} {entry.error}".strip(), 300)
         if entry.failed:
             flow.marked = ":x:"
-        live.service.recorder.report(entry, flow, bool(turn.replay))
+        loop = asyncio.get_running_loop()
+        report = partial(live.service.recorder.report, entry, flow, bool(turn.replay))
+        if entry.failed or interruption:
+            report()
+        else:
+            loop.call_soon(report)  # The end of the answer goes out first.
         if not is_shown:
             # Once the addons after this one have seen it.
-            asyncio.get_running_loop().call_later(1 if is_saved else 0, _release, live)
+            loop.call_later(1 if is_saved else 0, _release, live)
         self._retire(live.service)
 
     def _retire(self, service: Service | None) -> None:
         if service and service is not self.service and all(live.service is not service for live in self._live.values()):
-            service.close()
+            asyncio.get_running_loop().call_soon(service.close)  # After the reports that are waiting.
 
 
 def _release(live: LiveTurn) -> None:

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Sequence
 
+import orjson
+
 from relaycore.restore.transform import KEEP_ALIVE, Transform
 from relaycore.wire.errors import ApiError, RelayError, error_in
 from relaycore.wire.events import ENDINGS, Answer, failure_of, item_events, response_events
@@ -48,8 +50,8 @@ class AnswerStream:
             return b""
         sent: list[bytes] = []
         try:
-            if self._is_plain_delta(chunk):
-                return chunk
+            if delta := self._as_plain_delta(chunk):
+                return delta
             if self._is_document is None and chunk.strip():
                 self._is_document = chunk.lstrip()[:1] in b"{["
             for frame in self._splitter.feed(chunk, split=not self._is_document):
@@ -99,21 +101,23 @@ class AnswerStream:
     def fail_as_reported(self, error: ApiError) -> bytes:
         return self._restore(failure_of(self.answer.whole(), error.message, error.code or "invalid_request_error"))
 
-    def _is_plain_delta(self, chunk: bytes) -> bool:
+    def _as_plain_delta(self, chunk: bytes) -> bytes | None:
         """Nearly every chunk is one, and this short cut halves what it costs."""
         if self._splitter.pending or not self.has_output or not (found := _TEXT_DELTA.fullmatch(chunk)):
-            return False
+            return None
         event = json_or_none(found[2]) or {}
         number = event.get("sequence_number", self._sequence + 1)
         if event.get("type") != found[1].decode() or type(number) is not int or type(event.get("delta")) is not str:
-            return False
-        if number <= self._sequence:
-            return False
+            return None
         for transform in self._transforms:
             if not transform.lets_pass(event):
-                return False
-        self._sequence = number
-        return True
+                return None
+        if number > self._sequence:
+            self._sequence = number
+            return chunk
+        # An event that the relay added has taken this number.
+        event["sequence_number"] = self._sequence = self._sequence + 1
+        return b"event: %b\ndata: %b\n\n" % (found[1], orjson.dumps(event))
 
     def _restore_frame(self, frame: bytes) -> bytes:
         if self.answer.ending:

@@ -10,7 +10,7 @@ __all__ = ["Call", "DeepSeek", "Generic", "OpenAI", "Reply", "Request", "Say", "
 
 
 def for_saved_requests(simulator: str) -> DeepSeek | Generic | OpenAI:
-    """By a profile's `simulator`."""
+    """By a profile's `simulator`. The generic one also stands for servers that want a field or two more."""
     if simulator in ("openai", "chatgpt"):
         return OpenAI(chatgpt=simulator == "chatgpt", trusting=True)
-    return DeepSeek() if simulator == "deepseek" else Generic()
+    return DeepSeek() if simulator == "deepseek" else Generic(also_reads="status encrypted_content")

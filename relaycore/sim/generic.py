@@ -19,9 +19,11 @@ _NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
 
 
 class Generic:
-    def __init__(self, script: Script = say_done, check: Callable[[Json], None] | None = None) -> None:
-        """`check` is one more rule to enforce: it raises a `Rejection`."""
-        self.script, self.check = script, check
+    def __init__(
+        self, script: Script = say_done, check: Callable[[Json], None] | None = None, also_reads: str = ""
+    ) -> None:
+        """`check` is one more rule to enforce: it raises a `Rejection`. `also_reads` names further fields of items."""
+        self.script, self.check, self._also_reads = script, check, also_reads
 
     def __call__(self, request: Request) -> Reply:
         try:
@@ -39,7 +41,7 @@ class Generic:
         items = [{"role": "system", "content": body["instructions"]}] if body.get("instructions") else []
         items += items_of(body)
         for index, item in enumerate(items):
-            _check_item(item, index)
+            _check_item(item, index, self._also_reads)
         _check_order(items)
         if self.check:
             self.check(body)
@@ -64,18 +66,18 @@ def _check_tools(tools: list[Json]) -> None:
         raise Rejection("Tool names must be unique.")
 
 
-def _check_item(item: Json, index: int) -> None:
+def _check_item(item: Json, index: int, also_reads: str) -> None:
     kind = item.get("type", "message")
     if kind not in _ITEM_FIELDS:
         raise Rejection(f'unknown input item type: "{kind}"')
-    _check_fields(item, _ITEM_FIELDS[kind], f"input[{index}].")
+    _check_fields(item, f"{_ITEM_FIELDS[kind]} {also_reads}", f"input[{index}].")
     if kind == "message":
         if item["role"] in ("system", "developer") and (index or item["role"] == "developer"):
             raise Rejection("System message must be at the beginning.")
         allowed = () if item["role"] == "assistant" else ("input_text", "input_image")
         if not isinstance(item["content"], str) and any(part.get("type") not in allowed for part in item["content"]):
             raise Rejection(f"Invalid type for 'input[{index}].content'.")
-    elif kind == "reasoning" and not item.get("content"):
+    elif kind == "reasoning" and not (item.get("content") or item.get("encrypted_content")):
         raise Rejection("item['content'] is not an array")
     elif kind == "function_call_output" and not isinstance(item.get("output"), str):
         raise Rejection("Output of tool call should be a string")

@@ -42,6 +42,11 @@ def outline_of(items: list[Json], earlier: Outline | None = None) -> Outline:
         return earlier
     if not earlier or shared_length(earlier.items, items) < len(earlier.items):
         earlier = Outline()
+    return extended(earlier, items)
+
+
+def extended(earlier: Outline, items: list[Json]) -> Outline:
+    """`items` must open with the earlier ones."""
     rare, images, first_with_id = earlier.rare.copy(), earlier.images.copy(), earlier.first_with_id.copy()
     for position in range(len(earlier.items), len(items)):
         item = items[position]

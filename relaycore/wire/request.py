@@ -20,6 +20,7 @@ _TEXT, _LIST, _OBJECT = (str, _NULL), (list, _NULL), (dict, _NULL)
 _CONTENT = (str, list, _NULL)
 _JSON_NAMES = {str: "a string", list: "an array", dict: "an object", bool: "a boolean", _NULL: "null"}
 _ORJSON_MAX_DEPTH = 254
+_EXPONENT = orjson.dumps(1e19)[1:-2]
 
 _REQUEST: _Fields = {
     "model": (str,),
@@ -85,10 +86,11 @@ def parse_request(raw: bytes) -> Json:
             if "surrogate" in error.msg:
                 return MendedBody(check_request(loads_exactly(without_lone_surrogates(raw))))
         raise RelayError(f"The body is not valid JSON: {error}.", "invalid_json") from None
-    # Compact JSON comes back as it was unless a number changed, which spares most bodies the slow search.
-    if not raw.startswith(_written_within_depth(body)) and has_long_integer(raw):
-        body = loads_exactly(raw)
-    return _check_fields(body)
+    # orjson makes a float of a long integer. Few bodies have so large a float, and the rest are spared the search.
+    if _EXPONENT in _checked_and_written(body) and has_long_integer(raw):
+        return check_request(loads_exactly(raw))
+    checked: Json = body
+    return checked
 
 
 def leaves_model_to_prompt(body: Any) -> bool:
@@ -97,21 +99,23 @@ def leaves_model_to_prompt(body: Any) -> bool:
 
 
 def check_request(body: Any) -> Json:
-    _written_within_depth(body)
-    return _check_fields(body)
+    _checked_and_written(body)
+    checked: Json = body
+    return checked
 
 
-def _check_fields(body: Any) -> Json:
+def _checked_and_written(body: Any) -> bytes:
+    """Gives, as JSON, all of it that could be deeply nested or a number."""
     _check(body, _REQUEST, "")
+    items = body["input"] if isinstance(body.get("input"), list) else []
+    others = {index: item for index, item in enumerate(items) if not _is_plainly_valid(item)}
+    written = _written_within_depth({**body, "input": list(others.values())})
     _check_tools(body.get("tools"), "tools")
     if isinstance(choice := body.get("tool_choice"), dict):
         _check(choice, _CHOICE, "tool_choice")
-    if isinstance(body.get("input"), list):
-        for index, item in enumerate(body["input"]):
-            if not _is_plainly_valid(item):
-                check_item(item, f"input[{index}]")
-    checked: Json = body
-    return checked
+    for index, item in others.items():
+        check_item(item, f"input[{index}]")
+    return written
 
 
 def _is_plainly_valid(item: Any) -> bool:
@@ -172,12 +176,12 @@ def _wrong_type(path: str, allowed: tuple[type, ...], value: Any) -> RelayError:
     return RelayError(f"Invalid type for '{path}': expected {wanted}, but it is {found}.", "invalid_type", param=path)
 
 
-def _written_within_depth(value: Any) -> memoryview:
+def _written_within_depth(value: Any) -> bytes:
     # Padding turns orjson's own depth limit into ours, far faster than a walk in Python.
     padding = _ORJSON_MAX_DEPTH - MAX_DEPTH
     for _ in range(padding):
         value = [value]
     try:
-        return memoryview(orjson.dumps(value))[padding:-padding]
+        return orjson.dumps(value)
     except orjson.JSONEncodeError:
         raise RelayError(f"The body is nested deeper than the limit of {MAX_DEPTH} levels.", "too_deep") from None

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 
 from relaycore.profiles.library import BUILT_IN_NAMES, built_in
 from relaycore.repair import Target, repair
-from relaycore.sim import Request, for_saved_requests
+from relaycore.sim import Generic, Request, for_saved_requests
 from tests.build import CAPTURES, ROOT, capture, reasoning, request, target_for, user
 from tests.strategies import histories, tool_lists
 
@@ -64,14 +64,14 @@ def test_a_longer_thread_keeps_what_was_sent_before(target, earlier, later):
 @few
 @given(histories(), tool_lists)
 def test_the_strict_simulator_accepts_the_generic_form(items, tools):
-    assert for_saved_requests("generic").accept(repair(request(items, tools=tools), target_for("generic")).body)
+    assert Generic().accept(repair(request(items, tools=tools), target_for("generic")).body)
 
 
-@pytest.mark.parametrize("name", ["deepseek", "generic", "openai", "chatgpt"])
+@pytest.mark.parametrize("name", BUILT_IN_NAMES)
 def test_every_capture_is_accepted(name):
     for path in CAPTURES:
         sent = repair(capture(path.stem)["body"], target_for(name)).body
-        reply = for_saved_requests(name)(Request(sent))
+        reply = for_saved_requests(built_in(name).simulator)(Request(sent))
         assert reply.status == 200, (path.stem, reply.chunks)
 
 

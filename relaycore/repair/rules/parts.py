@@ -204,44 +204,40 @@ class SpecialToken(Rule):
         return bool(profile.special_tokens)
 
     @classmethod
-    def item(cls, item: Json, run: Run) -> Json:
-        return cls._harmless(item, run)
-
-    @classmethod
     def tool(cls, definition: Json, run: Run) -> Json:
-        return cls._harmless(definition, run)
+        return cls.item(definition, run)
 
     @classmethod
     def request(cls, body: Json, run: Run) -> Json:
-        instructions = body.get("instructions")
-        harmless = cls._harmless(instructions, run)
-        return body if harmless is instructions else {**body, "instructions": harmless}
+        given = {"instructions": body.get("instructions")}
+        return body if (harmless := cls.item(given, run)) is given else body | harmless
 
     @classmethod
-    def _harmless[T](cls, value: T, run: Run) -> T:
+    def item(cls, item: Json, run: Run) -> Json:
         # Arguments are JSON of their own, which may spell a token with escapes.
-        arguments = value.get("arguments") if isinstance(value, dict) else None
-        if not (_quotes([value], run.profile.special_tokens) or (type(arguments) is str and "\\u" in arguments)):
-            return value
-        text = given = json_text(value)
+        if not (_quotes(item.values(), run.profile.special_tokens) or "\\u" in str(item.get("arguments"))):
+            return item
+        text = given = json_text(item)
         for token in run.profile.special_tokens:
             plain = token.replace("｜", "|") if "｜" in token else f"{token[0]}\u200b{token[1:]}"
             spelt = "".join(c if c.isascii() else f"\\\\u{ord(c):04x}" for c in token)
             text = re.sub(f"{re.escape(token)}|(?i:{re.escape(spelt)})", plain.replace("\\", r"\\"), text)
         if text == given:
-            return value
+            return item
         run.note(cls)
-        harmless: T = loads_exactly(text.encode())
+        harmless: Json = loads_exactly(text.encode())
         return harmless
 
 
 def _quotes(values: Iterable[Any], tokens: tuple[str, ...]) -> bool:
-    """A string with no wide characters is known at once to lack a token that has one."""
     for value in values:
         if type(value) is str:
             for token in tokens:
                 if token in value:
                     return True
-        elif isinstance(value, dict | list) and _quotes(value.values() if isinstance(value, dict) else value, tokens):
+        elif type(value) is list:
+            if value and _quotes(value, tokens):
+                return True
+        elif type(value) is dict and _quotes(value.values(), tokens):
             return True
     return False
