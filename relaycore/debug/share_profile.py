@@ -62,7 +62,7 @@ def safe_layer(profile: Profile, scrubber: Scrubber) -> Json:
                 return [path(one) for one in value]
             case "rename":
                 return {path(old): path(new) for old, new in value.items()}
-            case "set":
+            case "set" | "fill":
                 return {path(one): value_at(one, new) for one, new in value.items()}
             case "clamp":
                 return {path(one): bounds_at(one, bounds) for one, bounds in value.items()}

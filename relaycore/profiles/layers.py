@@ -8,7 +8,7 @@ from relaycore.profiles.schema import Profile
 from relaycore.wire.items import Json, without
 
 _ADDED_UP = ("select", "ignore", "drop", "refuses", "errors")
-_REPLACED_BY_KEY = ("set", "clamp")
+_REPLACED_BY_KEY = ("set", "fill", "clamp")
 _OPPOSITES = {"select": "ignore", "ignore": "select"}
 
 

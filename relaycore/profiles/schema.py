@@ -147,6 +147,7 @@ class Traits(_Section):
     ignore: Names = ()
     drop: Annotated[tuple[Path, ...], BeforeValidator(_as_list)] = ()
     set: dict[Path, JsonValue] = {}
+    fill: dict[Path, JsonValue] = {}
     rename: dict[Path, Path] = {}
     clamp: dict[Path, Annotated[Bounds, BeforeValidator(_as_bounds)]] = {}
 

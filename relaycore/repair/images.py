@@ -5,6 +5,7 @@ import io
 import re
 import warnings
 from dataclasses import dataclass, field
+from functools import cached_property
 from urllib.parse import unquote_to_bytes
 
 from PIL import Image, ImageOps
@@ -42,6 +43,13 @@ class Picture:
             can_decode = self.size[0] * self.size[1] <= MAX_PIXELS
             self._copies[side, length] = _scaled(self.url, side, length) if can_decode else None
         return self._copies[side, length]
+
+    @cached_property
+    def as_png_or_jpeg(self) -> "Picture":
+        if not self.url or self.url.startswith(("data:image/png", "data:image/jpeg")):
+            return self
+        can_decode = self.size[0] * self.size[1] <= MAX_PIXELS
+        return Picture(_scaled(self.url, None, None), self.size) if can_decode else self
 
 
 def inspect(url: str) -> Picture:

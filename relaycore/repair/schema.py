@@ -139,12 +139,32 @@ def without_keywords(schema: Json, is_accepted: Callable[[str], bool]) -> Json:
                 kept[keyword] = {name: plain(child, references) for name, child in value.items()}
             else:
                 kept[keyword] = plain(value, references) if keyword in _ONE_SCHEMA else value
-        if set_aside and is_accepted("description"):
-            kept["description"] = f"{kept.get('description', '')} {json_text(set_aside)}".lstrip()
-        return kept
+        set_aside.pop("$schema", None)
+        return _described(kept, set_aside) if is_accepted("description") else kept
 
     simpler: Json = plain(schema, ())
     return schema if simpler == schema else simpler
+
+
+def with_one_type_each(node: Any) -> Any:
+    """Of several forms the first stays, and the rest move into the description. References must be written out."""
+    if not isinstance(node, dict):
+        return node
+    for union in ("anyOf", "oneOf"):
+        forms = [one for one in node[union] if isinstance(one, dict)] if isinstance(node.get(union), list) else []
+        if forms:
+            first = next((one for one in forms if one.get("type") != "null"), forms[0])
+            return with_one_type_each(_described(first | without(node, union), {union: forms}))
+    simple, set_aside = dict(node), {}
+    if isinstance(kinds := node.get("type"), list) and kinds:
+        simple["type"], set_aside["type"] = next((one for one in kinds if one != "null"), "null"), kinds
+    if isinstance(values := node.get("enum"), list) and not all(isinstance(one, str) and one for one in values):
+        set_aside["enum"] = simple.pop("enum")
+    if simple.get("type") == "array":
+        simple["items"] = with_one_type_each(node.get("items") or {})
+    if simple.get("type") == "object" and isinstance(properties := node.get("properties") or {}, dict):
+        simple["properties"] = {name: with_one_type_each(child) for name, child in properties.items()}
+    return _described(simple, set_aside)
 
 
 def keywords_in(node: Any) -> Iterator[str]:
@@ -173,9 +193,12 @@ def _mend(node: Any, root: Json) -> Any:
             mended[keyword] = {name: _mend(child, root) for name, child in value.items()}
         else:
             mended[keyword] = value
-    if set_aside:
-        mended["description"] = f"{mended.get('description', '')} {json_text(set_aside)}".lstrip()
-    return mended
+    return _described(mended, set_aside)
+
+
+def _described(node: Json, set_aside: Json) -> Json:
+    said = f"{node.get('description', '')} {json_text(set_aside)}".lstrip()
+    return {**node, "description": said} if set_aside else node
 
 
 def _modernised(node: Json) -> Iterator[tuple[str, Any]]:

@@ -13,4 +13,4 @@ def for_saved_requests(simulator: str) -> DeepSeek | Generic | OpenAI:
     """By a profile's `simulator`. The generic one also stands for servers that want a field or two more."""
     if simulator in ("openai", "chatgpt"):
         return OpenAI(chatgpt=simulator == "chatgpt", trusting=True)
-    return DeepSeek() if simulator == "deepseek" else Generic(also_reads="status encrypted_content")
+    return DeepSeek() if simulator == "deepseek" else Generic(also_reads="id status encrypted_content")

@@ -77,7 +77,7 @@ def _check_item(item: Json, index: int, also_reads: str) -> None:
         allowed = () if item["role"] == "assistant" else ("input_text", "input_image")
         if not isinstance(item["content"], str) and any(part.get("type") not in allowed for part in item["content"]):
             raise Rejection(f"Invalid type for 'input[{index}].content'.")
-    elif kind == "reasoning" and not (item.get("content") or item.get("encrypted_content")):
+    elif kind == "reasoning" and not (item.get("content") or also_reads):
         raise Rejection("item['content'] is not an array")
     elif kind == "function_call_output" and not isinstance(item.get("output"), str):
         raise Rejection("Output of tool call should be a string")

@@ -14,7 +14,7 @@ each_rule = pytest.mark.parametrize("rule", RULES.values(), ids=lambda rule: rul
 def test_the_example_shows_the_rule_and_is_then_accepted(rule):
     target, repaired = target_of(rule.example), run_example(rule.example)
     assert rule.name in rules_of(repaired)
-    assert offline_sender(target)(repaired.body).error is None or rule.example.profile in ("ollama", "ark")
+    assert offline_sender(target)(repaired.body).error is None
     assert repair(repaired.body, target).body == repaired.body
 
 

@@ -43,6 +43,13 @@ _ECHO = re.compile(
 )
 _REQUEST_ID = re.compile(r"[\w-]{20,}|\d{4}-\d\d-\d\d[T ][\d:.]+|(?:request|trace)[ _-]?id\W+[\w-]+", re.IGNORECASE)
 _UNITS = {"k": 1000, "kb": 1000, "kib": 1024, "mb": 10**6, "mib": 2**20, "gb": 10**9, "gib": 2**30}
+_RANGE = re.compile(r"(?<= )[\[(](-?[\d.]+), ?([\d.]+)[\])]")
+# A gateway to Chat Completions passes on errors in that API's words.
+_OTHER_NAMES = {
+    r"\bmax_(completion_|new_)?tokens\b": "max_output_tokens",
+    r"\breasoning[ _]effort\b": "reasoning.effort",
+    r"\breasoning summar(y|ies)\b": "reasoning.summary",
+}
 _MISSING = re.compile(r"missing|required|must (?:have|include|provide)", re.IGNORECASE)
 
 
@@ -80,6 +87,10 @@ class Clues:
 
 def clues_in(error: ApiError, body: Json) -> Clues:
     text = _ECHO.sub("", f"{error.param}: {error.message}" if error.param else error.message).replace('\\"', '"')
+    text = _RANGE.sub(r"from \1 up to \2 ", text)
+    for pattern, path in _OTHER_NAMES.items():
+        if not any(re.fullmatch(pattern, name) for name in body):
+            text = re.sub(pattern, path, text)
     allowed, rest = _allowed_values(text)
     quoted = [word.rstrip(".:,") for word in (error.param, *_QUOTED.findall(rest)) if word]
     places = list(_places(rest, quoted, body))
@@ -161,6 +172,8 @@ def _followed(steps: list[str], body: Json, is_missing: bool) -> Place:
         ):
             holders.append(value)
             path, value = f"{path}.{step}", ABSENT
+        elif isinstance(value, list) and is_missing and step is steps[-1] and len(steps) == 2 and not step.isdecimal():
+            path, value = f"{path}[].{step}", ABSENT
     return Place(path[1:], value, tuple(holders))
 
 

@@ -21,6 +21,7 @@ _WORDS_FOR_STRINGS = {
 }
 _IMAGE = r"image|vision|multi-?modal|text[- ]only|picture|图片|图像"
 _NO_IMAGES = r"support|not allowed|not accept|cannot|can't|only|disabled|不支持"
+_ONE_BAD_IMAGE = r"\b(format|mime|media.type|webp|gif|corrupt|decod|download|fetch)|too small|at least|minimum"
 _SMALLER_SIDE = 1024
 _LEAST_FOR_ALL_STRINGS = 60
 
@@ -60,11 +61,18 @@ def for_size_in_words(clues: Clues, sent: Inventory) -> Iterator[Json]:
         yield {"limits": dict.fromkeys(too_long, stated)}
 
 
+def refuses_all_images(clues: Clues) -> bool:
+    return clues.say(_NO_IMAGES) and not clues.say(_ONE_BAD_IMAGE)
+
+
 def for_images(clues: Clues, sent: Inventory) -> Iterator[Json]:
     if not (sent.image_urls and clues.say(_IMAGE)):
         return
     count, longest = len(sent.image_urls), max(map(len, sent.image_urls))
-    if clues.say(r"pixel|px\b|dimension|resolution|width|height|\bside"):
+    if clues.say(_ONE_BAD_IMAGE):
+        yield {"select": ["png-or-jpeg"]}
+        yield {"refuses": {"parts": ["input_image"], "output_parts": ["input_image"]}}
+    elif clues.say(r"pixel|px\b|dimension|resolution|width|height|\bside"):
         sides = [one for one in clues.amounts if 16 <= one <= 65_536]
         areas = [int(one**0.5) for one in clues.amounts if one > 65_536]
         yield {"limits": {"image_side": int(min(sides or areas or [_SMALLER_SIDE]))}}

@@ -55,7 +55,9 @@ def next_remedies(refusals: Sequence[Refused], accepted: Json | None, room: int)
     if room > 2 and is_guessing:
         yield from ((*kept, remedy) for remedy in pointed)
     # The last attempts must not be spent on one fault each.
-    remedies = (*kept, *pointed[:1]) if is_guessing else kept
+    # Nothing has shown those limits to be real, so other threads must not learn them.
+    unproven = tuple(one._replace(scope="thread") if one in guesses else one for one in kept)
+    remedies = (*unproven, *pointed[:1]) if is_guessing else unproven
     for fallback in fallbacks(sent, inventory_of(accepted) if accepted else None, base.profile, done, room):
         if fallback.fallback == SHORT_TRANSCRIPT:
             remedies = tuple(one for one in remedies if not one.fallback or one.scope == "turn")

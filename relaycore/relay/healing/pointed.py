@@ -15,15 +15,16 @@ from relaycore.relay.healing.features import (
     in_tool,
     without_feature,
 )
-from relaycore.relay.healing.limits import TOO_MUCH, for_images, for_size_at, for_size_in_words
+from relaycore.relay.healing.limits import TOO_MUCH, for_images, for_size_at, for_size_in_words, refuses_all_images
 from relaycore.relay.healing.remedy import Remedy, combined
 from relaycore.wire.items import Json, type_of
 
-_PLAIN_SCHEMAS: Json = {"select": ["tool-schema"], "reads": {"schema_keywords": PLAIN_KEYWORDS}}
+_PLAIN_SCHEMAS: Json = {"select": ["tool-schema", "simple-schema"], "reads": {"schema_keywords": PLAIN_KEYWORDS}}
 _PLAIN_TOOLS: Json = {"refuses": {"tools": ["namespace"]}}
 _WITHOUT_IDS: Json = {"drop": ["input[].id"]}
 _USUAL_VALUES = {"status": "completed", "summary": [], "annotations": [], "logprobs": [], "strict": False}
 _USUAL_VALUES |= {"detail": "auto", "store": False, "parallel_tool_calls": True, "partial": False}
+_USUAL_VALUES |= {"description": "(no description)", "instructions": "Follow the messages."}
 _SWITCHED_OFF = {"compression", "stores_responses", "outputs_without_call"}
 _USUAL_EFFORTS = ["low", "medium", "high"]
 _BY_WORDING: dict[str, Json] = {
@@ -40,6 +41,18 @@ _BY_WORDING: dict[str, Json] = {
     },
     r"must (be followed|(directly |immediately )?follow)|no tool (output|call) found|duplicate\W+(tool|call)": {
         "order": "rounds"
+    },
+    r"(call|use)[ _.]id.{0,80}(pattern|match|a-z|alphanumeric|invalid)|invalid.{0,20}(call|use)[ _]id": {
+        "select": ["plain-call-id"],
+        "stores_responses": False,
+    },
+    r"(content|text|message|output).{0,80}(non-empty|not be empty|is empty|whitespace)|empty (content|text|message)": {
+        "select": ["empty-content"]
+    },
+    r"alternat|(consecutive|successive).{0,30}(user|assistant|role|message)": {"select": ["alternating-roles"]},
+    r"control char|\\[ux]0+[01]\w\b|\bnul\b|null (byte|char)": {"select": ["control-characters"]},
+    r"instructions\W+(\w+ )?(required|missing)|(missing|required)[^.]{0,24}instructions": {
+        "fill": {"instructions": _USUAL_VALUES["instructions"]}
     },
     r"(missing|requir).{0,40}call_id|call_id.{0,40}(missing|requir)": {"outputs_without_call": False},
     r"duplicate.{0,20}\bid\b|without its required": _WITHOUT_IDS,
@@ -87,10 +100,17 @@ def pointed_remedies(clues: Clues, sent: Inventory, profile: Profile, size: int,
         return
     for overlay in pointer.likeliest_first():
         if overlay and (all(overlay.values()) or overlay.keys() & _SWITCHED_OFF):
-            # A whole kind of item should not go for one that is at fault, unless the error names the kind.
-            core = set(overlay.get("refuses", {}).get("items", ())) & set(CORE_ITEMS)
-            is_of_this_history = overlay is _WITHOUT_IDS or (core and not core & {*clues.words})
-            yield Remedy(overlay, "thread" if is_of_this_history else "channel")
+            yield Remedy(overlay, "thread" if _is_about_this_history(overlay, clues) else "channel")
+
+
+def _is_about_this_history(overlay: Json, clues: Clues) -> bool:
+    """Other threads must not lose a whole kind of thing for one that is at fault, unless the error names the kind."""
+    refuses = overlay.get("refuses", {})
+    core = set(refuses.get("items", ())) & set(CORE_ITEMS)
+    has_images = any("input_image" in kinds for kinds in refuses.values())
+    if has_images and "input_image" not in clues.words and not refuses_all_images(clues):
+        return True
+    return overlay is _WITHOUT_IDS or bool(core and not core & {*clues.words})
 
 
 class _Pointer:
@@ -109,6 +129,8 @@ class _Pointer:
             yield combined(overlay for overlay in firsts if "drop" in overlay)
         for place in exact[:3]:
             yield from self._at(place)
+        # A number that is too large is no string that is too long.
+        yield from self._named([word for word in clues.words if type(sent.settings.get(word)) in (int, float)])
         if clues.say(TOO_MUCH):
             yield from (for_size_at(place, clues, sent) for place in clues.places if place not in exact)
             yield from for_size_in_words(clues, sent)
@@ -117,8 +139,10 @@ class _Pointer:
             [word for word in clues.words if "_" in word or "$" in word or word[1:] != word[1:].lower()]
         )
         yield from self._named([word.lower() for word in clues.words if self._is_meant(word.lower())])
-        if clues.say("schema|parameters"):
-            yield from (_PLAIN_TOOLS, _PLAIN_SCHEMAS)
+        if clues.say("schema|parameters|function.declaration") and sent.tool_names:
+            yield from (_PLAIN_SCHEMAS, _PLAIN_TOOLS | _PLAIN_SCHEMAS)
+        if clues.say(r"\bthinking\b") and "reasoning" in sent.body:
+            yield {"drop": ["reasoning"]}
         for place in [place for place in clues.places if place not in exact][:2]:
             yield from self._within(place)
         if not set(sent.tool_names).isdisjoint(clues.quoted):
@@ -183,8 +207,9 @@ class _Pointer:
         if not all(is_field_name(step.removesuffix("[]")) for step in path.split(".")):
             return
         if value is ABSENT:
-            typed = path.replace("input[]", f"input[{type_of(holder)}]") if path.count("[]") == 1 else path
-            yield {"set": {typed: _USUAL_VALUES[name]}} if name in _USUAL_VALUES else {}
+            is_of_one_item = path.count("[]") == 1 and len(holders) > 1
+            typed = path.replace("input[]", f"input[{type_of(holder)}]") if is_of_one_item else path
+            yield {"fill": {typed: _USUAL_VALUES[name]}} if name in _USUAL_VALUES else {}
         elif self._clues.say(TOO_MUCH) and (shorter := for_size_at(place, self._clues, self._sent)):
             yield shorter
         elif name in ("type", "role") and "[]" in path:
@@ -252,7 +277,7 @@ class _Pointer:
             steps = [step.removesuffix("[]") for step in path.partition("parameters")[2].split(".")]
             keywords = [Feature("schema_keywords", step) for step in steps if step not in PLAIN_KEYWORDS]
             yield self._without([one for one in keywords if one in self._sent.features][-1:])
-            yield from (_PLAIN_TOOLS, _PLAIN_SCHEMAS)
+            yield from (_PLAIN_SCHEMAS, _PLAIN_TOOLS | _PLAIN_SCHEMAS)
         elif path.endswith("tools[]") and isinstance(value, dict):
             yield self._without([Feature("tools", value["type"])])
             yield (

@@ -11,6 +11,7 @@ from relaycore.repair.rules import (
     pairing,
     parts,
     placeholders,
+    precautions,
     reasoning,
     recalled,
     rounds,
@@ -24,7 +25,7 @@ from relaycore.repair.rules import (
 # fmt: off
 _MODULES = (
     rounds, placeholders, pairing, tools, schemas, ciphertext, ids, summary, images, reasoning, items, messages, parts,
-    sizes, settings, edits, recalled,
+    sizes, settings, precautions, edits, recalled,
 )
 # fmt: on
 

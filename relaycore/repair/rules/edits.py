@@ -132,13 +132,13 @@ def _clamped(bounds: Bounds, value: Any) -> Any:
 
 
 class ProfileEdit(Rule):
-    fix = "The profile's own `rename`, `drop` and `set` are applied, in that order."
+    fix = "The profile's own `rename`, `drop`, `set` and `fill` are applied, in that order."
     effect, evidence = "adapted", "the profile"
     example = example("U", include=["x"], overlay={"drop": ["include"], "set": {"reasoning.effort": "high"}})
 
     @classmethod
     def is_needed(cls, profile: Profile) -> bool:
-        return bool(profile.drop or profile.set or profile.rename)
+        return bool(profile.drop or profile.set or profile.fill or profile.rename)
 
     @classmethod
     def arranged(cls, items: list[Json], run: Run) -> list[Json]:
@@ -156,7 +156,12 @@ class ProfileEdit(Rule):
 def _edits_of(profile: Profile) -> list[_Edit]:
     edits = [_renaming(old, new) for old, new in profile.rename.items()]
     edits += [(path, parse_path(path), lambda _: ABSENT) for path in profile.drop]
-    return edits + [(path, parse_path(path), partial(_set_to, value)) for path, value in profile.set.items()]
+    edits += [(path, parse_path(path), partial(_set_to, value)) for path, value in profile.set.items()]
+    return edits + [(path, parse_path(path), partial(_filled_with, value)) for path, value in profile.fill.items()]
+
+
+def _filled_with(new: Any, old: Any) -> Any:
+    return new if old is ABSENT or old is None or old == "" else old
 
 
 def _set_to(new: Any, old: Any) -> Any:

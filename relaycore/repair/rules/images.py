@@ -12,6 +12,7 @@ from relaycore.repair.run import Run
 from relaycore.wire.items import Json, text_part
 from relaycore.wire.outline import PartPlace
 
+_GIF = "data:image/gif;base64,R0lGODlhAQABAIAAAAAAAP///yH5BAEAAAAALAAAAAABAAEAAAIBRAA7"
 _TOO_MANY = left_out("an earlier image", "the upstream takes no more images")
 _TOO_LARGE = left_out("an image", "it is too large for the upstream")
 
@@ -78,6 +79,22 @@ class BadImage(Rule):
                 detail = part["image_url"].get("detail") if symptom else None
                 mended[place] = ({"detail": detail} if isinstance(detail, str) else {}) | part | {"image_url": url}
                 run.use(cls, place[0], "", symptom, is_precaution=not symptom)
+        return _replaced(items, mended)
+
+
+class PngOrJpeg(Rule):
+    fix = "A GIF or WebP image goes as a PNG."
+    effect, evidence = "rejected", "reports"
+    symptoms = {"format": "<start>image format<rest>"}
+    example = example(user_with(image(_GIF)), profile="generic", overlay={"select": ["png-or-jpeg"]})
+
+    @classmethod
+    def history(cls, items: list[Json], run: Run) -> list[Json]:
+        mended: dict[PartPlace, Json | str] = {}
+        for place, part in _images_in(items, run):
+            if (picture := run.pictures.get(url_of(part))) and (new := picture.as_png_or_jpeg) is not picture:
+                run.pictures[new.url or ""], mended[place] = new, {**part, "image_url": new.url}
+                run.use(cls, place[0])
         return _replaced(items, mended)
 
 

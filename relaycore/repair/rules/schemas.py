@@ -9,7 +9,7 @@ from relaycore.repair.examples import SHELL, example
 from relaycore.repair.names import Tool
 from relaycore.repair.rule import Rule
 from relaycore.repair.run import Run
-from relaycore.repair.schema import fits_strict_mode, mend_schema, without_keywords
+from relaycore.repair.schema import fits_strict_mode, mend_schema, with_one_type_each, without_keywords
 from relaycore.wire.exact import loads_exactly
 from relaycore.wire.items import CALL_TYPES, TOOL_HOLDER_TYPES, Json, message
 
@@ -102,6 +102,25 @@ def _mended(written: bytes) -> Json | None:
     """None if it needs nothing. The same schemas come with every turn."""
     schema = loads_exactly(written)
     return None if (mended := mend_schema(schema)) is schema else mended
+
+
+class SimpleSchema(Rule):
+    fix = "Each value gets one type, and each function, object and array its description, `properties` or `items`."
+    effect, evidence = "rejected", "reports"
+    symptoms = {"refused": "Invalid schema for function '<name>': <detail>"}
+    example = example("U", profile="generic", overlay={"select": ["simple-schema"]})
+
+    @classmethod
+    def tool(cls, definition: Json, run: Run) -> Json:
+        if definition["type"] != "function":
+            return definition
+        schema = without_keywords(definition.get("parameters") or {"type": "object"}, lambda word: word != "$ref")
+        simple = {**definition, "parameters": with_one_type_each(schema)}
+        simple["description"] = definition.get("description") or definition["name"]
+        if simple == definition:
+            return definition
+        run.note(cls, definition["name"])
+        return simple | ({"strict": False} if definition.get("strict") else {})
 
 
 class SchemaKeyword(Rule):
