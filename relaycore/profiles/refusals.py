@@ -26,18 +26,22 @@ _PATTERNS = {
         r"content.exists.risk|request (was )?blocked|moderation (\w+ )?(block|flag|reject|fail|error)|moderation_\w"
         r"|(content|usage|safety|cyber|bio)[ _-]?(management )?(polic|filter|system|violation|moderation|safety)"
         r"|policy.violation|violat\w* (\w+ ){0,4}(polic|guideline|terms)|\bflagged\b|safety (reason|check|review)"
-        r"|(inappropriate|sensitive|unsafe|harmful|prohibited|high.risk)[ _]?(content|information|word|material)"
-        r"|data.?inspection.?failed|responsible.?ai|敏感|违规|审核"
+        r"|(inappropriate|sensitive|unsafe|harmful|prohibited|disallowed|objectionable|offensive|illegal|high.risk)"
+        r"[ _]?(content|information|word|material)|considered (high.risk|unsafe|harmful)|_sensitive\b|guardrail"
+        r"|jailbreak|\babus(e|ive)\b|terms of (service|use)|(blocked|refused|rejected) (due to|for|by) (\w+ )?safety"
+        r"|data.?inspection.?failed|responsible.?ai|敏感|违规|审核|不合规|不安全"
     ),
     "overflow": (
         r"context[ _]length[ _]exceeded|maximum context length|exceed\w*[ _](\w+ ){0,3}context[ _](size|window|length)"
         r"|context (window|size|length) (\w+ ){0,2}exceeded|prompt is too long|maximum (model|prompt) length"
-        r"|exceeded model token limit|too many (input )?tokens"
+        r"|exceeded model token limit|too many (input )?tokens|exceeds? (the )?max\w* (\w+ ){0,2}tokens|input is too long for"
+        r"|prompt exceeds max|reduce the length of the messages|than the (model's )?context|context window exceeds"
+        r"|上下文.{0,4}(长度|窗口)"
     ),
     "account": (
         r"insufficient[ _](quota|balance|credits?|funds)|usage_limit_reached|usage_not_included|spend_limit_exceeded"
         r"|billing_hard_limit_reached|credit_balance_exhausted|organization_usage_limit_exceeded|billing_not_active"
-        r"|credit balance is too low|余额不足"
+        r"|credit balance is too low|insufficient_user_quota|arrearage|account.?overdue|余额不足|额度不足|欠费"
     ),
     "ciphertext": (
         r"invalid_encrypted_content|encrypted_context_invalid|Item with id 'rs_\S*' not found"
@@ -50,6 +54,10 @@ _CAUSES = {
     "account": Cause.ACCOUNT,
     "ciphertext": Cause.CIPHERTEXT,
 }
+# A tool may be called `content_filter`, and a validator may repeat what the user wrote.
+_FROM_THE_REQUEST = re.compile(
+    r"""input_value=.*?, input_type|\b(function|tool|parameter|field):? (['"`]).*?\2|\.\w+': '.*?'"""
+)
 _BAD_KEY = re.compile(r"invalid_api_key|authentication_error|(incorrect|invalid) api.key", re.IGNORECASE)
 _NOT_THE_REQUEST = re.compile(
     r"rate.?limit|too many requests|overloaded|server_error|internal.(server.)?error|(service|temporarily).unavailable"
@@ -61,7 +69,7 @@ _NOT_THE_REQUEST = re.compile(
 
 def cause_of(profile: Profile, status: int, error: ApiError) -> Cause:
     """`status` is 200 for a refusal inside a stream."""
-    words = (error.code, error.kind, error.message)
+    words = (error.code, error.kind, _FROM_THE_REQUEST.sub("", error.message))
     if status < 500:
         for name, cause in _CAUSES.items():
             patterns = (_PATTERNS[name], *getattr(profile.errors, name))
