@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import shutil
 import sqlite3
 from contextlib import closing
@@ -12,9 +13,10 @@ import pytest
 
 from relaycore.journal import Journal, JournalEntry
 from relaycore.relay.lessons import LessonBook
+from relaycore.routing.providers import ProviderBook
 from storage import Config, SessionLog, Turn, upkeep
 from tests.build import ROOT, request, user
-from tests.harness import Relay, relaycore
+from tests.harness import Relay, clean_environment, relaycore
 
 FIXTURES = ROOT / "fixtures"
 FOREVER = 10**12
@@ -108,3 +110,22 @@ def test_a_healed_turn_and_its_lessons_open(tmp_path):
         {"drop": ["novelty"]},
         {"drop": ["oddity"]},
     ]
+
+
+def test_an_installation_still_routes_and_can_be_undone(tmp_path):
+    saved, codex_home, state = FIXTURES / "format-2/install", tmp_path / "codex", tmp_path / "state"
+    for folder in (codex_home, state / "installed/any"):
+        folder.mkdir(parents=True)
+    shutil.copy(saved / "providers.json", state / "installed/any")
+    for name in ("config.toml", "relaycore-install.json"):
+        (codex_home / name).write_text((saved / name).read_text().replace("STATE", str(state)))
+    keys = re.findall(r"/via/([\w-]+)", (saved / "config.toml").read_text())
+    assert [ProviderBook(state, {}).get(key).url for key in keys] == ["http://127.0.0.1:9/v1", "http://127.0.0.1:9/own"]
+
+    env = clean_environment(CODEX_HOME=str(codex_home), HOME=str(tmp_path), XDG_CONFIG_HOME=str(tmp_path), PATH="")
+    record = codex_home / "relaycore-install.json"
+    record.write_text((text := record.read_text()).replace('"format": 1', '"format": 2'))
+    assert "newer release" in relaycore("--home", state, "uninstall", env=env).stderr
+    record.write_text(text)
+    assert relaycore("--home", state, "uninstall", env=env).returncode == 0
+    assert (codex_home / "config.toml").read_bytes() == (saved / "before.toml").read_bytes()

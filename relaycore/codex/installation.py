@@ -55,8 +55,11 @@ def folder_for(state: Path, codex_home: Path) -> Path:
 def load(codex_home: Path) -> Installation | None:
     path = codex_home / RECORD_NAME
     try:
-        return Installation.model_validate_json(path.read_bytes())
+        found = Installation.model_validate_json(path.read_bytes())
     except FileNotFoundError:
         return None
     except ValidationError:
         raise SettingError(f"{path} is damaged; undo its changes in config.toml by hand, and delete it") from None
+    if found.format > 1:
+        raise SettingError(f"{path} is from a newer release of relaycore; use that one")
+    return found

@@ -131,7 +131,7 @@ def _verdict(status: int, error: ApiError, cause: Cause, is_compaction: bool) ->
         (
             cause is Cause.MODERATION,
             "The upstream's moderation refused it, so it is not tried again. What set it off is likely among the "
-            "new items; `relaycore rescue THREAD --without N` goes on without one.",
+            "new items; `relaycore rescue THREAD --model MODEL --without N` goes on without one.",
         ),
         ("supported API model names" in error.message, "DeepSeek has no such model: give the route an upstream model."),
         (

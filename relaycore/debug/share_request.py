@@ -14,9 +14,10 @@ from PIL import Image, PngImagePlugin
 from relaycore.debug.share_names import StandIns, rounded
 from relaycore.profiles import Profile
 from relaycore.profiles.library import BUILT_IN_NAMES, built_in
-from relaycore.repair.examples import PIXEL
+from relaycore.repair.examples import GIF, PIXEL
 from relaycore.repair.images import inspect
 from relaycore.repair.rules.items import NOTICE_HEADING
+from relaycore.repair.rules.precautions import CONTROL
 from relaycore.repair.schema import is_portable_pattern
 from relaycore.wire.ciphertext import is_deepseek_ciphertext
 from relaycore.wire.envelope import is_envelope, make_envelope, open_envelope
@@ -100,7 +101,7 @@ class Scrubber:
             return " " * (len(text) if self._keeps_sizes else 1)
         heading = NOTICE_HEADING * (text.startswith(NOTICE_HEADING) and "\n" not in text)
         tokens = "".join(safe for token, safe in self.special_tokens.items() if token in text)
-        short = f"{heading}text {self.stand_ins.serial(text)}{tokens}"
+        short = f"{heading}text {self.stand_ins.serial(text)}{tokens}" + "\x1b" * bool(CONTROL.search(text))
         if not self._keeps_sizes or (missing := len(text) - len(short)) <= 0:
             return short
         # Some limits count characters and others bytes, so both are matched.
@@ -148,6 +149,8 @@ class Scrubber:
         picture = inspect(url)
         if picture.url is None:
             return _PNG + (_base64(self._text(picture.text).encode()) if picture.text else PIXEL[:40])
+        if picture.url is url and not self._keeps_sizes and url.startswith(("data:image/gif", "data:image/webp")):
+            return GIF
         header = _PNG if picture.url is url else "data:application/octet-stream;base64,"
         return header + (_blank_image(picture.size, len(picture.url)) if self._keeps_sizes else PIXEL)
 

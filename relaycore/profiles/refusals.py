@@ -56,7 +56,8 @@ _CAUSES = {
 }
 # A tool may be called `content_filter`, and a validator may repeat what the user wrote.
 _FROM_THE_REQUEST = re.compile(
-    r"""input_value=.*?, input_type|\b(function|tool|parameter|field):? (['"`]).*?\2|\.\w+': '.*?'"""
+    r"""input_value=.*?, input_type|\.\w+': '.*?'"""
+    r"""|\b(function|tool|parameter|field):? (['"`]).*?\2"""
 )
 _BAD_KEY = re.compile(r"invalid_api_key|authentication_error|(incorrect|invalid) api.key", re.IGNORECASE)
 _NOT_THE_REQUEST = re.compile(

@@ -8,6 +8,7 @@ SHELL: Json = {"type": "function", "name": "shell", "parameters": {"type": "obje
 EXEC: Json = {"type": "custom", "name": "exec", "description": "Run JavaScript."}
 THOUGHT: Json = {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": "Look first."}]}
 PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
+GIF = "data:image/gif;base64,R0lGODlhAQABAIAAAAAAAP///yH5BAEAAAAALAAAAAABAAEAAAIBRAA7"
 
 _WORDS = {
     "U": message("user", "Tidy up."),

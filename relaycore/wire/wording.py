@@ -78,26 +78,26 @@ _ERROR_WORDS = _words("""
     also an and another api appear are argument as at authentication available bad balance base64 be because been
     before begin beginning begins below between billing block blocked body both but by bytes call called calls can
     cannot char character characters chars check choice closed column completion connection contain contains
-    continuation could count credit credits current currently decode decrypted defined delimiter deserialize did do
-    does doesn't don't can't isn't duplicate during each either element elements empty encoded end ended endpoint
-    endpoints engine entity entries eof equal errors exceed exceeded exceeding exceeds exhausted exist exists expect
-    expected expecting expired extra failure false fewer field fields filter filtered first flagged follow followed
-    following for forbidden found from functions funds gateway gb gif given got greater hard has have height here
-    however http id ids illegal images immediately implemented in included incorrect inputs inside instead
-    insufficient interface internal interrupted into invalid is it item its jpeg json kb key keys kib large larger last
-    later least length less letters limited limits line literal long longer malformed many match matches matching may
-    mb mib mime min mismatch missing models more most must names native needs new next no non numbers objects of on
-    one only or order organization other out over overloaded parameter params parse parsed parsing part parts passed
-    payload per permission permitted persisted pixels please png policy position preceding present previous processing
-    prohibited property provide provided provider px quota range rate reached read received reduce refused rejected
-    relay relaycore remove represent request requested requests require requires response responses resulted retry risk
-    root safety same send sensitive sent sequence service set short should side slow down specified spend start
-    stored strings struct supplied support supported supports tag target temporarily than that the there these this
-    timed timeout to token tokens too top total true try types unable unauthorized unavailable under underscores
+    continuation control could count credit credits current currently decode decrypted defined delimiter deserialize
+    did do does doesn't don't can't isn't duplicate during each either element elements empty encoded end ended
+    endpoint endpoints engine entity entries eof equal errors exceed exceeded exceeding exceeds exhausted exist exists
+    expect expected expecting expired extra failure false fewer field fields filter filtered first flagged follow
+    followed following for forbidden found from functions funds gateway gb gif given got greater hard has have height
+    here however http id ids illegal images immediately implemented in included incorrect inputs inside instead
+    insufficient interface internal interrupted into invalid is it item its jpeg json kb key keys kib large larger
+    last later least length less letters limited limits line literal long longer malformed many match matches matching
+    may mb mib mime min mismatch missing models more most must names native needs new next no non numbers objects of
+    on one only or order organization other out over overloaded parameter params parse parsed parsing part parts
+    passed payload per permission permitted persisted pixels please png policy position preceding present previous
+    processing prohibited property provide provided provider px quota range rate reached read received reduce refused
+    rejected relay relaycore remove represent request requested requests require requires response responses resulted
+    retry risk root safety same send sensitive sent sequence service set short should side slow down specified spend
+    start stored strings struct supplied support supported supports tag target temporarily than that the there these
+    this timed timeout to token tokens too top total true try types unable unauthorized unavailable under underscores
     unexpected union unique unknown unprocessable unrecognized unsafe unsupported unterminated untagged up uploaded
     upstream usage use used using valid validate validation value values variant verified violation was we webp were
-    when where which while width will window with within without wrong yet you your back enum level dashes
-    model's completions chat inappropriate harmful inspection management violates deepseek openai codex
+    when where which while width will window with within without wrong yet you your back enum level dashes model's
+    completions chat inappropriate harmful inspection management violates deepseek openai codex
 """)
 
 _NAME = r"[\w$]+"

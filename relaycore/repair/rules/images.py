@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterator
 
 from relaycore.profiles import Profile
-from relaycore.repair.examples import PIXEL, example, image, user_with
+from relaycore.repair.examples import GIF, PIXEL, example, image, user_with
 from relaycore.repair.images import inspect
 from relaycore.repair.notices import left_out
 from relaycore.repair.rule import WRONG_SHAPE, Rule
@@ -12,7 +12,6 @@ from relaycore.repair.run import Run
 from relaycore.wire.items import Json, text_part
 from relaycore.wire.outline import PartPlace
 
-_GIF = "data:image/gif;base64,R0lGODlhAQABAIAAAAAAAP///yH5BAEAAAAALAAAAAABAAEAAAIBRAA7"
 _TOO_MANY = left_out("an earlier image", "the upstream takes no more images")
 _TOO_LARGE = left_out("an image", "it is too large for the upstream")
 
@@ -86,7 +85,7 @@ class PngOrJpeg(Rule):
     fix = "A GIF or WebP image goes as a PNG."
     effect, evidence = "rejected", "reports"
     symptoms = {"format": "<start>image format<rest>"}
-    example = example(user_with(image(_GIF)), profile="generic", overlay={"select": ["png-or-jpeg"]})
+    example = example(user_with(image(GIF)), profile="generic", overlay={"select": ["png-or-jpeg"]})
 
     @classmethod
     def history(cls, items: list[Json], run: Run) -> list[Json]:

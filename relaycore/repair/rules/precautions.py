@@ -9,7 +9,7 @@ from relaycore.repair.rules.parts import WITH_PARTS, content_field
 from relaycore.repair.run import Run
 from relaycore.wire.items import Json, digest, message, parts_of, text_of, text_part, type_of
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f]")
+CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f]")
 _ESCAPE = re.compile(r"\\(?:u00([01][0-9a-fA-F])|(.))")
 _FIRST_CONTROL_SYMBOL = 0x2400
 _PLAIN_ID = re.compile(r"[A-Za-z0-9]{9}")
@@ -60,13 +60,13 @@ def _with_symbols(value: Any) -> Any:
     if isinstance(value, list):
         return [_with_symbols(inner) for inner in value]
     if isinstance(value, str):
-        return _CONTROL.sub(lambda found: chr(_FIRST_CONTROL_SYMBOL + ord(found[0])), value)
+        return CONTROL.sub(lambda found: chr(_FIRST_CONTROL_SYMBOL + ord(found[0])), value)
     return value
 
 
 def _escape_as_symbol(found: re.Match[str]) -> str:
     character = chr(int(found[1], 16)) if found[1] else {"b": "\b", "f": "\f"}.get(found[2], "")
-    return _with_symbols(character) if _CONTROL.match(character) else found[0]
+    return _with_symbols(character) if CONTROL.match(character) else found[0]
 
 
 class PlainCallId(Rule):
