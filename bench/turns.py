@@ -52,6 +52,8 @@ def first_turns(field, size, repeats):
     thread, samples = Thread(size), {who: [] for who in field}
     for _ in range(repeats):
         for who, contender in field.items():
+            contender.connection.close()  # A peer may have closed it while the others took their turns.
+            contender.turn(Thread(0), "connect")
             samples[who].append(contender.turn(thread, str(time.time()))[1])
             contender.wait_until_idle()
     return {who: {"end": median(found)} for who, found in samples.items()}

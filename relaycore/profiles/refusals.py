@@ -34,9 +34,9 @@ _PATTERNS = {
     "overflow": (
         r"context[ _]length[ _]exceeded|maximum context length|exceed\w*[ _](\w+ ){0,3}context[ _](size|window|length)"
         r"|context (window|size|length) (\w+ ){0,2}exceeded|prompt is too long|maximum (model|prompt) length"
-        r"|exceeded model token limit|too many (input )?tokens|exceeds? (the )?max\w* (\w+ ){0,2}tokens|input is too long for"
+        r"|exceeded model token limit|too many (input )?tokens|exceeds? (the )?max\w* (\w+ ){0,2}tokens"
         r"|prompt exceeds max|reduce the length of the messages|than the (model's )?context|context window exceeds"
-        r"|上下文.{0,4}(长度|窗口)"
+        r"|input is too long for|上下文.{0,4}(长度|窗口)"
     ),
     "account": (
         r"insufficient[ _](quota|balance|credits?|funds)|usage_limit_reached|usage_not_included|spend_limit_exceeded"

@@ -75,29 +75,30 @@ ENUM_VALUES = _words("""
 API_WORDS = FIELD_NAMES | ENUM_VALUES
 _ERROR_WORDS = _words("""
     a about above accept accepted accepts access account active after again against all allow allowed allows already
-    also an and another api appear are argument as at authentication available bad balance base64 be because been
-    before begin beginning begins below between billing block blocked body both but by bytes call called calls can
-    cannot char character characters chars check choice closed column completion connection contain contains
-    continuation control could count credit credits current currently decode decrypted defined delimiter deserialize
-    did do does doesn't don't can't isn't duplicate during each either element elements empty encoded end ended
-    endpoint endpoints engine entity entries eof equal errors exceed exceeded exceeding exceeds exhausted exist exists
-    expect expected expecting expired extra failure false fewer field fields filter filtered first flagged follow
-    followed following for forbidden found from functions funds gateway gb gif given got greater hard has have height
-    here however http id ids illegal images immediately implemented in included incorrect inputs inside instead
-    insufficient interface internal interrupted into invalid is it item its jpeg json kb key keys kib large larger
-    last later least length less letters limited limits line literal long longer malformed many match matches matching
-    may mb mib mime min mismatch missing models more most must names native needs new next no non numbers objects of
-    on one only or order organization other out over overloaded parameter params parse parsed parsing part parts
-    passed payload per permission permitted persisted pixels please png policy position preceding present previous
-    processing prohibited property provide provided provider px quota range rate reached read received reduce refused
-    rejected relay relaycore remove represent request requested requests require requires response responses resulted
-    retry risk root safety same send sensitive sent sequence service set short should side slow down specified spend
-    start stored strings struct supplied support supported supports tag target temporarily than that the there these
-    this timed timeout to token tokens too top total true try types unable unauthorized unavailable under underscores
-    unexpected union unique unknown unprocessable unrecognized unsafe unsupported unterminated untagged up uploaded
-    upstream usage use used using valid validate validation value values variant verified violation was we webp were
-    when where which while width will window with within without wrong yet you your back enum level dashes model's
-    completions chat inappropriate harmful inspection management violates deepseek openai codex
+    also alternate an and another api appear are argument as at authentication available back bad balance base64 be
+    because been before begin beginning begins below between billing block blocked blocks body both but by bytes call
+    called calls can can't cannot char character characters chars chat check choice closed codex column completion
+    completions connection contain contains continuation control could count credit credits current currently dashes
+    decode decrypted deepseek defined delimiter deserialize did do does doesn't don't down duplicate during each
+    either element elements empty encoded end ended endpoint endpoints engine entity entries enum eof equal errors
+    exceed exceeded exceeding exceeds exhausted exist exists expect expected expecting expired extra failure false
+    fewer field fields filter filtered first flagged follow followed following for forbidden found from functions
+    funds gateway gb gif given got greater hard harmful has have height here however http id ids illegal images
+    immediately implemented in inappropriate included incorrect inputs inside inspection instead insufficient
+    interface internal interrupted into invalid is isn't it item its jpeg json kb key keys kib large larger last later
+    least length less letters level limited limits line literal long longer malformed management many match matches
+    matching may mb mib mime min mismatch missing model's models more most must names native needs new next no non
+    non-empty numbers objects of on one only openai or order organization other out over overloaded parameter params
+    parse parsed parsing part parts passed payload per permission permitted persisted pixels please png policy
+    position preceding present previous processing prohibited property provide provided provider px quota range rate
+    reached read received reduce refused rejected relay relaycore remove represent request requested requests require
+    requires response responses resulted retry risk roles root safety same send sensitive sent sequence service set
+    short should side slow specified spend start stored strings struct supplied support supported supports tag target
+    temporarily than that the there these this timed timeout to token tokens too top total true try types unable
+    unauthorized unavailable under underscores unexpected union unique unknown unprocessable unrecognized unsafe
+    unsupported untagged unterminated up uploaded upstream usage use used using valid validate validation value values
+    variant verified violates violation was we webp were when where which while width will window with within without
+    wrong yet you your
 """)
 
 _NAME = r"[\w$]+"
