@@ -24,11 +24,10 @@ class StateCache:
         self._reads: dict[Hashable, Future[State | None]] = {}
         self._slots = threading.Semaphore(config.rebuild_concurrency)
 
-    def put(self, key: Hashable, state: State, supersedes: Hashable = None) -> None:
+    def put(self, key: Hashable, state: State, *supersedes: Hashable) -> None:
         """A turn that has a child is seldom asked for again, so it makes room before any thread's latest turn does."""
         with self._lock:
-            if supersedes in self._states:
-                self._superseded.append(supersedes)
+            self._superseded += [old for old in supersedes if old in self._states]
             if (room := self._states.maxsize - _weight(state)) < 0:
                 return
             while self._superseded and (self._states.currsize > room or len(self._superseded) > len(self._states)):

@@ -77,8 +77,9 @@ class SessionLog:
                 "INSERT OR IGNORE INTO responses_chat_blobs VALUES (?, ?)",
                 [(name, conversation) for name in encoder.used_blobs],
             )
-        superseded = base.turn.header.response_id if base else head
-        self.cache.put((conversation, header.response_id), state, (conversation, superseded))
+        # After a rewind, the old head is as unlikely to be asked for as the parent.
+        superseded = {head, base.turn.header.response_id if base else None}
+        self.cache.put((conversation, header.response_id), state, *((conversation, one) for one in superseded))
 
     def header(self, owner: str | None, response_id: str, thread: str | None = None) -> Header | None:
         """An owner of None matches any, which is for the log's own user and never for a client."""

@@ -10,7 +10,7 @@ from cachetools import TTLCache
 from mitmproxy import connection, ctx, http, tls
 from mitmproxy.proxy import layer
 
-from relaycore.mitm import dumps, forward, gate, large_reads, redact, resend
+from relaycore.mitm import dumps, forward, gate, large_reads, memory, redact, resend
 from relaycore.mitm.live import LiveTurn, Service
 from relaycore.mitm.websocket import SocketServer
 from relaycore.relay import Turn
@@ -81,7 +81,7 @@ class Flows:
             data.ignore_connection = not self.service.engine.router.channels_at(*address[:2])
 
     def requestheaders(self, flow: http.HTTPFlow) -> None:
-        client = Client.from_headers(flow.request.headers)
+        client = _client_of(flow.request)
         secrets = (client.key, client.chatgpt_account, self.gate.token)
         redact.redact_when_saved(
             flow, self.service.engine.keys.redactor(*secrets) if self.service else Redactor(secrets)
@@ -174,7 +174,7 @@ class Flows:
         endpoint: Endpoint,
         parsed: ParsedBody | None,
     ) -> None:
-        request, client = flow.request, Client.from_headers(flow.request.headers)
+        request, client = flow.request, _client_of(flow.request)
         replay: Replay = "server" if ctx.options.server_replay else "client" if flow.is_replay else None
         recorded_owner = dumps.rewind(flow)
         earlier = self._redirected.pop(request.query.get(forward.RETRY_MARK, ""), None) if self._redirected else None
@@ -266,6 +266,11 @@ class Flows:
             asyncio.get_running_loop().call_soon(service.close)  # After the reports that are waiting.
 
 
+def _client_of(request: http.Request) -> Client:
+    """mitmproxy's headers are searched from the start at every look-up."""
+    return Client.from_headers({name.lower(): value for name, value in request.headers.items(multi=True)})
+
+
 def _release(live: LiveTurn) -> None:
     """A flow is part of reference cycles, and would hold its megabytes until the next full collection."""
     flow, capture = live.flow, live.capture
@@ -274,3 +279,4 @@ def _release(live: LiveTurn) -> None:
     live.turn.attempts, live.turn.shown = [], None
     if flow.response:
         flow.response.stream = False
+    memory.collect_after_turn()

@@ -6,7 +6,6 @@ repaired. A caller that hands back the last turn's `RepairCache` gets the same r
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 
 import orjson
 
@@ -27,13 +26,10 @@ class RepairedSegment:
     is_final: bool = True
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Written:
     items: list[Json]
-
-    @cached_property
-    def text(self) -> memoryview:
-        return memoryview(orjson.dumps(self.items))[1:-1]
+    text: memoryview | None = None
 
 
 @dataclass(frozen=True)
@@ -54,7 +50,15 @@ class RepairCache:
             return orjson.dumps(body)
         # JSON has no raw NUL, so this marks the place.
         head, tail = orjson.dumps({**body, "input": [orjson.Fragment(b"\0"), *items[len(known) :]]}).split(b"\0")
-        pieces = [piece for part in self.written for piece in (part.text, b",")]
+        if len(self.written) == 1 and self.written[0].text is None:
+            # A thread's first turn. A copy of its megabytes would cost as much as writing them.
+            whole = orjson.dumps(body)
+            self.written[0].text = memoryview(whole)[len(head) : -len(tail)]
+            return whole
+        pieces: list[memoryview | bytes] = []
+        for part in self.written:
+            part.text = part.text or memoryview(orjson.dumps(part.items))[1:-1]
+            pieces += part.text, b","
         return b"".join([head, *pieces[:-1], tail])
 
 
