@@ -122,7 +122,7 @@ def rows(results):
         yield [
             name,
             len(found),
-            f"{len(healed) / len(found):.1%}",
+            len(healed),
             f"{median(len(one.attempts) for one in healed):g}",
             f"{sum(one.needed_transcript for one in healed) / len(healed):.1%}",
             sum(not one.keeps_words for one in healed),

@@ -1,4 +1,6 @@
+import inspect
 import os
+import re
 from contextlib import ExitStack
 from types import SimpleNamespace
 
@@ -16,8 +18,9 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 
 def pytest_itemcollected(item):
-    """Marks the tests of every module that runs the real Codex."""
-    if {"Codex", "CODEX"} & vars(item.module).keys():
+    """Marks the tests that run the real Codex: those of a file about it, and others that name it."""
+    is_about_it = "codex" in item.path.name or item.path.parent.name == "e2e"
+    if is_about_it or re.search(r"\bCodex\(|\bCODEX\b|\.codex\b", inspect.getsource(item.function)):
         item.add_marker("codex")
 
 
