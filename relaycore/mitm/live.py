@@ -18,7 +18,7 @@ from relaycore.wire.limits import decode_body
 
 logger = logging.getLogger("relaycore")
 
-# A refusal inside a 200 can be healed only while the client has had nothing, but a client must not wait for ever.
+# Until the client has its status line, that and the headers can still follow a refusal. It must not wait for ever.
 _HOLD_SECONDS = 5
 _HEARTBEAT_SECONDS = 0.5
 _LONGEST_SILENCE_SECONDS = 660

@@ -96,8 +96,7 @@ class Engine:
             self._never_reached.pop((turn.owner, attempt.plan.recalled.thread), None)
         if attempt.error and not turn.replay:
             self._learn_from_refusal(turn, attempt)
-            may_resend = not turn.is_committed or attempt.plan.repaired.summary
-            if may_resend and len(turn.attempts) < MAX_ATTEMPTS and (plan := await self._next_plan(turn, attempt)):
+            if len(turn.attempts) < MAX_ATTEMPTS and (plan := await self._next_plan(turn, attempt)):
                 return self._begin_attempt(turn, plan)
             self._give_up(turn, attempt)
         turn.is_decided = True
@@ -132,7 +131,7 @@ class Engine:
             answer=answer,
             destination=plan.destination,
             account=account,
-            is_resolvable=is_kept and answer.response.get("store") is not False,
+            is_resolvable=is_kept and answer.response.get("store") is not False and not attempt.stream.continued_id,
             refused=self.history.refused(recalled.thread, account),
             redactor=turn.redactor,
             late_tools=recalled.late_tools,
@@ -249,7 +248,12 @@ class Engine:
             self.history.refuse(
                 plan.recalled.thread, account, frozenset(one for one in sent if not is_own.get(one)) or sent
             )
-        if turn.is_committed and self._is_channel_failure(turn, attempt) and plan.destination in turn.options:
+        if (
+            not turn.can_wait
+            and turn.is_committed
+            and self._is_channel_failure(turn, attempt)
+            and plan.destination in turn.options
+        ):
             following = turn.options[(turn.options.index(plan.destination) + 1) % len(turn.options)]
             self.affinity.keep(turn.owner, plan.recalled.thread, plan.request.body["model"], following)
 
@@ -259,11 +263,9 @@ class Engine:
         if is_exhausted and len(turn.attempts) > 1:
             here = next(one for one in turn.attempts if one.plan.destination == attempt.plan.destination)
             self._hopeless[_fingerprint(here.plan)] = turn.searched_in or turn.entry.id
-        if not turn.is_committed and (
-            is_exhausted or attempt.is_unreachable or self._is_channel_failure(turn, attempt)
-        ):
+        if is_exhausted or attempt.is_unreachable or self._is_channel_failure(turn, attempt):
             has_moved = turn.attempts[0].plan.destination != attempt.plan.destination
-            turn.shown = turn.attempts[0] if is_exhausted or has_moved else attempt
+            turn.show(turn.attempts[0] if is_exhausted or has_moved else attempt)
 
     def _learn_lessons(self, turn: Turn, attempt: Attempt) -> None:
         plan = attempt.plan

@@ -89,6 +89,14 @@ class Turn:
         attempt.unsent.append(restored)
         return self.release() if self.is_decided or not self.can_wait else b""
 
+    def show(self, refused: Attempt) -> None:
+        """The client is to get this attempt's error."""
+        last = self.attempts[-1]
+        if not self.is_committed:
+            self.shown = refused
+        elif refused is not last and refused.error:
+            last.unsent = [last.stream.fail_as_reported(refused.error)]
+
     def release(self) -> bytes:
         """The events that were held back."""
         attempt = self.attempts[-1]

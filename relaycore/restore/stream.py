@@ -36,13 +36,14 @@ class AnswerStream:
         self._transforms, self._keeps_alive, self._needs_created_first = transforms, keeps_alive, needs_created_first
         self._splitter, self._reader = Splitter(), EventReader()
         self._sequence = -1
-        self._continued_id: object = None
+        self.continued_id: object = None
+        """An earlier attempt's, by which the client knows this answer and the upstream does not."""
         self._is_document: bool | None = None
 
     def continue_after(self, earlier: "AnswerStream") -> None:
         """The client has had the opening of an earlier attempt, and must see one response."""
-        self._sequence, self._continued_id = earlier._sequence, earlier.answer.response.get("id")
-        if self._continued_id:
+        self._sequence, self.continued_id = earlier._sequence, earlier.answer.response.get("id")
+        if self.continued_id:
             self.answer.response = {**earlier.answer.response, "status": "in_progress", "error": None, "usage": None}
 
     def feed(self, chunk: bytes) -> bytes:
@@ -145,17 +146,17 @@ class AnswerStream:
         self.is_changed = self.is_changed or events is not given
         number = event.get("sequence_number")
         is_in_order = type(number) is not int or number > self._sequence or not self.is_changed
-        if events is given and frame and is_in_order and not (self._continued_id or self.notice):
+        if events is given and frame and is_in_order and not (self.continued_id or self.notice):
             self._sequence = number if type(number) is int else self._sequence
             self.answer.take(event)
             return frame
         return b"".join([self.keep_alive() if new is KEEP_ALIVE else self._emit_restored(new) for new in events])
 
     def _emit_restored(self, event: Json) -> bytes:
-        if self._continued_id and isinstance(event.get("response"), dict):
+        if self.continued_id and isinstance(event.get("response"), dict):
             if event.get("type") in _OPENINGS:
                 return self.keep_alive()
-            event = {**event, "response": {**event["response"], "id": self._continued_id}}
+            event = {**event, "response": {**event["response"], "id": self.continued_id}}
         if self.notice and event.get("type") not in _NO_OUTPUT:
             notice, self.notice = self.notice, None
             return b"".join(map(write_event, item_events(notice, 0))) + self._emit(event)

@@ -46,6 +46,31 @@ def test_it_heals_and_the_next_turn_passes_at_once_with_its_prefix(world, refusa
     assert [(one["status"], bool(one["remedy"])) for one in tried] == [(refusal.status, False), (200, True)]
 
 
+def after_a_keep_alive(reply):
+    return Reply(200, [reply.chunks[0], b": still working\n\n", *reply.chunks[1:]])
+
+
+def test_a_refusal_after_a_keep_alive_heals_inside_the_same_stream(world):
+    late = after_a_keep_alive(inside_200("Unknown parameter: 'novelty'."))
+    world.openai.upstream = refusing("novelty", late, refusing("oddity", error("No 'oddity'."), OpenAI()))
+    events = events_of(world.relay.post(request("U", "gpt-6", stream=True, novelty=1, oddity=1)))
+    kinds = [event["type"] for event in events]
+    assert (kinds.count("response.created"), "response.failed" in kinds, kinds[-1]) == (1, False, "response.completed")
+    [known_as] = {event["response"]["id"] for event in events if "response" in event}
+    assert world.relay.post(request([user("more")], "gpt-6", previous_response_id=known_as)).status_code == 200
+    assert statuses(world.openai) == [200, 400, 200, 200]
+    assert all(text in world.openai.requests[-1].prompt for text in ("<text 0>", "Done.", "more"))
+
+
+@pytest.mark.parametrize("later", [error("Second."), inside_200("Second.")])
+def test_a_stream_that_has_begun_ends_in_the_first_error_if_nothing_works(world, later):
+    replies = iter([after_a_keep_alive(inside_200("First."))])
+    world.deepseek.upstream = lambda _: next(replies, later)
+    failures = [one for one in events_of(world.relay.post(BODY)) if one["type"] == "response.failed"]
+    assert [one["response"]["error"]["message"] for one in failures] == ["First."]
+    assert len(world.deepseek.requests) > 2
+
+
 def test_the_attempt_that_succeeds_still_streams(world):
     client_has_text = threading.Event()
 

@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given, settings
 
 from relaycore.profiles.library import BUILT_IN_NAMES, built_in
-from relaycore.repair import Target, repair
+from relaycore.repair import RULES, Target, repair
 from relaycore.sim import Generic, Request, for_saved_requests
-from tests.build import CAPTURES, ROOT, capture, reasoning, request, target_for, user
-from tests.strategies import histories, tool_lists
+from tests.build import CAPTURES, ROOT, SHELL, capture, prompt_of, reasoning, request, target_for, user
+from tests.strategies import histories, schemas, tool_lists
 
 MODELS = [
     (name, model.replace("*", "x"))
@@ -59,6 +59,27 @@ def test_a_longer_thread_keeps_what_was_sent_before(target, earlier, later):
     before = repair(request(earlier, store=False), target).body
     after = repair(request([*earlier, reasoning("next"), *later], store=False), target).body
     assert {**after, "input": after["input"][: len(before["input"])]} == before
+
+
+@few
+@given(histories(), tool_lists)
+def test_the_precautions_lose_no_text_on_any_upstream(items, tools):
+    unasked = [rule.name for rule in RULES.values() if rule.example.overlay.get("select") == [rule.name]]
+    for name in ("deepseek", "openai", "generic"):
+        body = request(items, tools=tools, store=False)
+        usual, cautious = (repair(body, target_for(name, select=rules)).body for rules in ([], unasked))
+        assert texts_in(cautious) == texts_in(usual)
+        reply = for_saved_requests(name)(Request(cautious))
+        assert reply.status == 200, (name, reply.chunks)
+
+
+@few
+@given(schemas)
+def test_any_schema_can_be_made_simple(schema):
+    target = target_for("deepseek", select=["simple-schema"])
+    once = repair(request("U", tools=[{**SHELL, "parameters": schema}]), target).body
+    assert prompt_of(once)
+    assert repair(once, target).body == once
 
 
 @few
