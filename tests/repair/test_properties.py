@@ -12,7 +12,20 @@ from hypothesis import strategies as st
 from relaycore.repair import RepairCache, repair
 from relaycore.repair.schema import mend_schema
 from relaycore.sim import OpenAI, Request
-from tests.build import FLASH, PRO, SHELL, for_deepseek, for_openai, prompt_of, reasoning, request, target_for, user
+from tests.build import (
+    CODE_MODE,
+    FLASH,
+    PRO,
+    SHELL,
+    for_deepseek,
+    for_openai,
+    history,
+    prompt_of,
+    reasoning,
+    request,
+    target_for,
+    user,
+)
 from tests.strategies import histories, patterns, schemas, tool_lists
 
 models = st.sampled_from([FLASH, PRO])
@@ -29,6 +42,7 @@ def test_deepseek_accepts_it_and_reads_every_text_once(items, model):
 
 
 @given(histories(), tool_lists, models)
+@example([*history("U A"), CODE_MODE, *history("U A")], [], FLASH)
 def test_repair_is_idempotent_and_leaves_its_input_alone(items, tools, model):
     body = request(items, tools=tools)
     original = copy.deepcopy(body)
@@ -52,6 +66,9 @@ def test_a_longer_thread_keeps_the_earlier_prompt(earlier, later, model):
 
 
 @given(histories(), st.booleans())
+@example(
+    [*history("U C1"), {**history("r")[0], "id": "rs_1"}, {"type": "compaction", "encrypted_content": "gAAAAAz"}], False
+)
 def test_openai_accepts_it_with_every_text_but_reasoning(items, chatgpt):
     repaired = for_openai(request(items, "gpt-5.5", store=False), chatgpt=chatgpt)
     seen = Request(repaired.body)

@@ -8,7 +8,7 @@ from relaycore.repair.notices import output_as_message, unknown_result
 from relaycore.repair.rule import UNANSWERED, Rule
 from relaycore.repair.run import ItemNormalizer, Normalized, Run
 from relaycore.repair.segments import RepairedSegment
-from relaycore.wire.items import CALL_TYPES, OUTPUT_TYPE_OF_CALL, OUTPUT_TYPES, Json, is_from_model
+from relaycore.wire.items import CALL_TYPES, OUTPUT_TYPE_OF_CALL, OUTPUT_TYPES, Json, is_from_model, may_be_from_model
 
 _EMPTY_ID = "Invalid '<path>call_id': empty string"
 _NO_ID_FIELD = "<shape>missing field `call_id`"
@@ -106,7 +106,8 @@ def _answered(items: list[Json], lacking: set[int]) -> Iterable[tuple[Json, bool
     """Each item, and whether it is a result made for a call at one of these indexes."""
     results: list[tuple[Json, bool]] = []
     for index, item in enumerate(items):
-        if not is_from_model(item):
+        belongs_to_reasoning = index and items[index - 1].get("type") == "reasoning" and may_be_from_model(item)
+        if not (is_from_model(item) or belongs_to_reasoning):
             yield from results
             results = []
         yield item, False

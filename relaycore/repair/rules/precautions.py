@@ -6,6 +6,7 @@ from typing import Any
 from relaycore.repair.examples import Example, call, example, output
 from relaycore.repair.rule import Rule
 from relaycore.repair.rules.parts import WITH_PARTS, content_field
+from relaycore.repair.rules.rounds import MADE_WITHOUT_THINKING
 from relaycore.repair.run import Run
 from relaycore.wire.items import Json, digest, message, parts_of, text_of, text_part, type_of
 
@@ -86,7 +87,8 @@ class PlainCallId(Rule):
 
 def _with_plain_id(item: Json) -> Json:
     given = item.get("call_id")
-    return item if not given or _PLAIN_ID.fullmatch(given) else {**item, "call_id": digest(given, 9)}
+    is_kept = not given or _PLAIN_ID.fullmatch(given) or MADE_WITHOUT_THINKING in given
+    return item if is_kept else {**item, "call_id": digest(str(given), 9)}
 
 
 class AlternatingRoles(Rule):

@@ -17,7 +17,7 @@ from relaycore.repair.run import ItemNormalizer, Normalized, Run
 from relaycore.repair.segments import RepairedSegment
 from relaycore.wire.items import CALL_TYPES, OUTPUT_TYPE_OF_CALL, OUTPUT_TYPES, Json, parts_of, type_of
 
-_MADE_WITHOUT_THINKING = "_ET_"
+MADE_WITHOUT_THINKING = "_ET_"
 _FOUND_TOOLS = "tool_search_output"
 
 
@@ -84,10 +84,8 @@ def arrange(entries: Iterable[Normalized], before: RepairedSegment, run: Run) ->
     history.read(entries)
     items: list[Json] = []
     follows_result, had_reasoning = before.follows_result, False
-    is_checked, has_tools = (
-        run.thinking and run.profile.needs_reasoning and run.profile.accepts("items", "reasoning"),
-        bool(run.tools),
-    )
+    is_checked = run.thinking and run.profile.needs_reasoning and run.profile.accepts("items", "reasoning")
+    has_tools = bool(run.tools) or any(late.added for late in run.late_tools.values())
     for round_ in history.rounds:
         is_needed = is_checked and _needs_reasoning(round_, follows_result, has_tools)
         is_required = is_needed and bool(round_.calls or follows_result)
@@ -111,7 +109,7 @@ def arrange(entries: Iterable[Normalized], before: RepairedSegment, run: Run) ->
 
 def _needs_reasoning(round_: _Round, follows_result: bool, has_tools: bool) -> bool:
     if round_.calls:
-        return not any(_MADE_WITHOUT_THINKING in call["call_id"] for call in round_.calls)
+        return not any(MADE_WITHOUT_THINKING in call["call_id"] for call in round_.calls)
     return round_.has_message and (follows_result or (has_tools and not round_.user_replied))
 
 
