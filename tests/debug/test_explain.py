@@ -5,7 +5,7 @@ from itertools import product
 
 import orjson
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from relaycore.debug.explain import explain
@@ -61,6 +61,7 @@ def test_explain_agrees_with_the_upstream_on_captures(path, target):
 
 
 @given(histories(), tool_lists, st.sampled_from(TARGETS))
+@example([user(), *[{**history("r")[0], "id": "rs_1"}] * 2], [], target_for("openai", "gpt-5.5"))
 def test_explain_agrees_with_the_upstream_on_random_histories(items, tools, target):
     check_agreement(request(items, tools=tools, store=False), target)
 

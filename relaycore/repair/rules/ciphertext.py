@@ -155,7 +155,10 @@ class ForeignReasoning(Rule):
 class BrokenPair(Rule):
     fix = "When reasoning and the item after it are parted, the one that stays loses its id."
     effect, evidence = "rejected", "reports"
-    symptoms = {"parted": "Item '<id>' of type '<type>' was provided without its required <other> item"}
+    symptoms = {
+        "parted": "Item '<id>' of type '<type>' was provided without its required <other> item",
+        "also a repeat": "Duplicate item found with id <id>.",
+    }
     example = example("U", _ENCRYPTED, "U", profile="openai")
 
     @classmethod

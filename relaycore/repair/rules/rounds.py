@@ -63,6 +63,7 @@ class _Round:
     results: list[Json] = field(default_factory=list)
     """With whatever an ignored rule leaves among them."""
     after: list[Json] = field(default_factory=list)
+    made_calls: int = 0
     has_message: bool = False
     user_replied: bool = False
     was_interrupted: bool = False
@@ -83,15 +84,19 @@ def arrange(entries: Iterable[Normalized], before: RepairedSegment, run: Run) ->
     history = _History(before.calls, run)
     history.read(entries)
     items: list[Json] = []
-    follows_result, had_reasoning = before.follows_result, False
+    follows_result = follows_given_result = before.follows_result
+    had_reasoning = False
     is_checked = run.thinking and run.profile.needs_reasoning and run.profile.accepts("items", "reasoning")
     has_tools = bool(run.tools) or any(late.added for late in run.late_tools.values())
     for round_ in history.rounds:
         is_needed = is_checked and _needs_reasoning(round_, follows_result, has_tools)
-        is_required = is_needed and bool(round_.calls or follows_result)
+        # A search that repair made up cannot be why the client's own request is refused.
+        has_given_calls = len(round_.calls) > round_.made_calls
+        is_required = is_needed and (has_given_calls or follows_given_result)
         if round_.split_at is not None:
             call_id = round_.calls[0]["call_id"] if round_.calls else ""
-            run.use(SplitTurn, round_.split_at, call_id, is_precaution=not is_required)
+            is_made = round_.split_at in run.late_tools
+            run.use(SplitTurn, round_.split_at, call_id, is_precaution=is_made or not is_required)
         if round_.reasoning:
             items += round_.reasoning
         elif is_needed:
@@ -103,6 +108,7 @@ def arrange(entries: Iterable[Normalized], before: RepairedSegment, run: Run) ->
         items += round_.results
         items += round_.after
         follows_result = (follows_result or bool(round_.calls)) and not round_.user_replied
+        follows_given_result = (follows_given_result or has_given_calls) and not round_.user_replied
         had_reasoning = bool(had_reasoning or round_.reasoning) and not (round_.calls or round_.was_interrupted)
     return RepairedSegment(items, run.changes, frozenset(history.used_ids), follows_result)
 
@@ -209,6 +215,7 @@ class _History:
             # Tools can be declared in the history only as the result of a search, so one is made up.
             given = f"call_tools_{len(self.used_ids)}"
             self._call(position, {"type": "tool_search_call", "call_id": given, "execution": "client", "arguments": {}})
+            self._round.made_calls += 1
             has_call = True
         if has_call and given is not None:
             self._answer(given, item)
