@@ -1,5 +1,4 @@
 import os
-import re
 import shlex
 import signal
 import subprocess
@@ -17,16 +16,15 @@ from relaycore.codex import installation, overrides
 from relaycore.codex.arguments import Arguments
 from relaycore.codex.catalog import routed_models, with_routed_models
 from relaycore.codex.installed import BUILT_IN_PROVIDER, InstalledCodex, configuration
-from relaycore.codex.pointing import NO_WORKSPACE, OWN_PROVIDER, Pointing
-from relaycore.codex.workspace import ask_for_workspace
+from relaycore.codex.pointing import OWN_PROVIDER, Pointing
 from relaycore.routing import providers
 from relaycore.routing.keys import Keys
 from relaycore.routing.routes import DEFAULT_DEEPSEEK_MODEL
+from relaycore.sources.codex_home import THREAD_ID
 from relaycore.sources.threads import Thread, list_threads
 from relaycore.wire.items import Json
 
 _SHOWN_WARNINGS = 3
-_THREAD_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
 class _PassThrough(click.Command):
@@ -57,9 +55,7 @@ def _run_relayed(installed: InstalledCodex, given: Arguments) -> int:
     warnings = pointing.warnings()
     if given.has("--oss"):
         warnings.append("relaycore: --oss is NOT relayed; route the model to a channel of kind ollama or lmstudio.")
-    if pointing.needs_workspace:
-        pointing.workspace = ask_for_workspace(installed.program, given.settings)
-        warnings += [] if pointing.workspace else [NO_WORKSPACE]
+    warnings += pointing.look_up_workspace(installed.program, given.settings)
     environment = pointing.keys_for_channels() | {providers.VARIABLE: providers.as_text(pointing.providers.values())}
     warnings += _missing_key(pointing, environment)
     for line in warnings:
@@ -113,7 +109,7 @@ def _provider_to_resume(home: Path, given: Arguments, pointing: Pointing) -> str
             next((one for one in listed if given.has("--all") or Path(one.folder) == folder), None) if ours else None
         )
     else:
-        thread = next(iter(list_threads(home, filter(_THREAD_ID.fullmatch, given.positional[2:3]))), None)
+        thread = next(iter(list_threads(home, filter(THREAD_ID.fullmatch, given.positional[2:3]))), None)
     known = (*pointing.tables, OWN_PROVIDER, BUILT_IN_PROVIDER)
     return thread.provider if thread and thread.provider in known else None
 

@@ -19,9 +19,8 @@ from relaycore.codex import installation
 from relaycore.codex.installation import Installation
 from relaycore.codex.installed import InstalledCodex, configuration
 from relaycore.codex.plan import Plan, make_plan
-from relaycore.codex.pointing import NO_WORKSPACE, OWN_PROVIDER, Pointing
+from relaycore.codex.pointing import OWN_PROVIDER, Pointing
 from relaycore.codex.service import ServiceError, ServiceManager, service_manager
-from relaycore.codex.workspace import ask_for_workspace
 from relaycore.mitm import launch
 from relaycore.routing.keys import Keys
 from relaycore.settings import OPTIONS, Settings
@@ -54,9 +53,7 @@ def install(yes: bool, dry_run: bool, no_service: bool, port: int | None) -> Non
 
     pointing = Pointing(settings, configuration(codex.home), codex.login())
     warnings = pointing.warnings()
-    if pointing.needs_workspace:
-        pointing.workspace = ask_for_workspace(codex.program)
-        warnings += [] if pointing.workspace else [NO_WORKSPACE]
+    warnings += pointing.look_up_workspace(codex.program)
     # A relay that the user runs looks for the providers in its own state folder.
     state = running.home if running and not manager else settings.home
     record = Installation(state=state, host=host, port=port, login=pointing.login)

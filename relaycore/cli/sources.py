@@ -17,7 +17,7 @@ from relaycore.cli.failure import Failure
 from relaycore.cli.output import warn
 from relaycore.cli.threads import read_rollout, without_keys
 from relaycore.codex.installed import codex_home, configuration, provider_urls
-from relaycore.debug.send import LITE_HEADER, Sender, live_sender, offline_sender
+from relaycore.debug.send import Sender, live_sender, offline_sender
 from relaycore.journal import Journal
 from relaycore.profiles.library import Library, from_stored
 from relaycore.repair import Target
@@ -33,7 +33,7 @@ from relaycore.sources.failures import Failures
 from relaycore.sources.rollout_lines import is_rollout
 from relaycore.sources.threads import find_thread
 from relaycore.wire.errors import SettingError
-from relaycore.wire.items import json_or_none
+from relaycore.wire.items import LITE_HEADER, json_or_none
 from relaycore.wire.limits import MIB
 from relaycore.wire.text import suggestion
 from storage import SessionLog

@@ -10,10 +10,10 @@ from relaycore.cli.output import local_time, print_field, print_json
 from relaycore.cli.running import origin_of, relay_at
 from relaycore.codex import installation
 from relaycore.codex.installed import (
-    BUILT_IN_PROVIDER,
     InstalledCodex,
     codex_home,
     configuration_in_force,
+    default_provider,
     provider_urls,
 )
 from relaycore.codex.pointing import is_same_place
@@ -72,7 +72,7 @@ def _providers(home: Path, origin: str) -> tuple[str, dict[str, bool]]:
     """The default one, and whether each points at the relay."""
     given = configuration_in_force(home)
     relayed = {name: is_same_place(url, origin) for name, url in provider_urls(given).items()}
-    return str(given.get("model_provider") or BUILT_IN_PROVIDER), relayed
+    return default_provider(given), relayed
 
 
 def _last_failure(state: Path) -> Json | None:

@@ -50,6 +50,10 @@ def _as_written(path: Path) -> Json:
     return files.parse(files.read_text(path), path).unwrap()
 
 
+def default_provider(configuration: Json) -> str:
+    return str(configuration.get("model_provider") or BUILT_IN_PROVIDER)
+
+
 def provider_tables(configuration: Json) -> dict[str, Json]:
     given = configuration.get("model_providers")
     tables = given.items() if isinstance(given, dict) else ()

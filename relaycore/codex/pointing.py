@@ -2,14 +2,15 @@
 
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from relaycore.codex.changes import Key, Value
-from relaycore.codex.installed import BUILT_IN_PROVIDER, Login, provider_tables, provider_urls
-from relaycore.codex.workspace import Workspace
+from relaycore.codex.installed import BUILT_IN_PROVIDER, Login, default_provider, provider_tables, provider_urls
+from relaycore.codex.workspace import Workspace, ask_for_workspace
 from relaycore.profiles.library import built_in
 from relaycore.routing.channels import Channel, address_of, checked_url
 from relaycore.routing.providers import PREFIX, Provider
@@ -19,7 +20,7 @@ from relaycore.wire.items import Json, digest, without
 
 OWN_PROVIDER = "relaycore"
 """For a user with no login, for whom the built-in one would open on the sign-in screen."""
-NO_WORKSPACE = "Warning: Codex could not look up your ChatGPT workspace, so GPT requests are not kept to its region."
+_NO_WORKSPACE = "Warning: Codex could not look up your ChatGPT workspace, so GPT requests are not kept to its region."
 _CHATGPT_PATH = "/backend-api/codex"
 
 
@@ -37,12 +38,15 @@ class Pointing:
     @property
     def chosen(self) -> str:
         """The provider of new threads."""
-        given = str(self.configuration.get("model_provider") or BUILT_IN_PROVIDER)
+        given = default_provider(self.configuration)
         return OWN_PROVIDER if given == BUILT_IN_PROVIDER and not self.login else given
 
-    @property
-    def needs_workspace(self) -> bool:
-        return self.login == "chatgpt" and not self.configuration.get("openai_base_url")
+    def look_up_workspace(self, program: str, settings: Sequence[str] = ()) -> list[str]:
+        """Where a ChatGPT login needs that. Gives a warning if Codex cannot tell."""
+        if self.login != "chatgpt" or self.configuration.get("openai_base_url"):
+            return []
+        self.workspace = ask_for_workspace(program, settings)
+        return [] if self.workspace else [_NO_WORKSPACE]
 
     @cached_property
     def unrelayed(self) -> dict[str, str]:

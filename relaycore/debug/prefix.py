@@ -1,5 +1,6 @@
 """Where a request stops sharing its prompt with the one before it, in words."""
 
+from relaycore.debug.cache_misses import CAUSES
 from relaycore.debug.conversation import describe
 from relaycore.wire.items import Json, input_items
 from relaycore.wire.prefix import effort_of, first_difference, tools_of
@@ -21,6 +22,5 @@ def cache_break(earlier: Json, later: Json) -> str | None:
         changes += [f"{name} changed" for name, tool in new_tools.items() if old_tools.get(name, tool) != tool]
         return printable(f"at the tools: {', '.join(changes) or 'their order changed'}", 200)
     old, new, index = input_items(earlier), input_items(later), found.position
-    why = "the history was compacted or rewound" if found.cause == "compaction" else "an earlier item was rewritten"
     now = describe(new[index], 40) if index < len(new) else "nothing"
-    return f"at item {index} of {len(old)} as sent: {why} (was {describe(old[index], 40)}; is {now})"
+    return f"at item {index} of {len(old)} as sent: {CAUSES[found.cause]} (was {describe(old[index], 40)}; is {now})"

@@ -17,8 +17,6 @@ from relaycore.wire.errors import ApiError, read_error
 from relaycore.wire.events import Answer
 from relaycore.wire.items import LITE_HEADER, Json
 
-__all__ = ["LITE_HEADER", "Outcome", "Sender", "live_sender", "offline_sender"]
-
 
 class Outcome(NamedTuple):
     status: int

@@ -8,6 +8,9 @@ import orjson
 from relaycore.profiles import Profile
 from relaycore.wire.items import Json, message, split_rounds, text_of, type_of
 
+MAX_NESTED = 8
+"""How many compactions are opened, each inside the one before."""
+
 _MOST_BYTES, _BYTES_FOR_AN_UNKNOWN_CONTEXT = 1_500_000, 400_000
 _IMAGE = re.compile(rb"data:image/[^\"]+")
 _IMAGE_COST = 4000

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from relaycore.history import compaction
 from relaycore.history.marks import Anchors, item_key, maker_key, refusal_key
 from relaycore.history.overlap import without_repeats
-from relaycore.history.record import request_of
+from relaycore.history.record import replaced_by
 from relaycore.history.survey import Survey, survey_of
 from relaycore.history.tools import LastTurn, LateNames
 from relaycore.profiles import Profile
@@ -15,8 +15,6 @@ from relaycore.wire.ciphertext import ciphertext_of
 from relaycore.wire.envelope import is_envelope
 from relaycore.wire.items import COMPACTION_TYPES, Json, input_items, text_of, type_of, without
 from storage import Header, SessionLog
-
-_NESTED_COMPACTIONS = 8
 
 
 @dataclass
@@ -92,7 +90,7 @@ class Recall:
 
     def compactions(self, cache: RecallCache) -> None:
         items = input_items(self.result.body)
-        if (opened := self._opened(items, _NESTED_COMPACTIONS, cache)) is not items:
+        if (opened := self._opened(items, compaction.MAX_NESTED, cache)) is not items:
             self.result.body = {**self.result.body, "input": opened}
             self.result.changes.append(Change(RecalledCompaction, None))
 
@@ -135,10 +133,11 @@ class Recall:
 
     def _opened(self, items: list[Json], depth: int, cache: RecallCache) -> list[Json]:
         for index in reversed([at for at, item in enumerate(items) if item.get("type") in COMPACTION_TYPES]):
-            if depth and not self._can_read(items[index], cache) and (replaced := self._replaced_by(items[index])):
+            is_wanted = depth and not self._can_read(items[index], cache)
+            if is_wanted and (replaced := replaced_by(self._log, self._owner, items[index])):
                 opened = self._opened(replaced, depth - 1, cache)
                 merged, trimmed = compaction.merge(items[:index], opened, compaction.budget_for(self._profile))
-                if trimmed and depth == _NESTED_COMPACTIONS:
+                if trimmed and depth == compaction.MAX_NESTED:
                     self.result.warnings.append(f"the oldest {trimmed} items behind a compaction do not fit")
                 return merged + items[index + 1 :]
         return items
@@ -153,13 +152,6 @@ class Recall:
         ):
             return False
         return self.learn_origins(frozenset([ciphertext]), cache)[ciphertext] is not False
-
-    def _replaced_by(self, item: Json) -> list[Json]:
-        made_by = self._log.marks(Anchors([item]).latest_first(1), self._owner)
-        turn = next((self._log.load(self._owner, response_id) for response_id in made_by.values()), None)
-        if turn is None or turn.header.details.get("partial"):
-            return []
-        return input_items(request_of(turn))
 
 
 def resurveyed(result: Recalled, survey: Survey) -> Survey:

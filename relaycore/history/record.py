@@ -89,6 +89,15 @@ def request_of(turn: Turn) -> Json:
     return {**turn.settings, "input": turn.items[: len(turn.items) - turn.header.details["outputs"]]}
 
 
+def replaced_by(log: SessionLog, owner: str | None, compaction: Json) -> list[Json]:
+    """The history of the request that this compaction answered; none, unless the log has all of it."""
+    made_by = log.marks(Anchors([compaction]).latest_first(1), owner)
+    turn = next((log.load(owner, response_id) for response_id in made_by.values()), None)
+    if turn is None or turn.header.details.get("partial"):
+        return []
+    return input_items(request_of(turn))
+
+
 def _find_parent(log: SessionLog, record: Record, anchors: list[bytes]) -> str | None:
     """The turn that wrote the last model item in the request: in this thread or, for a fork, in another."""
     for thread in (record.thread, None):

@@ -11,13 +11,14 @@ from mitmproxy.addonmanager import Loader
 
 from relaycore.codex.upkeep import CatalogKeeper
 from relaycore.mitm import memory, options, output
-from relaycore.mitm.flows import Flows, Service
+from relaycore.mitm.flows import Flows
+from relaycore.mitm.live import Service
 from relaycore.mitm.probe import Probe
 from relaycore.mitm.recorder import TurnRecorder
 from relaycore.mitm.view import ConversationView
 from relaycore.relay import Engine
 from relaycore.routing.providers import ProviderBook
-from relaycore.sources.codex_home import FOLDERS
+from relaycore.sources.codex_home import home_holding
 from relaycore.sources.threads import list_threads
 from relaycore.wire.errors import SettingError
 
@@ -103,7 +104,7 @@ class Relay:
 
 
 def _saved_model(rollout: str, thread: str) -> str:
-    homes = [folder.parent for folder in Path(rollout).parents if folder.name in FOLDERS]
     with suppress(OSError, ValueError):
-        return next((found.model for home in homes[:1] for found in list_threads(home, [thread])), "")
+        if home := home_holding(Path(rollout)):
+            return next((found.model for found in list_threads(home, [thread])), "")
     return ""

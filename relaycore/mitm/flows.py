@@ -24,8 +24,6 @@ from relaycore.routing.credentials import Client, Redactor
 from relaycore.wire.errors import RelayError
 from relaycore.wire.text import printable
 
-__all__ = ["Flows", "Service"]
-
 logger = logging.getLogger("relaycore")
 
 _NOT_RECORDED = RelayError("No recorded flow matches this request, and a server replay stays offline.", "not_recorded")

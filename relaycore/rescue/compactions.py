@@ -8,8 +8,8 @@ from itertools import accumulate
 
 import orjson
 
-from relaycore.history.compaction import merge
-from relaycore.history.marks import Anchors
+from relaycore.history.compaction import MAX_NESTED, merge
+from relaycore.history.record import replaced_by
 from relaycore.repair.notices import left_out
 from relaycore.repair.rules.sizes import text_bytes
 from relaycore.sources.codex_context import without_context
@@ -17,7 +17,6 @@ from relaycore.sources.codex_items import is_known, is_sealed
 from relaycore.wire.items import Json, is_from_model, message, split_rounds
 from storage import SessionLog, StorageError
 
-_NESTED_COMPACTIONS = 8
 _IMAGE_BYTES_PER_TEXT_BYTE = 32
 
 
@@ -56,7 +55,7 @@ class CompactionOpener:
         return merge(kept, notice + restored, sys.maxsize)[0] + items[at + 1 :]
 
     def opened_from_log(self, items: list[Json]) -> list[Json]:
-        for _ in range(_NESTED_COMPACTIONS):
+        for _ in range(MAX_NESTED):
             at = next((at for at, item in enumerate(items) if is_sealed(item)), None)
             if at is None:
                 break
@@ -69,17 +68,13 @@ class CompactionOpener:
         return items
 
     def _logged_before(self, compaction: Json) -> list[Json]:
+        asked: list[Json] = []
         with suppress(StorageError):
-            made_by = (
-                self._log.marks(Anchors([compaction]).latest_first(1)) if self._log.config.database.exists() else {}
-            )
-            for response_id in made_by.values():
-                if (turn := self._log.load(None, response_id)) and not turn.header.details.get("partial"):
-                    asked = list(filter(is_known, turn.items[: len(turn.items) - turn.header.details["outputs"]]))
-                    # On the wire nothing is labelled, and the developer messages that open a request are context.
-                    start = next((at for at, item in enumerate(asked) if item.get("role") != "developer"), 0)
-                    return list(filter(None, map(without_context, asked[start:])))
-        return []
+            if self._log.config.database.exists():
+                asked = list(filter(is_known, replaced_by(self._log, None, compaction)))
+        # On the wire nothing is labelled, and the developer messages that open a request are context.
+        start = next((at for at, item in enumerate(asked) if item.get("role") != "developer"), 0)
+        return list(filter(None, map(without_context, asked[start:])))
 
 
 def _cost(item: Json) -> int:

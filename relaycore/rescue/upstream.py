@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from relaycore.codex.installed import configuration, provider_urls
+from relaycore.codex.installed import configuration, default_provider, provider_urls
 from relaycore.profiles import Profile
 from relaycore.repair import Target
 from relaycore.routing.channels import address_of
@@ -22,7 +22,7 @@ class Upstreams:
         self._settings = settings
         given = configuration(codex_home)
         self._urls = provider_urls(given)
-        self.default_provider = str(given.get("model_provider") or "openai")
+        self.default_provider = default_provider(given)
         self.target = functools.cache(self._target)
 
     def is_defined(self, provider: str) -> bool:

@@ -11,7 +11,8 @@ from relaycore.codex.installed import codex_home, configuration
 from relaycore.wire.errors import SettingError
 from relaycore.wire.items import Json, json_or_none
 
-_UUID = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
+THREAD_ID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_UUID = THREAD_ID.pattern
 _ROLLOUT_NAME = re.compile(rf"rollout-.*?({_UUID})(?:_({_UUID}))?\.jsonl(?:\.zst)?")
 _LAST_ID = re.compile(rf"({_UUID})\.jsonl(?:\.zst)?$")
 _COLUMNS = ("id", "rollout_path", "name", "title", "preview", "cwd", "model", "model_provider")
@@ -27,6 +28,10 @@ def rollout_files(*folders: Path) -> dict[str, dict[str, str]]:
                 if match := _ROLLOUT_NAME.fullmatch(name):
                     found.setdefault(match[1], {}).setdefault(match[2] or match[1], f"{folder}{os.sep}{name}")
     return found
+
+
+def home_holding(rollout: Path) -> Path | None:
+    return next((folder.parent for folder in rollout.parents if folder.name in FOLDERS), None)
 
 
 class RolloutFinder:
@@ -46,8 +51,7 @@ class RolloutFinder:
         for name in sorted(os.listdir(near.parent)):  # noqa: PTH208
             if match := _LAST_ID.search(name):
                 yield match[1], f"{near.parent}{os.sep}{name}"
-        homes = [folder.parent for folder in near.parents if folder.name in FOLDERS]
-        for home in dict.fromkeys((*homes[:1], codex_home())):
+        for home in dict.fromkeys(filter(None, (home_holding(near), codex_home()))):
             for files in rollout_files(*(home / name for name in FOLDERS)).values():
                 yield from files.items()
 

@@ -16,6 +16,7 @@ _BARE_FIELDS = ["model", "input", "tools", "stream", "store", "text", "conversat
 _BARE_ITEM_FIELDS = ["type", "role", "content", "summary", "call_id", "name", "arguments", "output", "text"]
 _BARE_ITEM_FIELDS += ["image_url", "description", "parameters"]
 _PRECAUTIONS = ["simple-schema", "empty-content", "control-characters", "alternating-roles", "png-or-jpeg"]
+_PRECAUTIONS += ["plain-call-id"]
 _USUAL = {*(Feature("items", kind) for kind in CORE_ITEMS), Feature("roles", "assistant")}
 _USUAL |= {Feature(category, kind) for category in ("parts", "output_parts") for kind in ("input_text", "input_image")}
 _USUAL |= {Feature("parts", "output_text"), Feature("reasoning_parts", "reasoning_text")}
@@ -82,7 +83,7 @@ def _bare_form(profile: Profile) -> Json:
         "reads": {"fields": _BARE_FIELDS, "item_fields": _BARE_ITEM_FIELDS, "schema_keywords": PLAIN_KEYWORDS},
         "refuses": {"roles": ["system", "developer"], "items": [] if profile.needs_reasoning else ["reasoning"]},
         "tool_choice": "auto",
-        "select": [*_PRECAUTIONS, "plain-call-id"],
+        "select": _PRECAUTIONS,
     }
 
 
