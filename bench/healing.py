@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from bench import faults
 from relaycore import sim
-from relaycore.relay import Engine
 from relaycore.repair.examples import call, image, output, user_with
 from relaycore.routing.credentials import Client
 from relaycore.settings import load_settings
+from relaycore.turn import Engine
 
 CAPTURES = sorted((Path(__file__).parent.parent / "fixtures/captures").glob("*.json"))
 MODELS = {"deepseek": "deepseek-flash", "openai": "gpt-6.1-sol", "generic": "local"}

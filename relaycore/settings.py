@@ -46,6 +46,11 @@ OPTIONS = {
             "relay_heal", True, "After an unknown refusal, try remedies inside the same request, and remember them."
         ),
         Option("relay_lesson_seconds", 604_800, "A lesson that holds for a whole channel expires after this long."),
+        Option("relay_retry_seconds", 30, "How long a turn may wait in all for an overload or a rate limit to pass."),
+        Option("relay_outage_failover", False, "Let a route's later targets answer while the thread's own is down."),
+        Option("relay_keep_alive_seconds", 5, "A client that has heard nothing for this long gets a keep-alive."),
+        Option("relay_silence_seconds", 1800, "A turn fails when its upstream has sent nothing for this long."),
+        Option("relay_search", "", "The channel that answers Codex's web searches, which costs money; empty is off."),
         Option("relay_websocket", True, "Serve clients over WebSocket. Off, an upgrade gets 426 and Codex uses HTTP."),
         Option(
             "relay_cache_bytes",

@@ -6,7 +6,7 @@ import shlex
 import pytest
 
 from relaycore.cli import COMMANDS
-from relaycore.cli.sessions import sessions
+from relaycore.cli.commands.sessions import sessions
 from relaycore.debug.rulebook import profiles_with
 from relaycore.profiles.library import BUILT_IN_NAMES, Library
 from relaycore.profiles.schema import Errors, Kinds, Limits, Model, Profile

@@ -11,8 +11,8 @@ from dataclasses import asdict
 import orjson
 import pytest
 
+from relaycore.healing.lessons import LessonBook
 from relaycore.journal import Journal, JournalEntry
-from relaycore.relay.lessons import LessonBook
 from relaycore.routing.providers import ProviderBook
 from storage import Config, SessionLog, Turn, upkeep
 from tests.build import ROOT, request, user

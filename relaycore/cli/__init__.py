@@ -36,7 +36,7 @@ class _LazyGroup(click.Group):
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
-        return getattr(importlib.import_module(f"relaycore.cli.{name}"), name) if name in COMMANDS else None
+        return getattr(importlib.import_module(f"relaycore.cli.commands.{name}"), name) if name in COMMANDS else None
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):
@@ -56,6 +56,6 @@ class _LazyGroup(click.Group):
 def main(context: click.Context) -> None:
     """Keep Codex threads alive on DeepSeek and OpenAI."""
     if context.invoked_subcommand is None:
-        from relaycore.cli.serve import serve
+        from relaycore.cli.commands.serve import serve
 
         context.invoke(serve)

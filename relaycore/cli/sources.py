@@ -12,10 +12,10 @@ from urllib.parse import urlsplit
 import click
 import orjson
 
+from relaycore.cli.commands.threads import read_rollout, without_keys
 from relaycore.cli.common import settings_flags
 from relaycore.cli.failure import Failure
 from relaycore.cli.output import warn
-from relaycore.cli.threads import read_rollout, without_keys
 from relaycore.codex.installed import codex_home, configuration, provider_urls
 from relaycore.debug.send import Sender, live_sender, offline_sender
 from relaycore.journal import Journal

@@ -9,11 +9,11 @@ from relaycore.debug.prefix import cache_break
 from relaycore.debug.refusal import RefusalFacts, facts_of
 from relaycore.profiles import refusals
 from relaycore.profiles.refusals import Cause
-from relaycore.relay.plan import Plan
 from relaycore.repair import Change, Repaired, Target, repair
 from relaycore.repair.rules.pairing import MissingOutput
 from relaycore.repair.rules.summary import summary_wanted
 from relaycore.sources.exchange import Exchange
+from relaycore.turn.plan import Plan
 from relaycore.wire.errors import ApiError, RelayError
 from relaycore.wire.items import Json, input_items
 from relaycore.wire.request import parse_request

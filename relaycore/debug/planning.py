@@ -4,13 +4,13 @@ import asyncio
 import os
 from dataclasses import replace
 
-from relaycore.relay.plan import ClientRequest, Plan
-from relaycore.relay.planner import Planner, unnamed_thread
 from relaycore.routing.credentials import Client
 from relaycore.routing.keys import Keys
 from relaycore.routing.routes import Destination
 from relaycore.settings import Settings
 from relaycore.sources.exchange import Exchange
+from relaycore.turn.plan import ClientRequest, Plan
+from relaycore.turn.planner import Planner, unnamed_thread
 
 
 def plan_of(settings: Settings, exchange: Exchange, destination: Destination) -> Plan:

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 
 from relaycore.debug.conversation import describe
+from relaycore.healing.clues import clues_in
+from relaycore.healing.features import Feature, inventory_of, without_feature
+from relaycore.healing.pointed import pointed_remedies
 from relaycore.profiles import Profile
-from relaycore.relay.healing.clues import clues_in
-from relaycore.relay.healing.features import Feature, inventory_of, without_feature
-from relaycore.relay.healing.pointed import pointed_remedies
 from relaycore.sources.exchange import Exchange
 from relaycore.wire.errors import ApiError
 from relaycore.wire.items import Json, input_items, is_from_model, json_text

@@ -11,13 +11,13 @@ from relaycore.history.record import Record
 from relaycore.history.store import wait_for_write
 from relaycore.profiles.layers import for_model, with_remedy
 from relaycore.profiles.library import BUILT_IN_NAMES, built_in
-from relaycore.relay.plan import ClientRequest
-from relaycore.relay.planner import Planner
 from relaycore.repair import Repaired, Rule, Target, repair
 from relaycore.repair.examples import FIRST_TURN, Example
 from relaycore.routing.credentials import Client, Credential
 from relaycore.routing.routes import Destination
 from relaycore.settings import load_settings
+from relaycore.turn.plan import ClientRequest
+from relaycore.turn.planner import Planner
 from relaycore.wire.events import Answer
 from relaycore.wire.items import Json, input_items, json_text, without
 

@@ -6,8 +6,8 @@ from typing import NamedTuple, Protocol
 import httpx
 import orjson
 
+from relaycore.answer.stream import AnswerStream
 from relaycore.repair import Target
-from relaycore.restore.stream import AnswerStream
 from relaycore.routing.channels import Channel
 from relaycore.routing.credentials import Client
 from relaycore.routing.keys import Keys

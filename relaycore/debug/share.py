@@ -10,13 +10,13 @@ from relaycore.debug.explain import problems_in
 from relaycore.debug.share_names import StandIns
 from relaycore.debug.share_profile import profile_notes, safe_layer
 from relaycore.debug.share_request import Scrubber
+from relaycore.healing.fallbacks import FALLBACK_NAMES
 from relaycore.profiles import Profile
-from relaycore.relay.healing.fallbacks import FALLBACK_NAMES
 from relaycore.repair import RULES, Target, repair
 from relaycore.sources.documents import SHARE_FORMAT, read_documents
 from relaycore.sources.exchange import Exchange
 from relaycore.wire.items import Json, json_text
-from relaycore.wire.wording import MASK, safe_error
+from relaycore.wire.safe_words import MASK, safe_error
 
 _SYMPTOMS = [symptom for rule in RULES.values() for symptom in rule.symptoms.values()]
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from decimal import ROUND_DOWN, ROUND_UP, Context
 
-from relaycore.wire.wording import API_WORDS, is_round
+from relaycore.wire.safe_words import API_WORDS, is_round
 
 _CODEX_TOOLS = {"functions", "exec_command", "wait", "write_stdin"}
 # Rules and upstreams look for these inside ids.

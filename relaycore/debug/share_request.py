@@ -22,7 +22,7 @@ from relaycore.repair.schema import is_portable_pattern
 from relaycore.wire.ciphertext import is_deepseek_ciphertext
 from relaycore.wire.envelope import is_envelope, make_envelope, open_envelope
 from relaycore.wire.items import OPENAI_CIPHERTEXT_PREFIX, Json, json_or_none, json_text, request_kind
-from relaycore.wire.wording import ENUM_VALUES, FIELD_NAMES
+from relaycore.wire.safe_words import ENUM_VALUES, FIELD_NAMES
 
 _ENUMS = {"type", "role", "status", "phase", "effort", "summary", "verbosity", "detail", "execution", "syntax", "mode"}
 _ENUMS |= {"tool_choice", "include", "context", "truncation", "service_tier", "format", "search_content_types"}

@@ -12,14 +12,14 @@ from mitmproxy.addonmanager import Loader
 from relaycore.codex.upkeep import CatalogKeeper
 from relaycore.mitm import memory, options, output
 from relaycore.mitm.flows import Flows
-from relaycore.mitm.live import Service
 from relaycore.mitm.probe import Probe
 from relaycore.mitm.recorder import TurnRecorder
+from relaycore.mitm.service import Service
 from relaycore.mitm.view import ConversationView
-from relaycore.relay import Engine
 from relaycore.routing.providers import ProviderBook
 from relaycore.sources.codex_home import home_holding
 from relaycore.sources.threads import list_threads
+from relaycore.turn import Engine
 from relaycore.wire.errors import SettingError
 
 logger = logging.getLogger("relaycore")

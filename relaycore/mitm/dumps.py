@@ -14,9 +14,9 @@ from mitmproxy import exceptions, http, io
 from relaycore.mitm.forward import set_body
 from relaycore.mitm.gate import is_turn
 from relaycore.profiles.library import from_stored, stored_form
-from relaycore.relay import Turn
 from relaycore.repair import Target
 from relaycore.sources.exchange import Exchange, Unreadable
+from relaycore.turn import Turn
 from relaycore.wire.errors import ApiError, RelayError
 from relaycore.wire.items import input_items
 from relaycore.wire.limits import decode_body

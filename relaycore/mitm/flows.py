@@ -11,16 +11,17 @@ from mitmproxy import connection, ctx, http, tls
 from mitmproxy.proxy import layer
 
 from relaycore.mitm import dumps, forward, gate, large_reads, memory, redact, resend
-from relaycore.mitm.live import LiveTurn, Service
+from relaycore.mitm.live import LiveTurn
+from relaycore.mitm.service import Service
 from relaycore.mitm.websocket import SocketServer
-from relaycore.relay import Turn
-from relaycore.relay.endpoints import Endpoint, Forward, Handling, OtherRequests, endpoint_of, uses_stored_prompt
-from relaycore.relay.plan import ClientRequest
-from relaycore.relay.planner import unnamed_thread
-from relaycore.relay.socket.lane import ParsedBody
-from relaycore.relay.turn import Replay
 from relaycore.routing.channels import Channel
 from relaycore.routing.credentials import Client, Redactor
+from relaycore.socket.lane import ParsedBody
+from relaycore.turn import Turn
+from relaycore.turn.endpoints import Endpoint, Forward, Handling, OtherRequests, endpoint_of, uses_stored_prompt
+from relaycore.turn.plan import ClientRequest
+from relaycore.turn.planner import unnamed_thread
+from relaycore.turn.turn import Replay
 from relaycore.wire.errors import RelayError
 from relaycore.wire.text import printable
 

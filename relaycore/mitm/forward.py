@@ -10,10 +10,10 @@ from mitmproxy import connection, ctx, http
 
 from relaycore.mitm import redact
 from relaycore.mitm.gate import is_loopback
-from relaycore.relay.attempt import JSON, ClientReply
 from relaycore.routing.channels import VARIABLE, Channel, address_of, is_sensitive
 from relaycore.routing.credentials import TOKEN_HEADER, Credential
 from relaycore.routing.proxies import proxy_for
+from relaycore.turn.attempt import JSON, ClientReply
 from relaycore.wire.errors import RelayError, SettingError, error_body
 
 RETRY_MARK = "relay_retry"

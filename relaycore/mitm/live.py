@@ -3,15 +3,14 @@
 import logging
 import time
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from mitmproxy import http
 
 from relaycore.mitm import forward, redact
 from relaycore.mitm.dumps import FlowCapture
-from relaycore.mitm.recorder import TurnRecorder
-from relaycore.relay import Engine, Turn
-from relaycore.relay.plan import Plan
+from relaycore.mitm.service import Service
+from relaycore.turn import Turn
+from relaycore.turn.plan import Plan
 from relaycore.wire.errors import RelayError
 from relaycore.wire.items import LITE_HEADER
 from relaycore.wire.limits import decode_body
@@ -22,17 +21,6 @@ logger = logging.getLogger("relaycore")
 _HOLD_SECONDS = 5
 _HEARTBEAT_SECONDS = 0.5
 _LONGEST_SILENCE_SECONDS = 660
-
-
-class Service(NamedTuple):
-    """All that depends on the settings."""
-
-    engine: Engine
-    recorder: TurnRecorder
-
-    def close(self) -> None:
-        self.engine.history.close()
-        self.recorder.close()
 
 
 @dataclass

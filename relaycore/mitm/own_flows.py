@@ -14,7 +14,7 @@ from mitmproxy.proxy.context import Context
 from mitmproxy.proxy.layers import http as layers
 
 from relaycore.mitm import resend
-from relaycore.relay.socket.lane import ParsedBody, Reply
+from relaycore.socket.lane import ParsedBody, Reply
 from relaycore.wire.errors import RelayError
 
 type OwnFlows = MutableMapping[str, ParsedBody | None]

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from mitmproxy import http
 
 from relaycore.mitm import gate
-from relaycore.relay import Engine
+from relaycore.turn import Engine
 
 
 class Probe:

@@ -15,9 +15,9 @@ from mitmproxy import connection, http
 
 from relaycore.mitm import resend
 from relaycore.mitm.own_flows import FlowPoster, OwnFlows
-from relaycore.relay.socket.histories import new_histories
-from relaycore.relay.socket.session import Session
 from relaycore.routing.credentials import Client
+from relaycore.socket.histories import new_histories
+from relaycore.socket.session import Session
 from relaycore.wire.errors import RelayError
 from relaycore.wire.items import digest
 from relaycore.wire.limits import MAX_BODY_BYTES

@@ -5,9 +5,11 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
 
 from relaycore.profiles.paths import parse_path
+from relaycore.profiles.protocols import ChatForm, MessagesForm
+from relaycore.profiles.section import Section
 from relaycore.wire.items import Json
 
 type Category = Literal["fields", "tools", "items", "item_fields", "roles", "parts", "output_parts", "schema_keywords"]
@@ -57,11 +59,7 @@ Count = Annotated[int, Field(ge=0, strict=True)]
 Size = Annotated[int, Field(ge=1, strict=True)]
 
 
-class _Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
-
-
-class Kinds(_Section):
+class Kinds(Section):
     """Under `reads`, a category that is left out means everything; under `refuses`, nothing."""
 
     fields: Names | None = None
@@ -74,7 +72,7 @@ class Kinds(_Section):
     schema_keywords: Names | None = None
 
 
-class Limits(_Section):
+class Limits(Section):
     body_bytes: Size | None = None
     history_bytes: Size | None = None
     items: Size | None = None
@@ -92,20 +90,20 @@ class Limits(_Section):
     description: Size | None = None
 
 
-class Errors(_Section):
+class Errors(Section):
     overflow: Patterns = ()
     account: Patterns = ()
     moderation: Patterns = ()
     ciphertext: Patterns = ()
 
 
-class Bounds(_Section):
+class Bounds(Section):
     min: int | float | None = None
     max: int | float | None = None
     one_of: tuple[JsonValue, ...] | None = None
 
 
-class Balance(_Section):
+class Balance(Section):
     """Where an account's balance is read, and the fields of the answer."""
 
     path: str
@@ -115,8 +113,12 @@ class Balance(_Section):
     available: str = ""
 
 
-class Traits(_Section):
+class Traits(Section):
     """All that one model can have differently from the next."""
+
+    api: Literal["responses", "chat", "messages"] = "responses"
+    chat: ChatForm = Field(default_factory=ChatForm)
+    messages: MessagesForm = Field(default_factory=MessagesForm)
 
     reads: Kinds = Field(default_factory=Kinds)
     refuses: Kinds = Field(default_factory=Kinds)
@@ -141,6 +143,7 @@ class Traits(_Section):
     compression: Names = ()
     endpoints: Names = ()
     leaks_dsml: bool = False
+    writes_in_text: tuple[Literal["thinking", "calls"], ...] = ()
     complete_answers: bool = False
 
     select: Names = ()

@@ -21,6 +21,8 @@ class Target:
     model: str
     foreign: frozenset[str] = frozenset()
     """Ciphertexts that another account made, or that this one has refused."""
+    origin: str = ""
+    """A hash of the upstream's address, with which what it signs or encrypts can be marked as its own."""
 
     @classmethod
     def of(cls, profile: Profile, model: str, client_model: str = "") -> "Target":

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from relaycore.answer.stream import AnswerStream
 from relaycore.repair import Target
-from relaycore.restore.stream import AnswerStream
 from relaycore.wire.errors import ApiError, read_error
 from relaycore.wire.events import Answer
 from relaycore.wire.items import Json

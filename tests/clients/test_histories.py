@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from relaycore.relay.socket.histories import History, assemble, new_histories
+from relaycore.socket.histories import History, assemble, new_histories
 from relaycore.wire.errors import RelayError
 from relaycore.wire.frames import read_frame
 from relaycore.wire.limits import MAX_BODY_BYTES

@@ -9,10 +9,10 @@ import pytest
 from mitmproxy import io
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 
-from relaycore.relay.socket.session import MAX_LANES, MAX_WAITING_FRAMES
 from relaycore.routing import providers
 from relaycore.sim import Call, DeepSeek, OpenAI, Reply, Say
 from relaycore.sim.script import Rejection
+from relaycore.socket.session import MAX_LANES, MAX_WAITING_FRAMES
 from relaycore.wire.limits import MAX_BODY_BYTES
 from tests.build import FLASH, output, request, user
 from tests.clients.sockets import Stalling, socket_to

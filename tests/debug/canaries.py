@@ -16,7 +16,7 @@ from relaycore.sources.exchange import Exchange
 from relaycore.wire.envelope import make_envelope
 from relaycore.wire.errors import RelayError
 from relaycore.wire.request import check_request
-from relaycore.wire.wording import FIELD_NAMES
+from relaycore.wire.safe_words import FIELD_NAMES
 
 
 class Canaries:

@@ -12,8 +12,8 @@ from PIL import Image
 from relaycore.debug.explain import explain
 from relaycore.debug.rulebook import target_of
 from relaycore.debug.share import findings_of, share
+from relaycore.healing.fallbacks import FALLBACK_NAMES
 from relaycore.profiles.library import BUILT_IN_NAMES, built_in
-from relaycore.relay.healing.fallbacks import FALLBACK_NAMES
 from relaycore.repair import RULES, Target
 from relaycore.repair.examples import image, user_with
 from relaycore.sim.script import Rejection

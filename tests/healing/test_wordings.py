@@ -8,11 +8,11 @@ from itertools import pairwise
 import pytest
 
 from bench.healing import run_turn
-from relaycore.relay import Engine
 from relaycore.repair import repair
 from relaycore.repair.examples import image, user_with
 from relaycore.settings import load_settings
 from relaycore.sim import for_saved_requests
+from relaycore.turn import Engine
 from tests.build import FLASH, call, capture, message, output, reasoning, target_for, user
 from tests.healing.test_known_faults import data_url, picture
 from tests.healing.upstreams import error

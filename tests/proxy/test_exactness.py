@@ -8,10 +8,10 @@ import uuid
 
 import pytest
 
-from relaycore.relay import Engine
 from relaycore.routing.credentials import Client
 from relaycore.settings import load_settings
 from relaycore.sim import Call, DeepSeek, OpenAI, Reply, Request, Say
+from relaycore.turn import Engine
 from relaycore.wire.items import without
 from tests.build import FLASH, PRO, SHELL, WAIT, call, for_deepseek, output, reasoning, request, user
 from tests.harness import KEYS, Relay, channels, events_of

@@ -2,6 +2,7 @@
 
 from relaycore.repair.rule import Rule
 from relaycore.repair.rules import (
+    answers,
     ciphertext,
     edits,
     ids,
@@ -12,6 +13,7 @@ from relaycore.repair.rules import (
     parts,
     placeholders,
     precautions,
+    protocols,
     reasoning,
     recalled,
     rounds,
@@ -25,7 +27,7 @@ from relaycore.repair.rules import (
 # fmt: off
 _MODULES = (
     rounds, placeholders, pairing, tools, schemas, ciphertext, ids, summary, images, reasoning, items, messages, parts,
-    sizes, settings, precautions, edits, recalled,
+    sizes, settings, precautions, edits, protocols, recalled, answers,
 )
 # fmt: on
 

@@ -1,0 +1,84 @@
+import tempfile
+from pathlib import Path
+
+import click
+import httpx
+import orjson
+
+from relaycore import sim
+from relaycore.cli.attached import attached_relay
+from relaycore.cli.commands.explain import print_explanation
+from relaycore.cli.output import print_field
+from relaycore.debug.conversation import LEGEND, describe
+from relaycore.debug.explain import explain
+from relaycore.healing.lessons import LessonBook
+from relaycore.routing.routes import DEFAULT_DEEPSEEK_MODEL as MODEL
+from relaycore.routing.routes import Router
+from relaycore.sim.script import Rejection
+from relaycore.sources.exchange import Exchange, assemble
+from relaycore.wire.errors import read_error
+from relaycore.wire.items import Json, json_text, message
+
+_NEW_FIELD = "service_tier"
+_EXEC = {"type": "custom", "name": "exec", "description": "Run JavaScript."}
+_BROKEN_THREAD = [
+    {
+        "type": "additional_tools",
+        "role": "developer",
+        "tools": [{"type": "namespace", "name": "functions", "tools": [_EXEC]}],
+    },
+    message("user", "Draw a pelican on a bicycle."),
+    {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": "Look around first."}]},
+    {"type": "custom_tool_call", "call_id": "call_1", "name": "exec", "input": "text(await tools.ls())"},
+    message("assistant", "I will check the folder."),
+    {"type": "custom_tool_call_output", "call_id": "call_1", "output": "(empty)"},
+    {"type": "custom_tool_call", "call_id": "call_2", "name": "exec", "input": "text(await tools.pwd())"},
+    message("user", "Sorry, I pressed Esc. Go on."),
+]
+
+
+@click.command()
+def demo() -> None:
+    """Show a known fault being repaired and an unknown one healed, on the DeepSeek simulator."""
+    thread: Json = {"model": MODEL, "stream": True, "input": _BROKEN_THREAD}
+    upstream = sim.DeepSeek(
+        lambda _: sim.Say("Drawing it.", [sim.Call("functions_exec", "await tools.draw('pelican')")]),
+        check=_new_refusal,
+    )
+    with sim.Server(upstream) as server, tempfile.TemporaryDirectory() as home, httpx.Client(trust_env=False) as client:
+        click.secho("1. Straight to the simulator, which runs DeepSeek's own request converter", bold=True)
+        direct = client.post(f"{server.url}/responses", json=thread)
+        print_field(str(direct.status_code), read_error(direct.content).message, "red")
+
+        click.secho("\n2. What is wrong, and the repairs", bold=True)
+        target = Router().destinations(MODEL)[0].target()
+        print_explanation(explain(Exchange("the thread", orjson.dumps(thread)), target))
+
+        click.secho("3. The same request through the relay", bold=True)
+        channel = f"relay_channel=name=deepseek kind=deepseek url={server.url} proxy=none"
+        with attached_relay(Path(home), ["--home", home, "--set", channel]) as relay:
+            answers = [client.post(f"{relay.url}/responses", json=thread)]
+            _print_answer(answers[0])
+
+            click.secho("\n4. Now the upstream refuses a field that no rule knows of", bold=True)
+            for label in ("this turn", "next turn"):
+                server.requests.clear()
+                answers.append(client.post(f"{relay.url}/responses", json={**thread, _NEW_FIELD: "flex"}))
+                statuses = " then ".join(str(seen.status) for seen in server.requests)
+                print_field(label, f"the upstream answered {statuses}; the client got {answers[-1].status_code}")
+            for lesson in LessonBook(Path(home)).all():
+                print_field("healed", f"{lesson.error} -> {json_text(lesson.remedy)}", "green")
+    click.secho(f"\n{LEGEND}", dim=True)
+    click.get_current_context().exit(any(assemble(one.content).ending != "completed" for one in answers))
+
+
+def _new_refusal(body: Json) -> None:
+    if _NEW_FIELD in body:
+        raise Rejection(f"Unsupported parameter: '{_NEW_FIELD}'.")
+
+
+def _print_answer(response: httpx.Response) -> None:
+    answer = assemble(response.content)
+    print_field(str(response.status_code), answer.ending, "green" if answer.ending == "completed" else "red")
+    for item in answer.items:
+        print_field("", describe(item))

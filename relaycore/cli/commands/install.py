@@ -1,0 +1,189 @@
+import json
+import os
+import shlex
+import shutil
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import click
+
+from relaycore.cli.commands.config import without_passwords
+from relaycore.cli.commands.doctor import channels_in_use
+from relaycore.cli.common import chosen_settings, settings_arguments, settings_flags
+from relaycore.cli.failure import Failure
+from relaycore.cli.output import warn
+from relaycore.cli.running import RunningRelay, origin_of, relay_at, why_taken
+from relaycore.codex import installation
+from relaycore.codex.installation import Installation
+from relaycore.codex.installed import InstalledCodex, configuration
+from relaycore.codex.plan import Plan, make_plan
+from relaycore.codex.pointing import OWN_PROVIDER, Pointing
+from relaycore.codex.service import ServiceError, ServiceManager, service_manager
+from relaycore.mitm import launch
+from relaycore.routing.keys import Keys
+from relaycore.settings import OPTIONS, Settings
+from relaycore.sources.threads import list_threads
+from relaycore.wire.text import printable
+
+RESTART_CODEX = "Restart Codex's app and IDE extension, and run `codex app-server daemon restart`."
+_START_SECONDS = 30
+_PROXY_VARIABLES = ("HTTPS_PROXY", "HTTP_PROXY", "ALL_PROXY", "NO_PROXY")
+
+
+@click.command()
+@click.option("-y", "--yes", is_flag=True, help="Do not ask.")
+@click.option("--dry-run", is_flag=True, help="Only show what would change.")
+@click.option("--no-service", is_flag=True, help="Use a relay that you start yourself.")
+@click.option("-p", "--port", type=click.IntRange(1, 65535), help="Default: 8787.")
+@settings_flags
+def install(yes: bool, dry_run: bool, no_service: bool, port: int | None) -> None:
+    """Start the relay at log-in, and point Codex's providers at it. `relaycore uninstall` undoes it."""
+    settings, codex = chosen_settings(), InstalledCodex()
+    earlier = installation.load(codex.home)
+    host, port = _address(settings, port, earlier)
+    running, manager = relay_at(host, port), None if no_service else service_manager()
+    if not running and (problem := why_taken(host, port)):
+        raise click.ClickException(printable(problem))
+    if running and manager and running.home != settings.home and not manager.runs_with(str(running.home)):
+        raise click.ClickException(
+            printable(f"A relay with the state folder {running.home} has port {port}. Stop it, or give --no-service.")
+        )
+
+    pointing = Pointing(settings, configuration(codex.home), codex.login())
+    warnings = pointing.warnings()
+    warnings += pointing.look_up_workspace(codex.program)
+    # A relay that the user runs looks for the providers in its own state folder.
+    state = running.home if running and not manager else settings.home
+    record = Installation(state=state, host=host, port=port, login=pointing.login)
+    has_own_threads = any(thread.provider == OWN_PROVIDER for thread in list_threads(codex.home))
+    plan = make_plan(codex, pointing, record, origin_of(host, port), has_own_threads)
+    command = _serve_command(settings, port)
+    unit = _unit(manager, command, settings) if manager else ""
+
+    is_new = _show(plan, manager, unit, command)
+    for line in warnings:
+        warn(line)
+    if dry_run:
+        return
+    if is_new and not yes:
+        click.confirm("Go ahead?", abort=True)
+    if manager:
+        _start_service(manager, unit, record)
+        if running and manager.read() and relay_at(host, port) == running:
+            warn(f"A relay that you started (process {running.pid}) has the port. Stop it, and the service takes over.")
+    if not (running := relay_at(host, port)) or running.home != state:
+        warn(f"No relay answers on {host}:{port}, so Codex's configuration is not changed. Keep this running:")
+        warn(f"  {_shown(command)}")
+        warn(f"Then run this command again{', with --no-service' if manager else ''}.")
+        sys.exit(1)
+    plan.write_for_relay()
+    plan.write_configuration()
+    if earlier and earlier.folder(codex.home) != record.folder(codex.home):
+        shutil.rmtree(earlier.folder(codex.home), ignore_errors=True)
+    _warn_of_keys(running, pointing)
+    click.echo(f"Codex now goes through the relay on {host}:{port}. {RESTART_CODEX}")
+
+
+def _address(settings: Settings, port: int | None, earlier: Installation | None) -> tuple[str, int]:
+    if port is None and earlier and settings.mitmproxy.keys().isdisjoint(("listen_port", "mode")):
+        port = earlier.port
+    for mode, host, bound in launch.listeners_of(settings, port):
+        if mode == "reverse" and bound:
+            return host, bound
+    raise Failure("Codex needs a relay in reverse mode on a fixed port; give one with --port.")
+
+
+def _serve_command(settings: Settings, port: int) -> list[str]:
+    """With every setting spelled out, since a service has neither this shell's variables nor its folder."""
+    from_shell = [f"{name}={settings[name]}" for name in OPTIONS if settings.sources.get(name, "").startswith("$")]
+    given = settings_arguments(*from_shell)
+    words = [
+        word
+        for name, value in zip(given[::2], given[1::2], strict=True)
+        if not value.startswith("relay_home=")
+        for word in (name, str(Path(value).absolute()) if name == "--conf" else value)
+    ]
+    modes = launch.modes_of(settings)
+    has_port = "mode" in settings.mitmproxy and any(mode.endswith((f"@{port}", f":{port}")) for mode in modes)
+    address = [] if has_port else ["--port", str(port)]
+    return [sys.executable, "-P", "-m", "relaycore", "serve", "--home", str(settings.home), *address, *words]
+
+
+def _shown(command: list[str]) -> str:
+    return shlex.join(["relaycore", *map(without_passwords, command[command.index("serve") :])])
+
+
+def _unit(manager: ServiceManager, command: list[str], settings: Settings) -> str:
+    redactor = Keys(settings.router.channels.values(), os.environ).redactor()
+    if any(without_passwords(word) != word or redactor.text(word) != word for word in command):
+        raise Failure("A setting given with --set holds a password or a key. Move it to mitm.conf.")
+    for channel in settings.router.channels.values():
+        if channel.key_file and not Path(channel.key_file).expanduser().is_absolute():
+            raise Failure(f"A service starts in another folder, so channel {channel.name} needs a full key_file path.")
+    environment = {"PATH": os.environ.get("PATH", os.defpath)}
+    for name in _PROXY_VARIABLES:
+        value = os.environ.get(name.lower()) or os.environ.get(name, "")
+        if "@" in value:
+            warn(f"{name} holds a password, so the service does not get it. Give the channels proxy= in mitm.conf.")
+        elif value:
+            environment[name] = value
+    return manager.text([*command, "--log", str(_log(settings.home))], environment)
+
+
+def _log(state: Path) -> Path:
+    return state / "logs" / "service.log"
+
+
+def _show(plan: Plan, manager: ServiceManager | None, unit: str, command: list[str]) -> bool:
+    """Only our own keys are shown, since the lines around them may hold the user's secrets."""
+    for path in plan.changed_files():
+        click.echo(printable(f"In {path}:"))
+        for change in plan.record.files[path.name].changes:
+            was = f"   (was {change.old})" if change.old else ""
+            click.echo(printable(f"  {'.'.join(change.key)} = {json.dumps(change.new, ensure_ascii=False)}{was}"))
+    has_new_unit = bool(manager and manager.read() != unit)
+    if manager and has_new_unit:
+        click.echo(printable(f"{manager.path} has {manager.name} run this at log-in:"))
+    elif not manager:
+        click.echo("No service is set up, so keep this running yourself:")
+    if has_new_unit or not manager:
+        click.echo(printable(f"  {_shown(command)}"))
+    if not (is_new := has_new_unit or bool(plan.changed_files())):
+        click.echo("Codex's configuration needs no change.")
+    return is_new
+
+
+def _start_service(manager: ServiceManager, unit: str, record: Installation) -> None:
+    """If no relay answers, the service is put back as it was, since Codex may be using it."""
+    before = manager.read()
+    record.state.mkdir(mode=0o700, parents=True, exist_ok=True)
+    manager.write(unit)
+    try:
+        manager.restart()  # Even an unchanged one, so that it reads the settings again.
+        deadline = time.monotonic() + _START_SECONDS
+        while time.monotonic() < deadline:
+            if relay_at(record.host, record.port):
+                return
+            time.sleep(0.1)
+        warn(f"The service did not answer in {_START_SECONDS} seconds; see {_log(record.state)}.")
+    except ServiceError as error:
+        warn(f"The relay will not start at log-in: {error}")
+    with suppress(ServiceError):
+        if before:
+            manager.write(before)
+            manager.restart()
+        else:
+            manager.remove()
+
+
+def _warn_of_keys(running: RunningRelay, pointing: Pointing) -> None:
+    settings = pointing.settings
+    for channel in channels_in_use(settings, Keys(settings.router.channels.values(), os.environ)):
+        own = pointing.chosen_channel
+        if channel.name in running.missing_keys and not (own and own.name == channel.name):
+            warn(
+                f"The relay has no {running.missing_keys[channel.name]} for channel {channel.name}: a service has no "
+                f"shell variables. Give the channel key_file= or key_command= in mitm.conf, and run this again."
+            )

@@ -1,0 +1,86 @@
+import click
+
+from relaycore.cli.common import chosen_settings, json_flag, settings_flags
+from relaycore.cli.failure import Failure
+from relaycore.cli.output import local_time, print_field, print_json, print_yaml
+from relaycore.healing.lessons import Lesson, LessonBook
+from relaycore.healing.remedy import combined
+from relaycore.settings import Settings
+from relaycore.wire.items import json_text
+from relaycore.wire.text import printable
+
+
+@click.group(invoke_without_command=True)
+@json_flag
+@settings_flags
+@click.pass_context
+def lessons(context: click.Context, as_json: bool) -> None:
+    """List what healing has learned, with the error that taught each."""
+    if context.invoked_subcommand:
+        return
+    book = _book(chosen_settings())
+    found = book.all()
+    if as_json:
+        print_json([one.model_dump(exclude={"format", "address"}) | {"expires_at": book.expiry(one)} for one in found])
+        return
+    for one in found:
+        scope = f"thread {one.thread}" if one.thread else "every thread"
+        click.secho(printable(f"{one.id}  {one.channel}:{one.model}, {scope}"), bold=True)
+        print_field("error", one.error or "(it said nothing)")
+        print_field("remedy", printable(json_text(one.remedy), 300))
+        print_field("learned", f"{local_time(one.learned_at)}, until {local_time(book.expiry(one))}")
+    hint = "`relaycore lessons profile` prints them as profile lines; `relaycore lessons forget` removes them."
+    click.secho(hint if found else "No lessons.", dim=True)
+
+
+@lessons.command()
+@click.argument("names", nargs=-1, metavar="[ID | CHANNEL | THREAD]...")
+@click.option("--all", "everything", is_flag=True, help="Every lesson.")
+@settings_flags
+def forget(names: tuple[str, ...], everything: bool) -> None:
+    """Forget lessons. A running relay notices at its next turn."""
+    if not (names or everything):
+        raise Failure("Name a lesson, a channel or a thread, or give --all.")
+    book = _book(chosen_settings())
+    chosen = _chosen(book, names)
+    for lesson in chosen:
+        book.forget(lesson)
+    click.echo(f"Forgot {len(chosen)} lesson{'s' * (len(chosen) != 1)}.")
+
+
+@lessons.command()
+@click.argument("names", nargs=-1, metavar="[ID | CHANNEL | THREAD]...")
+@settings_flags
+def profile(names: tuple[str, ...]) -> None:
+    """Print lessons as a profile for each channel, to keep or to send to us. A thread's own only if it is named."""
+    settings = chosen_settings()
+    chosen = _chosen(_book(settings), names)
+    chosen = [one for one in chosen if not one.thread or {one.id, one.thread} & set(names)] or chosen
+    for number, name in enumerate(dict.fromkeys(one.channel for one in chosen)):
+        own = [one for one in chosen if one.channel == name]
+        channel = settings.router.channels.get(name)
+        base = channel.profile if channel else None
+        models = {}
+        for model in dict.fromkeys(one.model for one in own):
+            entry = base.entry_for(model) if base else None
+            like = {"like": entry} if entry and entry != model else {}
+            models[model] = like | combined(one.remedy for one in own if one.model == model)
+        where = settings.home / "profiles" / f"{name}-learned.yaml"
+        click.echo("---\n" * bool(number), nl=False)
+        print_yaml(
+            {"extends": base.name if base else "generic", "models": models},
+            f"Save as {where}, and give the channel {name} kind={where.stem}.",
+            *(f"Refused with: {one.error}" for one in own if one.error),
+        )
+
+
+def _book(settings: Settings) -> LessonBook:
+    return LessonBook(settings.home, settings["relay_lesson_seconds"])
+
+
+def _chosen(book: LessonBook, names: tuple[str, ...]) -> list[Lesson]:
+    found = book.all()
+    for name in names:
+        if not name or not any(name in (one.id, one.channel, one.thread) for one in found):
+            raise Failure(f"{name!r} names no lesson; `relaycore lessons` lists them.")
+    return [one for one in found if not names or {one.id, one.channel, one.thread} & set(names)]

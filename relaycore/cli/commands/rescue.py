@@ -1,0 +1,114 @@
+import json
+import re
+import shlex
+from dataclasses import asdict
+
+import click
+
+from relaycore.cli.commands.threads import read_rollout, rollout_path
+from relaycore.cli.common import chosen_settings, json_flag, settings_flags
+from relaycore.cli.failure import Failure
+from relaycore.cli.output import print_field, print_json, warn
+from relaycore.codex.installed import codex_home, configuration
+from relaycore.profiles.refusals import Cause, cause_of
+from relaycore.repair import Target
+from relaycore.rescue.history import CopyChange, copied_history
+from relaycore.rescue.upstream import Upstreams
+from relaycore.rescue.writer import Copy
+from relaycore.sources.codex_request import ThreadRequest, logged_turn
+from relaycore.sources.threads import thread_in
+from relaycore.wire.text import printable
+from storage import SessionLog
+
+_PLACES_SHOWN = 8
+
+
+def _name(context: click.Context, parameter: click.Parameter, value: str | None) -> str | None:
+    if value is not None and not (value.strip() and value.isprintable() and not value.startswith("-")):
+        raise click.BadParameter("expected a name")
+    return value
+
+
+def _numbers(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> list[int]:
+    found = [re.fullmatch(r"(?:input\[)?(\d{1,9})]?", word.strip()) for value in values for word in value.split(",")]
+    if not all(found):
+        raise click.BadParameter("expected an item's number, as in input[N]")
+    return [int(match[1]) for match in found if match]
+
+
+@click.command()
+@click.argument("thread")
+@click.option("--model", required=True, callback=_name, help="The model that the copy will go on with.")
+@click.option("--provider", callback=_name, help="Move the copy to this provider of Codex's.")
+@click.option("--channel", help="Fit the copy to this channel's upstream, if no route names the model.")
+@click.option("--without", multiple=True, metavar="N", callback=_numbers, help="Leave out input[N]; can be repeated.")
+@click.option("--dry-run", is_flag=True, help="Show the changes, and write nothing.")
+@json_flag
+@settings_flags
+def rescue(
+    thread: str, model: str, provider: str | None, channel: str | None, without: list[int], dry_run: bool, as_json: bool
+) -> None:
+    """Copy a thread into a new one that plain Codex, with no relay, can continue on MODEL's upstream.
+
+    THREAD is a thread's id, a unique prefix of one, or a rollout. The original is left as it is.
+    """
+    settings, home, path = chosen_settings(), codex_home(), rollout_path(thread)
+    upstreams, rollout, log = Upstreams(settings, home), read_rollout(path), SessionLog(settings.storage)
+    target = upstreams.target(model, provider or (rollout.provider if model == rollout.state.model else ""), channel)
+    provider = provider or upstreams.provider_for(target, rollout.provider)
+    request = ThreadRequest(rollout, logged_turn(log, rollout))
+    history = copied_history(request, target, log, without, keeps_provider=rollout.provider in (provider, ""))
+    if not history.items:
+        raise Failure(f"{path}: this thread has no history to rescue.")
+
+    warnings = history.warnings + _doubts(upstreams, provider, target)
+    error = rollout.state.error
+    if error and not without and cause_of(target.profile, rollout.state.status, error) is Cause.MODERATION:
+        warnings.append("Moderation refused this thread. `relaycore threads THREAD` numbers its items, for --without.")
+    approval_policy = configuration(home).get("approval_policy") or "on-request"
+    copy = Copy(rollout, thread_in(path, rollout.id).title, history, target.model, provider, approval_policy)
+    try:
+        written = None if dry_run else copy.write(home)
+    except OSError as error:
+        raise Failure(f"No copy was made in {home / 'sessions'}: {error}.") from None
+    words = ["codex", "resume", copy.id, "-m", target.model]
+    if provider != upstreams.default_provider:
+        words += ["-c", f"model_provider={provider if provider.isidentifier() else json.dumps(provider)}"]
+
+    for warning in warnings:
+        warn(f"Warning: {warning}")
+    if as_json:
+        made = {"thread": copy.id, "path": written, "command": shlex.join(words)}
+        about = {"original": rollout.id, "title": copy.title, "model": target.model, "provider": provider}
+        changes = {"changes": list(map(asdict, history.changes)), "warnings": rollout.warnings + warnings}
+        print_json((made if written else dict.fromkeys(made)) | about | changes)
+        return
+    click.secho(printable(f"{copy.title} -> {target}, provider {provider}"), bold=True)
+    _print_changes(history.changes)
+    if written:
+        click.echo(printable(f"Wrote {written}. Continue it with:"))
+        click.echo(f"  {shlex.join(words)}")
+    else:
+        click.echo(f"The copy would have {len(history.items)} items. Nothing was written.")
+
+
+def _doubts(upstreams: Upstreams, provider: str, target: Target) -> list[str]:
+    doubts, profile = [], target.profile
+    if not upstreams.is_defined(provider):
+        doubts.append(f"Codex's config.toml has no [model_providers.{provider}]; add it before you resume the copy.")
+    elif upstreams.leads_elsewhere(provider, target):
+        doubts.append(
+            f"Codex's provider {provider} does not lead to {profile.name}. Add one for "
+            f"{profile.url or 'that upstream'} to config.toml, and name it with --provider."
+        )
+    return doubts
+
+
+def _print_changes(changes: list[CopyChange]) -> None:
+    places: dict[tuple[str, str], list[str]] = {}
+    for change in changes:
+        places.setdefault((change.rule, change.detail), []).append(change.where)
+    for (rule, detail), where in places.items():
+        listed = [one for one in dict.fromkeys(where) if one != "history"]
+        more = f" and {len(listed) - _PLACES_SHOWN} more" * (len(listed) > _PLACES_SHOWN)
+        print_field(f"{rule:<20}", detail + f" ({', '.join(listed[:_PLACES_SHOWN])}{more})" * bool(listed), "cyan")

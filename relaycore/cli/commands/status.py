@@ -1,0 +1,120 @@
+import sys
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any
+
+import click
+
+from relaycore.cli.common import chosen_settings, json_flag, settings_flags
+from relaycore.cli.output import local_time, print_field, print_json
+from relaycore.cli.running import origin_of, relay_at
+from relaycore.codex import installation
+from relaycore.codex.installed import (
+    InstalledCodex,
+    codex_home,
+    configuration_in_force,
+    default_provider,
+    provider_urls,
+)
+from relaycore.codex.pointing import is_same_place
+from relaycore.codex.service import service_manager
+from relaycore.healing.lessons import LessonBook
+from relaycore.journal import Journal
+from relaycore.mitm import launch
+from relaycore.settings import Settings
+from relaycore.wire.errors import SettingError
+from relaycore.wire.items import Json
+
+
+@click.command()
+@json_flag
+@settings_flags
+def status(as_json: bool) -> None:
+    """Say whether the relay is up and Codex goes through it, and show the last failure and lesson.
+
+    Exits 1 unless both hold.
+    """
+    settings, home = chosen_settings(), codex_home()
+    record = installation.load(home)
+    host, port = (record.host, record.port) if record else launch.listeners_of(settings)[0][1:]
+    running, origin, manager = relay_at(host, port), origin_of(host, port), service_manager()
+    state = running.home if running else record.state if record else settings.home
+    chosen, relayed = _providers(home, origin)
+    problems = []
+    if record and not (record.folder(home) / installation.CATALOG_NAME).exists():
+        problems.append("Codex's catalog is gone from the state folder; run `relaycore install` again")
+    if record and running and running.home != record.state:
+        problems.append(f"the relay has the state folder {running.home}; run `relaycore install` again")
+    with suppress(SettingError):  # The desktop app needs no `codex` on PATH.
+        if record and InstalledCodex().login() not in ("", record.login):
+            problems.append("Codex's login has changed; run `relaycore install` again")
+    report: Json = {
+        "up": bool(running),
+        "url": origin,
+        "pid": running.pid if running else None,
+        "installed": bool(record),
+        "service": str(manager.path) if manager and manager.path.exists() else None,
+        "codex_uses_relay": relayed.get(chosen, False),
+        "providers": relayed,
+        "missing_keys": running.missing_keys if running else {},
+        "problems": problems,
+        "last_failure": _last_failure(state),
+        "last_lesson": _last_lesson(state, settings),
+    }
+    if as_json:
+        print_json(report)
+    else:
+        _print(report, chosen)
+    sys.exit(not (running and report["codex_uses_relay"] and not problems))
+
+
+def _providers(home: Path, origin: str) -> tuple[str, dict[str, bool]]:
+    """The default one, and whether each points at the relay."""
+    given = configuration_in_force(home)
+    relayed = {name: is_same_place(url, origin) for name, url in provider_urls(given).items()}
+    return default_provider(given), relayed
+
+
+def _last_failure(state: Path) -> Json | None:
+    with closing(Journal(state)) as journal:
+        found = journal.entries(latest=1, only_failed=True)
+    return next((_event(one.id, one.time, one.channel, one.client_model, one.error) for one in found), None)
+
+
+def _last_lesson(state: Path, settings: Settings) -> Json | None:
+    found = LessonBook(state, settings["relay_lesson_seconds"]).all()[-1:]
+    return next((_event(one.id, one.learned_at, one.channel, one.model, one.error) for one in found), None)
+
+
+def _event(name: str, time: float, channel: str, model: str, error: str) -> Json:
+    return {"id": name, "time": time, "channel": channel, "model": model, "error": error}
+
+
+def _print(report: Json, chosen: str) -> None:
+    def field(label: str, text: Any, is_good: bool | None = None) -> None:
+        print_field(label, text, None if is_good is None else "green" if is_good else "red", 0)
+
+    up, url = report["up"], report["url"]
+    field("relay", f"up at {url} (process {report['pid']})" if up else f"down: nothing answers at {url}", up)
+    field("service", report["service"] or "none")
+    if report["codex_uses_relay"]:
+        advice = "" if up else ", and cannot work until `relaycore install` starts it or `relaycore uninstall` is run"
+        field("codex", f"goes through the relay{advice}", up)
+    else:
+        field(
+            "codex", f"does not go through the relay: its provider {chosen} is direct; see `relaycore install`", False
+        )
+    for name, is_relayed in report["providers"].items():
+        if report["installed"] and not is_relayed and name != chosen:
+            field("provider", f"{name} is not relayed; run `relaycore install` again", False)
+    for channel, source in report["missing_keys"].items():
+        field("key", f"the relay has no {source} for channel {channel}")
+    for problem in report["problems"]:
+        field("problem", problem, False)
+    for label, command in (("failure", "explain"), ("lesson", "lessons")):
+        if last := report[f"last_{label}"]:
+            target = f" {last['id']}" if label == "failure" else ""
+            what = f"{last['model']} on {last['channel'] or 'no channel'}: {last['error'][:200]}"
+            field(label, f"{local_time(last['time'])} {last['id']} {what} | relaycore {command}{target}")
+        else:
+            field(label, "none")

@@ -1,0 +1,136 @@
+import shutil
+import sys
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import click
+import tomlkit
+
+from relaycore.cli.commands.install import RESTART_CODEX
+from relaycore.cli.commands.threads import judged_threads
+from relaycore.cli.common import chosen_settings, settings_flags
+from relaycore.cli.output import print_table, warn
+from relaycore.codex import changes, files, installation
+from relaycore.codex.installation import RECORD_NAME, FileChanges, Installation
+from relaycore.codex.installed import BUILT_IN_PROVIDER, codex_home, configuration
+from relaycore.codex.plan import EFFORT_KEY, MODEL_KEYS, config_files
+from relaycore.codex.pointing import OWN_PROVIDER, Pointing
+from relaycore.codex.service import ServiceError, service_manager
+from relaycore.routing import providers
+from relaycore.settings import Settings, load_settings
+from relaycore.wire.errors import SettingError
+from relaycore.wire.text import printable
+
+
+@click.command()
+@click.option("-y", "--yes", is_flag=True, hidden=True, expose_value=False)
+@click.option("--dry-run", is_flag=True, help="Only show what would change.")
+@settings_flags
+def uninstall(dry_run: bool) -> None:
+    """Point Codex back where it was, and remove the service. Your later edits stay, and so does the session log."""
+    home = codex_home()
+    record, settings = installation.load(home), _settings()
+    state = record.state if record else settings.home
+    if record:
+        for path in config_files(home):
+            _restore(path, record, settings, dry_run)
+        _list_threads(home, record, settings)
+    else:
+        click.echo(printable(f"relaycore is not installed in {home}."))
+
+    folder = installation.folder_for(state, home)
+    others = [one for one in providers.folder_in(state).glob("*") if one != folder]
+    manager, status = service_manager(), 0
+    is_ours = manager and manager.runs_with(str(state))
+    if manager and is_ours and others:
+        click.echo("The service stays, since another Codex home uses it.")
+    elif manager and is_ours:
+        click.echo(printable(f"{'Would remove' if dry_run else 'Removing'} {manager.path}."))
+        try:
+            if not dry_run:
+                manager.remove()
+        except ServiceError as error:
+            warn(f"The relay may run until you log out: {error}")
+            status = 1
+    if not dry_run:
+        shutil.rmtree(folder, ignore_errors=True)
+        files.remove_drafts(home / RECORD_NAME)
+        (home / RECORD_NAME).unlink(missing_ok=True)  # Last, so that a run that is killed can be repeated.
+        if record:
+            click.echo(f"Codex no longer goes through the relay. {RESTART_CODEX}")
+    sys.exit(status)
+
+
+def _settings() -> Settings:
+    """Settings that no longer load are one reason to uninstall."""
+    try:
+        return chosen_settings()
+    except SettingError as error:
+        warn(f"The settings are not used: {error}")
+        return load_settings(Path(__file__).parents[2] / "mitm.conf.example")
+
+
+def _restore(path: Path, record: Installation, settings: Settings, dry_run: bool) -> None:
+    done, profile = record.files.get(path.name, FileChanges()), path.name.removesuffix("config.toml").rstrip(".")
+    pointing = Pointing(settings, configuration(path.parent, profile), "key")
+    text = changes.edited(record.original_text(path), path, partial(_reset_models, done, record, pointing))
+    text = done.layout.restored(text)  # Exact again, if the choice of a model was the only change.
+    if not dry_run:
+        files.remove_drafts(path)
+    if text == files.read_text(path):
+        return
+    click.echo(printable(f"{'Would restore' if dry_run else 'Restoring'} {path}."))
+    if dry_run:
+        return
+    if text.strip() or done.existed:
+        files.replace_file(path, text)
+    else:
+        path.resolve().unlink(missing_ok=True)
+
+
+def _reset_models(done: FileChanges, record: Installation, pointing: Pointing, document: Any) -> None:
+    for name in MODEL_KEYS:
+        model, written = document.get(name), done.model_choice.get(name)
+        if not isinstance(model, str) or not _needs_relay(model, pointing.chosen, record, pointing):
+            continue
+        before = str(tomlkit.value(written)) if written else None
+        if before == model:
+            warn(f'{name} = "{model}" was there before `install`, and stays. It may need a relay.')
+            continue
+        is_usable = before and not _needs_relay(before, pointing.chosen, record, pointing)
+        changes.put_back(document, name, written if is_usable else None)
+        click.echo(
+            printable(f"{model} needs the relay, so {name} is {before if is_usable else 'left to Codex'} again.")
+        )
+        if name == "model" and EFFORT_KEY in document:  # Codex saves the two together.
+            changes.put_back(document, EFFORT_KEY, done.model_choice.get(EFFORT_KEY))
+
+
+def _needs_relay(model: str, provider: str, record: Installation, pointing: Pointing) -> bool:
+    """Whether the provider's own address does not know the model. Codex's own models are known there."""
+    router = pointing.settings.router
+    if model not in record.routed_models and (model in record.own_models or not router.route_for(model)):
+        return False
+    if not (own := pointing.providers.get(provider)):
+        return True
+    destination = router.destinations(model, router.channel_for(own))[0]
+    is_known_there = router.route_for(model) and destination.channel.url == own.url and destination.model == model
+    return not is_known_there
+
+
+def _list_threads(home: Path, record: Installation, settings: Settings) -> None:
+    pointing = Pointing(settings, configuration(home), "key")
+    found, verdicts = judged_threads(settings, home)
+    stranded = [
+        thread
+        for thread in found
+        if thread.provider == OWN_PROVIDER
+        or verdicts.get(thread.id, {}).get("refused")
+        or (thread.model and _needs_relay(thread.model, thread.provider or BUILT_IN_PROVIDER, record, pointing))
+    ]
+    if stranded:
+        click.echo("These threads need `relaycore codex`, or `relaycore rescue THREAD --model MODEL`:")
+        print_table(("thread", "model", "title"), ((one.id, one.model, one.title) for one in stranded))
+    if len(verdicts) < len(found):
+        click.echo("Older threads were judged only by their last model; `relaycore threads --all` reads them whole.")

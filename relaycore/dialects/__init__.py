@@ -1,0 +1,9 @@
+"""The protocols that upstreams speak. Responses is the one inner form: a dialect only encodes and decodes. No I/O."""
+
+from relaycore.dialects.dialect import Decoder, Dialect, Encoded
+from relaycore.dialects.responses import Responses
+
+DIALECTS: dict[str, Dialect] = {"responses": Responses()}
+"""By a profile's `api`."""
+
+__all__ = ["DIALECTS", "Decoder", "Dialect", "Encoded"]

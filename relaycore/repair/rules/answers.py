@@ -1,0 +1,1 @@
+"""The mends that are made in an answer."""

@@ -1,0 +1,1 @@
+"""What only Chat Completions and Messages ask of a history."""

@@ -1,0 +1,131 @@
+"""Which of a model's destinations serves this request."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from relaycore.history.store import HistoryStore
+from relaycore.routing import side_jobs
+from relaycore.routing.affinity import Affinity, SeenTurn, ThreadRoute, choose
+from relaycore.routing.credentials import Client
+from relaycore.routing.routes import Destination, Router
+from relaycore.turn.plan import ClientRequest
+from relaycore.wire.errors import RelayError
+from relaycore.wire.items import Json
+
+# Codex starts a title or a consolidation at the same moment as the turn that causes it, and either can arrive first.
+_WAIT_SECONDS = 4
+_JUST_NOW_SECONDS = 30
+_OF_MEMORIES = "-memories"
+
+
+def own_thread(request: ClientRequest) -> str:
+    """An extraction comes under the id of whichever thread is open, whose route and history it must not replace."""
+    job = request.client.labels.with_those_of(request.body).side_job(request.body["model"])
+    return request.thread + _OF_MEMORIES * (job == "extraction")
+
+
+async def choose_destination(
+    router: Router,
+    affinity: Affinity,
+    history: HistoryStore,
+    client: Client,
+    owner: str,
+    thread: str,
+    body: Json,
+    options: list[Destination],
+) -> tuple[Destination, ThreadRoute | None]:
+    """With the route that decided it: None if the thread has no target for this model yet."""
+    model, previous, labels = body["model"], body.get("previous_response_id"), client.labels.with_those_of(body)
+    parent, job = labels.parent or client.parent_thread, labels.side_job(model)
+    if job and router.is_codex_model(model, options):
+        finder = _ServedThread(router, affinity, history, owner, options[0])
+        if last := await finder.route(job, body, thread, parent):
+            served = finder.destination(last)
+            return served._replace(model=model) if served.channel.profile.serves_codex_models else served, last
+        return options[0], None
+
+    if len(options) == 1:
+        threads = []
+    elif previous and not client.thread:
+        threads = [await history.thread_of(owner, previous)]
+    else:
+        threads = [thread, parent]
+    chosen: tuple[Destination, ThreadRoute | None] = options[0], None
+    for candidate in filter(None, threads):
+        if last := affinity.route_of(owner, candidate) or await history.route_of(owner, candidate):
+            chosen = choose(model, options, last), last if last.client_model == model else None
+            break
+    if client.thread and not job and not labels.parent:
+        route = ThreadRoute(model, chosen[0].channel.name, chosen[0].model)
+        affinity.see(owner, thread, route, side_jobs.typed_texts(body), is_users=labels.source == "user")
+    return chosen
+
+
+class _ServedThread:
+    """Finds where the thread behind a side job is served."""
+
+    def __init__(
+        self, router: Router, affinity: Affinity, history: HistoryStore, owner: str, asked: Destination
+    ) -> None:
+        self._router, self._affinity, self._history, self._owner, self._asked = router, affinity, history, owner, asked
+
+    async def route(self, job: side_jobs.Kind, body: Json, thread: str, parent: str) -> ThreadRoute | None:
+        match job:
+            case "review":
+                return await self._route_of(parent) or await self._route_of(thread)
+            case "extraction":
+                return await self._for_extraction(body, thread.removesuffix(_OF_MEMORIES))
+            case "title":
+                return await self._for_title(body)
+            case "consolidation":
+                return self._affinity.memories_of(self._owner) or await self._own_or_latest(thread)
+
+    def destination(self, last: ThreadRoute) -> Destination:
+        again = self._router.destinations(last.client_model, self._asked.channel)
+        channels = (*(one.channel for one in again), self._asked.channel, *self._router.channels.values())
+        channel = next((one for one in channels if one.name == last.channel), None)
+        # The channel may be gone, or be that of another provider than the job's.
+        return Destination(channel, last.upstream_model) if channel else again[0]
+
+    async def _route_of(self, thread: str) -> ThreadRoute | None:
+        if not thread:
+            return None
+        return self._affinity.route_of(self._owner, thread) or await self._history.route_of(self._owner, thread)
+
+    async def _for_extraction(self, body: Json, starter: str) -> ThreadRoute | None:
+        """It holds the whole text of an older thread than the one that started it."""
+        if not (rollout := side_jobs.rollout_in(body)):
+            last = await self._own_or_latest(starter)
+        elif not (last := await self._route_of(rollout[1])):
+            # The session log may be off, or have lost it, or know it under another login.
+            model = await asyncio.to_thread(self._affinity.saved_model, *rollout)
+            last = ThreadRoute(model, "", model) if model else None
+        if last and not self.destination(last).channel.profile.serves_codex_models:
+            self._affinity.keep_memories(self._owner, last)
+        return last
+
+    async def _own_or_latest(self, thread: str) -> ThreadRoute | None:
+        if last := await self._route_of(thread):
+            return last
+        await self._wait_for(lambda turn: True)
+        return next((turn.route for turn in self._affinity.seen(self._owner)), None)
+
+    async def _for_title(self, body: Json) -> ThreadRoute | None:
+        if not (quotes := side_jobs.quotes_in(body)):
+            return await self._own_or_latest("")
+        await self._wait_for(lambda turn: side_jobs.is_quoted(turn.typed, quotes))
+        seen = self._affinity.seen(self._owner)
+        likely = [turn for turn in seen if side_jobs.is_quoted(turn.typed, quotes)]
+        likely = likely[:1] or [turn for turn in seen[:1] if time.monotonic() - turn.time < _JUST_NOW_SECONDS] or seen
+        routes = [turn.route for turn in likely]
+        if len({route.channel for route in routes}) > 1:
+            raise RelayError("No title is made, since it is not clear which thread's text this is.", "unknown_thread")
+        return next(iter(routes), None)
+
+    async def _wait_for(self, fits: Callable[[SeenTurn], bool]) -> None:
+        start = time.monotonic()
+        while time.monotonic() < start + _WAIT_SECONDS:
+            if any(turn.time > start - _WAIT_SECONDS and fits(turn) for turn in self._affinity.seen(self._owner)):
+                return
+            await asyncio.sleep(0.05)

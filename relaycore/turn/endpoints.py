@@ -1,0 +1,213 @@
+"""How each path is routed and repaired, and the answers that the relay gives for an upstream that stores nothing."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from enum import Enum, auto
+from typing import NamedTuple
+from urllib.parse import unquote
+
+import orjson
+
+from relaycore.answer.endings import with_counts
+from relaycore.answer.required import complete_response, listed
+from relaycore.history.record import request_of
+from relaycore.routing.channels import Channel
+from relaycore.routing.credentials import Client, Credential
+from relaycore.routing.routes import Destination
+from relaycore.turn.attempt import EVENT_STREAM, JSON, ClientReply
+from relaycore.turn.engine import Engine
+from relaycore.turn.plan import ClientRequest
+from relaycore.wire.errors import RelayError
+from relaycore.wire.events import response_events
+from relaycore.wire.items import Json, exact_json_or_none, input_items
+from relaycore.wire.limits import decode_body
+from relaycore.wire.request import leaves_model_to_prompt
+from relaycore.wire.sse import write_event
+from storage import Header, StorageError
+from storage import Turn as LoggedTurn
+
+
+class Handling(Enum):
+    TURN = auto()
+    """Routed by its model, repaired, healed and recorded."""
+    REPAIRED = auto()
+    """Routed by its model and repaired."""
+    BY_RESPONSE = auto()
+    """Sent to where the response was made, or answered from the log."""
+    ROUTED = auto()
+    """Routed by its model, if it has one."""
+
+
+_ENDPOINTS = [
+    ("POST", re.compile(r"/responses()$"), Handling.TURN),
+    ("POST", re.compile(r"/responses/(compact)$"), Handling.TURN),
+    ("POST", re.compile(r"/responses/(input_tokens)$"), Handling.REPAIRED),
+    ("POST", re.compile(r"/responses/([^/]+/cancel)$"), Handling.BY_RESPONSE),
+    ("GET", re.compile(r"/responses/([^/]+(?:/input_items)?)$"), Handling.BY_RESPONSE),
+    ("DELETE", re.compile(r"/responses/([^/]+)$"), Handling.BY_RESPONSE),
+]
+_PAGE, _LARGEST_PAGE = 20, 100
+
+
+class Endpoint(NamedTuple):
+    handling: Handling
+    method: str = ""
+    rest: str = ""
+    """What follows `/responses/`."""
+
+
+class Forward(NamedTuple):
+    channel: Channel
+    credential: Credential
+    content: bytes | None = None
+    """None forwards the client's own bytes."""
+
+
+def endpoint_of(method: str, path: str) -> Endpoint:
+    for its_method, pattern, handling in _ENDPOINTS:
+        if method == its_method and (found := pattern.search(path)):
+            return Endpoint(handling, method, found[1])
+    return Endpoint(Handling.ROUTED, method)
+
+
+def uses_stored_prompt(raw: bytes, encoding: str) -> bool:
+    return leaves_model_to_prompt(_document(raw, encoding))
+
+
+def _document(raw: bytes, encoding: str) -> object:
+    return exact_json_or_none(decode_body(raw, encoding).decode(errors="replace")) if raw else None
+
+
+class OtherRequests:
+    """All that is not a turn."""
+
+    def __init__(self, engine: Engine, client: Client, addressed: Sequence[Channel]) -> None:
+        self._engine, self._client, self._addressed = engine, client, addressed
+        self._default = engine.router.default_channel(client, addressed)
+
+    async def route(
+        self, endpoint: Endpoint, query: Mapping[str, str], raw: bytes, encoding: str
+    ) -> Forward | ClientReply:
+        if endpoint.handling is Handling.BY_RESPONSE:
+            return await self._by_response(endpoint, query)
+        body = _document(raw, encoding)
+        if leaves_model_to_prompt(body):
+            return await self._to(self._with_stored_prompts())
+        if not (isinstance(body, dict) and isinstance(body.get("model"), str)):
+            return await self._to(self._without_model())
+        router = self._engine.router
+        if self._addressed and not router.route_for(body["model"]):
+            return await self._to(self._without_model())
+        destination = router.destinations(body["model"], self._default)[0]
+        if endpoint.handling is Handling.REPAIRED:
+            return await self._repaired(destination, endpoint, raw, encoding)
+        is_as_given = destination.model == body["model"] and encoding in ("", *destination.channel.profile.compression)
+        forward = await self._to(destination.channel)
+        return forward if is_as_given else forward._replace(content=orjson.dumps({**body, "model": destination.model}))
+
+    def _without_model(self) -> Channel:
+        if self._addressed:
+            return min(self._addressed, key=lambda channel: bool(channel.key_source))
+        return self._engine.router.catch_all() or self._engine.keys.channel_of(self._client.key) or self._default
+
+    def _with_stored_prompts(self) -> Channel:
+        """An upstream that stores nothing would ignore the prompt."""
+        channel = self._without_model()
+        return channel if channel.profile.stores_responses else self._default
+
+    async def _to(self, channel: Channel) -> Forward:
+        request = ClientRequest(self._client, self._client.owner, "", {}, 0, "", self._addressed)
+        return Forward(channel, await self._engine.planner.credential(request, Destination(channel, "")))
+
+    async def _repaired(self, destination: Destination, endpoint: Endpoint, raw: bytes, encoding: str) -> Forward:
+        planner, forward = self._engine.planner, await self._to(destination.channel)
+        request = await planner.read(self._client, self._client.owner, raw, encoding)
+        plan = await planner.plan(replace(request, endpoint=endpoint.rest), destination, forward.credential)
+        return forward._replace(content=plan.content)
+
+    async def _by_response(self, endpoint: Endpoint, query: Mapping[str, str]) -> Forward | ClientReply:
+        engine, owner = self._engine, self._client.owner
+        quoted_id, _, action = endpoint.rest.partition("/")
+        response_id = unquote(quoted_id)
+        header = await engine.history.header(owner, response_id)
+        channel = engine.made_at.get((owner, response_id)) or engine.router.channels.get(
+            header.channel if header else ""
+        )
+        if header and not header.details.get("resolvable"):
+            return await self._from_log(header, endpoint.method, action, query)
+        if header and endpoint.method == "DELETE":
+            await self._forget(header)
+        is_anothers = not (header or channel) and await engine.history.header(None, response_id)
+        channel = channel or self._without_model()
+        if is_anothers or not channel.profile.stores_responses:
+            raise _not_found(response_id)
+        return await self._to(channel)
+
+    async def _from_log(self, header: Header, method: str, action: str, query: Mapping[str, str]) -> ClientReply:
+        if action == "cancel":
+            raise RelayError("Only a background response can be cancelled, and this one has ended.", "invalid_request")
+        if method == "DELETE":
+            await self._forget(header)
+            document = {"id": header.response_id, "object": "response.deleted", "deleted": True}
+        elif not (turn := await self._engine.history.load(header)):
+            raise _not_found(header.response_id)
+        elif action:
+            document = _page_of_input(turn, query)
+        elif query.get("stream") == "true":
+            return ClientReply(200, EVENT_STREAM, _as_stream(_response(turn), query.get("starting_after", "")))
+        else:
+            document = _response(turn)
+        return ClientReply(200, JSON, orjson.dumps(document))
+
+    async def _forget(self, header: Header) -> None:
+        try:
+            await self._engine.history.forget(header)
+        except StorageError as error:
+            raise RelayError(f"The session log cannot be written: {error}", "log_unavailable", status=503) from error
+
+
+def _not_found(response_id: str) -> RelayError:
+    return RelayError(f"Response with id '{response_id}' not found.", "not_found", status=404)
+
+
+def _response(turn: LoggedTurn) -> Json:
+    header, request = turn.header, request_of(turn)
+    details = header.details
+    input_tokens, cached_tokens, output_tokens = details.get("tokens") or (0, 0, 0)
+    counts = {"input_tokens": input_tokens, "output_tokens": output_tokens}
+    response = {
+        "id": header.response_id,
+        "created_at": details.get("created_at") or 0,
+        "status": details.get("ending") or ("incomplete" if "ending" in details else "completed"),
+        "model": details["model"],
+        "previous_response_id": header.parent_id if details.get("names_parent") else None,
+        "output": turn.items[len(request["input"]) :],
+        "usage": with_counts(counts | {"input_tokens_details": {"cached_tokens": cached_tokens}}),
+    }
+    given = {name: request[name] for name in ("tools", "tool_choice", "store") if request.get(name) is not None}
+    return complete_response(response | given, request)
+
+
+def _as_stream(response: Json, starting_after: str) -> bytes:
+    if not re.fullmatch(r"[0-9]{0,9}", starting_after):
+        raise RelayError("'starting_after' must be a sequence number.", "invalid_value", param="starting_after")
+    events = [{**event, "sequence_number": number} for number, event in enumerate(response_events(response))]
+    return b"".join(map(write_event, events[int(starting_after or -1) + 1 :]))
+
+
+def _page_of_input(turn: LoggedTurn, query: Mapping[str, str]) -> Json:
+    given = input_items(request_of(turn))
+    items = [listed(item, f"{turn.header.thread} {index}") for index, item in enumerate(given)]
+    if query.get("order", "desc") != "asc":
+        items.reverse()
+    limit, ids = query.get("limit", str(_PAGE)), [item["id"] for item in items]
+    if not (limit.isdecimal() and len(limit) < 4 and 1 <= int(limit) <= _LARGEST_PAGE):
+        raise RelayError(f"'limit' must be from 1 to {_LARGEST_PAGE}.", "invalid_value", param="limit")
+    if (after := query.get("after")) and after not in ids:
+        raise RelayError(f"'after' names no item of this response: {after}.", "invalid_value", param="after")
+    start = len(ids) - ids[::-1].index(after) if after else 0
+    page = items[start : start + int(limit)]
+    first_id, last_id = (page[0]["id"], page[-1]["id"]) if page else ("", "")
+    has_more = start + len(page) < len(items)
+    return {"object": "list", "data": page, "first_id": first_id, "last_id": last_id, "has_more": has_more}

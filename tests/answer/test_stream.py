@@ -1,0 +1,227 @@
+"""Streams written by DeepSeek's own stream writer, restored, then read by the `openai` SDK."""
+
+import json
+
+import httpx2
+import openai
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from relaycore.answer.chain import Chain
+from relaycore.answer.stream import AnswerStream
+from relaycore.sim import Call, DeepSeek, Request, Say
+from relaycore.sim.deepseek import dsml
+from relaycore.wire import sse
+from relaycore.wire.envelope import open_envelope
+from tests.build import CODE_MODE, FLASH, capture, for_deepseek, target_for, user
+from tests.harness import events_of
+from tests.strategies import json_values
+
+SEARCH = {"type": "tool_search", "execution": "client", "description": "Find.", "parameters": {"type": "object"}}
+BODY = {"model": FLASH, "stream": True, "tools": [SEARCH], "input": [CODE_MODE, user()]}
+SCRIPT = 'text("鹈鹕 <b>\\n")\n'
+BUSY = Say(
+    "Hi <b> 鹈鹕", [Call("functions_exec", SCRIPT), Call("functions_wait", {"ms": 1}), Call("tool_search", {"q": "x"})]
+)
+
+
+def upstream_frames(say, body=BODY):
+    return DeepSeek(lambda _: say)(Request(for_deepseek(body).body)).chunks
+
+
+def chain_for(body=BODY, recover=True):
+    return Chain(body, for_deepseek(body), target_for("deepseek").profile, recover)
+
+
+def restored(chunks, body=BODY, recover=True):
+    stream = AnswerStream(chain_for(body, recover).transforms, keeps_alive=True)
+    return (b"".join(map(stream.feed, chunks)) + stream.close()).decode(errors="replace")
+
+
+def read_with_sdk(text):
+    """The final items, once every other telling of them has been found to agree."""
+    transport = httpx2.MockTransport(
+        lambda _: httpx2.Response(200, text=text, headers={"content-type": "text/event-stream"})
+    )
+    client = openai.OpenAI(api_key="-", base_url="http://127.0.0.1:9", http_client=httpx2.Client(transport=transport))
+    with client.responses.stream(model="m", input="-") as stream:
+        final = stream.get_final_response()
+    events = events_of(text)
+    items = events[-1]["response"]["output"]
+    assert [item.type for item in final.output] == [item["type"] for item in items]
+    assert [event["item"] for event in events if event["type"] == "response.output_item.done"] == items
+    numbers = [event["sequence_number"] for event in events if "sequence_number" in event]
+    assert numbers == sorted(set(numbers))
+    for index, item in enumerate(items):
+        own = [event for event in events if event.get("output_index") == index]
+        assert [own[0]["item"].get(name) for name in ("type", "id", "name")] == [
+            item.get(name) for name in ("type", "id", "name")
+        ]
+        assert {event["item_id"] for event in own if "item_id" in event} <= {item["id"]}
+        whole = item["content"][0]["text"] if "content" in item else item.get("input", item.get("arguments"))
+        if isinstance(whole, str):
+            assert "".join(event["delta"] for event in own if "delta" in event) == whole
+            assert {event[name] for event in own for name in ("text", "input", "arguments") if name in event} == {whole}
+    return items
+
+
+def essentials(items):
+    fields = ("type", "namespace", "name", "input", "arguments")
+    return [tuple(item[name] for name in fields if name in item) for item in items if "call_id" in item]
+
+
+@pytest.mark.parametrize("text_last", [False, True])
+def test_calls_get_their_names_back(text_last):
+    items = read_with_sdk(restored(upstream_frames(Say(BUSY.text, BUSY.calls, text_last=text_last))))
+    assert essentials(items) == [
+        ("custom_tool_call", "functions", "exec", SCRIPT),
+        ("function_call", "functions", "wait", '{"ms": 1}'),
+        ("tool_search_call", {"q": "x"}),
+    ]
+    assert next(item for item in items if item["type"] == "custom_tool_call")["id"].startswith("ctc_")
+
+
+def test_a_whole_response_is_restored_like_a_stream():
+    frames = upstream_frames(BUSY)
+    stream = AnswerStream(chain_for().transforms)
+    stream.feed_document(events_of(frames[-1].decode())[0]["response"])
+    assert stream.answer.whole()["output"] == read_with_sdk(restored(frames))
+
+
+@pytest.mark.parametrize("newline", [b"\n", b"\r\n"])
+def test_chunks_may_be_cut_at_any_byte(newline):
+    data = b"".join(upstream_frames(BUSY)).replace(b"\n", newline)
+    assert restored(data[index : index + 1] for index in range(len(data))) == restored([data])
+
+
+def test_text_passes_at_once_and_untouched():
+    frames = [*upstream_frames(Say("A long answer, with <b>markup</b> in it. " * 3))]
+    frames.insert(3, b'event: new\ndata: {"type": "response.unheard_of"}\n\n')
+    stream = AnswerStream(chain_for().transforms)
+    assert [stream.feed(frame) for frame in frames][2:-1] == frames[2:-1]
+
+
+@pytest.mark.parametrize(
+    ("made", "name", "expected"),
+    [
+        (Call("exec", "1"), "exec", "1"),
+        (Call("functions.exec", {"code": "1"}), "exec", "1"),
+        (Call("Functions__exec", {"arguments": {"input": "1"}}), "exec", "1"),
+        (Call("functions_exec", {"js": "```js\n1\n```"}), "exec", "1"),
+        (Call("functions_exec", {"a": "1", "b": "2"}), "exec", '{"a": "1", "b": "2"}'),
+        (Call("apply_patch", {"patch": "*** Begin Patch"}), "apply_patch", "*** Begin Patch"),
+    ],
+)
+def test_near_misses_are_accepted(made, name, expected):
+    item = read_with_sdk(restored(upstream_frames(Say(calls=[made]))))[-1]
+    assert (item["type"], item["name"], item["input"]) == ("custom_tool_call", name, expected)
+
+
+def test_a_plain_task_is_marked_as_not_encrypted():
+    body = capture("lite_first")["body"]
+    say = Say(calls=[Call("collaboration_spawn_agent", {"message": "go"})])
+    assert read_with_sdk(restored(upstream_frames(say, body), body))[-1]["encrypted_function_args"] == []
+
+
+LEAK = dsml([Call("functions_exec", SCRIPT), Call("functions_wait", {"ms": 1})])
+
+
+def leaking(text):
+    """With no tools declared, the vendor's writer leaves markup in the text."""
+    return upstream_frames(Say(text), {"model": FLASH, "stream": True, "input": "hi"})
+
+
+@pytest.mark.parametrize(
+    "leak",
+    [
+        LEAK,
+        dsml([Call("exec", SCRIPT), Call("wait", {"ms": 1})], pro=True),
+        LEAK.replace("｜", "|"),
+        LEAK.replace("｜", "｜｜"),
+    ],
+)
+@pytest.mark.parametrize("prose", ["", "Running it.\n\n", "```\ncode\n```\n"])
+def test_a_leak_becomes_calls(prose, leak):
+    text = restored(leaking(prose + leak))
+    items = read_with_sdk(text)
+    assert [call[2:] for call in essentials(items)] == [("exec", SCRIPT), ("wait", '{"ms":1}')]
+    assert items[1]["content"][0]["text"] == prose
+    assert "DSML" not in text
+
+
+@pytest.mark.parametrize(
+    ("text", "recover"),
+    [
+        (LEAK, False),
+        (LEAK + "\nThat is how it looks.", True),
+        (f"```\n{LEAK}", True),
+        (f"````\n```\n{LEAK}", True),
+        (LEAK[:-9], True),
+        (LEAK.replace("functions_wait", "rm_rf"), True),
+        (LEAK.replace("</｜DSML｜ parameter>", "", 1), True),
+        (LEAK.replace('false">1', 'false">one'), True),
+    ],
+)
+def test_any_other_markup_stays_text_with_a_warning(text, recover):
+    chain = chain_for(recover=recover)
+    items = read_with_sdk(AnswerStream(chain.transforms).feed(b"".join(leaking(text))).decode())
+    assert [item["content"][0]["text"] for item in items[1:]] == [text]
+    assert chain.warnings
+
+
+@given(
+    st.lists(st.sampled_from([*LEAK.split("\n"), LEAK, "<", "<｜", "|", "```", "\n", "a", " "]), min_size=1, max_size=8)
+)
+def test_no_text_is_lost_around_markup(pieces):
+    text = "a" + "".join(pieces) + "\n" * (len(pieces) % 2)
+    frames = leaking(text)
+    written = events_of(frames[-1].decode())[0]["response"]["output"][1]["content"][0]["text"]
+    _, message, *calls = read_with_sdk(restored(frames))
+    kept = message["content"][0]["text"]
+    assert written.startswith(kept + "<｜DSML｜ calls>") if calls else kept == written
+
+
+def test_a_compaction_is_exactly_one_item():
+    body = capture("compact_remote_trigger")["body"]
+    (item,) = read_with_sdk(restored(upstream_frames(Say("We ran echo."), body), body))
+    assert (item["type"], open_envelope(item["encrypted_content"])) == ("compaction", "We ran echo.")
+
+
+@pytest.mark.parametrize("name", ["compact_remote_trigger", "compact_local_request"])
+def test_an_empty_summary_is_an_error_rather_than_a_lost_thread(name):
+    body = capture(name)["body"]
+    last = events_of(restored(upstream_frames(Say(LEAK), body), body))[-1]
+    assert (last["type"], "no summary" in last["response"]["error"]["message"]) == ("response.failed", True)
+
+
+def test_keep_alives_become_events():
+    frames = upstream_frames(Say("Hi"))
+    assert events_of(restored([b": keep-alive\n\n", *frames]))[0] == {"type": "response.in_progress"}
+    assert read_with_sdk(restored([frames[0], b": keep-alive\n\n", *frames[1:]]))
+
+
+def test_an_oversized_event_fails_the_stream(monkeypatch):
+    monkeypatch.setattr(sse, "MAX_EVENT_BYTES", 1000)
+    assert "larger than the limit" in restored(
+        [b"data: " + b"x" * 600, b"x" * 600, b"\n\n", *upstream_frames(Say("Hi"))]
+    )
+
+
+FRAMES = upstream_frames(BUSY)
+
+
+@given(
+    st.integers(0, len(FRAMES) - 1),
+    st.sampled_from(["type", "item", "response", "delta", "output_index", "part"]),
+    json_values,
+)
+def test_any_damaged_event_leaves_exactly_one_ending(index, field, value):
+    event = events_of(FRAMES[index].decode())[0] | {field: value}
+    events = events_of(restored([*FRAMES[:index], f"data: {json.dumps(event)}\n\n".encode(), *FRAMES[index + 1 :]]))
+    assert sum(event.get("type") in ("response.completed", "response.failed") for event in events) == 1
+
+
+@given(st.integers(0, len(b"".join(FRAMES)) - 4))
+def test_a_stream_cut_anywhere_fails(cut):
+    assert events_of(restored([b"".join(FRAMES)[:cut]]))[-1]["type"] == "response.failed"
