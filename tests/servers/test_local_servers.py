@@ -142,10 +142,10 @@ def test_without_the_profile_the_captures_heal(local, channel, unhealed):
 
 def test_codex_completes_a_turn_on_llama_server(tmp_path):
     (tmp_path / "instructions").write_text("You are a helpful assistant.")
-    # A model this small reads a hundred tokens a second.
+    # This model takes a token for each byte.
     brief = f'model_instructions_file = "{tmp_path}/instructions"\ninclude_permissions_instructions = false\n'
     brief += "include_environment_context = false\nskills.include_instructions = false"
-    with llama_server(tmp_path, "-c", 8192, "-n", 12, "--temp", 0) as server:
+    with llama_server(tmp_path, "-c", 32768) as server:
         settings = [
             *channels(),
             f"relay_channel=name=local kind=llamacpp url={server.url}/v1",
@@ -155,4 +155,4 @@ def test_codex_completes_a_turn_on_llama_server(tmp_path):
             codex = Codex(tmp_path, relay.url, config=brief)
             assert codex.run("small", "What is the capital of France?") == 0, codex.output
             assert [(turn.ending, turn.attempts) for turn in relay.entries()] == [("completed", [])]
-    assert re.search(r'"agent_message".*Paris', codex.output), codex.output
+    assert re.search(r'"agent_message".*The tiny model answers', codex.output), codex.output

@@ -104,7 +104,7 @@ def test_an_item_is_left_out_with_its_twin_behind_a_compaction(home, model, numb
     path = write(home, [*lines, *later, output("c", "result 2")])
     assert text.strip('"') in json.dumps(rebuilt(home, path)[number])
     prompt = next_prompt(home, path, model, "--without", number)
-    (copy,) = set(path.parent.iterdir()) - {path}
+    (copy,) = set(home.rglob("rollout-*")) - {path}
     assert text.strip('"') not in copy.read_text()
     is_dropped_anyway = (model, number) == ("gpt-5.5", 4)
     assert prompt.count("the user asked for that") == (not is_dropped_anyway)
