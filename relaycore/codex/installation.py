@@ -6,7 +6,8 @@ from pathlib import Path
 from pydantic import BaseModel, ValidationError
 
 from relaycore.codex.changes import Change, Layout, undone
-from relaycore.codex.files import read_text, replace_file
+from relaycore.codex.files import read_text
+from relaycore.files import replace_file
 from relaycore.routing import providers
 from relaycore.wire.errors import SettingError
 from relaycore.wire.items import digest

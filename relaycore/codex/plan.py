@@ -10,6 +10,7 @@ from relaycore.codex.installation import CATALOG_NAME, FileChanges, Installation
 from relaycore.codex.installed import InstalledCodex, configuration
 from relaycore.codex.pointing import Pointing
 from relaycore.codex.upkeep import SOURCE_NAME, CatalogSource
+from relaycore.files import remove_drafts, replace_file
 from relaycore.routing import providers
 from relaycore.wire.errors import SettingError
 from relaycore.wire.items import json_or_none
@@ -46,14 +47,14 @@ class Plan:
                 planned.changes += [change for change in done.changes if change not in planned.changes]
         both.save(self.codex_home)
         for name, text in self.for_relay.items():
-            files.replace_file(self.record.folder(self.codex_home) / name, text)
+            replace_file(self.record.folder(self.codex_home) / name, text)
 
     def write_configuration(self) -> None:
         for path in self.changed_files():
             if files.read_text(path) != self.read[path]:
                 raise SettingError(f"{path} has changed meanwhile; run this again")
-            files.remove_drafts(path)
-            files.replace_file(path, self.texts[path])
+            remove_drafts(path)
+            replace_file(path, self.texts[path])
         self.record.save(self.codex_home)
 
 

@@ -10,7 +10,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from xml.sax.saxutils import escape
 
-from relaycore.codex.files import read_text, replace_file
+from relaycore.codex.files import read_text
+from relaycore.files import replace_file
 
 _ANSWER_SECONDS = 60
 

@@ -17,6 +17,7 @@ from relaycore.codex.installed import BUILT_IN_PROVIDER, codex_home, configurati
 from relaycore.codex.plan import EFFORT_KEY, MODEL_KEYS, config_files
 from relaycore.codex.pointing import OWN_PROVIDER, Pointing
 from relaycore.codex.service import ServiceError, service_manager
+from relaycore.files import remove_drafts, replace_file
 from relaycore.routing import providers
 from relaycore.settings import Settings, load_settings
 from relaycore.wire.errors import SettingError
@@ -55,7 +56,7 @@ def uninstall(dry_run: bool) -> None:
             status = 1
     if not dry_run:
         shutil.rmtree(folder, ignore_errors=True)
-        files.remove_drafts(home / RECORD_NAME)
+        remove_drafts(home / RECORD_NAME)
         (home / RECORD_NAME).unlink(missing_ok=True)  # Last, so that a run that is killed can be repeated.
         if record:
             click.echo(f"Codex no longer goes through the relay. {RESTART_CODEX}")
@@ -77,14 +78,14 @@ def _restore(path: Path, record: Installation, settings: Settings, dry_run: bool
     text = changes.edited(record.original_text(path), path, partial(_reset_models, done, record, pointing))
     text = done.layout.restored(text)  # Exact again, if the choice of a model was the only change.
     if not dry_run:
-        files.remove_drafts(path)
+        remove_drafts(path)
     if text == files.read_text(path):
         return
     click.echo(printable(f"{'Would restore' if dry_run else 'Restoring'} {path}."))
     if dry_run:
         return
     if text.strip() or done.existed:
-        files.replace_file(path, text)
+        replace_file(path, text)
     else:
         path.resolve().unlink(missing_ok=True)
 
