@@ -138,7 +138,9 @@ class Recall:
                 opened = self._opened(replaced, depth - 1, cache)
                 merged, trimmed = compaction.merge(items[:index], opened, compaction.budget_for(self._profile))
                 if trimmed and depth == compaction.MAX_NESTED:
-                    self.result.warnings.append(f"the oldest {trimmed} items behind a compaction do not fit")
+                    self.result.changes.append(
+                        Change(RecalledCompaction, None, f"the oldest {trimmed} items", loss="history")
+                    )
                 return merged + items[index + 1 :]
         return items
 

@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple
 
 from relaycore.profiles import Profile
 from relaycore.repair.examples import Example
+from relaycore.repair.losses import PHRASES, LossKind
 from relaycore.wire.items import Json
+from relaycore.wire.text import printable
 
 if TYPE_CHECKING:
     from relaycore.repair.run import Run
@@ -35,7 +37,7 @@ class Rule:
     symptoms: ClassVar[Mapping[str, str]] = {}
     """The upstream's words for each case, in which `<x>` stands for any text. The first is the usual one."""
     warning: ClassVar[str] = ""
-    """What the user is told, if the model misses something. `{}` is a change's detail; one with none has no warning."""
+    """What the user is told of a loss, where the usual words for its kind say too little. `{}` is a change's detail."""
     item_types: ClassVar[tuple[str, ...]] = ()
     """Those that `item` is called for; none means all."""
 
@@ -87,12 +89,20 @@ class Change(NamedTuple):
     position: int | None
     """The index of the item in the client's `input`; None for any other part of the request."""
     detail: str = ""
+    """Names the thing: tools, an id or a field's path. Never the conversation's text, or a field's value."""
     symptom: str = ""
     """Which of the rule's symptoms this case has, if not the usual one."""
     is_precaution: bool = False
     """The upstream would have accepted this case."""
     is_refusal: bool = False
     """It would have refused this case, though it only drops most."""
+    loss: LossKind | None = None
+    """What the model misses. None if it gets the same words, images, tools and settings in another form."""
+
+    @property
+    def loss_phrase(self) -> str:
+        """One short line for the user, such as "an image was scaled down". Empty if nothing is lost."""
+        return (self.rule.warning or PHRASES[self.loss]).format(printable(self.detail, 120)) if self.loss else ""
 
     @property
     def effect(self) -> Effect:

@@ -8,6 +8,7 @@ from typing import Any
 from relaycore.profiles import Profile
 from relaycore.repair.declarations import LateTools
 from relaycore.repair.images import Picture
+from relaycore.repair.losses import LossKind
 from relaycore.repair.names import ToolNames
 from relaycore.repair.rule import Change, Rule
 from relaycore.repair.target import SummaryForm
@@ -76,15 +77,28 @@ class Run:
     def is_on(self, rule: type[Rule]) -> bool:
         return rule in self.rules.on
 
-    def note(self, rule: type[Rule], detail: str = "", symptom: str = "", is_precaution: bool = False) -> None:
-        self.changes.append(Change(rule, self.position, detail, symptom, is_precaution))
+    def note(
+        self,
+        rule: type[Rule],
+        detail: str = "",
+        symptom: str = "",
+        is_precaution: bool = False,
+        loss: LossKind | None = None,
+    ) -> None:
+        self.changes.append(Change(rule, self.position, detail, symptom, is_precaution, loss=loss))
 
     def use(
-        self, rule: type[Rule], position: int | None, detail: str = "", symptom: str = "", is_precaution: bool = False
+        self,
+        rule: type[Rule],
+        position: int | None,
+        detail: str = "",
+        symptom: str = "",
+        is_precaution: bool = False,
+        loss: LossKind | None = None,
     ) -> bool:
         """For a pass: whether to apply the rule here. If so, the change is noted."""
         if rule in self.rules.on:
-            self.changes.append(Change(rule, position, detail, symptom, is_precaution))
+            self.changes.append(Change(rule, position, detail, symptom, is_precaution, loss=loss))
         return rule in self.rules.on
 
     def through[T](self, hook: str, value: T) -> T:
@@ -119,12 +133,14 @@ class ItemNormalizer:
         run.position = None
 
     def conform(self, made: Json) -> Json:
-        """An item of the relay's making, in the form that the upstream reads. That is no change to report."""
+        """An item of the relay's making, in the form that the upstream reads. Only a loss is a change to report."""
         run = self._run
         saved = run.changes, run.position, run.follows_lost_reasoning
         run.changes, run.position = [], None
         item = self._apply(made) or made
+        losses = [change._replace(position=saved[1]) for change in run.changes if change.loss]
         run.changes, run.position, run.follows_lost_reasoning = saved
+        run.changes += losses
         return item
 
     def _apply(self, item: Json, after: int = -1) -> Json | None:

@@ -2,6 +2,7 @@
 
 from relaycore.profiles import Profile
 from relaycore.repair.examples import THOUGHT, example
+from relaycore.repair.losses import LossKind, has_readable_reasoning
 from relaycore.repair.notices import left_out
 from relaycore.repair.rule import BEHIND_200, NO_REASONING, Rule
 from relaycore.repair.run import Run
@@ -69,7 +70,7 @@ class Sealed(Rule):
         is_readable = _can_open(ciphertext, run) and run.profile.accepts("items", item["type"])
         if (is_readable and not is_envelope(ciphertext)) or open_envelope(ciphertext) is not None:
             return item
-        run.note(cls, "a compaction")
+        run.note(cls, "a compaction", loss="history")
         return message(
             "user",
             "[relaycore: earlier work in this thread was compacted into a form that this model cannot read. "
@@ -84,7 +85,7 @@ class Sealed(Rule):
             is_readable and run.profile.accepts("parts", part["type"])
         ):
             return part
-        run.note(cls, "a message from another agent")
+        run.note(cls, "a message from another agent", loss="text")
         return text_part(left_out("an encrypted message") + " Ask its sender to repeat it another way.")
 
 
@@ -142,12 +143,12 @@ class ForeignReasoning(Rule):
             is_stored = run.given.get("store") is not False and run.profile.stores_responses
             is_foreign = has_text or not is_stored or not (item.get("id") or "").startswith("rs")
         if is_foreign or ciphertext_of(item) in run.foreign:
-            run.note(
-                cls, item.get("id") or "", "has text" if has_text else "unverified" if ciphertext else "unknown id"
-            )
+            symptom = "unverified" if ciphertext else "unknown id"
+            loss: LossKind | None = "reasoning" if has_readable_reasoning(item) else None
+            run.note(cls, item.get("id") or "", "has text" if has_text else symptom, loss=loss)
             return None
         if has_text:
-            run.note(cls, "its text")
+            run.note(cls, "its text", loss="reasoning")
             return without(item, "content")
         return item
 
@@ -175,7 +176,7 @@ class BrokenPair(Rule):
         if item.get("type") == "reasoning":
             if not item.get("id") or _leads_on(run.items, run.position):
                 return item
-            run.note(cls, item["id"])
+            run.note(cls, item["id"], loss=None if item.get("encrypted_content") else "reasoning")
             return without(item, "id") if item.get("encrypted_content") else None
         if run.follows_lost_reasoning and item.get("type") != TRIGGER:
             run.follows_lost_reasoning = is_from_model(item)

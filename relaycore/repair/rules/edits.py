@@ -2,26 +2,42 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from relaycore.profiles import Profile
 from relaycore.profiles.paths import ABSENT, Steps, edited, parse_path
 from relaycore.profiles.schema import Bounds
 from relaycore.repair.declarations import map_tools
 from relaycore.repair.examples import example
+from relaycore.repair.losses import EFFORTS, LossKind, losses_of_edit
 from relaycore.repair.rule import BEHIND_200, WRONG_SHAPE, Rule
 from relaycore.repair.rules.reasoning import in_own_field, keeps_reasoning
 from relaycore.repair.run import Run
 from relaycore.repair.shorten import shortened
 from relaycore.wire.items import Json, json_text, message, without
 
-_SCALE = ("none", "minimal", "low", "medium", "high", "xhigh", "ultra", "max")
 _ALWAYS_READ = ("model", "input", "stream")
 _STANDARD_TYPES = ["message", "reasoning", "function_call", "function_call_output", "function"]
 _STANDARD_TYPES += ["input_text", "output_text", "input_image"]
 
-type _Edit = tuple[str, Steps, Callable[[Any], Any]]
-"""A path as written, the steps to follow, and what to do there."""
+type _Note = Callable[[str, set[LossKind]], None]
+
+
+class _Edit(NamedTuple):
+    path: str
+    steps: Steps
+    change: Callable[[Any], Any]
+    only_moves: bool = False
+
+    def watched(self, losses: set[LossKind]) -> Callable[[Any], Any]:
+        """The change, which now adds what it costs to `losses`."""
+
+        def change(old: Any) -> Any:
+            if (new := self.change(old)) is not old and not self.only_moves:
+                losses.update(losses_of_edit([step.name for step in self.steps], old, new))
+            return new
+
+        return change
 
 
 class UnreadField(Rule):
@@ -36,7 +52,7 @@ class UnreadField(Rule):
 
     @classmethod
     def tool(cls, definition: Json, run: Run) -> Json:
-        return cls._known(definition, run) if definition["type"] == "function" else definition
+        return cls._known(["tools"], run, definition) if definition["type"] == "function" else definition
 
     @classmethod
     def arranged(cls, items: list[Json], run: Run) -> list[Json]:
@@ -44,30 +60,34 @@ class UnreadField(Rule):
             return items
         known = {"input": items}
         for path in ("input[].content[]", "input[].output[]", "input[]"):
-            known = edited(known, parse_path(path), lambda value: cls._known(value, run))
+            steps = parse_path(path)
+            known = edited(known, steps, partial(cls._known, [step.name for step in steps], run))
         return known["input"]
 
     @classmethod
     def finish(cls, body: Json, run: Run) -> Json:
         unread = [name for name in body if name not in _ALWAYS_READ and not run.profile.accepts("fields", name)]
         for name in unread:
-            run.note(cls, name)
+            _note_once(cls, run, name, losses_of_edit([name], body[name]))
         return without(body, *unread) if unread else body
 
     @classmethod
-    def _known(cls, value: Any, run: Run) -> Any:
+    def _known(cls, place: list[str], run: Run, value: Any) -> Any:
         # Any other type is there because the upstream reads it, and has fields of its own.
         if not isinstance(value, dict) or value.get("type", "message") not in _STANDARD_TYPES or "file_id" in value:
             return value
         unread = [name for name in value if not run.profile.accepts("item_fields", name)]
         for name in unread:
-            _note_once(cls, name, run)
+            _note_once(cls, run, name, losses_of_edit([*place, name], value[name]))
         return without(value, *unread) if unread else value
 
 
-def _note_once(rule: type[Rule], detail: str, run: Run, symptom: str = "") -> None:
-    if not any(change.rule is rule and change.detail == detail for change in run.changes[-8:]):
-        run.note(rule, detail, symptom)
+def _note_once(rule: type[Rule], run: Run, path: str, losses: set[LossKind], symptom: str = "") -> None:
+    noted = [change.loss for change in run.changes[-8:] if change.rule is rule and change.detail == path]
+    kinds: list[LossKind | None] = [*sorted(losses)] if losses else [None]
+    for loss in kinds:
+        if loss not in noted:
+            run.note(rule, path, symptom, loss=loss)
 
 
 class ReasoningField(Rule):
@@ -110,19 +130,19 @@ class BadSetting(Rule):
 
     @classmethod
     def _edits(cls, profile: Profile) -> list[_Edit]:
-        return [(path, parse_path(path), partial(_clamped, bounds)) for path, bounds in profile.clamp.items()]
+        return [_Edit(path, parse_path(path), partial(_clamped, bounds)) for path, bounds in profile.clamp.items()]
 
     @classmethod
-    def _note(cls, run: Run, path: str) -> None:
-        _note_once(cls, path, run, "number" if path == "max_output_tokens" else "")
+    def _note(cls, run: Run, path: str, losses: set[LossKind]) -> None:
+        _note_once(cls, run, path, losses, "number" if path == "max_output_tokens" else "")
 
 
 def _clamped(bounds: Bounds, value: Any) -> Any:
     if value is ABSENT or value is None:
         return value
     if bounds.one_of is not None and value not in bounds.one_of:
-        near = [one for one in _SCALE[1:] if one in bounds.one_of] if value in _SCALE else []
-        return min(near, key=lambda one: abs(_SCALE.index(one) - _SCALE.index(value)), default=ABSENT)
+        near = [one for one in EFFORTS[1:] if one in bounds.one_of] if value in EFFORTS else []
+        return min(near, key=lambda one: abs(EFFORTS.index(one) - EFFORTS.index(value)), default=ABSENT)
     if isinstance(value, str | list) and bounds.max is not None and len(value) > bounds.max:
         return shortened(value, int(bounds.max)) if isinstance(value, str) else value[: int(bounds.max)]
     if type(value) in (int, float):
@@ -142,11 +162,11 @@ class ProfileEdit(Rule):
 
     @classmethod
     def arranged(cls, items: list[Json], run: Run) -> list[Json]:
-        return _edited_items(items, _edits_of(run.profile), lambda path: _note_once(cls, path, run))
+        return _edited_items(items, _edits_of(run.profile), partial(_note_once, cls, run))
 
     @classmethod
     def finish(cls, body: Json, run: Run) -> Json:
-        new = _edited_request(body, _edits_of(run.profile), lambda path: _note_once(cls, path, run))
+        new = _edited_request(body, _edits_of(run.profile), partial(_note_once, cls, run))
         emptied = [
             name for name, value in new.items() if value == {} and body.get(name) and name not in run.profile.set
         ]
@@ -155,9 +175,9 @@ class ProfileEdit(Rule):
 
 def _edits_of(profile: Profile) -> list[_Edit]:
     edits = [_renaming(old, new) for old, new in profile.rename.items()]
-    edits += [(path, parse_path(path), lambda _: ABSENT) for path in profile.drop]
-    edits += [(path, parse_path(path), partial(_set_to, value)) for path, value in profile.set.items()]
-    return edits + [(path, parse_path(path), partial(_filled_with, value)) for path, value in profile.fill.items()]
+    edits += [_Edit(path, parse_path(path), lambda _: ABSENT) for path in profile.drop]
+    edits += [_Edit(path, parse_path(path), partial(_set_to, value)) for path, value in profile.set.items()]
+    return edits + [_Edit(path, parse_path(path), partial(_filled_with, value)) for path, value in profile.fill.items()]
 
 
 def _filled_with(new: Any, old: Any) -> Any:
@@ -182,12 +202,14 @@ def _renaming(old: str, new: str) -> _Edit:
             return holder
         return edited(edited(holder, source[shared:], lambda _: ABSENT), target, lambda _: value)
 
-    return old, source[:shared], moved
+    return _Edit(old, source[:shared], moved, only_moves=True)
 
 
-def _edited_items(items: list[Json], edits: Iterable[_Edit], note: Callable[[str], None]) -> list[Json]:
+def _edited_items(items: list[Json], edits: Iterable[_Edit], note: _Note) -> list[Json]:
     history = {"input": items}
-    for path, steps, change in edits:
+    for edit in edits:
+        losses: set[LossKind] = set()
+        path, steps, change = edit.path, edit.steps, edit.watched(losses)
         if path.startswith("input["):
             new = edited(history, steps, change)
         elif path.startswith("tools["):
@@ -195,17 +217,19 @@ def _edited_items(items: list[Json], edits: Iterable[_Edit], note: Callable[[str
         else:
             continue
         if new is not history:
-            note(path)
+            note(path, losses)
         history = new
     return history["input"]
 
 
-def _edited_request(body: Json, edits: Iterable[_Edit], note: Callable[[str], None]) -> Json:
-    for path, steps, change in edits:
+def _edited_request(body: Json, edits: Iterable[_Edit], note: _Note) -> Json:
+    for edit in edits:
+        losses: set[LossKind] = set()
+        path, steps, change = edit.path, edit.steps, edit.watched(losses)
         if not path.startswith("input["):
             new = _with_edited_tools(steps, change, body) if path.startswith("tools[") else edited(body, steps, change)
             if new is not body:
-                note(path)
+                note(path, losses)
             body = new
     return body
 

@@ -2,6 +2,7 @@
 
 from relaycore.profiles import Profile
 from relaycore.repair.examples import call, example
+from relaycore.repair.losses import has_readable_reasoning
 from relaycore.repair.names import MAX_LENGTH, ToolNames, is_valid_name
 from relaycore.repair.rule import Rule
 from relaycore.repair.run import Run
@@ -30,7 +31,10 @@ class DuplicateId(Rule):
         # Other types need their id, and some share it with their call by design.
         if not (is_only_an_id or kind in run.profile.id_prefixes or kind == "agent_message"):
             return item
-        run.note(cls, item_id)
+        is_lost = (
+            is_only_an_id and has_readable_reasoning(item) and item != run.items[run.outline.first_with_id[item_id]]
+        )
+        run.note(cls, item_id, loss="reasoning" if is_lost else None)
         return None if is_only_an_id else without(item, "id")
 
 

@@ -65,14 +65,14 @@ class BadImage(Rule):
                 if picture.url is None:
                     mended[place] = picture.text or left_out("an image", picture.fault)
                     fate = "really text, and went as text" if picture.text else f"left out, because {picture.fault}"
-                    run.use(cls, place[0], fate, symptom)
+                    run.use(cls, place[0], fate, symptom, loss="image")
                     continue
                 url = picture.url
                 run.pictures[url] = picture
             elif not url.lower().startswith(("http://", "https://")):
                 if not part.get("file_id"):
                     mended[place] = left_out("an image")
-                    run.use(cls, place[0], "without a usable address, so it was left out", "no URL")
+                    run.use(cls, place[0], "without a usable address, so it was left out", "no URL", loss="image")
                 continue
             if url != part.get("image_url"):
                 detail = part["image_url"].get("detail") if symptom else None
@@ -126,10 +126,12 @@ class ImageLimits(Rule):
         for place, part in images.items():
             if place not in kept:
                 mended[place] = _TOO_MANY
-                run.use(cls, place[0], "older images were left out")
+                run.use(cls, place[0], "older images were left out", loss="image")
             elif (url := fitted(part, side)) != url_of(part):
                 mended[place] = {**part, "image_url": url} if url else _TOO_LARGE
-                run.use(cls, place[0], f"an image was {'scaled down' if url else 'left out'}", "too large")
+                run.use(
+                    cls, place[0], f"an image was {'scaled down' if url else 'left out'}", "too large", loss="image"
+                )
         return _replaced(items, mended)
 
 

@@ -2,6 +2,7 @@
 
 from relaycore.profiles import Profile
 from relaycore.repair.examples import example
+from relaycore.repair.losses import LossKind
 from relaycore.repair.notices import left_out, output_as_message
 from relaycore.repair.rule import BEHIND_200, NO_REASONING, Rule
 from relaycore.repair.rules.tools import function_call
@@ -18,12 +19,15 @@ from relaycore.wire.items import (
     text_of,
     text_part,
     type_of,
+    without,
 )
 
 NOTICE_ID_PREFIX = "msg_relaycore_"
 NOTICE_HEADING = "[relaycore notice] "
 _WITH_RULES_OF_THEIR_OWN = {"message", "reasoning", "additional_tools", TRIGGER, *COMPACTION_TYPES}
 _TEXT_FIELDS = ("content", "text", "input", "arguments", "action", "operation", "output")
+_BOOKKEEPING = ("type", "id", "call_id", "status", "internal_chat_message_metadata_passthrough")
+_DRAWN_IMAGE = ("image_generation_call", "result")
 _PLAIN_CALLS = ("function_call", "custom_tool_call")
 
 
@@ -83,7 +87,7 @@ class UnreadItem(Rule):
                 return item
         elif kind in _WITH_RULES_OF_THEIR_OWN or profile.accepts("items", kind):
             return item
-        run.note(cls, kind, is_precaution=bool(run.summary) and not profile.reads_calls)
+        run.note(cls, kind, is_precaution=bool(run.summary) and not profile.reads_calls, loss=_loss_as_message(item))
         if kind == "configuration_update":
             return None  # It reaches the request as `reasoning`.
         if kind == "local_shell_call":
@@ -108,9 +112,33 @@ def _as_message(item: Json) -> Json:
             for part in parts_of(item.get("content"))
         ]
         return {"type": "message", "role": "user", "content": parts}
-    texts = [text_of(value) or json_text(value) for name in _TEXT_FIELDS if (value := item.get(name))]
-    kept = "\n".join(text for text in texts if ";base64," not in text)
+    kept = "\n".join(filter(None, _texts_of(item)))
     return message("user", f"[{kind}]\n{kept}" if kept else left_out(f"an item of type {kind}"))
+
+
+def _texts_of(item: Json) -> list[str]:
+    """Each field that says something, as text. Of one that holds a file or ciphertext, only its text parts."""
+    texts = []
+    for name, value in without(item, *_BOOKKEEPING).items():
+        if value:
+            is_prose = isinstance(value, str) or (isinstance(value, list) and all(text_of([one]) for one in value))
+            text = text_of(value) if is_prose else json_text(value)
+            is_opaque = ";base64," in text or name == "encrypted_content" or (item.get("type"), name) == _DRAWN_IMAGE
+            labelled = text if name in _TEXT_FIELDS else f"{name}: {text}"
+            texts.append(text_of(value if isinstance(value, list) else None) if is_opaque else labelled)
+    return texts
+
+
+def _loss_as_message(item: Json) -> LossKind | None:
+    kind = type_of(item)
+    if kind == "item_reference":
+        return "history"
+    if kind.removesuffix("_output") in _PLAIN_CALLS or kind == "agent_message":
+        return None
+    written = json_text(item)
+    if "data:image/" in written or (kind == _DRAWN_IMAGE[0] and item.get(_DRAWN_IMAGE[1])):
+        return "image"
+    return "file" if ";base64," in written else None
 
 
 class SearchQueries(Rule):

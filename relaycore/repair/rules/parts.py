@@ -7,6 +7,7 @@ from typing import Any
 
 from relaycore.profiles import Profile
 from relaycore.repair.examples import example, image, output, user_with
+from relaycore.repair.losses import loss_of_part
 from relaycore.repair.notices import left_out
 from relaycore.repair.rule import BEHIND_200, WRONG_SHAPE, Rule
 from relaycore.repair.rules.ciphertext import Sealed
@@ -61,13 +62,16 @@ class UnreadPart(Rule):
         if part["type"] == "input_image":
             if run.profile.reads_images:
                 return part
-            run.note(cls, "an image")
+            run.note(cls, "an image", loss="image")
             return text_part(left_out("an image"), role)
         if run.profile.accepts("parts", "input_file"):
             return part
         name, text = part.get("filename") or "(unnamed)", _file_text(part.get("file_data") or "")
-        run.note(cls, "a file" if text is None else "")
-        return text_part(left_out(f"the file {name}") if text is None else f"[File {name}]\n{text}", role)
+        if text is None:
+            run.note(cls, "a file", loss="file")
+            return text_part(left_out(f"the file {name}"), role)
+        run.note(cls)
+        return text_part(f"[File {name}]\n{text}", role)
 
 
 def _file_text(data: str) -> str | None:
@@ -122,14 +126,14 @@ class BadPart(Rule):
         is_own_text = kind == text_part("", role)["type"]
         if part.get("text") is not None if is_text and (is_read or is_own_text) else kind and is_read and not is_text:
             return part
-        run.note(cls, f"a part of type {kind}", is_precaution=_was_made_by_repair(run))
+        text = next((part[name] for name in ("text", "refusal", "transcript") if isinstance(part.get(name), str)), None)
+        is_lost = text is None and kind != "encrypted_content" and any(without(part, "type").values())
+        loss = loss_of_part(part) if is_lost else None
+        run.note(cls, f"a part of type {kind}", is_precaution=_was_made_by_repair(run), loss=loss)
         if kind == "encrypted_content":
             opened = Sealed.part(part, run) if run.is_on(Sealed) else part
             return text_part(opened.get("text") or part.get("encrypted_content") or "", role)
-        for name in ("text", "refusal", "transcript"):
-            if isinstance(part.get(name), str):
-                return text_part(part[name], role)
-        return text_part(left_out(f"content of type {kind}"), role)
+        return text_part(left_out(f"content of type {kind}") if text is None else text, role)
 
     @classmethod
     def _image(cls, part: Json, role: str, run: Run) -> Json:
@@ -139,13 +143,13 @@ class BadPart(Rule):
             part = without(part, "detail")
         prefix, file_id = run.profile.file_id_prefix, part.get("file_id") or ""
         if role == "assistant":
-            run.note(cls, "an image", "from the assistant")
+            run.note(cls, "an image", "from the assistant", loss="image")
         elif part.get("image_url"):
             return without(part, "file_id") if "file_id" in part else part
         elif run.profile.stores_responses or (prefix and file_id.startswith(prefix)):
             return part
         else:
-            run.note(cls, "an image", "file id", is_precaution=is_made)
+            run.note(cls, "an image", "file id", is_precaution=is_made, loss="image")
         return text_part(left_out("an image"), role)
 
 

@@ -2,6 +2,7 @@
 
 from relaycore.profiles import Profile
 from relaycore.repair.examples import example
+from relaycore.repair.losses import has_readable_reasoning
 from relaycore.repair.rule import BEHIND_200, NO_REASONING, WRONG_SHAPE, Change, Rule
 from relaycore.repair.run import Run
 from relaycore.wire.items import (
@@ -126,8 +127,10 @@ class UnreadReasoning(Rule):
 
     @classmethod
     def item(cls, item: Json, run: Run) -> Json | None:
-        run.note(cls, is_precaution=run.profile.accepts("items", "reasoning"))
         text = reasoning_text(item, run) if run.profile.reasoning != "none" else ""
+        could_open = run.profile.reads_ciphertext and item.get("encrypted_content") not in (None, "", *run.foreign)
+        is_lost = could_open or (not text and has_readable_reasoning(item))
+        run.note(cls, is_precaution=run.profile.accepts("items", "reasoning"), loss="reasoning" if is_lost else None)
         return message("assistant", f"[Earlier reasoning]\n{text}") if text.strip() else None
 
 

@@ -32,7 +32,7 @@ class RecalledItem(Rule):
 
 class RecalledCompaction(Rule):
     fix = "A compaction that the target cannot open is replaced by the history behind it."
-    effect, evidence = "adapted", "converter, reports"
+    effect, evidence, warning = "adapted", "converter, reports", "{} behind a compaction do not fit"
     example = example(_COMPACTION, "U", logged=_COMPACTION)
 
     @classmethod

@@ -38,7 +38,7 @@ class UnreadTool(Rule):
     @classmethod
     def keeps(cls, definition: Json, run: Run) -> bool:
         kind = definition["type"]
-        if run.profile.accepts("tools", kind) or not run.use(cls, run.position, kind):
+        if run.profile.accepts("tools", kind) or not run.use(cls, run.position, kind, loss="tool"):
             return True
         _tell_of_withheld(f"the tool {kind}", run)
         return False
@@ -52,7 +52,7 @@ class UnreadTool(Rule):
 
 class ManyTools(Rule):
     fix = "Past the limit, the last tools that the thread has not called are left out, and the model is told."
-    effect, evidence, warning = "rejected", "reports", "{} tools were left out, to keep within the upstream's limit"
+    effect, evidence, warning = "rejected", "reports", "tools were left out, to keep within the upstream's limit: {}"
     symptoms = {"too many": "Invalid 'tools': array too long."}
     example = example(
         "U", tools=[SHELL, {**SHELL, "name": "clock"}], profile="generic", overlay={"limits": {"tools": 1}}
@@ -65,13 +65,15 @@ class ManyTools(Rule):
     @classmethod
     def kept(cls, tools: list[Tool], others: int, run: Run) -> list[Tool]:
         room = max(1, (run.profile.limits.tools or len(tools) + others) - others)
-        if len(tools) <= room or not run.use(cls, None, str(len(tools) - room)):
+        if len(tools) <= room or not run.is_on(cls):
             return tools
         choice = run.given.get("tool_choice")
         chosen = choice.get("name") if isinstance(choice, dict) else None
         called = {item.get("name") for item in run.items if item.get("type") in CALL_TYPES} | {*_NEEDED_TO_WORK}
         ranked = sorted(tools, key=lambda tool: (tool.name != chosen, tool.name not in called))
-        _tell_of_withheld(f"the tools {', '.join(tool.name for tool in ranked[room:])}", run)
+        names = ", ".join(tool.name for tool in ranked[room:])
+        run.use(cls, None, names, loss="tool")
+        _tell_of_withheld(f"the tools {names}", run)
         withheld = set(ranked[room:])
         return [tool for tool in tools if tool not in withheld]
 
@@ -120,7 +122,7 @@ class SimpleSchema(Rule):
         if simple == definition:
             return definition
         run.note(cls, definition["name"])
-        return simple | ({"strict": False} if definition.get("strict") else {})
+        return _not_strict(cls, simple, run)
 
 
 class SchemaKeyword(Rule):
@@ -145,9 +147,17 @@ class SchemaKeyword(Rule):
         plain = without_keywords(schema, functools.partial(run.profile.accepts, "schema_keywords"))
         if plain is schema:
             return definition
-        run.note(cls, definition.get("name") or "")
-        # Strict mode needs keywords that may be gone.
-        return {**definition, "parameters": plain} | ({"strict": False} if definition.get("strict") else {})
+        has_room = run.profile.accepts("schema_keywords", "description")
+        run.note(cls, definition.get("name") or "", loss=None if has_room else "tool")
+        return _not_strict(cls, {**definition, "parameters": plain}, run)
+
+
+def _not_strict(rule: type[Rule], definition: Json, run: Run) -> Json:
+    """Strict mode needs keywords that may be gone."""
+    if not definition.get("strict"):
+        return definition
+    run.note(rule, f"strict of {definition.get('name')}", loss="setting")
+    return {**definition, "strict": False}
 
 
 class StrictSchema(Rule):
@@ -164,15 +174,14 @@ class StrictSchema(Rule):
         wanted = (body.get("text") or {}).get("format")
         if not (isinstance(wanted, dict) and wanted.get("strict")) or fits_strict_mode(wanted.get("schema")):
             return body
-        run.note(cls, "text.format")
+        run.note(cls, "text.format.strict", loss="setting")
         return {**body, "text": {**body["text"], "format": {**wanted, "strict": False}}}
 
     @classmethod
     def tool(cls, definition: Json, run: Run) -> Json:
         if not definition.get("strict") or fits_strict_mode(definition.get("parameters")):
             return definition
-        run.note(cls, definition.get("name") or "")
-        return {**definition, "strict": False}
+        return _not_strict(cls, definition, run)
 
 
 class StrictMix(Rule):
@@ -197,6 +206,10 @@ class StrictMix(Rule):
         has_format = isinstance(wanted, dict) and wanted.get("type") != "text"
         is_mixed = len(strict) > 1
         symptom = "mixed" if is_mixed else "with a format"
-        if True in strict and (is_mixed or has_format) and run.use(cls, None, "tools", symptom):
+        if (
+            True in strict
+            and (is_mixed or has_format)
+            and run.use(cls, None, "tools[].strict", symptom, loss="setting")
+        ):
             for tools in lists:
                 tools[:] = [{**tool, "strict": False} if tool.get("strict") else tool for tool in tools]

@@ -48,7 +48,7 @@ class ForcedTool(Rule):
             return body
         else:
             demand = f"Answer by calling {_flat(choice, run.names)}."
-        run.note(cls, "tool_choice", "" if kind in (None, "function", "custom") else "shape")
+        run.note(cls, "tool_choice", "" if kind in (None, "function", "custom") else "shape", loss="setting")
         closing = run.through("arranged", [ItemNormalizer(run).conform(message("developer", demand))])
         return {**body, "tool_choice": "auto", "input": [*input_items(body), *closing]}
 

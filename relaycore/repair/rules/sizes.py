@@ -6,6 +6,7 @@ import orjson
 
 from relaycore.profiles import Profile
 from relaycore.repair.examples import SHELL, call, example, output
+from relaycore.repair.losses import LossKind
 from relaycore.repair.notices import left_out
 from relaycore.repair.rule import Rule
 from relaycore.repair.rules.images import url_of
@@ -64,7 +65,7 @@ class LongString(Rule):
         limit = run.profile.limits.description
         short = _with_shorter(definition, "description", limit) if limit else definition
         if short is not definition:
-            run.note(cls, "a tool's description")
+            run.note(cls, "a tool's description", loss="text")
         return short
 
     @classmethod
@@ -76,7 +77,9 @@ class LongString(Rule):
         if not limit or (short := _with_shorter(item, name or "content", limit)) is item:
             return item
         if name or (item["role"] == "assistant" and not run.profile.accepts("parts", "output_text")):
-            run.note(cls, {"output": "a tool's output", "content": "a text", None: "a text"}.get(name, "a call"))
+            run.note(
+                cls, {"output": "a tool's output", "content": "a text", None: "a text"}.get(name, "a call"), loss="text"
+            )
             return short
         run.note(cls)
         parts = (
@@ -130,7 +133,7 @@ class LongHistory(Rule):
                     items[position] = short = _with_shorter(item, name, length)
                     if short is not item:
                         excess -= len(orjson.dumps(item)) - len(orjson.dumps(short))
-                        run.use(cls, position, "older tool outputs" if of_outputs else "older answers")
+                        run.use(cls, position, "older tool outputs" if of_outputs else "older answers", loss="text")
             if excess <= room // 4:
                 return items
         return _without_oldest_rounds(items, excess, run) if summary_wanted(run.given, items) else items
@@ -142,7 +145,7 @@ def _without_oldest_rounds(items: list[Json], excess: int, run: Run) -> list[Jso
     notice = [message("user", left_out("the oldest work of this thread", "the history does not fit"))]
     for round_ in split_rounds(items):
         is_models = all(is_from_model(item) or item.get("type") in _FIELD_TO_SHORTEN for item in round_)
-        if excess > 0 and is_models and run.use(LongHistory, len(kept), "older rounds"):
+        if excess > 0 and is_models and run.use(LongHistory, len(kept), "older rounds", loss="history"):
             excess -= text_bytes(round_)
             round_, notice = [*notice, *[OMITTED] * (len(round_) - len(notice))], []
         kept += round_
@@ -182,12 +185,19 @@ class ManyItems(Rule):
         folded = [item for round_ in rounds[:first] for item in round_]
         # Items that declare tools or hold ciphertext have no text to stand for them.
         kept = [item for item in folded if "tools" in item or type_of(item).startswith("compaction")]
-        run.note(cls, f"{len(folded)} items")
+        run.note(cls, f"{len(folded)} items", loss=_loss_in_transcript([item for item in folded if item not in kept]))
         transcript = ItemNormalizer(run).conform(_as_one_message([item for item in folded if item not in kept]))
         made = [transcript, *map(ItemNormalizer(run).conform, run.extra)]
         run.extra = []
         rest = [item for round_ in rounds[first:] for item in round_]
         return {**body, "input": [*opening, *run.through("arranged", made), *kept, *rest]}
+
+
+def _loss_in_transcript(items: list[Json]) -> LossKind | None:
+    """It has words for messages, calls and their outputs, and for reasoning that can be read."""
+    if any(type_of(item) not in (*_FIELD_TO_SHORTEN, "message") for item in items):
+        return "history"
+    return "reasoning" if any(item.get("encrypted_content") and not item.get("content") for item in items) else None
 
 
 def _as_one_message(items: list[Json]) -> Json:
