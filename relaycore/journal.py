@@ -1,25 +1,27 @@
-"""One row for every turn, with no content but error text: what `relaycore log` and `stats` read."""
+"""One row for every turn, with no content but error text: what happened, and how to make its request again."""
 
 import re
+import sqlite3
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import orjson
 import sqlite_utils
 
 from relaycore.wire.exact import whole_characters
-from relaycore.wire.items import Json, json_text
+from relaycore.wire.items import Json, digest, json_text
 from storage.database import Database
 
-RETENTION_SECONDS = 90 * 86_400
+_DAY = 86_400
+RETENTION_SECONDS = 90 * _DAY
 UNCACHED_TOKENS = 512
 """No miss: upstreams cache in blocks, so the very end of the last prompt is never found."""
 _IDS = ("id", "response_id", "request_id", "thread")
 _TEXTS = ("error", "warnings", "attempts")
 _FAILED = ("failed", "error", "cut", "refused")
-_AS_JSON = ("repairs", "attempts")
+_AS_JSON = ("repairs", "attempts", "effects", "lessons", "losses")
 _LARGEST_INTEGER = 2**63 - 1
 # SQLite uses a partial index only for a query that repeats its condition.
 _HAS_FAILED = f"ending IN {_FAILED}"
@@ -54,6 +56,36 @@ def format_2_indexes(database: sqlite_utils.Database) -> None:
     database.execute("CREATE INDEX turns_with_text ON turns (time) WHERE error || warnings || attempts != '[]'")
 
 
+@migrations(name="format_3")
+def format_3(database: sqlite_utils.Database) -> None:
+    for column in (
+        "label TEXT NOT NULL DEFAULT ''",
+        "parent_thread TEXT NOT NULL DEFAULT ''",
+        "answered_by TEXT NOT NULL DEFAULT ''",
+        "first_byte_ms INTEGER",
+        "longest_silence_ms INTEGER",
+        "last_event_ms INTEGER",
+        "effects TEXT NOT NULL DEFAULT '{}'",
+        "lessons TEXT NOT NULL DEFAULT '[]'",
+        "losses TEXT NOT NULL DEFAULT '[]'",
+        "profile INTEGER",
+        "checksum INTEGER",
+        "own_items INTEGER",
+    ):
+        database.execute(f"ALTER TABLE turns ADD COLUMN {column}")
+    database.execute("CREATE TABLE profiles (id INTEGER PRIMARY KEY, used_at REAL, document TEXT)")
+
+
+class Recipe(NamedTuple):
+    """What it takes, besides the session log, to make a turn's request again and to know that it is the same."""
+
+    profile: str
+    """As JSON, with the lessons and remedies that were applied."""
+    checksum: int
+    own_items: int | None = None
+    """How many items a client that named a `previous_response_id` sent itself."""
+
+
 @dataclass
 class JournalEntry:
     id: str
@@ -78,6 +110,21 @@ class JournalEntry:
     """Each upstream request of a turn that took several: its channel, model, remedy, status and error."""
     cache_break: str = ""
     """What changed early in the prompt, if the upstream found less of it cached than the last turn had sent."""
+    label: str = ""
+    """title, compaction, review, memory or sub-agent; empty for a turn of the user's own."""
+    parent_thread: str = ""
+    answered_by: str = ""
+    """The model that the answer names, if that is not `upstream_model`."""
+    first_byte_ms: int | None = None
+    """This and `last_event_ms` count from the client's request, and are of the attempt that the client got."""
+    longest_silence_ms: int | None = None
+    last_event_ms: int | None = None
+    effects: dict[str, str] = field(default_factory=dict)
+    """For each of the `repairs` that was more than an adaptation: rejected, dropped or lost."""
+    lessons: list[Json] = field(default_factory=list)
+    """The id and remedy of each that was applied."""
+    losses: list[str] = field(default_factory=list)
+    """What the client gave or chose, and the model did not get."""
 
     @property
     def failed(self) -> bool:
@@ -87,6 +134,10 @@ class JournalEntry:
     def repairs_text(self) -> str:
         return " ".join(f"{label}*{count}" if count > 1 else label for label, count in self.repairs.items())
 
+    def mentions(self, search: str) -> bool:
+        """As `Journal.entries` finds it."""
+        return any(search.lower() in str(getattr(self, name)).lower() for name in (*_IDS, *_TEXTS))
+
     def line(self) -> str:
         route = f"{self.client_model} -> {self.channel}:{self.upstream_model} " if self.channel else ""
         cache = f" cache {self.cached_tokens}/{self.input_tokens}" if self.input_tokens else ""
@@ -95,14 +146,25 @@ class JournalEntry:
         return f"{self.id} {route}{self.status or '---'} {self.ending}{cache} {self.seconds:.1f}s{attempts}{repairs}"
 
 
+_FIELDS = [one.name for one in fields(JournalEntry)]
+
+
 class Journal:
     def __init__(self, home: Path) -> None:
         self._database = Database(home / "turns.db", migrations)
 
-    def add(self, entry: JournalEntry) -> None:
+    def add(self, entry: JournalEntry, recipe: Recipe | None = None) -> None:
         row = {name: _storable(value) for name, value in vars(entry).items()}
         row |= {name: json_text(row[name]) for name in _AS_JSON}
         with self._database.writing() as connection:
+            if recipe:
+                # Turns share a few profiles. A day's precision spares most of them a write to that table.
+                row |= recipe._asdict() | {"profile": int(digest(recipe.profile, 12), 16)}
+                connection.execute(
+                    "INSERT INTO profiles VALUES (?, ?, ?) "
+                    "ON CONFLICT DO UPDATE SET used_at = excluded.used_at WHERE used_at < excluded.used_at",
+                    (row["profile"], (entry.time // _DAY + 1) * _DAY, recipe.profile),
+                )
             connection.execute(f"INSERT INTO turns ({', '.join(row)}) VALUES (:{', :'.join(row)})", row)
 
     def entries(
@@ -130,14 +192,58 @@ class Journal:
                 for match in matches
             )
             rows = connection.execute(f"SELECT * FROM turns WHERE rowid IN ({found}) {latest_first}", values).fetchall()
-        return [JournalEntry(**dict(row) | {name: orjson.loads(row[name]) for name in _AS_JSON}) for row in rows[::-1]]
+        return [_entry(row) for row in rows[::-1]]
+
+    def turn(self, given: str) -> JournalEntry | None:
+        """By our id, or by the upstream's request or response id."""
+        condition = "id = :given OR response_id = :given OR request_id = :given"
+        return self._latest(condition, given=given) if given else None
+
+    def latest_of(self, thread: str) -> JournalEntry | None:
+        return self._latest("thread = :thread", thread=thread)
+
+    def accepted_before(self, entry: JournalEntry) -> JournalEntry | None:
+        """The turn whose prompt the upstream could have had in its cache."""
+        condition = "thread = :thread AND time < :time AND ending IN ('completed', 'incomplete')"
+        return self._latest(condition, thread=entry.thread, time=entry.time)
+
+    def recipe(self, turn_id: str) -> Recipe | None:
+        query = "SELECT document, checksum, own_items FROM turns JOIN profiles ON profile = profiles.id"
+        return next((Recipe(*row) for row in self._rows(f"{query} WHERE turns.id = :id", id=turn_id)), None)
+
+    def ids_with(self, part: str, column: Literal["id", "thread"]) -> list[str]:
+        query = f"SELECT DISTINCT {column} FROM turns WHERE instr({column}, :part)"
+        return [row[0] for row in self._rows(query, part=part)]
+
+    def last_row(self) -> int:
+        return next((row[0] or 0 for row in self._rows("SELECT max(rowid) FROM turns")), 0)
+
+    def added_after(self, row: int) -> dict[int, JournalEntry]:
+        """By row, in the order in which they ended."""
+        found = self._rows("SELECT rowid, * FROM turns WHERE rowid > :row ORDER BY rowid", row=row)
+        return {one["rowid"]: _entry(one) for one in found}
 
     def clean_up(self) -> None:
         self._database.delete_rows("turns", "time < ?", time.time() - RETENTION_SECONDS)
+        self._database.delete_rows("profiles", "used_at < ?", time.time() - RETENTION_SECONDS)
         self._database.shrink()
 
     def close(self) -> None:
         self._database.close()
+
+    def _latest(self, condition: str, **values: object) -> JournalEntry | None:
+        rows = self._rows(f"SELECT * FROM turns WHERE {condition} ORDER BY time DESC, rowid DESC LIMIT 1", **values)
+        return next(map(_entry, rows), None)
+
+    def _rows(self, query: str, **values: object) -> list[sqlite3.Row]:
+        if not self._database.path.exists():
+            return []
+        with self._database.reading() as connection:
+            return connection.execute(query, _storable(values)).fetchall()
+
+
+def _entry(row: sqlite3.Row) -> JournalEntry:
+    return JournalEntry(**{name: orjson.loads(row[name]) if name in _AS_JSON else row[name] for name in _FIELDS})
 
 
 def _contains(columns: tuple[str, ...]) -> str:

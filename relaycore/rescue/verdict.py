@@ -1,13 +1,66 @@
 """Whether an upstream would refuse a thread's next turn from plain Codex."""
 
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
 from relaycore.profiles.refusals import Cause, cause_of
 from relaycore.repair import Target, repair
+from relaycore.rescue.upstream import Upstreams
+from relaycore.settings import Settings
 from relaycore.sources.codex_request import ThreadRequest
+from relaycore.sources.exchange import Unreadable
 from relaycore.sources.rollout import Rollout
-from relaycore.wire.items import message
+from relaycore.sources.threads import Thread, list_threads
+from relaycore.wire.errors import RelayError
+from relaycore.wire.items import Json, message
+from relaycore.wire.limits import MIB
 
-RELAY_ONLY = "relay-only-model"
+RELAY_ONLY, UNKNOWN_REFUSAL = "relay-only-model", "unknown-refusal"
 _LASTING_CAUSES = (Cause.MODERATION, Cause.CIPHERTEXT, Cause.OVERFLOW)
+# Judging a thread means reading all of it, which for thousands takes longer than a list should.
+_SECONDS = 0.9
+_NEWEST, _BYTES_ALWAYS_JUDGED = 50, 2 * MIB
+_LARGEST, _PACKING = 32 * MIB, 8
+
+
+def judged_threads(
+    settings: Settings, home: Path, model: str | None = None, judge_all: bool = False
+) -> tuple[list[Thread], dict[str, Json]]:
+    """All threads, and by id the verdicts for which there was time."""
+    deadline = time.monotonic() + _SECONDS
+    found, upstreams = list_threads(home), Upstreams(settings, home)
+    chosen = found if judge_all else _in_time(found, deadline)
+    return found, {one.id: _verdict(one, upstreams, model) for one in chosen}
+
+
+def _in_time(found: list[Thread], deadline: float) -> Iterator[Thread]:
+    """The newest, then those that ended in an error, then the rest. A busy machine still judges the first few."""
+    newest, older = (sorted(part, key=lambda one: not one.error) for part in (found[:_NEWEST], found[_NEWEST:]))
+    total = 0
+    for rank, thread in enumerate(newest + older):
+        size = thread.size * (_PACKING if thread.file.endswith(".zst") else 1)
+        if size <= _LARGEST:
+            total += size
+            if time.monotonic() > deadline and (rank >= _NEWEST or total > _BYTES_ALWAYS_JUDGED):
+                return
+            yield thread
+
+
+def _verdict(thread: Thread, upstreams: Upstreams, model: str | None) -> Json:
+    try:
+        rollout = Rollout(thread.path)
+        state = rollout.state
+        thread.model, thread.error = state.model or thread.model, state.error.message if state.error else ""
+        state.model = thread.model
+        if not (model or thread.model):
+            return {}
+        is_own_model = model in (None, thread.model)
+        target = upstreams.target(model or thread.model, thread.provider if is_own_model else "")
+        reasons = reasons_to_refuse(rollout, target, is_own_model)
+    except (Unreadable, OSError, RelayError) as error:
+        return {"unreadable": str(error)}
+    return {"refused": bool(reasons), "reasons": reasons}
 
 
 def reasons_to_refuse(rollout: Rollout, target: Target, is_own_model: bool) -> list[str]:
@@ -23,5 +76,9 @@ def reasons_to_refuse(rollout: Rollout, target: Target, is_own_model: bool) -> l
     # Codex compacts by itself after an overflow that it recognises.
     if is_own_model and state.error and state.error.code != "context_length_exceeded":
         cause = cause_of(target.profile, state.status, state.error)
-        reasons += [cause.name.lower()] * (cause in _LASTING_CAUSES)
+        is_refusal = state.status == 404 or (cause is Cause.REQUEST and state.error.code != "interrupted")
+        if cause in _LASTING_CAUSES:
+            reasons.append(cause.name.lower())
+        elif is_refusal and not reasons:
+            reasons.append(UNKNOWN_REFUSAL)
     return list(dict.fromkeys(reasons))

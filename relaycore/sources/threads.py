@@ -19,7 +19,6 @@ from relaycore.sources.codex_items import is_known
 from relaycore.sources.exchange import Unreadable
 from relaycore.sources.rollout_lines import LINE_START, open_rollout, parse_line, read_meta, shown_message
 from relaycore.sources.rollout_state import ThreadState
-from relaycore.wire.errors import SettingError
 from relaycore.wire.items import Json
 
 _TITLE_LENGTH = 200
@@ -61,13 +60,8 @@ def list_threads(home: Path | None = None, prefixes: Iterable[str] = ("",)) -> l
     return sorted(threads, key=lambda thread: (thread.updated, thread.id), reverse=True)
 
 
-def find_thread(given: str, home: Path | None = None) -> Thread | None:
-    """By its id or a prefix of it. Raises `SettingError` if that fits several."""
-    found = list_threads(home, [given]) if given else []
-    if len(found) > 1:
-        listed = ", ".join(thread.id for thread in found[:5]) + ", ..." * (len(found) > 5)
-        raise SettingError(f"{given} is ambiguous: it starts the ids of {len(found)} threads ({listed}).")
-    return found[0] if found else None
+def thread_ids() -> list[str]:
+    return list(rollout_files(*(codex_home() / name for name in FOLDERS)))
 
 
 def thread_in(path: Path, thread_id: str) -> Thread:

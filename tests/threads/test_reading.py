@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import zstandard
 
-from relaycore.cli import threads as listing
+from relaycore.rescue import verdict
 from relaycore.sources.codex_request import ThreadRequest
 from relaycore.sources.rollout import Rollout
 from relaycore.sources.threads import list_threads, thread_titles
@@ -216,7 +216,7 @@ def test_the_two_ends_of_a_file_are_enough_for_its_row(home, form, is_shown):
 
 
 def test_a_long_list_judges_the_newest_and_says_so(home, monkeypatch):
-    monkeypatch.setattr(listing, "_SECONDS", -1)
+    monkeypatch.setattr(verdict, "_SECONDS", -1)
     for number in range(55):
         os.utime(write(home, turn(number)), (number, number))
     result = run(home, "threads", "--json")

@@ -1,45 +1,171 @@
+import json
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import closing, suppress
 from dataclasses import asdict
 
 import click
 
 from relaycore.cli.common import chosen_settings, json_flag, settings_flags
-from relaycore.cli.output import local_time, print_json, print_table
+from relaycore.cli.output import local_time, print_json
+from relaycore.cli.table import Column, Table, fitted, terminal_width
+from relaycore.debug.costs import cost_of, duration
 from relaycore.journal import Journal, JournalEntry
+from relaycore.routing.prices import Price
+from relaycore.settings import Settings
+from relaycore.sources.ids import short_thread
+from relaycore.sources.in_flight import TurnInFlight, turns_in_flight
+from relaycore.wire.text import printable
 
-_HEADINGS = ("time", "id", "thread", "route", "status", "ending", "in/cached/out", "request id", "repairs and errors")
+_COLUMNS = (
+    Column("time"),
+    Column("id"),
+    Column("thread", spare=1),
+    Column("route", least=14),
+    Column("ending"),
+    Column("took", is_number=True),
+    Column("in/cached/out", is_number=True, spare=2),
+    Column("cost", is_number=True),
+    Column("request id", spare=4),
+    Column("repairs and errors", least=18, spare=3),
+)
+# Rows that come later must find room.
+_USUAL_ROW = ("00-00 00:00", "0" * 8, "0" * 8, "x" * 24, "200 completed", "00.0s", "100k/100k/1.0k", "", "", "x" * 40)
+_POLL_SECONDS = 0.2
+_ERASE_LINE_ABOVE = "\x1b[A\x1b[2K"
 
 
 @click.command()
 @click.argument("search", default="")
 @click.option("--failed", is_flag=True, help="Only failed turns.")
 @click.option("-n", "--limit", type=click.IntRange(1), default=30, show_default=True, help="The latest N turns.")
+@click.option("-f", "--follow", is_flag=True, help="Go on listing turns as they run and end; with --json, one a line.")
 @json_flag
 @settings_flags
-def log(search: str, failed: bool, limit: int, as_json: bool) -> None:
+def log(search: str, failed: bool, limit: int, follow: bool, as_json: bool) -> None:
     """List turns. SEARCH matches our id, the upstream's request or response id, the thread, or error text."""
-    entries = Journal(chosen_settings().home).entries(search, latest=limit, only_failed=failed)
-    if as_json:
-        print_json([asdict(entry) for entry in entries])
-    elif entries:
-        print_table(_HEADINGS, map(_row, entries))
-    else:
-        click.echo("No turns found.")
+    settings = chosen_settings()
+    with closing(Journal(settings.home)) as journal:
+        last_row = journal.last_row()
+        entries = journal.entries(search, latest=limit, only_failed=failed)
+        if as_json and not follow:
+            print_json([asdict(entry) for entry in entries])
+            return
+        running = [] if failed else _running(settings, search, entries)
+        if not (entries or running or follow):
+            click.echo("No turns found.")
+            return
+        printer = _JsonLines() if as_json else _Listing(settings.prices, entries, leaves_room=follow or bool(running))
+        printer.show(entries, running)
+        with suppress(KeyboardInterrupt):
+            while follow:
+                time.sleep(_POLL_SECONDS)
+                added = journal.added_after(last_row)
+                last_row, listed = max(added, default=last_row), {entry.id for entry in entries}
+                new = [one for one in added.values() if one.id not in listed and one.mentions(search)]
+                entries = (entries + new)[-1000:]
+                running = [] if failed else _running(settings, search, entries)
+                printer.show([one for one in new if one.failed or not failed], running)
 
 
-def _row(entry: JournalEntry) -> list[object]:
-    return [
-        local_time(entry.time),
-        entry.id,
-        entry.thread[-12:],
-        f"{entry.client_model} -> {entry.channel}:{entry.upstream_model}" if entry.channel else "-",
-        entry.status or "-",
-        entry.ending,
-        f"{entry.input_tokens}/{entry.cached_tokens}/{entry.output_tokens}",
-        entry.request_id,
-        "; ".join(filter(None, (entry.repairs_text, entry.error[:120], entry.warnings, _attempts(entry)))),
-    ]
+def _running(settings: Settings, search: str, ended: list[JournalEntry]) -> list[TurnInFlight]:
+    ids = {entry.id for entry in ended}
+    turns = turns_in_flight(settings.home)
+    return [turn for turn in turns if turn.id not in ids and search.lower() in f"{turn.id} {turn.thread}".lower()]
 
 
-def _attempts(entry: JournalEntry) -> str:
-    told = [f"{one['channel']} {one['status'] or '---'} {one['error'][:60]}".strip() for one in entry.attempts]
-    return f"{len(told)} attempts: {' -> '.join(told)}" if told else ""
+class _News:
+    """A pipe is told of a running turn when it appears, and when it stalls."""
+
+    def __init__(self) -> None:
+        self._told: set[tuple[str, bool]] = set()
+
+    def among(self, running: list[TurnInFlight]) -> list[TurnInFlight]:
+        states = {(turn.id, turn.is_stalled()): turn for turn in running}
+        told, self._told = self._told, set(states)
+        return [turn for state, turn in states.items() if state not in told]
+
+
+class _JsonLines:
+    def __init__(self) -> None:
+        self._news = _News()
+
+    def show(self, ended: list[JournalEntry], running: list[TurnInFlight]) -> None:
+        for report in (*map(asdict, ended), *(one.report() | {"ending": None} for one in self._news.among(running))):
+            click.echo(json.dumps(report))
+
+
+class _Listing:
+    """At a terminal, the running turns stay at the bottom and are drawn anew."""
+
+    def __init__(self, prices: Sequence[Price], first: list[JournalEntry], leaves_room: bool) -> None:
+        self._prices, self._width, self._news = prices, terminal_width(), _News()
+        self._drawn: list[str] = []
+        rows = [self._row(entry) for entry in first]
+        if leaves_room:
+            rows.append([*_USUAL_ROW[:7], "0.0000 USD" if prices else "", *_USUAL_ROW[8:]])
+        self._table = Table(_COLUMNS, rows)
+        click.echo(self._table.heading())
+
+    def show(self, ended: list[JournalEntry], running: list[TurnInFlight]) -> None:
+        lines = [line for entry in ended for line in self._lines(entry)]
+        if sys.stdout.isatty():
+            drawn, self._drawn = self._drawn, [self._running_line(turn) for turn in running[:10]]
+            if lines or drawn != self._drawn:
+                click.echo(
+                    _ERASE_LINE_ABOVE * len(drawn) + "".join(f"{one}\n" for one in lines + self._drawn), nl=False
+                )
+        elif lines := lines + [self._running_line(turn) for turn in self._news.among(running)]:
+            click.echo("\n".join(lines))
+
+    def _lines(self, entry: JournalEntry) -> list[str]:
+        lines = [click.style(self._table.line(self._row(entry)), fg="red" if entry.failed else None)]
+        if self._width and (troubles := "; ".join(_troubles(entry))):
+            lines.append(click.style(fitted(f"  {printable(troubles, self._width)}", self._width), dim=True))
+        return lines
+
+    def _row(self, entry: JournalEntry) -> list[str]:
+        tokens = entry.input_tokens, entry.cached_tokens, entry.output_tokens
+        notes = [entry.repairs_text] if self._width else [entry.repairs_text, *_troubles(entry)]
+        return [
+            *self._opening(entry),
+            f"{entry.status or '---'} {entry.ending}",
+            duration(entry.seconds),
+            "/".join(map(_rounded if self._width else str, tokens)),
+            str(cost_of(self._prices, entry) or ""),
+            entry.request_id,
+            "; ".join(filter(None, notes)),
+        ]
+
+    def _running_line(self, turn: TurnInFlight) -> str:
+        state = "stalled" if turn.is_stalled() else "running"
+        note = f"attempt {turn.attempts}" if turn.attempts > 1 else ""
+        silence = f"silent {turn.silence():.0f}s" if turn.silence() >= 2 else ""
+        row = [*self._opening(turn), state, f"{time.time() - turn.time:.0f}s", silence, "", "", note]
+        return click.style(self._table.line(row), fg="yellow" if turn.is_stalled() else "cyan")
+
+    def _opening(self, turn: JournalEntry | TurnInFlight) -> list[str]:
+        when, route = local_time(turn.time), f"{turn.client_model} -> {turn.channel}:{turn.upstream_model}"
+        if self._width:
+            when = when[11:] if when[:10] == local_time(time.time())[:10] else when[5:16]
+            route = route if self._width >= 160 else turn.upstream_model
+        label = f"[{turn.label}] " if turn.label else ""
+        return [when, turn.id, short_thread(turn.thread), label + (route if turn.channel else "-")]
+
+
+def _troubles(entry: JournalEntry) -> list[str]:
+    tried = [f"{one['channel']} {one['status'] or '---'} {one['error'][:60]}".strip() for one in entry.attempts]
+    troubles = (
+        entry.error[:200],
+        f"lost: {', '.join(entry.losses)}" if entry.losses else "",
+        entry.warnings,
+        f"{len(tried)} attempts: {' -> '.join(tried)}" if tried else "",
+    )
+    return [one for one in troubles if one]
+
+
+def _rounded(tokens: int) -> str:
+    if tokens < 1000:
+        return str(tokens)
+    return f"{tokens / 1000:.1f}k" if tokens < 10_000 else f"{tokens / 1000:.0f}k"

@@ -2,21 +2,23 @@ import json
 import re
 import shlex
 from dataclasses import asdict
+from pathlib import Path
 
 import click
 
-from relaycore.cli.commands.threads import read_rollout, rollout_path
 from relaycore.cli.common import chosen_settings, json_flag, settings_flags
 from relaycore.cli.failure import Failure
 from relaycore.cli.output import print_field, print_json, warn
+from relaycore.cli.sources import saved_requests
 from relaycore.codex.installed import codex_home, configuration
 from relaycore.profiles.refusals import Cause, cause_of
 from relaycore.repair import Target
 from relaycore.rescue.history import CopyChange, copied_history
+from relaycore.rescue.model_names import is_misspelling, nearest_model
 from relaycore.rescue.upstream import Upstreams
 from relaycore.rescue.writer import Copy
 from relaycore.sources.codex_request import ThreadRequest, logged_turn
-from relaycore.sources.threads import thread_in
+from relaycore.sources.threads import list_threads, thread_in
 from relaycore.wire.text import printable
 from storage import SessionLog
 
@@ -37,8 +39,9 @@ def _numbers(context: click.Context, parameter: click.Parameter, values: tuple[s
 
 
 @click.command()
-@click.argument("thread")
-@click.option("--model", required=True, callback=_name, help="The model that the copy will go on with.")
+@click.argument("thread", required=False)
+@click.option("--last", is_flag=True, help="Take the thread that was used last.")
+@click.option("--model", callback=_name, help="The model that the copy will go on with; default: the thread's.")
 @click.option("--provider", callback=_name, help="Move the copy to this provider of Codex's.")
 @click.option("--channel", help="Fit the copy to this channel's upstream, if no route names the model.")
 @click.option("--without", multiple=True, metavar="N", callback=_numbers, help="Leave out input[N]; can be repeated.")
@@ -46,14 +49,29 @@ def _numbers(context: click.Context, parameter: click.Parameter, values: tuple[s
 @json_flag
 @settings_flags
 def rescue(
-    thread: str, model: str, provider: str | None, channel: str | None, without: list[int], dry_run: bool, as_json: bool
+    thread: str | None,
+    last: bool,
+    model: str | None,
+    provider: str | None,
+    channel: str | None,
+    without: list[int],
+    dry_run: bool,
+    as_json: bool,
 ) -> None:
-    """Copy a thread into a new one that plain Codex, with no relay, can continue on MODEL's upstream.
+    """Copy a thread into a new one that plain Codex, with no relay, can continue.
 
-    THREAD is a thread's id, a unique prefix of one, or a rollout. The original is left as it is.
+    THREAD is a thread's id or either end of it, the id of one of its turns, or a rollout. It is left as it is.
     """
-    settings, home, path = chosen_settings(), codex_home(), rollout_path(thread)
-    upstreams, rollout, log = Upstreams(settings, home), read_rollout(path), SessionLog(settings.storage)
+    if last == (thread is not None):
+        raise click.UsageError("Name a THREAD, or use --last.")
+    settings, home = chosen_settings(), codex_home()
+    path, rollout = saved_requests(settings).rollout(_last_thread(home) if thread is None else thread)
+    upstreams, log = Upstreams(settings, home), SessionLog(settings.storage)
+    if not (model := model or rollout.state.model):
+        raise Failure(f"{path}: this thread names no model; choose one with --model.")
+    nearest = None if channel else nearest_model(model, rollout.state.model, settings, home)
+    if nearest and is_misspelling(model, nearest):
+        raise Failure(f"Unknown model {model!r}; did you mean {nearest}? With --channel, a name is taken as it is.")
     target = upstreams.target(model, provider or (rollout.provider if model == rollout.state.model else ""), channel)
     provider = provider or upstreams.provider_for(target, rollout.provider)
     request = ThreadRequest(rollout, logged_turn(log, rollout))
@@ -62,6 +80,8 @@ def rescue(
         raise Failure(f"{path}: this thread has no history to rescue.")
 
     warnings = history.warnings + _doubts(upstreams, provider, target)
+    if nearest:
+        warnings.append(f"Neither the routes nor Codex know the model {model}; did you mean {nearest}?")
     error = rollout.state.error
     if error and not without and cause_of(target.profile, rollout.state.status, error) is Cause.MODERATION:
         warnings.append("Moderation refused this thread. `relaycore threads THREAD` numbers its items, for --without.")
@@ -92,6 +112,12 @@ def rescue(
         click.echo(f"The copy would have {len(history.items)} items. Nothing was written.")
 
 
+def _last_thread(home: Path) -> str:
+    if not (threads := list_threads(home)):
+        raise Failure(f"Codex has no threads in {home}.")
+    return threads[0].file
+
+
 def _doubts(upstreams: Upstreams, provider: str, target: Target) -> list[str]:
     doubts, profile = [], target.profile
     if not upstreams.is_defined(provider):
@@ -110,5 +136,7 @@ def _print_changes(changes: list[CopyChange]) -> None:
         places.setdefault((change.rule, change.detail), []).append(change.where)
     for (rule, detail), where in places.items():
         listed = [one for one in dict.fromkeys(where) if one != "history"]
-        more = f" and {len(listed) - _PLACES_SHOWN} more" * (len(listed) > _PLACES_SHOWN)
-        print_field(f"{rule:<20}", detail + f" ({', '.join(listed[:_PLACES_SHOWN])}{more})" * bool(listed), "cyan")
+        more = f" and {len(listed) - _PLACES_SHOWN} more" if len(listed) > _PLACES_SHOWN else ""
+        print_field(
+            f"{rule:<20}", f"{detail} ({', '.join(listed[:_PLACES_SHOWN])}{more})" if listed else detail, "cyan"
+        )

@@ -12,6 +12,7 @@ from relaycore.cli.output import local_time, print_json, print_table
 from relaycore.debug.conversation import describe
 from relaycore.journal import Journal
 from relaycore.sources.failures import Failures
+from relaycore.sources.ids import Named, look_up
 from relaycore.wire.text import printable
 from storage import NewerFormat, SessionLog, StorageError, upkeep
 
@@ -28,16 +29,10 @@ def _open() -> SessionLog:
     return log
 
 
-def _thread(log: SessionLog, given: str) -> str:
-    threads = {row["thread"] for row in upkeep.threads(log)}
-    found = (
-        [given]
-        if given in threads
-        else [thread for thread in threads if thread.startswith(given) or thread.endswith(given)]
-    )
-    if len(found) != 1 or not given:
-        raise Failure(f"{given!r} matches {len(found)} threads; `relaycore sessions list` shows them.")
-    return found[0]
+def _named(given: str) -> Named:
+    if not (named := look_up(chosen_settings(), given)):
+        raise Failure(f"{given!r} matches no thread; `relaycore sessions list` shows them.")
+    return named
 
 
 def _with_progress[T](log: SessionLog, checks: Iterable[T]) -> Iterable[T]:
@@ -75,10 +70,11 @@ def list_threads(as_json: bool) -> None:
 @json_flag
 @settings_flags
 def show(thread: str, as_json: bool) -> None:
-    """Show a thread's turns and its latest history. THREAD is its id, either end of that, or a response id."""
-    log = _open()
-    asked = log.header(None, thread)
-    headers = upkeep.turns(log, asked.thread if asked else _thread(log, thread))
+    """Show a thread's turns and its latest history. THREAD is its id, either end of that, or a turn's."""
+    log, named = _open(), _named(thread)
+    asked = log.header(None, named.response_id, named.thread) if named.is_turn else None
+    if not (headers := upkeep.turns(log, named.thread)):
+        raise Failure(f"The session log does not have thread {named.thread}.")
     last = asked or log.head(headers[-1].owner, headers[-1].thread)
     if not last or not (turn := log.load(last.owner, last.response_id, last.thread)):
         raise Failure("This thread has expired, or its client has deleted every response.")
@@ -130,7 +126,7 @@ def prune(as_json: bool) -> None:
 def delete(thread: str, as_json: bool) -> None:
     """Delete a thread, with its blobs and the dumps of its failed turns."""
     log = _open()
-    thread = _thread(log, thread)
+    thread = _named(thread).thread
     failures = Failures(log.config.folder, 0)
     for entry in Journal(log.config.folder).entries(thread):
         if entry.thread == thread and (dump := failures.find(entry.id)):

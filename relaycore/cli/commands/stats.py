@@ -1,105 +1,197 @@
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from decimal import Decimal
-from typing import Any
+from heapq import nlargest
 
 import click
 
 from relaycore.cli.common import chosen_settings, json_flag, settings_flags
-from relaycore.cli.output import local_time, print_json, print_table
+from relaycore.cli.output import local_time, print_json
+from relaycore.cli.table import Column, print_rows
 from relaycore.debug.cache_misses import misses
+from relaycore.debug.costs import Cost, cost_of
 from relaycore.journal import Journal, JournalEntry
 from relaycore.routing.prices import Price
 from relaycore.settings import CONF_NAME
+from relaycore.sources.ids import short_thread
 from relaycore.sources.threads import thread_titles
+from relaycore.wire.items import Json
 from relaycore.wire.text import printable
 
-_GROUPS: dict[str, Callable[[JournalEntry], str]] = {
-    "channel": lambda entry: entry.channel,
-    "model": lambda entry: entry.upstream_model,
-    "thread": lambda entry: entry.thread,
-    "day": lambda entry: local_time(entry.time)[:10],
-}
-_HEADINGS = ("turns", "failures", "input", "cached", "output", "cache hits", "cost")
+_GROUPS = ("channel", "model", "thread", "day")
+_TOKENS = ("input_tokens", "cached_tokens", "output_tokens")
+_COUNTS = (
+    Column("turns", is_number=True),
+    Column("failures", is_number=True, spare=1),
+    Column("input", is_number=True),
+    Column("cached", is_number=True, spare=3),
+    Column("output", is_number=True, spare=2),
+    Column("cache hits", is_number=True),
+    Column("cost", least=12),
+)
+_COSTLIEST_COLUMNS = (
+    Column("costliest turns"),
+    Column("time", spare=3),
+    Column("model", least=14, spare=1),
+    Column("uncached", is_number=True),
+    Column("output", is_number=True, spare=2),
+    Column("cost", is_number=True),
+    Column("cache missed, because", least=21),
+)
+_COSTLIEST = 5
+_BAR_WIDTH = 16
 
 
 @click.command()
-@click.option("--by", type=click.Choice(list(_GROUPS)), multiple=True, help="Default: channel, model and day.")
+@click.option(
+    "--by",
+    type=click.Choice(_GROUPS),
+    multiple=True,
+    help="Default: channel, model and day.",
+)
 @click.option("--days", type=click.IntRange(1), default=30, show_default=True, help="How far back to look.")
 @json_flag
 @settings_flags
 def stats(by: tuple[str, ...], days: int, as_json: bool) -> None:
-    """Turns, failures, repairs, tokens, cache hits, and cost from the prices in relay_price."""
+    """Turns, failures, repairs, tokens, cache hits, and cost from the prices in relay_price.
+
+    A thread includes its sub-agents and reviews.
+    """
     settings = chosen_settings()
-    entries = Journal(settings.home).entries(since=time.time() - days * 86_400)
-    groups = {}
-    for name in by or ("channel", "model", "day"):
-        members = defaultdict(list)
-        for entry in entries:
-            members[_GROUPS[name](entry) or "-"].append(entry)
-        groups[name] = {key: _summary(members[key], settings.prices) for key in sorted(members)}
-    total = _summary(entries, settings.prices)
-    total["missed_tokens"] = Counter[str]()
-    for _, tokens, cause in misses(entries):
+    entries, prices = Journal(settings.home).entries(since=time.time() - days * 86_400), settings.prices
+    groups = {name: _grouped(entries, name, prices) for name in by or ("channel", "model", "day")}
+    missed = list(misses(entries))
+    total = _summary(entries, prices) | {"missed_tokens": Counter[str]()}
+    for _, tokens, cause in missed:
         total["missed_tokens"][cause] += tokens
-    titles = thread_titles(groups["thread"]) if "thread" in groups else {}
-    for thread, summary in groups.get("thread", {}).items():
-        summary["title"] = titles.get(thread)
+    costliest = _costliest(entries, prices, {entry.id: cause for entry, _, cause in missed})
     if as_json:
-        print_json({"total": total, **groups})
+        print_json({"total": total, **groups, "costliest": costliest})
         return
     for name, summaries in groups.items():
-        print_table((name, *_HEADINGS), (_row(key, one) for key, one in [*summaries.items(), ("total", total)]))
-        click.echo()
-    if total["repairs"]:
-        print_table(("rule", "turns repaired"), total["repairs"].items())
-    if total["missed_tokens"]:
-        click.echo()
-        lost = ((cause, f"{tokens:,}") for cause, tokens in total["missed_tokens"].most_common())
-        print_table(("cache misses, because", "tokens lost"), lost)
-    if total["unpriced_turns"]:
-        model = next(
-            entry.upstream_model
-            for entry in reversed(entries)
-            if entry.input_tokens and not _price_of(entry, settings.prices)
+        bars = _bars(summaries, total) if name == "day" else {}
+        rows = [[*_row(key, one), bars.get(key, "")] for key, one in summaries.items()]
+        columns = Column(name, least=20), *_COUNTS, Column("")
+        _print_section(columns, [*rows, [*_row("total", total), ""]])
+    _print_section(_COSTLIEST_COLUMNS, [_costly_row(turn) for turn in costliest])
+    repaired = [[rule, f"{count:,}"] for rule, count in total["repairs"].items()]
+    _print_section((Column("rule"), Column("turns repaired", is_number=True)), repaired)
+    lost = [[cause, f"{tokens:,}"] for cause, tokens in total["missed_tokens"].most_common()]
+    _print_section((Column("cache misses, because"), Column("tokens lost", is_number=True)), lost)
+    if unpriced := next((one for one in reversed(entries) if one.input_tokens and not cost_of(prices, one)), None):
+        click.echo(printable(f"For a cost, add the price of a million tokens to {settings.home / CONF_NAME}:"))
+        click.echo(
+            printable(f'relay_price: ["model={unpriced.upstream_model} input=N cached=N output=N currency=USD"]')
         )
-        click.echo(printable(f"\nFor a cost, add the price of a million tokens to {settings.home / CONF_NAME}:"))
-        click.echo(printable(f'relay_price: ["model={model} input=N cached=N output=N currency=USD"]'))
 
 
-def _price_of(entry: JournalEntry, prices: list[Price]) -> Price | None:
-    return next((price for price in prices if price.covers(entry.channel, entry.upstream_model)), None)
+def _grouped(entries: list[JournalEntry], by: str, prices: list[Price]) -> dict[str, Json]:
+    parents = {entry.thread: entry.parent_thread for entry in entries if entry.parent_thread}
+    keys: dict[str, Callable[[JournalEntry], str]] = {
+        "channel": lambda entry: entry.channel,
+        "model": lambda entry: entry.upstream_model,
+        "thread": lambda entry: _root_of(entry.thread, parents),
+        "day": lambda entry: local_time(entry.time)[:10],
+    }
+    members = defaultdict(list)
+    for entry in entries:
+        members[keys[by](entry) or "-"].append(entry)
+    summaries = {key: _summary(members[key], prices) for key in sorted(members)}
+    if by == "thread":
+        titles = thread_titles(summaries)
+        for thread, summary in summaries.items():
+            children = {entry.thread for entry in members[thread] if entry.thread} - {thread}
+            summary |= {"title": titles.get(thread), "children": sorted(children)}
+    return summaries
 
 
-def _summary(entries: list[JournalEntry], prices: list[Price]) -> dict[str, Any]:
-    cost: defaultdict[str, Decimal] = defaultdict(Decimal)
+def _root_of(thread: str, parents: dict[str, str]) -> str:
+    seen = set()
+    while thread in parents and thread not in seen:
+        seen.add(thread)
+        thread = parents[thread]
+    return thread
+
+
+def _summary(entries: list[JournalEntry], prices: list[Price]) -> Json:
+    amounts: defaultdict[str, Decimal] = defaultdict(Decimal)
     unpriced = 0
     for entry in entries:
-        if price := _price_of(entry, prices):
-            cost[price.currency] += price.cost(entry.input_tokens, entry.cached_tokens, entry.output_tokens)
+        if cost := cost_of(prices, entry):
+            amounts[cost.currency] += cost.amount
         elif entry.input_tokens:
             unpriced += 1
-    tokens = {
-        name: sum(getattr(entry, name) for entry in entries)
-        for name in ("input_tokens", "cached_tokens", "output_tokens")
-    }
+    tokens = {name: sum(getattr(entry, name) for entry in entries) for name in _TOKENS}
     return {
         "turns": len(entries),
         "failures": sum(entry.failed for entry in entries),
         **tokens,
         "cache_hit_rate": tokens["cached_tokens"] / tokens["input_tokens"] if tokens["input_tokens"] else None,
-        "cost": dict(cost),
+        "cost": dict(amounts),
         "unpriced_turns": unpriced,
         # A history is repaired anew on every turn, so turns are counted, not items.
         "repairs": dict(Counter(rule for entry in entries for rule in entry.repairs).most_common()),
     }
 
 
-def _row(key: str, summary: dict[str, Any]) -> list[object]:
-    costs = [f"{amount:.4f} {currency}" for currency, amount in summary["cost"].items()]
-    costs += [f"{summary['unpriced_turns']} turns with no price"] if costs and summary["unpriced_turns"] else []
+def _costliest(entries: list[JournalEntry], prices: list[Price], causes: dict[str, str]) -> list[Json]:
+    """By cost in each currency, and by uncached and output tokens for those with no price."""
+    by_currency: defaultdict[str, list[tuple[Decimal | int, JournalEntry]]] = defaultdict(list)
+    for entry in entries:
+        cost = cost_of(prices, entry)
+        if weight := cost.amount if cost else entry.input_tokens - entry.cached_tokens + entry.output_tokens:
+            by_currency[cost.currency if cost else ""].append((weight, entry))
+    return [
+        {
+            **{name: getattr(entry, name) for name in ("id", "time", "thread", "label", "upstream_model", *_TOKENS)},
+            "cost": {currency: weight} if currency else {},
+            "cache_miss": causes.get(entry.id),
+        }
+        for currency in sorted(by_currency, reverse=True)
+        for weight, entry in nlargest(_COSTLIEST, by_currency[currency], key=lambda pair: pair[0])
+    ]
+
+
+def _bars(summaries: dict[str, Json], total: Json) -> dict[str, str]:
+    """Of cost, if one currency covers every turn; else of tokens."""
+    has_costs = len(total["cost"]) == 1 and not total["unpriced_turns"]
+    sizes = {
+        key: float(sum(one["cost"].values())) if has_costs else one["input_tokens"] + one["output_tokens"]
+        for key, one in summaries.items()
+    }
+    largest = max(sizes.values(), default=0)
+    return {key: "█" * max(1, round(_BAR_WIDTH * size / largest)) for key, size in sizes.items() if size > 0}
+
+
+def _row(key: str, summary: Json) -> list[str]:
+    costs = _costs(summary)
+    if costs and summary["unpriced_turns"]:
+        costs += f" + {summary['unpriced_turns']} turns with no price"
     rate = "-" if summary["cache_hit_rate"] is None else f"{summary['cache_hit_rate']:.0%}"
-    counts = (f"{summary[name]:,}" for name in ("turns", "failures", "input_tokens", "cached_tokens", "output_tokens"))
-    name = f"{summary['title'][:48]} ({key[-8:]})" if summary.get("title") else key
-    return [name, *counts, rate, " + ".join(costs) or "-"]
+    name = f"{short_thread(key)} {summary['title'][:48]}" if summary.get("title") else key
+    if children := summary.get("children"):
+        name += f" (+{len(children)})"
+    return [name, *(f"{summary[count]:,}" for count in ("turns", "failures", *_TOKENS)), rate, costs]
+
+
+def _costly_row(turn: Json) -> list[str]:
+    return [
+        turn["id"],
+        local_time(turn["time"])[5:16],
+        f"[{turn['label']}] {turn['upstream_model']}" if turn["label"] else turn["upstream_model"],
+        f"{turn['input_tokens'] - turn['cached_tokens']:,}",
+        f"{turn['output_tokens']:,}",
+        _costs(turn),
+        turn["cache_miss"] or "",
+    ]
+
+
+def _costs(summary: Json) -> str:
+    return " + ".join(str(Cost(amount, currency)) for currency, amount in summary["cost"].items())
+
+
+def _print_section(columns: Sequence[Column], rows: list[list[str]]) -> None:
+    if rows:
+        print_rows(columns, rows)
+        click.echo()

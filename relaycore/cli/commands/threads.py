@@ -1,37 +1,35 @@
 import json
-import os
-import re
-import time
-from collections.abc import Callable, Iterator
-from pathlib import Path
 
 import click
-from rich.cells import cell_len, set_cell_size
 
 from relaycore.cli.common import chosen_settings, json_flag, settings_flags
-from relaycore.cli.failure import Failure
 from relaycore.cli.output import local_time, print_json, warn
+from relaycore.cli.sources import saved_requests
+from relaycore.cli.table import Column, print_rows, terminal_width
 from relaycore.codex.installed import codex_home
 from relaycore.debug.conversation import describe
-from relaycore.rescue.upstream import Upstreams
-from relaycore.rescue.verdict import reasons_to_refuse
-from relaycore.routing.keys import Keys
+from relaycore.rescue.verdict import judged_threads
 from relaycore.settings import Settings
 from relaycore.sources.codex_request import ThreadRequest, logged_turn
-from relaycore.sources.exchange import Unreadable
+from relaycore.sources.ids import short_thread
 from relaycore.sources.rollout import Rollout
-from relaycore.sources.threads import Thread, find_thread, list_threads
-from relaycore.wire.errors import RelayError
-from relaycore.wire.items import Json
-from relaycore.wire.limits import MIB
+from relaycore.sources.secrets import KeyRemover
+from relaycore.sources.threads import Thread
+from relaycore.wire.exact import loads_exactly
+from relaycore.wire.items import Json, json_text
 from relaycore.wire.text import printable
 from storage import SessionLog
 
-# Judging a thread means reading all of it, which for thousands takes longer than a list should.
-_SECONDS = 0.9
-_NEWEST, _BYTES_ALWAYS_JUDGED = 50, 2 * MIB
-_LARGEST, _PACKING = 32 * MIB, 8
-_KEY = re.compile(r"\bsk-[\w-]{16,}")
+_COLUMNS = (
+    Column("thread"),
+    Column("updated"),
+    Column("next turn"),
+    Column("model", least=14, spare=1),
+    Column("title", least=16),
+    Column("folder", least=20, spare=2),
+    Column("last error", least=16),
+)
+_WIDTH_FOR_WHOLE_IDS = 160
 
 
 @click.command()
@@ -43,13 +41,13 @@ _KEY = re.compile(r"\bsk-[\w-]{16,}")
 def threads(thread: str | None, model: str | None, judge_all: bool, as_json: bool) -> None:
     """List Codex's threads, and mark those that would be refused with no relay.
 
-    With THREAD (an id, a prefix of one or a rollout), number its items, as `rescue --without` takes them.
+    With THREAD (any id of it or of a turn, or a rollout), number its items, as `rescue --without` takes them.
     """
     settings, home = chosen_settings(), codex_home()
     if thread:
-        _print_items(settings, read_rollout(rollout_path(thread)), as_json)
+        _print_items(settings, saved_requests(settings).rollout(thread)[1], as_json)
         return
-    (found, verdicts), hide_keys = judged_threads(settings, home, model, judge_all), without_keys(settings)
+    (found, verdicts), hide_keys = judged_threads(settings, home, model, judge_all), KeyRemover.of(settings)
     rows = [_row(one, verdicts.get(one.id, {}), hide_keys) for one in found]
     if as_json:
         click.echo("[" + ",\n ".join(map(json.dumps, rows)) + "]")  # Indenting thousands is slow.
@@ -61,84 +59,16 @@ def threads(thread: str | None, model: str | None, judge_all: bool, as_json: boo
         warn(f"{len(found) - len(verdicts)} older or very large threads were not judged; --all judges them too.")
 
 
-def rollout_path(given: str) -> Path:
-    if Path(given).exists() or not re.fullmatch(r"[\w-]*", given):
-        return Path(given)
-    if thread := find_thread(given):
-        return thread.path
-    raise Failure(f"{given} is neither a file nor a thread in {codex_home()}; `relaycore threads` lists them.")
-
-
-def read_rollout(path: Path) -> Rollout:
-    try:
-        if path.exists() and not path.is_file():
-            raise Unreadable("it is not a regular file")
-        rollout = Rollout(path)
-    except Unreadable as error:
-        raise Failure(f"{path}: {error}.") from None
-    except OSError as error:
-        raise Failure(f"{error.filename or path}: {error.strerror}.") from None
-    for warning in rollout.warnings:
-        warn(f"Warning: {warning}")
-    return rollout
-
-
-def without_keys(settings: Settings) -> Callable[[str], str]:
-    """Codex stores an upstream's error as it came, and some repeat the key."""
-    own = (os.environ.get(name, "") for name in ("CODEX_API_KEY", "OPENAI_API_KEY"))
-    redactor = Keys(settings.router.channels.values(), os.environ).redactor(*own)
-    return lambda text: text and _KEY.sub("sk-...", redactor.text(text))
-
-
-def judged_threads(
-    settings: Settings, home: Path, model: str | None = None, judge_all: bool = False
-) -> tuple[list[Thread], dict[str, Json]]:
-    """All threads, and by id the verdicts for which there was time."""
-    deadline = time.monotonic() + _SECONDS
-    found, upstreams = list_threads(home), Upstreams(settings, home)
-    chosen = found if judge_all else _in_time(found, deadline)
-    return found, {one.id: _verdict(one, upstreams, model) for one in chosen}
-
-
-def _in_time(found: list[Thread], deadline: float) -> Iterator[Thread]:
-    """The newest, then those that ended in an error, then the rest. A busy machine still judges the first few."""
-    newest, older = (sorted(part, key=lambda one: not one.error) for part in (found[:_NEWEST], found[_NEWEST:]))
-    total = 0
-    for rank, thread in enumerate(newest + older):
-        size = thread.size * (_PACKING if thread.file.endswith(".zst") else 1)
-        if size <= _LARGEST:
-            total += size
-            if time.monotonic() > deadline and (rank >= _NEWEST or total > _BYTES_ALWAYS_JUDGED):
-                return
-            yield thread
-
-
-def _verdict(thread: Thread, upstreams: Upstreams, model: str | None) -> Json:
-    try:
-        rollout = Rollout(thread.path)
-        state = rollout.state
-        thread.model, thread.error = state.model or thread.model, state.error.message if state.error else ""
-        state.model = thread.model
-        if not (model or thread.model):
-            return {}
-        is_own_model = model in (None, thread.model)
-        target = upstreams.target(model or thread.model, thread.provider if is_own_model else "")
-        reasons = reasons_to_refuse(rollout, target, is_own_model)
-    except (Unreadable, OSError, RelayError) as error:
-        return {"unreadable": str(error)}
-    return {"refused": bool(reasons), "reasons": reasons}
-
-
-def _row(thread: Thread, verdict: Json, hide_keys: Callable[[str], str]) -> Json:
+def _row(thread: Thread, verdict: Json, hide_keys: KeyRemover) -> Json:
     return {
         "id": thread.id,
-        "title": thread.title,
+        "title": hide_keys.text(thread.title),
         "folder": thread.folder,
         "model": thread.model,
         "provider": thread.provider,
         "updated": thread.updated,
         "path": thread.file,
-        "error": hide_keys(thread.error) or None,
+        "error": hide_keys.text(thread.error) or None,
         "refused": None,
         "reasons": [],
         "unreadable": None,
@@ -147,31 +77,33 @@ def _row(thread: Thread, verdict: Json, hide_keys: Callable[[str], str]) -> Json
 
 
 def _print_rows(rows: list[Json]) -> None:
-    """Not `print_table`, which takes seconds for thousands of rows."""
-    table = [["thread", "updated", "next turn", "model", "title", "folder", "last error"]]
-    for row in rows:
-        mark = "unreadable" if row["unreadable"] else {None: "?", False: "ok", True: "refused"}[row["refused"]]
-        texts = printable(row["model"], 40), printable(row["title"], 60), printable(row["folder"])
-        error = printable(row["unreadable"] or row["error"] or "", 200)
-        table.append([row["id"], local_time(row["updated"])[:16], mark, *texts, error])
-    widths = [max(map(_width, column)) for column in zip(*table, strict=True)]
-    lines = ("  ".join(map(_padded, cells, widths)).rstrip() for cells in table)
-    click.echo("\n".join(lines))
+    is_narrow = (terminal_width() or _WIDTH_FOR_WHOLE_IDS) < _WIDTH_FOR_WHOLE_IDS
+    print_rows(_COLUMNS, [_cells(row, is_narrow) for row in rows])
     if any(row["refused"] for row in rows):
-        warn("`relaycore explain THREAD` says why, and `relaycore rescue THREAD --model MODEL` makes a working copy.")
+        warn("`relaycore explain THREAD` says why, and `relaycore rescue THREAD` makes a working copy.")
 
 
-def _width(text: str) -> int:
-    return len(text) if text.isascii() else cell_len(text)
+def _cells(row: Json, is_narrow: bool) -> list[str]:
+    thread, updated = row["id"], local_time(row["updated"])[:16]
+    if is_narrow:
+        thread, updated = short_thread(thread), updated[5:]
+    error = row["unreadable"] or row["error"] or ""
+    return [thread, updated, _mark(row), row["model"][:40], row["title"][:60], row["folder"], error[:200]]
 
 
-def _padded(text: str, width: int) -> str:
-    return text.ljust(width) if text.isascii() else set_cell_size(text, width)
+def _mark(row: Json) -> str:
+    if row["unreadable"]:
+        return "unreadable"
+    if row["refused"]:
+        return "refused"
+    if row["refused"] is None:
+        return "?"
+    return "try again" if row["error"] else "ok"
 
 
 def _print_items(settings: Settings, rollout: Rollout, as_json: bool) -> None:
     request = ThreadRequest(rollout, logged_turn(SessionLog(settings.storage), rollout))
-    items = [item for item, _ in request.numbered]
+    items = loads_exactly(KeyRemover.of(settings)(json_text([item for item, _ in request.numbered]).encode()))
     if as_json:
         print_json({"id": rollout.id, "model": rollout.state.model, "input": items})
     else:

@@ -1,0 +1,65 @@
+"""What an id stands for. Any that one command prints works in every other."""
+
+from collections.abc import Collection
+from contextlib import closing
+from typing import NamedTuple
+
+from relaycore.journal import Journal, JournalEntry
+from relaycore.settings import Settings
+from relaycore.sources.threads import Thread, list_threads, thread_ids
+from relaycore.wire.errors import SettingError
+from storage import SessionLog, upkeep
+
+_SHORTEST_PART = 4
+_LISTED = 5
+
+
+class Named(NamedTuple):
+    thread: str
+    entry: JournalEntry | None
+    """The turn, or the thread's latest."""
+    response_id: str
+    is_turn: bool
+
+
+def short_thread(thread: str) -> str:
+    """Its end, since Codex's ids start with the time."""
+    return thread if len(thread) <= 12 else thread.removesuffix("-memories")[-8:]
+
+
+def look_up(settings: Settings, given: str) -> Named | None:
+    """A turn by any of its ids or the start of ours; a thread by its id or either end of it."""
+    with closing(Journal(settings.home)) as journal, closing(SessionLog(settings.storage)) as log:
+        has_log = settings.storage.database.exists()
+        if entry := journal.turn(given):
+            return Named(entry.thread, entry, entry.response_id, True)
+        if has_log and (header := log.header(None, given)):
+            return Named(header.thread, None, given, True)
+        heads = {row["thread"]: row["response_id"] for row in upkeep.threads(log)} if has_log else {}
+        if thread := _one_of({*thread_ids(), *heads, *journal.ids_with(given, "thread")}, given, "threads"):
+            entry = journal.latest_of(thread)
+            return Named(thread, entry, entry.response_id if entry else heads.get(thread, ""), False)
+        if len(given) >= _SHORTEST_PART and (turn_id := _one_of(journal.ids_with(given, "id"), given, "turns")):
+            return look_up(settings, turn_id)
+    return None
+
+
+def codex_thread(settings: Settings, given: str, by_turn: bool = True) -> Thread | None:
+    """Codex's own files come first, so that they can be read whatever state ours are in."""
+    thread = _one_of(thread_ids(), given, "threads")
+    if by_turn and not thread and (named := look_up(settings, given)):
+        thread = named.thread
+    return next((one for one in list_threads(None, [thread]) if one.id == thread), None) if thread else None
+
+
+def _one_of(ids: Collection[str], given: str, plural: str) -> str | None:
+    if not given or given in ids:
+        return given or None
+    part = given.lower()
+    found = sorted(one for one in ids if one.lower().startswith(part))
+    found = found or sorted(one for one in ids if one.lower().endswith(part) or short_thread(one) == part)
+    # A thread's id also opens those of its side jobs.
+    if len(found) > 1 and not all(one.startswith(f"{found[0]}-") for one in found[1:]):
+        listed = ", ".join([*found[:_LISTED], "..."] if len(found) > _LISTED else found)
+        raise SettingError(f"{given} is ambiguous: it fits the ids of {len(found)} {plural} ({listed}).")
+    return found[0] if found else None

@@ -1,0 +1,76 @@
+"""The turns that are still running. Each relay keeps a file of its own in `running/` for as long as it has any."""
+
+import secrets
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import orjson
+
+from relaycore.wire.exact import whole_characters
+from relaycore.wire.items import Json
+
+REFRESH_SECONDS = 0.5
+STALLED_SECONDS = 30
+_ABANDONED_SECONDS = 10
+"""A file that is older was left by a relay that was killed."""
+
+
+class TurnInFlight(NamedTuple):
+    id: str
+    time: float
+    thread: str
+    label: str
+    channel: str
+    client_model: str
+    upstream_model: str
+    attempts: int
+    last_heard: float
+    """From its upstream; until then, when its attempt began."""
+
+    def silence(self) -> float:
+        return max(0, time.time() - self.last_heard)
+
+    def is_stalled(self) -> bool:
+        return self.silence() >= STALLED_SECONDS
+
+    def report(self) -> Json:
+        return self._asdict() | {"silent_seconds": round(self.silence(), 1), "stalled": self.is_stalled()}
+
+
+class InFlightFile:
+    def __init__(self, home: Path) -> None:
+        self._path = home / "running" / f"{secrets.token_hex(4)}.json"
+
+    def write(self, turns: list[TurnInFlight]) -> None:
+        if not turns:
+            self._path.unlink(missing_ok=True)
+            return
+        for folder in (self._path.parent.parent, self._path.parent):
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        rows = [[whole_characters(one) if isinstance(one, str) else one for one in turn] for turn in turns]
+        unfinished = self._path.with_suffix(".part")
+        unfinished.touch(mode=0o600)
+        unfinished.write_bytes(orjson.dumps(rows))
+        unfinished.replace(self._path)
+
+    def remove_abandoned(self) -> None:
+        for path in self._path.parent.glob("*"):
+            with suppress(FileNotFoundError):
+                if _is_abandoned(path):
+                    path.unlink()
+
+
+def turns_in_flight(home: Path) -> list[TurnInFlight]:
+    """Of every relay on this state folder, oldest first."""
+    turns: list[TurnInFlight] = []
+    for path in (home / "running").glob("*.json"):
+        with suppress(OSError, ValueError, TypeError):  # Its last turn has just ended, or another release wrote it.
+            if not _is_abandoned(path):
+                turns += [TurnInFlight(*row) for row in orjson.loads(path.read_bytes())]
+    return sorted(turns, key=lambda turn: turn.time)
+
+
+def _is_abandoned(path: Path) -> bool:
+    return path.stat().st_mtime < time.time() - _ABANDONED_SECONDS

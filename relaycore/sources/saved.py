@@ -1,0 +1,185 @@
+"""Saved requests, by a file's name or by an id."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+import orjson
+
+from relaycore.codex.installed import codex_home, configuration, provider_urls
+from relaycore.journal import Journal
+from relaycore.settings import Settings
+from relaycore.sources.codex_request import ThreadRequest, logged_turn
+from relaycore.sources.documents import read_documents
+from relaycore.sources.exchange import Exchange, Unreadable
+from relaycore.sources.failures import Failures
+from relaycore.sources.ids import Named, codex_thread, look_up
+from relaycore.sources.logged import logged_exchange
+from relaycore.sources.rollout import Rollout
+from relaycore.sources.rollout_lines import is_rollout
+from relaycore.wire.errors import SettingError
+from relaycore.wire.items import LITE_HEADER
+from relaycore.wire.limits import MIB
+from storage import SessionLog
+
+_MAX_JSON_FILE_BYTES = 1024 * MIB
+_LISTS = "`relaycore log` lists the turns, and `relaycore threads` the threads"
+
+
+class SavedRequests:
+    """What cannot be read at all raises a `SettingError`."""
+
+    def __init__(
+        self, settings: Settings, read_dump: Callable[[BinaryIO], Iterator[Exchange]], warn: Callable[[str], None]
+    ) -> None:
+        self._settings, self._read_dump, self._warn = settings, read_dump, warn
+        self._failures = Failures(settings.home, settings["relay_keep_failures"])
+
+    def load(self, source: str | None, prefers_turns: bool = False) -> list[Exchange]:
+        """With no source, the latest failure; a thread is the request that Codex would send next.
+
+        If it `prefers_turns`, both stand for the latest turn instead.
+        """
+        if source is None:
+            return [self._latest_turn() if prefers_turns else self._latest_failure()]
+        if Path(source).exists():
+            return [self._from_rollout(Path(source))] if _holds_a_rollout(Path(source)) else self._read(Path(source))
+        if dump := self._failures.find(source):
+            return [self._from_failure(dump)]
+        named = look_up(self._settings, source) if prefers_turns else None
+        if not (named and named.entry) and (thread := codex_thread(self._settings, source, by_turn=False)):
+            return [self._from_rollout(thread.path)]
+        if named := named or look_up(self._settings, source):
+            return [self._turn(named)]
+        if not _is_like_an_id(source):
+            raise SettingError(f"{source}: No such file or directory.")
+        raise SettingError(f"{source} is neither a file nor the id of a turn or a thread; {_LISTS}.")
+
+    def earlier(self, exchange: Exchange) -> Exchange | None:
+        """The turn before it in its thread, if its request is still kept."""
+        if exchange.earlier or not (exchange.entry or exchange.logged):
+            return exchange.earlier
+        with closing(Journal(self._settings.home)) as journal:
+            entry = journal.accepted_before(exchange.entry) if exchange.entry else None
+        parent = exchange.logged.header.parent_id if exchange.logged else None
+        response_id = entry.response_id if entry else parent
+        return logged_exchange(self._settings, entry, response_id) if response_id else None
+
+    def rollout(self, given: str) -> tuple[Path, Rollout]:
+        """By its file, or by any id of its thread or of one of its turns."""
+        if Path(given).exists():
+            return Path(given), self._read_rollout(Path(given))
+        if thread := codex_thread(self._settings, given):
+            return thread.path, self._read_rollout(thread.path)
+        if not _is_like_an_id(given):
+            raise SettingError(f"{given}: No such file or directory.")
+        raise SettingError(f"{given} is neither a file nor a thread in {codex_home()}; `relaycore threads` lists them.")
+
+    def _latest_failure(self) -> Exchange:
+        if dump := self._failures.latest():
+            return self._from_failure(dump)
+        raise SettingError(
+            f"No failed turn is kept in {self._settings.home}. If Codex failed without the relay, "
+            "`relaycore threads` finds the thread; or name a file, or a turn from `relaycore log`."
+        )
+
+    def _latest_turn(self) -> Exchange:
+        with closing(Journal(self._settings.home)) as journal:
+            for entry in journal.entries(latest=1):
+                return self._turn(Named(entry.thread, entry, entry.response_id, True))
+        raise SettingError(f"No turn is recorded in {self._settings.home}; name a file or a thread. {_LISTS}.")
+
+    def _turn(self, named: Named) -> Exchange:
+        entry = named.entry
+        if entry and (dump := self._failures.find(entry.id)):
+            return self._from_failure(dump)
+        if exchange := logged_exchange(self._settings, entry, named.response_id):
+            return exchange
+        if entry is None:
+            raise SettingError(f"Thread {named.thread} is no longer kept.")
+        return Exchange.of_record(entry)
+
+    def _from_failure(self, dump: Path) -> Exchange:
+        exchange = self._read(dump)[0]
+        with closing(Journal(self._settings.home)) as journal:
+            exchange.entry = exchange.entry or journal.turn(exchange.label)
+        return exchange
+
+    def _read(self, path: Path) -> list[Exchange]:
+        exchanges: list[Exchange] = []
+        try:
+            with path.open("rb") as file:
+                if not file.peek(1):
+                    raise Unreadable("it is empty")
+                if re.match(rb"\d+:", file.peek(16)):
+                    found = self._read_dump(file)
+                elif path.stat().st_size > _MAX_JSON_FILE_BYTES:
+                    raise Unreadable(f"it is larger than the limit of {_MAX_JSON_FILE_BYTES // MIB} MiB")
+                else:
+                    found = read_documents(file.read())
+                for exchange in found:
+                    exchanges.append(exchange)
+        except OSError as error:
+            raise SettingError(f"{path}: {error.strerror}.") from None
+        except Unreadable as error:
+            if not exchanges:
+                raise SettingError(f"{path}: {error}.") from None
+            self._warn(f"{path}: {error}. The {len(exchanges)} requests before that point were read.")
+        if not exchanges:
+            raise SettingError(f"{path}: it holds no request to /responses.")
+        last_of_thread: dict[str, Exchange] = {}
+        for exchange in exchanges if len(exchanges) > 1 else ():
+            if thread := exchange.headers.get("thread-id") or exchange.text_field("prompt_cache_key"):
+                exchange.earlier, last_of_thread[thread] = last_of_thread.get(thread), exchange
+        return exchanges
+
+    def _read_rollout(self, path: Path) -> Rollout:
+        try:
+            if not path.is_file():
+                raise Unreadable("it is not a regular file")
+            rollout = Rollout(path)
+        except Unreadable as error:
+            raise SettingError(f"{path}: {error}.") from None
+        except OSError as error:
+            raise SettingError(f"{error.filename or path}: {error.strerror}.") from None
+        for warning in rollout.warnings:
+            self._warn(f"Warning: {warning}")
+        return rollout
+
+    def _from_rollout(self, path: Path) -> Exchange:
+        rollout = self._read_rollout(path)
+        state, logged = rollout.state, logged_turn(SessionLog(self._settings.storage), rollout)
+        request = ThreadRequest(rollout, logged)
+        if not request.stored:
+            raise SettingError(f"{path}: this thread has no history yet.")
+        if not logged:
+            self._warn("The session log does not have this thread, so its tools were inferred from the rollout.")
+        body = request.body(state.model or self._configured_model())
+        label = f"thread {rollout.id}" if logged else f"thread {rollout.id} (tools inferred)"
+        exchange = Exchange(label, orjson.dumps(body), status=state.status, failure=state.error, is_from_rollout=True)
+        exchange.headers = {"thread-id": rollout.id} | ({LITE_HEADER: "true"} if request.is_lite else {})
+        if not self._settings.router.route_for(body["model"]):
+            with suppress(SettingError):
+                exchange.url = provider_urls(configuration(codex_home())).get(rollout.provider, "")
+        return exchange
+
+    def _configured_model(self) -> str:
+        model = str(configuration(codex_home()).get("model") or "unknown")
+        self._warn(
+            f"This rollout names no model, so it counts as {model}; --model says which upstream to judge it for."
+        )
+        return model
+
+
+def _is_like_an_id(text: str) -> bool:
+    return bool(re.fullmatch(r"[\w-]*", text))
+
+
+def _holds_a_rollout(path: Path) -> bool:
+    if not path.is_file():  # What is read from a pipe cannot be read again.
+        return False
+    with path.open("rb") as file:
+        start = file.read(4096)
+    return is_rollout(start) or (path.name.startswith("rollout-") and ".jsonl" in path.name)
