@@ -2,8 +2,9 @@
 
 from relaycore.dialects.dialect import Decoder, Dialect, Encoded
 from relaycore.dialects.responses import Responses
+from relaycore.profiles.fitting import fitted
 
 DIALECTS: dict[str, Dialect] = {"responses": Responses()}
 """By a profile's `api`."""
 
-__all__ = ["DIALECTS", "Decoder", "Dialect", "Encoded"]
+__all__ = ["DIALECTS", "Decoder", "Dialect", "Encoded", "fitted"]

@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 from urllib.parse import SplitResult, parse_qsl, urlsplit
 
 from relaycore.profiles import Profile
+from relaycore.profiles.layers import model_entry
 from relaycore.profiles.library import Library
 from relaycore.routing.providers import Provider
 from relaycore.wire.errors import SettingError
+from relaycore.wire.items import without
 from relaycore.wire.text import suggestion
 
 BUILT_IN_CHANNELS = (
@@ -19,6 +21,7 @@ BUILT_IN_CHANNELS = (
 VARIABLE = re.compile(r"\$(?:\{([A-Za-z_]\w*)\}|([A-Za-z_]\w*))", re.ASCII)
 """In the value of a header or query parameter."""
 
+_ENDPOINTS = {"responses": "/responses", "chat": "/chat/completions", "messages": "/messages"}
 _KEY_SOURCES = ("key_env", "key_file", "key_command")
 _WORD = re.compile(r"""\w+="[^"]*"(?!\S)|\w+='[^']*'(?!\S)|\S+""")
 _HEADER = re.compile(r"([A-Za-z0-9_-]+)[:=] *([\x20-\x7e]*)")
@@ -66,6 +69,10 @@ class Channel:
     def path(self) -> str:
         return urlsplit(self.url).path
 
+    def states_api(self, model: str) -> bool:
+        """Whether the channel, its profile or this model's entry names a protocol, as against having the default."""
+        return "api" in self.profile.document or "api" in model_entry(self.profile, self.profile.entry_for(model))
+
 
 def address_of(url: SplitResult) -> tuple[str, int]:
     return url.hostname or "", url.port or (443 if url.scheme == "https" else 80)
@@ -107,7 +114,8 @@ def parse_fields(
 
 
 def parse_channel(spec: str, library: Library) -> Channel:
-    fields = parse_fields("relay_channel", spec, ("name", "kind"), ("url", *_KEY_SOURCES, "proxy"), ("header", "query"))
+    optional = ("url", "api", *_KEY_SOURCES, "proxy")
+    fields = parse_fields("relay_channel", spec, ("name", "kind"), optional, ("header", "query"))
     if not re.fullmatch(r"[\w.-]+", name := fields["name"]):
         raise SettingError("relay_channel: a name has only letters, digits, dots, dashes and underscores")
     try:
@@ -118,14 +126,21 @@ def parse_channel(spec: str, library: Library) -> Channel:
 
 def _channel(name: str, fields: dict[str, str], library: Library) -> Channel:
     profile = library.get(fields["kind"])
-    if not (given_url := fields.get("url") or profile.url):
+    if (api := fields.get("api", "").lower()) and api not in _ENDPOINTS:
+        raise SettingError(f"unknown api {api!r}; {suggestion(api, _ENDPOINTS)}")
+    own_urls = {"chat": profile.chat.url, "messages": profile.messages.url}
+    if not (given_url := fields.get("url") or own_urls.get(api or profile.api) or profile.url):
         raise SettingError(f"url= is missing, and the profile {profile.name} has no address")
     url = checked_url(given_url, "url")
     if url.username or url.fragment:
         raise SettingError("url takes no user or fragment; put a key in key_env")
     if fields.get("proxy", "none") != "none":
         checked_url(fields["proxy"], "proxy")
-    base = url._replace(query="").geturl().rstrip("/").removesuffix("/responses")
+    base = url._replace(query="").geturl().rstrip("/")
+    # Vendors' manuals give the whole address of an endpoint, which also says what is spoken there.
+    for named, endpoint in _ENDPOINTS.items():
+        if url.path.rstrip("/").endswith(endpoint):
+            base, api = base.removesuffix(endpoint), api or named
     headers = tuple(map(_header, fields["header"].split("\n"))) if "header" in fields else ()
     query = tuple(parse_qsl("&".join([url.query, *fields.get("query", "").split("\n")]), keep_blank_values=True))
     for field_name, value in (*headers, *query):
@@ -133,7 +148,7 @@ def _channel(name: str, fields: dict[str, str], library: Library) -> Channel:
             raise SettingError(f"{field_name} is a secret, so write $VARIABLE in place of its value")
     return Channel(
         name,
-        library.for_channel(fields["kind"], name, base),
+        _speaking(api, library.for_channel(fields["kind"], name, base)),
         base,
         _key_variables(fields, profile),
         fields.get("key_file"),
@@ -142,6 +157,14 @@ def _channel(name: str, fields: dict[str, str], library: Library) -> Channel:
         headers,
         query,
     )
+
+
+def _speaking(api: str, profile: Profile) -> Profile:
+    """A channel's protocol holds for all its models."""
+    if not api:
+        return profile
+    models = {name: without(entry, "api") for name, entry in profile.document.get("models", {}).items()}
+    return Profile.model_validate(profile.document | {"api": api, "models": models})
 
 
 def _key_variables(fields: dict[str, str], profile: Profile) -> tuple[str, ...]:
