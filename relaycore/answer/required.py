@@ -128,7 +128,7 @@ class FillRequired(Transform):
         if item["type"] != "reasoning":
             item = _filled(item, {"status": status} | ({} if prefix == "msg" else {"call_id": f"call_{unique}"}))
         if prefix == "msg" and isinstance(content := item["content"], list):
-            parts = [_part(part) for part in content]
+            parts = [complete_part(part) for part in content]
             item = item if parts == content else {**item, "content": parts}
         return item
 
@@ -160,7 +160,7 @@ class FillRequired(Transform):
             return self._item_events(added) + self._payload_events(event, family)
         place = {"output_index": index, "item_id": self._ids[index] if 0 <= index < len(self._ids) else ""}
         event = _filled(event, place | _EVENTS[family])
-        if family == "content_part" and (part := _part(event["part"])) is not event["part"]:
+        if family == "content_part" and (part := complete_part(event["part"])) is not event["part"]:
             event = {**event, "part": part}
         if family not in ("content_part", "output_text") or index in self._with_parts:
             return [event]
@@ -175,7 +175,23 @@ class FillRequired(Transform):
         return self._open[-1] if self._open else otherwise
 
 
-def _part(part: Json) -> Json:
+ID_PREFIXES = {str(kind): prefix for kind, (prefix, _) in _ITEMS.items()}
+
+
+def complete_item(item: Json, status: str, is_thorough: bool) -> Json:
+    """Unless it `is_thorough`, only with the fields without which Codex drops an item."""
+    kind = item["type"]
+    if kind not in _ITEMS:
+        return item
+    item = _filled(item, _ITEMS[kind][1])
+    if is_thorough and kind != "reasoning":
+        item = _filled(item, {"status": status})
+    if is_thorough and kind == "message":
+        item = {**item, "content": [complete_part(part) for part in item["content"]]}
+    return item
+
+
+def complete_part(part: Json) -> Json:
     return _filled(part, _EMPTY_TEXT) if part.get("type") == "output_text" else part
 
 
@@ -185,7 +201,7 @@ def listed(item: Json, unique: str) -> Json:
     if kind == "message":
         given = item.get("content")
         parts = [text_part(given, item["role"])] if isinstance(given, str) else parts_of(given)
-        item = {"type": kind, **item, "content": [_part(part) for part in parts]}
+        item = {"type": kind, **item, "content": [complete_part(part) for part in parts]}
     prefix = _ITEMS[kind][0] if kind in _ITEMS else "item"
     has_status = kind == "message" or "call" in kind
     return _filled(item, {"id": f"{prefix}_{digest(unique, 24)}"} | ({"status": "completed"} if has_status else {}))

@@ -1,18 +1,60 @@
 """Between whole responses and their events, in both directions."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from relaycore.wire.errors import ApiError, error_in
-from relaycore.wire.items import Json, is_from_model, text_of
+from relaycore.wire.items import Json, is_from_model
 from relaycore.wire.request import check_item
 
+OPENINGS = ("response.created", "response.in_progress", "response.queued")
+ITEM_ADDED, ITEM_DONE = "response.output_item.added", "response.output_item.done"
+TEXT_DELTA = "response.output_text.delta"
 ENDINGS = {f"response.{status}": status for status in ("completed", "incomplete", "failed")}
 
-PAYLOADS = {
-    "function_call": ("arguments", "response.function_call_arguments"),
-    "custom_tool_call": ("input", "response.custom_tool_call_input"),
-}
-"""For each call type that streams: its payload's field, and the stem of its events."""
+
+class Strand(NamedTuple):
+    """A kind of text that streams in deltas."""
+
+    stem: str
+    """Of its events' types."""
+    item_type: str
+    field: str
+    """Of the item: a list of parts, or a call's payload."""
+    key: str
+    """Where its done event, and its part, have the text."""
+    part_type: str = ""
+
+    @property
+    def index_name(self) -> str:
+        return f"{self.field}_index"
+
+    @property
+    def part_stem(self) -> str:
+        return "response.reasoning_summary_part" if self.field == "summary" else "response.content_part"
+
+    @property
+    def extras(self) -> Json:
+        """What else its deltas and its done event must have."""
+        return {"logprobs": []} if self.part_type == "output_text" else {}
+
+    def part(self, text: str) -> Json:
+        extras: Json = {"annotations": [], "logprobs": []} if self.part_type == "output_text" else {}
+        return {"type": self.part_type, self.key: text, **extras}
+
+
+TEXT = Strand("response.output_text", "message", "content", "text", "output_text")
+THOUGHT = Strand("response.reasoning_text", "reasoning", "content", "text", "reasoning_text")
+STRANDS = (
+    TEXT,
+    THOUGHT,
+    Strand("response.refusal", "message", "content", "refusal", "refusal"),
+    Strand("response.reasoning_summary_text", "reasoning", "summary", "text", "summary_text"),
+    Strand("response.function_call_arguments", "function_call", "arguments", "arguments"),
+    Strand("response.custom_tool_call_input", "custom_tool_call", "input", "input"),
+)
+STRAND_OF_PART = {strand.part_type: strand for strand in STRANDS if strand.part_type}
+STRAND_OF_CALL = {strand.item_type: strand for strand in STRANDS if not strand.part_type}
 
 
 @dataclass
@@ -23,10 +65,12 @@ class Answer:
     items: list[Json] = field(default_factory=list)
     ending: str | None = None
     error: ApiError | None = None
+    is_estimated: bool = False
+    """The upstream reported no usage, and the counts are the relay's."""
 
     def take(self, event: Json) -> None:
         kind = event.get("type")
-        if kind == "response.output_item.done":
+        if kind == ITEM_DONE:
             check_item(event["item"], "item")
             self.items.append(event["item"])
         elif kind == "response.created":
@@ -38,7 +82,7 @@ class Answer:
             # The ChatGPT backend leaves `output` empty, so the item events count first.
             if not self.items:
                 for item in self.response.get("output") or ():
-                    self.take({"type": "response.output_item.done", "item": item})
+                    self.take({"type": ITEM_DONE, "item": item})
             self.ending = ENDINGS[kind]
             self.error = error_in(self.response.get("error") or "no reason given") if self.ending == "failed" else None
 
@@ -76,39 +120,45 @@ def failure_of(response: Json, message: str, code: str = "server_error") -> Json
 
 def payload_events(call: Json, index: int) -> list[Json]:
     """A call's arguments or input, as one delta and its done event."""
-    if call["type"] not in PAYLOADS:
+    if not (strand := STRAND_OF_CALL.get(call["type"])):
         return []
-    name, stem = PAYLOADS[call["type"]]
-    place = {"item_id": call.get("id"), "output_index": index}
-    payload = call.get(name) or ""
-    return [{"type": f"{stem}.delta", **place, "delta": payload}, {"type": f"{stem}.done", **place, name: payload}]
-
-
-def _text_events(item: Json, index: int) -> list[Json]:
-    """For a message that is one text."""
-    content = item.get("content")
-    if item["type"] != "message" or not isinstance(content, list) or len(content) != 1 or not text_of(content):
-        return []
-    part, place = content[0], {"item_id": item.get("id"), "output_index": index, "content_index": 0}
+    place, payload = {"item_id": call.get("id"), "output_index": index}, call.get(strand.field) or ""
     return [
-        {"type": "response.content_part.added", **place, "part": {**part, "text": ""}},
-        {"type": "response.output_text.delta", **place, "delta": part["text"], "logprobs": []},
-        {"type": "response.output_text.done", **place, "text": part["text"], "logprobs": []},
-        {"type": "response.content_part.done", **place, "part": part},
+        {"type": f"{strand.stem}.delta", **place, "delta": payload},
+        {"type": f"{strand.stem}.done", **place, strand.key: payload},
     ]
+
+
+def _part_events(item: Json, index: int, name: str) -> list[Json]:
+    """None unless every part in that field is text."""
+    parts, events = item.get(name), []
+    for number, part in enumerate(parts if isinstance(parts, list) else ()):
+        strand = STRAND_OF_PART.get(part.get("type"))
+        if not strand or (strand.item_type, strand.field) != (item["type"], name):
+            return []
+        place, text = {"item_id": item.get("id"), "output_index": index, strand.index_name: number}, part[strand.key]
+        events += [
+            {"type": f"{strand.part_stem}.added", **place, "part": strand.part("")},
+            {"type": f"{strand.stem}.delta", **place, "delta": text, **strand.extras},
+            {"type": f"{strand.stem}.done", **place, strand.key: text, **strand.extras},
+            {"type": f"{strand.part_stem}.done", **place, "part": part},
+        ]
+    return events
 
 
 def item_events(item: Json, index: int) -> list[Json]:
     opening = {**item, "status": "in_progress"} if is_from_model(item) else {**item}
-    if item["type"] in PAYLOADS:
-        opening[PAYLOADS[item["type"]][0]] = ""
-    if text := _text_events(item, index):
-        opening["content"] = []
+    events = payload_events(item, index)
+    if events:
+        opening[STRAND_OF_CALL[item["type"]].field] = ""
+    for name in ("summary", "content"):
+        if of_parts := _part_events(item, index, name):
+            opening[name] = []
+            events += of_parts
     return [
-        {"type": "response.output_item.added", "output_index": index, "item": opening},
-        *text,
-        *payload_events(item, index),
-        {"type": "response.output_item.done", "output_index": index, "item": item},
+        {"type": ITEM_ADDED, "output_index": index, "item": opening},
+        *events,
+        {"type": ITEM_DONE, "output_index": index, "item": item},
     ]
 
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from typing import Any
 
 import orjson
 
@@ -14,6 +15,14 @@ _BLANK_LINE = re.compile(rb"\n\r?\n")
 
 class BrokenStream(Exception):
     """The upstream sent something that is not a Responses stream."""
+
+
+class Verbatim(dict[str, Any]):
+    """An event with the bytes that it came in. A changed copy is a plain `dict`, and so is written anew."""
+
+    def __init__(self, event: Json, frame: bytes) -> None:
+        super().__init__(event)
+        self.frame = frame
 
 
 class Splitter:

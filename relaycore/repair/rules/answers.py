@@ -1,1 +1,34 @@
-"""The mends that are made in an answer."""
+"""The mends that are made in an answer. `relaycore.answer` applies them; docs/answers.md describes them."""
+
+from typing import NamedTuple
+
+from relaycore.profiles import Profile
+
+
+class Mend(NamedTuple):
+    name: str
+    fix: str
+    needs: str = ""
+    """The habit that a profile must name, if not every upstream gets this mend."""
+
+    def is_on(self, profile: Profile) -> bool:
+        habits = {"", *profile.writes_in_text, *(["dsml"] if profile.leaks_dsml else [])}
+        return self.name not in profile.ignore and (self.name in profile.select or self.needs in habits)
+
+
+SLOPPY_EVENT = Mend("sloppy-event", "An event is read despite its framing, spelling or encoding, and written anew.")
+REPEATED_EVENT = Mend("repeated-event", "What an event, or a cumulative delta, says a second time is left out.")
+MISSING_EVENT = Mend("missing-event", "An item or part that is never opened or never closed gets its events.")
+CHANGING_ID = Mend("changing-id", "An item keeps the ids that it opened with, and shares them with no other.")
+FULLEST_ITEM = Mend("fullest-item", "Where an item's opening, deltas, closing and final form differ, the fullest wins.")
+MISSING_ENDING = Mend("missing-ending", "`[DONE]`, with every item closed, completes the response.")
+FINAL_OUTPUT = Mend("final-output", "The last event lists the items that were streamed.")
+ESTIMATED_USAGE = Mend("estimated-usage", "Usage that is missing or zero is estimated, so that Codex compacts in time.")
+THINKING_IN_TEXT = Mend("thinking-in-text", "Thinking in tags, at a message's start, becomes reasoning.", "thinking")
+CALL_IN_TEXT = Mend("call-in-text", "Calls that are written as text, and end the answer, become calls.", "calls")
+LEAKED_DSML = Mend("leaked-dsml", "So do calls in DeepSeek's markup, unless `relay_recover_dsml` is off.", "dsml")
+ARGUMENT_SYNTAX = Mend("argument-syntax", "Arguments that are no JSON object, but can mean only one, become that.")
+ARGUMENT_TYPE = Mend("argument-type", "An argument of the wrong type gets the schema's, if its value stays the same.")
+PATCH_MARKERS = Mend("patch-markers", "The lines that frame a patch are written as its grammar has them.")
+
+MENDS = {mend.name: mend for mend in list(globals().values()) if isinstance(mend, Mend)}

@@ -1,0 +1,114 @@
+"""Which item an event is about, when ids change, repeat or are missing, and indexes are wrong."""
+
+from relaycore.answer.draft import Draft, substance
+from relaycore.answer.fullest import may_be_same
+from relaycore.wire.items import Json, json_or_none
+
+
+def for_opening(drafts: list[Draft], item: Json, index: int | None) -> Draft | None:
+    """The item that is opened a second time, or late."""
+    for draft in reversed(drafts):
+        if draft.kind != item["type"] or draft.closing or _is_other_call(draft, item):
+            continue
+        is_named = item.get("id") in draft.their_ids
+        is_placed = index is not None and index == draft.their_index
+        if not draft.opening:
+            if is_named or is_placed:
+                return draft
+        elif is_named or (item.get("call_id") and is_placed):
+            if index == draft.their_index:
+                return draft
+        elif item == draft.opening and index == draft.their_index and not draft.parts:
+            return draft
+    return None
+
+
+def for_text(drafts: list[Draft], kind: str | None, event: Json) -> Draft | None:
+    """For an event between an item's opening and its closing. `kind` is None if any item can have that event."""
+    item_id, index = event.get("item_id") or event.get("call_id"), event.get("output_index")
+    alike = [draft for draft in drafts if kind in (None, draft.kind)]
+    unclosed = [draft for draft in alike if not draft.closing]
+    named = [draft for draft in alike if item_id in draft.their_ids]
+    placed = [draft for draft in unclosed if index is not None and draft.their_index == index]
+    if named:
+        return next((draft for draft in reversed(placed) if draft in named), named[-1])
+    if placed:
+        return placed[-1]
+    if not kind or not unclosed:
+        return None
+    last = unclosed[-1]
+    if last.is_call:
+        is_next = (
+            event["type"].endswith(".delta") and json_or_none(substance(last.item())) and event["delta"][:1] == "{"
+        )
+        return None if is_next or (index is not None and last.their_index not in (None, index) and last.parts) else last
+    # Text that follows another item is a new item, as is text that is new by both its id and its index.
+    is_new = last is not drafts[-1] or (item_id and index is not None and last.parts and len(last.their_ids) == 1)
+    return None if is_new and event["type"].endswith((".delta", ".added")) else last
+
+
+def for_closing(drafts: list[Draft], item: Json, index: int | None) -> Draft | None:
+    """One that has been closed already if the closing is a repeat."""
+    alike = [draft for draft in drafts if draft.kind == item["type"]]
+    unclosed = [draft for draft in alike if not draft.closing]
+    fitting = [draft for draft in unclosed if _fits(draft, item)]
+    repeated = [draft for draft in alike if draft.closing and _is_repeat(draft, item, index)]
+    placed = [draft for draft in unclosed if index is not None and draft.their_index == index]
+    return _first(
+        [draft for draft in fitting if _is_named(draft, item)],
+        [draft for draft in unclosed if _is_named(draft, item) and not _is_other_call(draft, item)],
+        [draft for draft in repeated if _is_named(draft, item)],
+        [draft for draft in reversed(placed) if draft in fitting],
+        [draft for draft in reversed(placed) if not _is_other_call(draft, item)],
+        fitting,
+        repeated,
+    )
+
+
+def for_final(drafts: list[Draft], output: list[Json]) -> list[Draft | None]:
+    """For each item of the final output."""
+    found: list[Draft | None] = [None] * len(output)
+
+    def is_only_reworded(draft: Draft, item: Json) -> bool:
+        kinds = [told["type"] for told in output]
+        return kinds.count(draft.kind) == sum(other.kind == draft.kind for other in drafts)
+
+    def is_named_and_fits(draft: Draft, item: Json) -> bool:
+        return _is_named(draft, item) and _fits(draft, item)
+
+    for is_match in (is_named_and_fits, _is_named, _fits, is_only_reworded):
+        left = [draft for draft in drafts if draft not in found]
+        for position, item in enumerate(output):
+            if not found[position]:
+                found[position] = _first(
+                    [draft for draft in left if draft.kind == item["type"] and is_match(draft, item)]
+                )
+                left = [draft for draft in left if draft is not found[position]]
+    return found
+
+
+def _first(*choices: list[Draft]) -> Draft | None:
+    return next((choice[0] for choice in choices if choice), None)
+
+
+def _is_named(draft: Draft, item: Json) -> bool:
+    return item.get("id") in draft.their_ids or item.get("call_id") in draft.their_ids
+
+
+def _is_other_call(draft: Draft, item: Json) -> bool:
+    return any(item.get(key) and draft.stated(key) not in ("", item[key]) for key in ("call_id", "name"))
+
+
+def _fits(draft: Draft, item: Json) -> bool:
+    known = draft.item()
+    return may_be_same(known.get("name") or "", item.get("name") or "") and may_be_same(
+        substance(known), substance(item)
+    )
+
+
+def _is_repeat(draft: Draft, item: Json, index: int | None) -> bool:
+    if item == draft.closing:
+        return _is_named(draft, item) or index == draft.their_index
+    if draft.is_call:
+        return bool(item.get("call_id")) and not _is_other_call(draft, item) and _fits(draft, item)
+    return bool(substance(item)) and (_is_named(draft, item) or index == draft.their_index) and _fits(draft, item)

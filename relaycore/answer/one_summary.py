@@ -1,0 +1,34 @@
+"""The answer to a request for a summary: the client gets exactly one, and nothing else that the model said."""
+
+from collections.abc import Callable
+
+from relaycore.answer import dsml
+from relaycore.answer.stage import Stage
+from relaycore.repair.target import SummaryForm
+from relaycore.wire.envelope import make_envelope
+from relaycore.wire.events import ITEM_DONE, OPENINGS, TEXT, item_events
+from relaycore.wire.items import CALL_TYPES, Json, text_of
+
+
+class OneSummary(Stage):
+    def __init__(self, form: SummaryForm, is_last_try: bool, new_id: Callable[[str], str]) -> None:
+        """On the last try, prose counts as the summary even if a call follows it."""
+        self._form, self._is_last_try, self._new_id = form, is_last_try, new_id
+        self._items: list[Json] = []
+
+    def take(self, event: Json) -> list[Json]:
+        if event["type"] == ITEM_DONE:
+            self._items.append(event["item"])
+        return [event] if event["type"] in OPENINGS else []
+
+    def end(self, status: str) -> list[Json]:
+        texts = [text_of(item.get("content")) for item in self._items if item["type"] == "message"]
+        summary = "\n\n".join(dsml.OPENER.split(text, maxsplit=1)[0] for text in texts).strip()
+        has_call = any(item["type"] in CALL_TYPES for item in self._items) or any(map(dsml.ANY_TAG.search, texts))
+        if status != "completed" or not summary or (has_call and not self._is_last_try):
+            return []
+        item: Json = {"type": "compaction", "id": self._new_id("cmp"), "encrypted_content": make_envelope(summary)}
+        if self._form == "message":
+            item = {"type": "message", "id": self._new_id("msg"), "role": "assistant", "status": "completed"}
+            item["content"] = [TEXT.part(summary)]
+        return item_events(item, 0)

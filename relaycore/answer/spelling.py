@@ -1,0 +1,176 @@
+"""Events as the protocol spells them. One that is spelt so already comes back as the same object."""
+
+import re
+from typing import Any
+
+from relaycore.wire.events import ENDINGS, ITEM_ADDED, ITEM_DONE, OPENINGS, STRAND_OF_CALL, STRAND_OF_PART, STRANDS
+from relaycore.wire.items import Json, json_text, text_of, without
+
+PART_EVENTS = {f"{strand.part_stem}.{step}" for strand in STRANDS for step in ("added", "done")}
+STRAND_OF_EVENT = {f"{strand.stem}.{step}": strand for strand in STRANDS for step in ("delta", "done")}
+HEARTBEATS = ("ping", "keepalive", "keep_alive", "heartbeat", "response.keep_alive", "response.heartbeat")
+_TYPES = {*OPENINGS, *ENDINGS, ITEM_ADDED, ITEM_DONE, *PART_EVENTS, *STRAND_OF_EVENT, "error"}
+
+_OTHER_STEMS = {
+    "response.output_text": ("text", "content_part", "message", "output"),
+    "response.reasoning_text": ("reasoning", "reasoning_content", "thinking"),
+    "response.reasoning_summary_text": ("reasoning_summary",),
+    "response.function_call_arguments": ("function_call", "tool_call", "tool_call_arguments"),
+    "response.custom_tool_call_input": ("custom_tool_call",),
+}
+_OTHER_TYPES = {
+    "response.created": ("start", "started"),
+    "response.completed": ("done", "complete", "finished", "end"),
+    "response.incomplete": ("cancelled", "canceled"),
+    ITEM_ADDED: ("item.added", "output_item.created", "output_item.add", "output_item.start", "output_item.started"),
+    ITEM_DONE: ("item.done", "output_item.completed", "output_item.complete", "output_item.finished"),
+    **{f"{stem}.delta": [f"{other}.delta" for other in others] for stem, others in _OTHER_STEMS.items()},
+    "response.output_text.done": ("text.done",),
+    "response.reasoning_text.done": ("reasoning.done", "reasoning_content.done"),
+    "response.function_call_arguments.done": ("tool_call_arguments.done",),
+}
+_OTHER_ITEM_TYPES = {"tool_call": "function_call", "function": "function_call", "output_message": "message"}
+_OTHER_KEYS = {"itemId": "item_id", "outputIndex": "output_index", "contentIndex": "content_index", "callId": "call_id"}
+_OTHER_KEYS |= {"summaryIndex": "summary_index", "sequenceNumber": "sequence_number", "output_item": "item"}
+_OTHER_KEYS |= {"tool_call_id": "call_id", "encryptedContent": "encrypted_content"}
+_NUMBERS = ("output_index", "content_index", "summary_index", "sequence_number")
+_PHASES = (None, "commentary", "final_answer")
+
+
+def _letters(kind: str) -> str:
+    return re.sub("[^a-z]", "", kind.lower()).removeprefix("response")
+
+
+_TYPE_BY_LETTERS = {_letters(name): kind for kind in _TYPES for name in (kind, *_OTHER_TYPES.get(kind, ()))}
+
+
+def _known_type(kind: object) -> str | None:
+    if not isinstance(kind, str):
+        return None
+    return kind if kind in _TYPES else _TYPE_BY_LETTERS.get(_letters(kind))
+
+
+def spelt(name: str, given: Json) -> Json | None:
+    """`name` is from the `event:` line. None if this is no event."""
+    event = given
+    if isinstance(inner := event.get("data"), dict) and _known_type(outer := event.get("event") or event.get("type")):
+        name, event = str(outer), inner
+    own = event.get("type")
+    kind = _known_type(own) or _known_type(name) or _known_type(event.get("event"))
+    if event.get("error") and kind not in ENDINGS and "output" not in event:
+        return event if own == "error" else {**event, "type": "error"}
+    if not kind:
+        return event if isinstance(own, str) and own.isprintable() and own else None
+    if kind in (ITEM_ADDED, ITEM_DONE) and not event.keys() & {"item", "output_item"} and not _known_type(own):
+        event = {"item": event}
+    event = {**_with_usual_keys(event), "type": kind}
+    for key in event.keys() & _NUMBERS:
+        if type(event[key]) is not int:
+            number = re.fullmatch(r"(\d{1,9})(\.0)?", str(event.pop(key)))
+            event |= {key: int(number[1])} if number else {}
+    if "item_id" in event and not isinstance(event["item_id"], str):
+        event["item_id"] = str(event["item_id"] or "")
+    if kind in STRAND_OF_EVENT:
+        event = _with_text(event)
+    elif kind in (ITEM_ADDED, ITEM_DONE):
+        if not event.get("item"):
+            return None
+        event["item"] = spelt_item(event["item"])
+    elif kind in PART_EVENTS:
+        event["part"] = _part(event.get("part") or "", "summary_text" if "summary" in kind else "output_text")
+    elif kind != "error":
+        event = _with_response(event)
+    return given if event == given and name in ("", "message", kind) and _has_plain_numbers(given) else event
+
+
+def _has_plain_numbers(event: Json) -> bool:
+    """To Python, 1.0 equals 1."""
+    return all(type(event[key]) is int for key in event.keys() & _NUMBERS)
+
+
+def _with_usual_keys(holder: Json) -> Json:
+    if holder.keys().isdisjoint(_OTHER_KEYS):
+        return holder
+    return {_OTHER_KEYS.get(key, key): value for key, value in holder.items()}
+
+
+def _with_text(event: Json) -> Json:
+    strand = STRAND_OF_EVENT[event["type"]]
+    key = "delta" if event["type"].endswith(".delta") else strand.key
+    text = next((event[other] for other in (key, strand.key, "content") if event.get(other) is not None), "")
+    if isinstance(text, dict) and strand.part_type:
+        text = text.get("text") or text.get("content") or text.get("value") or ""
+    return {**event, key: _as_text(text)}
+
+
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json_text(value)
+
+
+def _with_response(event: Json) -> Json:
+    response = event.get("response")
+    if response is None:
+        response = without(event, "type", "event", "response", "sequence_number")
+        event = {key: event[key] for key in ("type", "sequence_number") if key in event}
+    elif event.keys() & {"usage", "error"}:
+        response = {**response, **{key: event[key] for key in ("usage", "error") if event.get(key)}}
+    if response.get("output"):
+        response = {**response, "output": [spelt_item(item) for item in response["output"] if item]}
+    if not isinstance(response.get("id") or "", str):
+        response = {**response, "id": str(response["id"])}
+    kind = event["type"]
+    if kind == "response.completed" and response.get("status") != "completed":
+        if response.get("status") == "failed" or response.get("error"):
+            kind = "response.failed"
+        elif response.get("status") in ("incomplete", "cancelled", "canceled"):
+            kind = "response.incomplete"
+    return {**event, "type": kind, "response": response}
+
+
+def spelt_item(given: Json) -> Json:
+    item = {**_with_usual_keys(given)}
+    if isinstance(item.get("function"), dict):
+        item = {**without(item, "function"), **item["function"]}
+    kind = item.get("type") or _type_by_fields(item)
+    kind = item["type"] = _OTHER_ITEM_TYPES.get(kind, kind)
+    for key in ("id", "call_id"):
+        if not isinstance(item.get(key) or "", str):
+            item[key] = str(item[key])
+    if strand := STRAND_OF_CALL.get(kind):
+        if item.get(strand.field) is not None:
+            item[strand.field] = _as_text(item[strand.field])
+    elif kind == "message":
+        item |= _parts(item, "content", "output_text" if item.get("role") in (None, "assistant") else "input_text")
+        if item.get("phase") not in _PHASES:
+            del item["phase"]  # Codex drops a message whose phase it does not know.
+    elif kind == "reasoning":
+        item |= _parts(item, "content", "reasoning_text") | _parts(item, "summary", "summary_text")
+    return item
+
+
+def _type_by_fields(item: Json) -> str:
+    if "arguments" in item:
+        return "function_call"
+    if "input" in item:
+        return "custom_tool_call"
+    return "reasoning" if item.keys() & {"summary", "encrypted_content"} else "message"
+
+
+def _parts(item: Json, name: str, part_type: str) -> Json:
+    if (given := item.get(name)) is None:
+        return {}
+    parts = given if isinstance(given, list) else [given]
+    # Within an item, a part's place says which kind of text it is.
+    return {name: [_part(part, part_type, is_certain=True) for part in parts if part]}
+
+
+def _part(part: Json | str, usual_type: str, is_certain: bool = False) -> Json:
+    if isinstance(part, str):
+        return {"type": usual_type, "text": part}
+    kind = part.get("type")
+    if kind in (None, "text") or (is_certain and kind in STRAND_OF_PART and kind != "refusal"):
+        kind = usual_type
+    if not (strand := STRAND_OF_PART.get(kind)):
+        return {**part, "type": kind}
+    text = part.get(strand.key)
+    return {**part, "type": kind, strand.key: text["value"] if isinstance(text, dict) else text_of(text)}

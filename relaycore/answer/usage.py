@@ -1,0 +1,52 @@
+"""Token counts that Codex can read, and an estimate where the upstream gives none."""
+
+import re
+from typing import Any
+
+from relaycore.answer.draft import substance
+from relaycore.wire.items import Json
+
+_DETAILS = {"input_tokens_details": "cached_tokens", "output_tokens_details": "reasoning_tokens"}
+_NAMES_IN_CHAT = {"input_tokens": "prompt_tokens", "output_tokens": "completion_tokens"}
+_NAMES_IN_CHAT |= {f"{name}_details": f"{other}_details" for name, other in _NAMES_IN_CHAT.items()}
+_NO_TEXT = re.compile(rb';base64,[^"]*+|"encrypted_content":"[^"]*+')
+_BYTES_PER_TOKEN, _TOKENS_PER_IMAGE = 4, 1500
+
+FULL = 10_000_000
+"""A total that is past any window. Codex compacts by the total alone."""
+
+
+def with_counts(usage: Json) -> Json:
+    """Codex fails a turn whose usage lacks a count."""
+    usage = usage | {
+        name: usage[other] for name, other in _NAMES_IN_CHAT.items() if other in usage and not usage.get(name)
+    }
+    usage = _with_integers(usage, "input_tokens", "output_tokens", "total_tokens")
+    usage["total_tokens"] = max(usage["total_tokens"], usage["input_tokens"] + usage["output_tokens"])
+    for group, name in _DETAILS.items():
+        if (details := usage.get(group)) is not None:
+            extra = ["cache_write_tokens"] if isinstance(details, dict) and "cache_write_tokens" in details else []
+            usage[group] = _with_integers(details if isinstance(details, dict) else {}, name, *extra)
+    return usage
+
+
+def estimated(usage: Json, request: bytes, output: list[Json]) -> Json:
+    """`usage` has its counts, and none for the input."""
+    size = len(request) - sum(found.end() - found.start() for found in _NO_TEXT.finditer(request))
+    written = sum(len(substance(item).encode()) for item in output)
+    read = _tokens(size) + _TOKENS_PER_IMAGE * request.count(b'"input_image"')
+    counts = {"input_tokens": read, "output_tokens": usage["output_tokens"] or _tokens(written)}
+    return usage | counts | {"total_tokens": max(usage["total_tokens"], sum(counts.values()))}
+
+
+def _tokens(size: int) -> int:
+    return -(-size // _BYTES_PER_TOKEN)
+
+
+def _with_integers(counts: Json, *names: str) -> Json:
+    return counts | {name: _integer(counts.get(name)) for name in names}
+
+
+def _integer(count: Any) -> int:
+    digits = re.fullmatch(r"(\d{1,15})(\.\d*)?", str(count))
+    return int(digits[1]) if digits else 0

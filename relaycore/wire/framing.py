@@ -1,0 +1,184 @@
+"""The JSON objects in a 200's body, however it is framed and wherever its chunks were cut."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from relaycore.wire.exact import has_long_integer, loads_exactly, whole_characters
+from relaycore.wire.items import Json, json_or_none
+from relaycore.wire.limits import MAX_EVENT_BYTES, MIB
+from relaycore.wire.sse import BrokenStream
+
+type Frame = tuple[str, Json, bytes]
+"""The event's name, its data, and its bytes if they are sound as they stand."""
+
+DONE: Json = {}
+"""The data of `[DONE]`."""
+
+_USUAL_FRAME = re.compile(rb"(?:event: ([\w.]+)\n)?data: (\{.*\})\n\n")
+_LINE_END = re.compile(rb"\r\n|\n|\r")
+_FIELD = re.compile(rb"[ \t]*(data|event|id|retry)[ \t]*: ?", re.IGNORECASE)
+_BETWEEN_VALUES = re.compile(r"(?:[\s,\0\x1e\ufeff]+|data:|event: ?(?P<name>[\w.]+?)(?=\s|data:))*")
+_BOM = b"\xef\xbb\xbf"
+_LENIENT = json.JSONDecoder(strict=False)
+_EXCERPT = 200
+
+
+class Scanner:
+    def __init__(self) -> None:
+        self.is_document = False
+        """The body has no fields of server-sent events: it is one JSON value, or one on each line."""
+        self.has_bad_bytes = False
+        self.stray = b""
+        """How the text begins that is no event, such as a page of HTML."""
+        self._has_fields = self._has_lone_cr = self._omits_blank_lines = False
+        self._line = bytearray()
+        self._halves: dict[str, str] = {}
+        self._begin_frame()
+
+    def _begin_frame(self) -> None:
+        self._name, self._raw, self._is_sound = "", bytearray(), True
+        self._data: list[bytes] = []
+
+    def feed(self, chunk: bytes) -> Iterator[Frame]:
+        position, size = 0, len(chunk)
+        if chunk and self._line.endswith(b"\r"):
+            position = 1 if chunk.startswith(b"\n") else 0
+            yield from self._end_line(chunk[:position])
+        while position < size:
+            if not (self._line or self._raw) and (usual := _USUAL_FRAME.match(chunk, position)):
+                data = json_or_none(usual[2])
+                if data is not None and (type(data.get("delta")) is str or not has_long_integer(usual[2])):
+                    position, self._has_fields = usual.end(), True
+                    yield (usual[1] or b"").decode(), data, usual[0]
+                    continue
+            end = _LINE_END.search(chunk, position)
+            if not end or (end.end() == size and end[0] == b"\r" and not self._has_lone_cr):
+                self._line += chunk[position:]
+                break
+            yield from self._end_line(chunk[position : end.end()])
+            position = end.end()
+        if len(self._line) + len(self._raw) > MAX_EVENT_BYTES:
+            raise BrokenStream(f"an event is larger than the limit of {MAX_EVENT_BYTES // MIB} MiB")
+
+    def close(self) -> Iterator[Frame]:
+        """What the body's end completes. Half an event is left out."""
+        if self._line:
+            yield from self._end_line(b"")
+        self._is_sound = self._is_sound and self.is_document
+        try:
+            yield from self._end_frame()
+        except BrokenStream:
+            return
+
+    def _end_line(self, rest: bytes) -> Iterator[Frame]:
+        raw, self._line = bytes(self._line) + rest, bytearray()
+        line = raw.removeprefix(_BOM).rstrip(b"\r\n")
+        if raw.endswith(b"\r"):
+            self._has_lone_cr, self._is_sound = True, False
+        if raw.startswith(_BOM):
+            self._is_sound = False
+        if not line.strip() and not (self.is_document and self._data):
+            self._raw += raw
+            self._is_sound = self._is_sound and not line
+            yield from self._end_frame()
+        elif field := _FIELD.match(line):
+            yield from self._take_field(field, line[field.end() :], raw)
+        elif not line.startswith(b":"):
+            yield from self._take_bare(line, raw)
+
+    def _take_field(self, field: re.Match[bytes], value: bytes, raw: bytes) -> Iterator[Frame]:
+        name = field[1].lower()
+        is_next = name == b"data" or (name == b"event" and bool(self._name))
+        if is_next and self._is_whole():
+            self._omits_blank_lines, self._is_sound = True, False
+            yield from self._end_frame()
+        self._has_fields, self.is_document = True, False
+        self._is_sound = self._is_sound and raw.startswith(name + b":") and not self._omits_blank_lines
+        self._raw += raw
+        if name == b"event":
+            self._name = value.strip().decode(errors="replace")
+        elif name == b"data":
+            self._data.append(value)
+            if value.strip() == b"[DONE]" or (self._omits_blank_lines and self._is_whole()):
+                yield from self._end_frame()
+
+    def _take_bare(self, line: bytes, raw: bytes) -> Iterator[Frame]:
+        """A line of a document, or the rest of an event's data."""
+        if self._is_whole():
+            yield from self._end_frame()
+        if not self._data and not line.lstrip().startswith((b"{", b"[")):
+            self.stray = (self.stray + line.strip() + b" ")[:_EXCERPT]
+            return
+        self.is_document = not self._has_fields
+        self._is_sound = self._is_sound and self.is_document
+        self._raw += raw
+        self._data.append(line)
+        if self._is_whole():
+            yield from self._end_frame()
+
+    def _is_whole(self) -> bool:
+        """Only data of one line is tried, which keeps data of many lines linear."""
+        try:
+            return len(self._data) == 1 and bool(_values_in(self._data[0].decode(errors="replace")))
+        except ValueError:
+            return False
+
+    def _end_frame(self) -> Iterator[Frame]:
+        name, data, raw = self._name, b"\n".join(self._data).strip(), bytes(self._raw) if self._is_sound else b""
+        self._begin_frame()
+        if type(json_or_none(data)) is dict:
+            yield name, loads_exactly(data), raw
+        elif data.startswith((b"{", b"[", b'"{', b"data:")):
+            yield from self._read_leniently(name, data)
+        elif name == "error":
+            yield name, {"message": data.decode(errors="replace")}, b""
+        elif data:
+            self.stray = (self.stray + data + b" ")[:_EXCERPT]
+        else:
+            self._name = name  # Its data may come after a blank line too many.
+
+    def _read_leniently(self, name: str, data: bytes) -> Iterator[Frame]:
+        text = data.decode(errors="replace")
+        self.has_bad_bytes = self.has_bad_bytes or text.encode() != data
+        try:
+            for own_name, value in _values_in(text):
+                name = own_name or name
+                for one in value if isinstance(value, list) else [value]:
+                    if one is DONE:
+                        yield "", DONE, b""
+                    elif isinstance(one, dict):
+                        yield name, loads_exactly(json.dumps(self._encodable(one, "")).encode()), b""
+        except (ValueError, RecursionError):
+            raise BrokenStream("an event is not valid JSON") from None
+
+    def _encodable(self, value: Any, key: str) -> Any:
+        """A character that is cut in two between events goes whole in the second."""
+        if isinstance(value, dict):
+            return {whole_characters(name): self._encodable(inner, name) for name, inner in value.items()}
+        if isinstance(value, list):
+            return [self._encodable(inner, key) for inner in value]
+        if isinstance(value, float) and not abs(value) < float("inf"):
+            return None
+        if not isinstance(value, str):
+            return value
+        text = self._halves.pop(key, "") + value
+        if "\ud800" <= text[-1:] <= "\udbff":
+            text, self._halves[key] = text[:-1], text[-1]
+        return whole_characters(text)
+
+
+def _values_in(text: str) -> list[tuple[str | None, Any]]:
+    """Each with the name that stands before it. Raises `ValueError` unless all are whole."""
+    values: list[tuple[str | None, Any]] = []
+    position = 0
+    while (between := _BETWEEN_VALUES.match(text, position)) and between.end() < len(text):
+        if text.startswith("[DONE]", between.end()):
+            return [*values, (None, DONE)]
+        try:
+            value, position = _LENIENT.raw_decode(text, between.end())
+            values.append((between["name"], _LENIENT.decode(value) if isinstance(value, str) else value))
+        except RecursionError:
+            raise ValueError("nested too deeply") from None
+    return values
