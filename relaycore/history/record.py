@@ -34,6 +34,8 @@ class Record:
     late_tools: LateNames
     uses_ids: bool
     """The client may come back with the id of this response or of one of its items."""
+    detour: Json | None = None
+    """Why the thread left its first target, and until when."""
 
 
 def save(log: SessionLog, record: Record) -> None:
@@ -53,6 +55,8 @@ def save(log: SessionLog, record: Record) -> None:
     # A background response is recorded for where it went, before it has any output.
     if record.body.get("previous_response_id") or record.body.get("conversation") or answer.is_in_background:
         details["partial"] = True
+    if record.detour:
+        details["detour"] = record.detour
     if record.late_tools:
         details["late_tools"] = record.late_tools
     if record.uses_ids and not record.is_resolvable:

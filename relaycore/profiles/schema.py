@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_va
 
 from relaycore.profiles.paths import parse_path
 from relaycore.profiles.protocols import ChatForm, MessagesForm
+from relaycore.profiles.search import Web
 from relaycore.profiles.section import Section
 from relaycore.wire.items import Json
 
@@ -95,6 +96,7 @@ class Errors(Section):
     account: Patterns = ()
     moderation: Patterns = ()
     ciphertext: Patterns = ()
+    passing: Patterns = ()
 
 
 class Bounds(Section):
@@ -183,6 +185,7 @@ class Profile(Traits):
     serves_codex_models: bool = False
     default_model: str | None = None
     balance: Balance | None = None
+    web: Web | None = None
     simulator: Literal["deepseek", "openai", "chatgpt", "generic"] = "generic"
     models: dict[str, Annotated[Model, BeforeValidator(lambda value: value or {})]] = {}
 

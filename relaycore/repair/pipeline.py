@@ -42,7 +42,7 @@ def _rules_for(profile: Profile) -> RuleSet:
 def _repair(given: Json, target: Target, cache: RepairCache, body_share: float) -> Repaired:
     outline = outline_of(input_items(given), cache.outline)
     profile = profile_for_summary(given, outline, target.profile)
-    run = Run(profile, _rules_for(profile), given, outline, target.foreign, cache.pictures, body_share)
+    run = Run(profile, _rules_for(profile), given, outline, target.foreign, target.origin, cache.pictures, body_share)
     body = run.through("request", given)
     run.thinking = is_thinking(body, profile)
     gather_tools(body, run)
@@ -73,5 +73,6 @@ def _mend_history(items: list[Json], run: Run, cache: RepairCache) -> tuple[Repa
 
     settings = [bool(run.given.get(name)) for name in ("previous_response_id", "conversation")]
     settings += [run.given.get("store") is False, run.thinking, bool(run.tools)]
-    context = (run.profile, run.foreign, run.names.declared, run.late_tools, run.namespace_of, run.opening, settings)
+    addressee = run.foreign, run.origin, run.given["model"]
+    context = (run.profile, addressee, run.names.declared, run.late_tools, run.namespace_of, run.opening, settings)
     return mend_in_segments(items, context, mend, cache, opens_round)

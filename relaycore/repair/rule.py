@@ -1,113 +1,52 @@
-"""What a rule is. Repair, `explain`, `relaycore rules`, the docs' table and a test of each example all read it."""
+"""What a rule is: its facts, and the hooks through which it acts."""
 
-import re
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple
-
-from relaycore.profiles import Profile
-from relaycore.repair.examples import Example
-from relaycore.repair.losses import PHRASES, LossKind
+from relaycore.repair.change import RuleFacts
+from relaycore.repair.run import Run
 from relaycore.wire.items import Json
-from relaycore.wire.text import printable
-
-if TYPE_CHECKING:
-    from relaycore.repair.run import Run
-
-type Effect = Literal["rejected", "dropped", "lost", "adapted"]
-"""What happens without the rule: an error, a silent drop, a loss that no repair prevents, or nothing bad."""
 
 NO_REASONING = "The `reasoning_text` in the thinking mode must be passed back to the API."
 UNANSWERED = "No tool output found for tool call <id>."
 WRONG_SHAPE = "Failed to deserialize the JSON body into the target type: <detail>"
+NO_SUCH_ITEM = "<start>did not match any variant of untagged enum ModelInput"
 BEHIND_200 = "200, but the model never sees it"
 
+IN_ROUNDS: Json = {"order": "rounds"}
+PLAIN_FUNCTIONS: Json = {"refuses": {"tools": ["namespace"]}}
 
-class Rule:
+
+class Rule(RuleFacts):
     """A rule is a subclass, and is never instantiated. It overrides the hooks that it needs, which run in this order.
 
     Rules that cannot act alone, such as those of order, have no hooks: their pass asks `Run.use` where they apply.
     A hook gives back the object that it was given if there is nothing to change.
     """
 
-    name: ClassVar[str]
-    fix: ClassVar[str]
-    effect: ClassVar[Effect]
-    evidence: ClassVar[str]
-    example: ClassVar[Example]
-    symptoms: ClassVar[Mapping[str, str]] = {}
-    """The upstream's words for each case, in which `<x>` stands for any text. The first is the usual one."""
-    warning: ClassVar[str] = ""
-    """What the user is told of a loss, where the usual words for its kind say too little. `{}` is a change's detail."""
-    item_types: ClassVar[tuple[str, ...]] = ()
-    """Those that `item` is called for; none means all."""
-
-    def __init_subclass__(cls) -> None:
-        cls.name = re.sub(r"(?<!^)(?=[A-Z])", "-", cls.__name__).lower()
-
     @classmethod
-    def is_needed(cls, profile: Profile) -> bool:
-        """Whether the profile's capabilities call for it. If not, only `select` does."""
-        return False
-
-    @classmethod
-    def is_on(cls, profile: Profile) -> bool:
-        return cls.name not in profile.ignore and (cls.name in profile.select or cls.is_needed(profile))
-
-    @classmethod
-    def request(cls, body: Json, run: "Run") -> Json:
+    def request(cls, body: Json, run: Run) -> Json:
         """The request's own fields, before its tools and history."""
         return body
 
     @classmethod
-    def tool(cls, definition: Json, run: "Run") -> Json:
+    def tool(cls, definition: Json, run: Run) -> Json:
         """One function's definition, wherever it is declared."""
         return definition
 
     @classmethod
-    def history(cls, items: list[Json], run: "Run") -> list[Json]:
+    def history(cls, items: list[Json], run: Run) -> list[Json]:
         """The whole history, on every turn. Items keep their positions, so one that goes becomes `OMITTED`."""
         return items
 
     @classmethod
-    def item(cls, item: Json, run: "Run") -> Json | None:
+    def item(cls, item: Json, run: Run) -> Json | None:
         """One item, once for the life of a thread. None leaves it out."""
         return item
 
     @classmethod
-    def arranged(cls, items: list[Json], run: "Run") -> list[Json]:
+    def arranged(cls, items: list[Json], run: Run) -> list[Json]:
         """A segment of the history, in its final order."""
         return items
 
     @classmethod
-    def finish(cls, body: Json, run: "Run") -> Json:
+    def finish(cls, body: Json, run: Run) -> Json:
         """The request as it is about to be sent."""
         return body
-
-
-class Change(NamedTuple):
-    rule: type[Rule]
-    position: int | None
-    """The index of the item in the client's `input`; None for any other part of the request."""
-    detail: str = ""
-    """Names the thing: tools, an id or a field's path. Never the conversation's text, or a field's value."""
-    symptom: str = ""
-    """Which of the rule's symptoms this case has, if not the usual one."""
-    is_precaution: bool = False
-    """The upstream would have accepted this case."""
-    is_refusal: bool = False
-    """It would have refused this case, though it only drops most."""
-    loss: LossKind | None = None
-    """What the model misses. None if it gets the same words, images, tools and settings in another form."""
-
-    @property
-    def loss_phrase(self) -> str:
-        """One short line for the user, such as "an image was scaled down". Empty if nothing is lost."""
-        return (self.rule.warning or PHRASES[self.loss]).format(printable(self.detail, 120)) if self.loss else ""
-
-    @property
-    def effect(self) -> Effect:
-        return "adapted" if self.is_precaution else "rejected" if self.is_refusal else self.rule.effect
-
-    @property
-    def wording(self) -> str:
-        return self.rule.symptoms[self.symptom] if self.symptom else next(iter(self.rule.symptoms.values()), "")

@@ -3,20 +3,20 @@
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from relaycore.profiles import Profile
+from relaycore.repair.change import Change, RuleFacts
 from relaycore.repair.declarations import LateTools
 from relaycore.repair.images import Picture
 from relaycore.repair.losses import LossKind
 from relaycore.repair.names import ToolNames
-from relaycore.repair.rule import Change, Rule
-from relaycore.repair.target import SummaryForm
 from relaycore.wire.items import Json, type_of
 from relaycore.wire.outline import Outline
 
 OMITTED: Json = {"type": "omitted by repair"}
 
+type SummaryForm = Literal["message", "compaction"]
 type Normalized = tuple[int, Json, Json | None]
 """A position, the item as given there, and what it has become."""
 type _ItemHook = tuple[int, Callable[[Json, "Run"], Json | None]]
@@ -25,21 +25,25 @@ type _ItemHook = tuple[int, Callable[[Json, "Run"], Json | None]]
 class RuleSet:
     """The rules that are on for a profile, by hook."""
 
-    def __init__(self, rules: Sequence[type[Rule]], profile: Profile) -> None:
+    def __init__(self, rules: Sequence[type[RuleFacts]], profile: Profile) -> None:
         self._rules = [rule for rule in rules if rule.is_on(profile)]
         self.on = frozenset(self._rules)
         self.hooks = functools.cache(self._hooks)
         self.item_hooks = functools.lru_cache(256)(self._item_hooks)
 
     def _hooks(self, name: str) -> list[Callable[[Any, "Run"], Any]]:
-        return [getattr(rule, name) for rule in self._rules if name in vars(rule)]
+        return [hook for rule in self._rules if (hook := _own_hook(rule, name))]
 
     def _item_hooks(self, kind: str, after: int = -1) -> list[_ItemHook]:
         return [
-            (index, rule.item)
+            (index, hook)
             for index, rule in enumerate(self._rules)
-            if index > after and "item" in vars(rule) and (kind in rule.item_types or not rule.item_types)
+            if index > after and (kind in rule.item_types or not rule.item_types) and (hook := _own_hook(rule, "item"))
         ]
+
+
+def _own_hook(rule: type[RuleFacts], name: str) -> Callable[[Any, "Run"], Any] | None:
+    return getattr(rule, name) if name in vars(rule) else None
 
 
 @dataclass
@@ -49,6 +53,7 @@ class Run:
     given: Json
     outline: Outline
     foreign: frozenset[str]
+    origin: str
     pictures: dict[str, Picture]
     body_share: float
     """Of the limit on a body, what images and text may each take. Below 1 once the whole has proved too large."""
@@ -74,12 +79,12 @@ class Run:
     def items(self) -> list[Json]:
         return self.outline.items
 
-    def is_on(self, rule: type[Rule]) -> bool:
+    def is_on(self, rule: type[RuleFacts]) -> bool:
         return rule in self.rules.on
 
     def note(
         self,
-        rule: type[Rule],
+        rule: type[RuleFacts],
         detail: str = "",
         symptom: str = "",
         is_precaution: bool = False,
@@ -89,7 +94,7 @@ class Run:
 
     def use(
         self,
-        rule: type[Rule],
+        rule: type[RuleFacts],
         position: int | None,
         detail: str = "",
         symptom: str = "",

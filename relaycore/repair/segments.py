@@ -9,8 +9,8 @@ from dataclasses import dataclass, field, replace
 
 import orjson
 
+from relaycore.repair.change import Change
 from relaycore.repair.images import Picture
-from relaycore.repair.rule import Change
 from relaycore.wire.items import OUTPUT_TYPES, Json, type_of
 from relaycore.wire.outline import Outline, shared_length
 

@@ -1,17 +1,17 @@
 """What repair takes and gives."""
 
+import functools
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Literal
 
 from relaycore.profiles import Profile
-from relaycore.profiles.layers import for_model
+from relaycore.profiles.fitting import fitted
+from relaycore.profiles.layers import for_model, with_remedy
+from relaycore.repair.change import Change
 from relaycore.repair.names import ToolNames
-from relaycore.repair.rule import Change
+from relaycore.repair.rules import RULES
+from relaycore.repair.run import SummaryForm as SummaryForm
 from relaycore.repair.segments import RepairCache
 from relaycore.wire.items import Json
-
-type SummaryForm = Literal["message", "compaction"]
 
 
 @dataclass(frozen=True)
@@ -24,12 +24,24 @@ class Target:
     origin: str = ""
     """A hash of the upstream's address, with which what it signs or encrypts can be marked as its own."""
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "profile", _in_effect(self.profile))
+
     @classmethod
     def of(cls, profile: Profile, model: str, client_model: str = "") -> "Target":
         return cls(for_model(profile, model, client_model), model)
 
     def __str__(self) -> str:
         return f"{self.profile.name}:{self.model}"
+
+
+@functools.lru_cache(maxsize=512)
+def _in_effect(profile: Profile) -> Profile:
+    """With what its selected rules imply, and without what its protocol cannot carry."""
+    for name in profile.select:
+        if name in RULES and RULES[name].is_on(profile):
+            profile = with_remedy(profile, RULES[name].implies)
+    return fitted(profile)
 
 
 @dataclass
@@ -42,6 +54,6 @@ class Repaired:
     """The form in which the client expects a summary back, if the relay has asked the model for one."""
     cache: RepairCache = field(default_factory=RepairCache)
 
-    @cached_property
+    @functools.cached_property
     def content(self) -> bytes:
         return self.cache.serialise(self.body)

@@ -24,9 +24,8 @@ WITH_MORE_TO_LOSE = [
 ]
 TOOLS = [SHELL, {"type": "web_search"}, namespace("clock", {**SHELL, "name": "sleep"}, EXEC), {**SHELL, "name": "zap"}]
 OVERLAYS = [
-    *({"limits": {name: limit}} for name, limit in dict(images=1, items=3, tools=2, output=200, text=200).items()),
-    {"limits": {"images": 0}},
-    {"limits": {"history_bytes": 3000}},
+    *({"limits": limit} for limit in ({"images": 0}, {"images": 1}, {"items": 3}, {"tools": 2})),
+    *({"limits": limit} for limit in ({"output": 200}, {"text": 200}, {"history_bytes": 3000})),
     *({"drop": [path]} for path in ("tools", "tools[web_search]", "tools[custom]", "instructions", "input[reasoning]")),
     *({"drop": [f"input[].{path}"]} for path in ("summary", "content[input_image]", "output[]", "content[].text")),
     {"set": {"input[].arguments": "{}"}},

@@ -5,6 +5,9 @@ key_env: DEEPSEEK_API_KEY
 default_model: deepseek-flash
 simulator: deepseek
 balance: {path: user/balance, accounts: balance_infos, amount: total_balance, currency: currency, available: is_available}
+web:
+  search: {path: v1/tools/search, set: {count: 8, need_content: true}, longest_query: 128, operators: true}
+  fetch: {path: v1/tools/fetch}
 
 reads:
   # Any other item is dropped behind a 200.

@@ -5,6 +5,8 @@ url: https://dashscope.aliyuncs.com/compatible-mode/v1
 key_env: DASHSCOPE_API_KEY
 takes_client_key: false
 reasoning: summary
+# Here these are limits by the minute. A spent account is `Arrearage`.
+errors: {passing: [insufficient_quota, Throttling]}
 # Input beyond about 80% of the window of 991,808 tokens is cut without a word, so Codex must compact before that.
 models:
   qwen4-max: {context: 793446}

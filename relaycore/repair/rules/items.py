@@ -32,7 +32,7 @@ _PLAIN_CALLS = ("function_call", "custom_tool_call")
 
 
 class OwnNotice(Rule):
-    fix = "A message in which the relay told the user of a change of channel is not shown to the model."
+    fix = "A message in which the relay told the user something is not shown to the model."
     effect, evidence = "adapted", "Codex"
     example = example("U", message("assistant", f"{NOTICE_HEADING}Another model is answering."), "R A U")
     item_types = ("message",)

@@ -1,8 +1,9 @@
 """Reasoning that an upstream insists on, where a round has none."""
 
 from relaycore.profiles import Profile
+from relaycore.repair.change import Change
 from relaycore.repair.examples import example
-from relaycore.repair.rule import NO_REASONING, Change, Rule
+from relaycore.repair.rule import NO_REASONING, Rule
 from relaycore.repair.run import Run
 
 

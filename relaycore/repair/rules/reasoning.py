@@ -1,9 +1,10 @@
 """Reasoning for an upstream that reads it as text, or not at all."""
 
 from relaycore.profiles import Profile
+from relaycore.repair.change import Change
 from relaycore.repair.examples import example
 from relaycore.repair.losses import has_readable_reasoning
-from relaycore.repair.rule import BEHIND_200, NO_REASONING, WRONG_SHAPE, Change, Rule
+from relaycore.repair.rule import BEHIND_200, NO_REASONING, WRONG_SHAPE, Rule
 from relaycore.repair.run import Run
 from relaycore.wire.items import (
     CALL_TYPES,

@@ -8,8 +8,7 @@ from relaycore.profiles import Profile
 from relaycore.profiles.layers import with_remedy
 from relaycore.repair.examples import example
 from relaycore.repair.rule import Rule
-from relaycore.repair.run import ItemNormalizer, Run
-from relaycore.repair.target import SummaryForm
+from relaycore.repair.run import ItemNormalizer, Run, SummaryForm
 from relaycore.wire.items import TRIGGER, Json, message, request_kind, without
 from relaycore.wire.outline import Outline
 
