@@ -13,6 +13,7 @@ COMMANDS = {
     "install": "Put Codex behind a relay that starts at log-in.",
     "uninstall": "Undo that.",
     "status": "Say whether the relay is up, and whether Codex uses it.",
+    "models": "List the routed models, with their context and abilities.",
     "demo": "Show a broken thread repaired and a refusal healed; needs no key.",
     "config": "Print what to paste into Codex, and the settings in force.",
     "doctor": "Check the set-up; --live tests the real service.",

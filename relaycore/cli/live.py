@@ -19,6 +19,7 @@ from relaycore.codex.pointing import OWN_PROVIDER, Pointing
 from relaycore.debug.probes import probe
 from relaycore.debug.send import live_sender
 from relaycore.journal import Journal
+from relaycore.models import RoutedModels
 from relaycore.routing.keys import Keys
 from relaycore.routing.routes import Destination
 from relaycore.settings import Settings
@@ -63,7 +64,7 @@ def _task(settings: Settings, model: str, destination: Destination) -> Iterator[
         home.mkdir()
         work.mkdir()
         (home / "config.toml").write_text(_CONFIGURATION, encoding="utf-8")
-        write_json(catalog, with_routed_models(codex.models({}), settings.router, as_default=True))
+        write_json(catalog, with_routed_models(codex.models({}), RoutedModels.of(settings), as_default=True))
         # The model runs commands here, so it is not handed the keys.
         hidden = {
             "CODEX_API_KEY",

@@ -3,11 +3,7 @@
 A catalog replaces the bundled one and holds Codex's prompts, so it is built at run time from the installed Codex's.
 """
 
-import os
-from fnmatch import fnmatchcase
-
-from relaycore.routing.keys import Keys
-from relaycore.routing.routes import Destination, Router, is_one_model
+from relaycore.models import CAUTIOUS_CONTEXT, RoutedModel, RoutedModels
 from relaycore.wire.items import Json, without
 
 _EFFORTS = {
@@ -17,7 +13,6 @@ _EFFORTS = {
     "high": "Thorough thinking",
     "max": "The longest thinking",
 }
-_USUAL_EFFORTS = ("low", "medium", "high")
 # `comp_hash` would make Codex compact the thread on a change of model.
 _ONLY_FOR_GPT = (
     "comp_hash",
@@ -30,72 +25,82 @@ _ONLY_FOR_GPT = (
 _ONLY_FOR_CODE_MODE = ("tool_mode", "use_responses_lite", "multi_agent_version", "multi_agent_reasoning_effort")
 
 
-def routed_models(router: Router) -> dict[str, Destination]:
-    """Each model that a route names and a profile describes. Those whose channel lacks its key come last."""
-    found: dict[str, Destination] = {}
-    for route in sorted(router.routes, key=lambda route: route in router.own_routes):
-        listed = [model for channel, _ in route.targets for model in channel.profile.models]
-        for slug in filter(is_one_model, [route.pattern, *listed]):
-            destination = router.destinations(slug)[0]
-            if fnmatchcase(slug, route.pattern) and _is_described(slug, destination):
-                found.setdefault(slug, destination)
-    keys = Keys(router.channels.values(), os.environ)
-    return dict(sorted(found.items(), key=lambda one: bool(one[1].channel.key_source) > keys.has_key(one[1].channel)))
-
-
-def with_routed_models(models: list[Json], router: Router, as_default: bool) -> Json:
+def with_routed_models(models: list[Json], routed: RoutedModels, as_default: bool) -> Json:
     """Codex's default is the listed model of lowest `priority`."""
     ranked = sorted(models, key=lambda model: (model.get("visibility") != "list", model.get("priority", 0)))
     classic = without(
         next((model for model in ranked if not model.get("use_responses_lite")), ranked[0]), *_ONLY_FOR_CODE_MODE
     )
-    added = [_entry(classic, slug, destination) for slug, destination in routed_models(router).items()]
+    added = [_alias(models, model) or _entry(classic, model) for model in routed.listed()]
     if code_mode := next((model for model in ranked if model.get("use_responses_lite")), None):
-        slug = f"ds/{code_mode['slug']}"
-        entry = _entry(code_mode, slug, router.destinations(slug)[0], is_code_mode=True)
-        added.append(entry | {"description": f"With the tools and prompt of {code_mode['slug']}."})
-    ranked = [_redirected(model, router) for model in ranked]
+        model = routed.get(f"ds/{code_mode['slug']}")
+        words = {
+            "display_name": f"{_title(model)}, code mode",
+            "description": f"With the tools and prompt of {code_mode['slug']}.",
+        }
+        added.append(_entry(code_mode, model) | words)
+    ranked = [_redirected(own, routed) for own in ranked]
     known = {model["slug"] for model in models}
     place = 0 if as_default else 1
     merged = [*ranked[:place], *(model for model in added if model["slug"] not in known), *ranked[place:]]
     return {"models": [{**model, "priority": priority} for priority, model in enumerate(merged)]}
 
 
-def _redirected(model: Json, router: Router) -> Json:
+def _alias(models: list[Json], model: RoutedModel) -> Json | None:
+    """One of Codex's own under another name. Like Codex, this goes by the longest slug that the name begins with."""
+    destination = model.destinations[0]
+    name = destination.model.rpartition("/")[2]
+    if not (model.is_codex_own and (fitting := [own for own in models if name.startswith(own["slug"])])):
+        return None
+    own = max(fitting, key=lambda own: len(own["slug"]))
+    names = {"slug": model.slug, "display_name": model.slug, "description": f"On {destination}.", "visibility": "list"}
+    return without(own, "upgrade", "availability_nux") | names | _limits(model)
+
+
+def _redirected(own: Json, routed: RoutedModels) -> Json:
     """One of Codex's own keeps its tools and prompt, and takes the limits of the model that really answers."""
-    slug = model["slug"]
-    destination = router.destinations(slug)[0]
-    if router.route_for(slug) not in router.own_routes or destination.channel.profile.serves_codex_models:
-        return model
-    if not _is_described(slug, destination):
-        return model
-    entry = _entry(model, slug, destination)
-    limits = ("description", "context_window", "max_context_window", "input_modalities")
-    return without(model, *_ONLY_FOR_GPT) | {name: entry[name] for name in limits if name in entry}
+    if routed.router.route_for(own["slug"]) not in routed.router.own_routes:
+        return own
+    model = routed.get(own["slug"])
+    if model.destinations[0].model == own["slug"]:
+        model = model._replace(is_codex_own=True)
+    if model.is_codex_own and (model.profile.serves_codex_models or not model.context):
+        return own | _limits(model)
+    return without(own, *_ONLY_FOR_GPT) | _limits(model) | {"description": _description(model)}
 
 
-def _is_described(slug: str, destination: Destination) -> bool:
-    profile = destination.channel.profile
-    return bool(profile.context or profile.entry_for(destination.model) or profile.entry_for(slug))
-
-
-def _entry(template: Json, slug: str, destination: Destination, is_code_mode: bool = False) -> Json:
-    profile = destination.target(slug).profile
-    efforts, title = profile.efforts or _USUAL_EFFORTS, profile.title or destination.model
-    sizes = dict.fromkeys(("context_window", "max_context_window"), profile.context) if profile.context else {}
+def _entry(template: Json, model: RoutedModel) -> Json:
+    efforts = model.efforts
     return without(template, *_ONLY_FOR_GPT, "multi_agent_reasoning_effort") | {
-        "slug": slug,
-        "display_name": f"{title}, code mode" if is_code_mode else title if slug == destination.model else slug,
-        "description": f"On {destination}; {'reads images' if profile.reads_images else 'text only'}.",
+        "slug": model.slug,
+        "display_name": _title(model) if model.slug == model.destinations[0].model else model.slug,
+        "description": _description(model),
         "visibility": "list",
         "supported_in_api": True,
-        **sizes,
+        **_sizes(model.context or CAUTIOUS_CONTEXT),
+        "input_modalities": model.input_modalities,
         "default_reasoning_level": "high" if "high" in efforts else efforts[-1],
         "supported_reasoning_levels": [{"effort": one, "description": _EFFORTS.get(one, one)} for one in efforts],
-        "input_modalities": ["text", "image"] if profile.reads_images else ["text"],
         "apply_patch_tool_type": "freeform",
         "support_verbosity": False,
         "supports_reasoning_effort_updates": False,
         # MCP tools are then declared from the start, which needs no search and costs no cache miss.
         "supports_search_tool": False,
     }
+
+
+def _limits(model: RoutedModel) -> Json:
+    sizes = _sizes(model.context) if model.context else {}
+    return sizes if model.profile.reads_images else sizes | {"input_modalities": model.input_modalities}
+
+
+def _sizes(context: int) -> Json:
+    return {"context_window": context, "max_context_window": context}
+
+
+def _title(model: RoutedModel) -> str:
+    return model.profile.title or model.destinations[0].model
+
+
+def _description(model: RoutedModel) -> str:
+    return f"On {model.destinations[0]}; {'reads images' if model.profile.reads_images else 'text only'}."

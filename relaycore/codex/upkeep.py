@@ -1,4 +1,4 @@
-"""Keep each installed catalog in step with its Codex, whose prompts and models it holds."""
+"""Keep each installed catalog in step with its Codex, whose prompts and models it holds, and with the lessons."""
 
 import json
 import logging
@@ -9,9 +9,10 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from relaycore.codex.catalog import with_routed_models
-from relaycore.codex.files import replace_file
 from relaycore.codex.installation import CATALOG_NAME
 from relaycore.codex.installed import InstalledCodex, configuration
+from relaycore.files import replace_file
+from relaycore.models import RoutedModels
 from relaycore.routing import providers
 from relaycore.routing.routes import Router
 
@@ -30,14 +31,16 @@ class CatalogSource(BaseModel):
     def codex(self) -> InstalledCodex:
         return InstalledCodex(self.program if Path(self.program).exists() else None, self.codex_home)
 
-    def catalog_text(self, router: Router) -> str:
+    def catalog_text(self, routed: RoutedModels | Router) -> str:
+        routed = RoutedModels(routed, None) if isinstance(routed, Router) else routed
         models = self.codex().models(configuration(self.codex_home))
-        return json.dumps(with_routed_models(models, router, self.as_default), indent=1) + "\n"
+        return json.dumps(with_routed_models(models, routed, self.as_default), indent=1) + "\n"
 
 
 class CatalogKeeper:
-    def __init__(self, state: Path, router: Router, ports: Collection[int]) -> None:
-        self._folder, self._router, self._ports = providers.folder_in(state), router, ports
+    def __init__(self, state: Path, routed: RoutedModels | Router, ports: Collection[int]) -> None:
+        routed = RoutedModels(routed, None) if isinstance(routed, Router) else routed
+        self._folder, self._routed, self._ports = providers.folder_in(state), routed, ports
         self._seen: dict[Path, object] = {}
 
     def refresh(self) -> None:
@@ -45,10 +48,11 @@ class CatalogKeeper:
         for path in self._folder.glob(f"*/{SOURCE_NAME}"):
             try:
                 source = CatalogSource.model_validate_json(path.read_bytes())
-                stamp = _stamp(Path(source.program), Path(shutil.which("codex") or source.program))
+                programs = _stamp(Path(source.program), Path(shutil.which("codex") or source.program))
+                stamp = programs, self._routed.listed()
                 if source.port in self._ports and self._seen.get(path) != stamp:
                     self._seen[path] = stamp
-                    text = source.catalog_text(self._router)
+                    text = source.catalog_text(self._routed)
                     if path.exists():  # `uninstall` may have run meanwhile.
                         replace_file(path.with_name(CATALOG_NAME), text)
             except (OSError, ValueError) as error:

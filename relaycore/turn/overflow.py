@@ -6,12 +6,10 @@ counts the window less all that the thread has ever used, which is nothing in an
 
 from cachetools import LRUCache
 
+from relaycore.answer.usage import FULL
 from relaycore.repair.rules.items import is_own_notice
 from relaycore.routing.side_jobs import Labels
 from relaycore.wire.items import COMPACTION_TYPES, Json, input_items, is_from_model, json_or_none, parts_of, text_of
-
-FULL = 10_000_000
-"""Past the limit of any window. It goes in `total_tokens` alone, since Codex shows the other counts as spent."""
 
 _MOST_IN_A_TURN = 8
 _CODEX_COMPACTS_AT = 0.9

@@ -14,9 +14,10 @@ from relaycore.cli.common import chosen_settings, settings_arguments
 from relaycore.cli.output import warn, write_json
 from relaycore.codex import installation, overrides
 from relaycore.codex.arguments import Arguments
-from relaycore.codex.catalog import routed_models, with_routed_models
+from relaycore.codex.catalog import with_routed_models
 from relaycore.codex.installed import BUILT_IN_PROVIDER, InstalledCodex, configuration
 from relaycore.codex.pointing import OWN_PROVIDER, Pointing
+from relaycore.models import RoutedModels
 from relaycore.routing import providers
 from relaycore.routing.keys import Keys
 from relaycore.routing.routes import DEFAULT_DEEPSEEK_MODEL
@@ -67,7 +68,7 @@ def _run_relayed(installed: InstalledCodex, given: Arguments) -> int:
     ):
         catalog = Path(folder, "catalog.json")
         models = installed.models(chosen)
-        write_json(catalog, with_routed_models(models, settings.router, as_default=not pointing.has_gpt))
+        write_json(catalog, with_routed_models(models, RoutedModels.of(settings), as_default=not pointing.has_gpt))
         values = pointing.values(relay.origin, catalog)
         if provider := _provider_to_resume(installed.home, given, pointing):
             values["model_provider",] = provider
@@ -89,8 +90,8 @@ def _run_relayed(installed: InstalledCodex, given: Arguments) -> int:
 def _missing_key(pointing: Pointing, environment: Json) -> list[str]:
     if pointing.chosen != OWN_PROVIDER or pointing.login:
         return []
-    router = pointing.settings.router
-    channel = next(iter(routed_models(router).values()), router.destinations(DEFAULT_DEEPSEEK_MODEL)[0]).channel
+    routed = RoutedModels.of(pointing.settings)
+    channel = next(iter(routed.listed()), routed.get(DEFAULT_DEEPSEEK_MODEL)).destinations[0].channel
     if channel.key_source and not Keys([channel], {**os.environ, **environment}).has_key(channel):
         return [f"relaycore: {channel.key_source} is not set, and Codex has no login; no model will answer."]
     return []

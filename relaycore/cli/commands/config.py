@@ -13,6 +13,7 @@ from relaycore.codex.catalog import with_routed_models
 from relaycore.codex.installed import InstalledCodex
 from relaycore.codex.pointing import OWN_PROVIDER
 from relaycore.mitm import launch
+from relaycore.models import RoutedModels
 from relaycore.profiles.library import BUILT_IN_FOLDER
 from relaycore.routing.channels import BUILT_IN_CHANNELS, parse_channel
 from relaycore.routing.routes import BUILT_IN_ROUTES
@@ -33,7 +34,9 @@ def config(catalog: Path | None, paths: bool, as_json: bool) -> None:
         return
     listeners = launch.listeners_of(settings)
     if catalog:
-        write_json(catalog, with_routed_models(InstalledCodex().models({}), settings.router, as_default=False))
+        write_json(
+            catalog, with_routed_models(InstalledCodex().models({}), RoutedModels.of(settings), as_default=False)
+        )
     rows = _rows(settings)
     if as_json:
         print_json([{"option": name, "value": value, "source": source} for name, value, source in rows])

@@ -1,0 +1,89 @@
+"""The routed models: one account of them for `relaycore models`, `GET /v1/models` and Codex's catalog."""
+
+import os
+import re
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from relaycore.healing.lessons import LessonBook
+from relaycore.profiles import Profile
+from relaycore.profiles.fitting import fitted
+from relaycore.profiles.layers import with_remedy
+from relaycore.routing.keys import Keys
+from relaycore.routing.routes import Destination, Router, is_one_model
+from relaycore.settings import Settings
+from relaycore.wire.items import Json
+
+CAUTIOUS_CONTEXT = 128_000
+"""For a model whose size nothing gives. Codex would assume more than twice as much."""
+
+_USUAL_EFFORTS = ("low", "medium", "high")
+_NAMED_AS_CODEX_DOES = re.compile(r"gpt-([5-9]|daybreak)|codex-")
+
+
+class RoutedModel(NamedTuple):
+    slug: str
+    destinations: list[Destination]
+    profile: Profile
+    """Of the first destination, with what has been learned of it."""
+    is_codex_own: bool
+    """The upstream's model is one that Codex knows better than the profile does."""
+
+    @property
+    def context(self) -> int | None:
+        """None leaves it to Codex."""
+        return self.profile.context or (None if self.is_codex_own else CAUTIOUS_CONTEXT)
+
+    @property
+    def efforts(self) -> tuple[str, ...]:
+        return self.profile.efforts or _USUAL_EFFORTS
+
+    @property
+    def input_modalities(self) -> list[str]:
+        return ["text", "image"] if self.profile.reads_images else ["text"]
+
+    def as_listed(self) -> Json:
+        """As an entry of `GET /v1/models`."""
+        return {
+            "id": self.slug,
+            "object": "model",
+            "created": 0,
+            "owned_by": self.destinations[0].channel.name,
+            "context_window": self.context,
+            "input_modalities": self.input_modalities,
+        }
+
+
+class RoutedModels:
+    def __init__(self, router: Router, lessons: LessonBook | None) -> None:
+        self.router, self._lessons = router, lessons
+
+    @classmethod
+    def of(cls, settings: Settings) -> "RoutedModels":
+        heals = settings["relay_repair"] and settings["relay_heal"]
+        return cls(settings.router, LessonBook(settings.home, settings["relay_lesson_seconds"]) if heals else None)
+
+    def get(self, slug: str) -> RoutedModel:
+        destinations = self.router.destinations(slug)
+        first = destinations[0]
+        learned = self._lessons.overlay_for(first, "") if self._lessons else {}
+        profile = fitted(with_remedy(first.target(slug).profile, learned))
+        return RoutedModel(slug, destinations, profile, is_named_as_codex_does(first.model.rpartition("/")[2]))
+
+    def listed(self) -> list[RoutedModel]:
+        """Those that a route or its channel's profile names. Those whose channel lacks its key come last."""
+        router, slugs = self.router, []
+        for route in sorted(router.routes, key=lambda route: route in router.own_routes):
+            names = [route.pattern, *(model for channel, _ in route.targets for model in channel.profile.models)]
+            slugs += [name for name in names if is_one_model(name) and fnmatchcase(name, route.pattern)]
+        keys = Keys(router.channels.values(), os.environ)
+        return sorted(map(self.get, dict.fromkeys(slugs)), key=lambda model: lacks_key(model, keys))
+
+
+def lacks_key(model: RoutedModel, keys: Keys) -> bool:
+    channel = model.destinations[0].channel
+    return bool(channel.key_source) and not keys.has_key(channel)
+
+
+def is_named_as_codex_does(model: str) -> bool:
+    return bool(_NAMED_AS_CODEX_DOES.match(model))
