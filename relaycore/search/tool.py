@@ -1,0 +1,154 @@
+"""One call of Codex's web tool: its commands become searches and fetches, and whatever comes of them its output."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from datetime import UTC, datetime, timedelta
+from typing import Literal
+
+from cachetools import TTLCache
+
+from relaycore.profiles.search import Web
+from relaycore.search.pages import Page, Result, matches_text, page_text, results_text
+from relaycore.search.request import Find, Open, Query, SearchRequest, domain_of, host_of, is_public, is_within
+from relaycore.wire.items import Json
+
+_MOST_OF_A_KIND = 4
+_KEPT_CHARACTERS, _KEPT_SECONDS = 8_000_000, 3600
+_SMALLEST_ENTRY = 1000
+_USUAL_TOKENS, _MOST_TOKENS = 2500, 10_000
+_BYTES_PER_TOKEN = 3.5
+"""Codex counts four, which leaves room for headings."""
+_MOST_DAYS = 36_500
+_HOW_TO_GO_LIVE = 'The user can allow that with web_search = "live" in Codex\'s config.toml.'
+
+type Kind = Literal["search", "fetch"]
+type Ask = Callable[[Kind, str, Json], Awaitable[Json]]
+"""Posts a document to a path of the upstream's, and gives its answer. Raises `SearchError`."""
+type Pages = TTLCache[tuple[str, str], Page]
+"""By thread and URL, so that reading on in a page costs nothing more."""
+
+
+class SearchError(Exception):
+    """Its message is for the model."""
+
+
+def new_pages() -> Pages:
+    return TTLCache(_KEPT_CHARACTERS, _KEPT_SECONDS, getsizeof=_size)
+
+
+def _size(page: Page) -> int:
+    return min(len(page.text) + len(page.url) + len(page.title) + _SMALLEST_ENTRY, _KEPT_CHARACTERS)
+
+
+class WebCall:
+    def __init__(self, request: SearchRequest, web: Web, ask: Ask, pages: Pages, thread: str) -> None:
+        self._commands, self._settings = request.commands, request.settings
+        self._web, self._ask, self._pages, self._thread = web, ask, pages, thread
+        self._bytes = int(min(request.max_output_tokens or _USUAL_TOKENS, _MOST_TOKENS) * _BYTES_PER_TOKEN)
+        self._fetches: dict[str, asyncio.Future[Page]] = {}
+
+    async def output(self) -> str:
+        commands = self._commands
+        # The tool's description tells the model to take back a call with an empty query.
+        queries = [query for query in commands.search_query or () if query.q.strip()]
+        readings = [*(commands.open or ()), *(commands.find or ())]
+        notes = []
+        if others := commands.others:
+            notes.append(f"Not available: {', '.join(others)}. Use search_query, or open or find with a URL as ref_id.")
+        if max(len(queries), len(readings)) > _MOST_OF_A_KIND:
+            notes.append(f"Only the first {_MOST_OF_A_KIND} queries and the first {_MOST_OF_A_KIND} pages were taken.")
+        queries, readings = queries[:_MOST_OF_A_KIND], readings[:_MOST_OF_A_KIND]
+        room = self._bytes // max(len(queries) + len(readings), 1)
+        # Searches come first, since they may bring the pages.
+        searched = await asyncio.gather(*(self._search(query, room) for query in queries))
+        read = await asyncio.gather(*(self._read(reading, room) for reading in readings))
+        if searched:
+            notes.append("To read a result, open it with its URL as ref_id.")
+        return "\n\n".join([*searched, *read, *notes]) or "Nothing was asked for."
+
+    async def _search(self, query: Query, room: int) -> str:
+        form, text = self._web.search, self._query_text(query)
+        try:
+            listed = (await self._ask("search", form.path, {**form.set, form.query: text})).get(form.results)
+            if not isinstance(listed, list):
+                raise SearchError(f"its answer has no list of {form.results}")
+        except SearchError as error:
+            return f"The search for {text!r} failed: {error}"
+        results = []
+        for found in listed:
+            url = _text(found, form.url)
+            if (
+                host_of(url)
+                and self._settings.filters.allow(url)
+                and (not query.domains or is_within(url, query.domains))
+            ):
+                title, content = _text(found, form.title), _text(found, form.content)
+                summary = _text(found, *form.summary) or content
+                results.append(Result(title, url, _text(found, form.date), summary))
+                self._pages[self._thread, _address(url)] = Page(url, title, content or summary, is_fetched=False)
+        return results_text(text, results, room)
+
+    def _query_text(self, query: Query) -> str:
+        """Within the upstream's limit, the words count for more than the filters. The output shows what was sent."""
+        form = self._web.search
+        text = " ".join(query.q.split())[: form.longest_query]
+        if not form.operators:
+            return text
+        domains = filter(None, map(domain_of, query.domains or self._settings.filters.allowed_domains or ()))
+        operators = [" OR ".join(f"site:{domain}" for domain in domains)]
+        if query.recency:
+            operators.append(f"after:{datetime.now(UTC) - timedelta(min(query.recency, _MOST_DAYS)):%Y-%m-%d}")
+        for operator in filter(None, operators):
+            if form.longest_query is None or len(text) + len(operator) < form.longest_query:
+                text += f" {operator}"
+        return text
+
+    async def _read(self, reading: Open | Find, room: int) -> str:
+        is_reading_on = isinstance(reading, Find) or bool(reading.lineno)
+        try:
+            page = await self._page(_address(reading.ref_id), is_reading_on)
+        except SearchError as error:
+            return f"{reading.ref_id[:200]} was not opened: {error}"
+        if isinstance(reading, Find):
+            return matches_text(page, reading.pattern, room)
+        return page_text(page, reading.lineno or 0, room)
+
+    async def _page(self, url: str, is_reading_on: bool) -> Page:
+        if not is_public(host_of(url)):
+            raise SearchError("ref_id must be the URL of a public page, with no user name in it.")
+        if not self._settings.filters.allow(url):
+            raise SearchError("the user's settings do not allow this domain.")
+        kept, mode = self._pages.get((self._thread, url)), self._settings.mode
+        if kept and (mode == "cached" or not self._web.fetch or (kept.is_fetched and is_reading_on)):
+            return kept
+        if not self._web.fetch:
+            raise SearchError("only the results of a recent search can be opened.")
+        if not kept and mode != "live":
+            raise SearchError(f"it is not a result of a recent search, and others are not fetched. {_HOW_TO_GO_LIVE}")
+        if url not in self._fetches:
+            self._fetches[url] = asyncio.ensure_future(self._fetch(url))
+        try:
+            return await self._fetches[url]
+        except SearchError:
+            if kept and not kept.is_fetched:
+                return kept
+            raise
+
+    async def _fetch(self, url: str) -> Page:
+        form = self._web.fetch
+        assert form
+        found = await self._ask("fetch", form.path, {form.url: url})
+        if not (content := _text(found, form.content)):
+            raise SearchError("no text came back.")
+        page = self._pages[self._thread, url] = Page(url, _text(found, form.title), content, is_fetched=True)
+        return page
+
+
+def _address(url: str) -> str:
+    return url.strip().partition("#")[0]
+
+
+def _text(found: object, *fields: str) -> str:
+    """That of the first field which has any."""
+    values = map(found.get, fields) if isinstance(found, dict) else ()
+    return next((value for value in values if isinstance(value, str) and value.strip()), "")
