@@ -1,15 +1,14 @@
 """Give a call back the name and type under which the client declared its tool."""
 
-import re
 from typing import Any
 
+from relaycore.answer.arguments import FENCED
 from relaycore.repair.names import Tool, ToolNames
 from relaycore.wire.items import Json, exact_json_or_none, json_text, without
 
 # In code mode Codex runs it although no request declares it.
 _UNDECLARED_PATCH = Tool("", "apply_patch", "custom")
 _INPUT_KEYS = ("input", "code", "patch", "script", "source", "arguments")
-_FENCED = re.compile(r"\s*```[\w-]*\r?\n(.*)\n```\s*", re.DOTALL)
 
 
 def restore_item(item: Json, names: ToolNames) -> Json:
@@ -41,7 +40,7 @@ def raw_input(arguments: str) -> str:
     """The text that the model meant for a custom tool. When in doubt, all that it wrote."""
     text = _unwrapped(exact_json_or_none(arguments))
     text = arguments if text is None else text
-    fenced = _FENCED.fullmatch(text)
+    fenced = FENCED.fullmatch(text)
     return fenced[1] if fenced else text
 
 

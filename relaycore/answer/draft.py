@@ -82,7 +82,7 @@ class Draft:
         theirs = event.get(strand.index_name)
         alike = [part for part in self.parts if part.strand is strand]
         numbered = [part for part in alike if part.their_index == theirs]
-        last = (numbered or alike or [None])[-1]
+        last = next(reversed(numbered or alike), None)
         if last and (self.is_call or _continues(last, bool(numbered) or theirs is None, step)):
             return last, []
         place = {"item_id": self.ids.get("id"), "output_index": self.index}

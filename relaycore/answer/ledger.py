@@ -32,7 +32,7 @@ class Ledger:
         self._held: list[Json] = []
         self._indexes: dict[object, int] = {}
         """The client's `output_index` for each of the attempt's."""
-        self._made_ids = 0
+        self._made_ids = self._made_indexes = 0
 
     def begin_attempt(self) -> None:
         self._held, self.items = [], []
@@ -41,9 +41,14 @@ class Ledger:
         self._made_ids += 1
         return f"{prefix}_{digest(f'{self._unique} {self._made_ids}', 24)}"
 
+    def new_index(self) -> int:
+        """For an item that the relay makes. The client's index for it is set when it goes out."""
+        self._made_indexes += 1
+        return -self._made_indexes
+
     def identified(self, response: Json) -> Json:
         """With the id by which the client knows the response, or will."""
-        held = next((event["response"] for event in self._held if event["type"] in OPENINGS), {})
+        held: Json = next((event["response"] for event in self._held if event["type"] in OPENINGS), {})
         known = self.response or held or response
         identity = {"id": known.get("id") or f"resp_{digest(self._unique, 32)}"}
         if response.get("created_at") is None:
@@ -60,9 +65,9 @@ class Ledger:
             self._held += [] if event["type"] in HEARTBEATS else [event]
             return b""
         self.has_output, sent = True, self.open()
-        for number, notice in enumerate(self.notices, 1):
+        for notice in self.notices:
             self.has_told = True
-            sent += b"".join(map(self._write, item_events(notice, -number)))
+            sent += b"".join(map(self._write, item_events(notice, self.new_index())))
         return sent + self._release() + self._write(event)
 
     def send_delta(self, delta: Json, frame: bytes) -> bytes:

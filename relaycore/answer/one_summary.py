@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 
-from relaycore.answer import dsml
+from relaycore.answer import markup
+from relaycore.answer.quoting import first_unquoted
 from relaycore.answer.stage import Stage
-from relaycore.repair.target import SummaryForm
+from relaycore.repair import SummaryForm
 from relaycore.wire.envelope import make_envelope
 from relaycore.wire.events import ITEM_DONE, OPENINGS, TEXT, item_events
 from relaycore.wire.items import CALL_TYPES, Json, text_of
@@ -23,8 +24,9 @@ class OneSummary(Stage):
 
     def end(self, status: str) -> list[Json]:
         texts = [text_of(item.get("content")) for item in self._items if item["type"] == "message"]
-        summary = "\n\n".join(dsml.OPENER.split(text, maxsplit=1)[0] for text in texts).strip()
-        has_call = any(item["type"] in CALL_TYPES for item in self._items) or any(map(dsml.ANY_TAG.search, texts))
+        prose = [_before_calls(text) for text in texts]
+        summary = "\n\n".join(prose).strip()
+        has_call = any(item["type"] in CALL_TYPES for item in self._items) or prose != texts
         if status != "completed" or not summary or (has_call and not self._is_last_try):
             return []
         item: Json = {"type": "compaction", "id": self._new_id("cmp"), "encrypted_content": make_envelope(summary)}
@@ -32,3 +34,10 @@ class OneSummary(Stage):
             item = {"type": "message", "id": self._new_id("msg"), "role": "assistant", "status": "completed"}
             item["content"] = [TEXT.part(summary)]
         return item_events(item, 0)
+
+
+def _before_calls(text: str) -> str:
+    if leak := markup.DSML_TAG.search(text):
+        return text[: leak.start()]
+    start = first_unquoted(markup.opener_of(markup.OTHER_FORMS), text)
+    return text[:start] if start is not None and markup.calls_from(text, start, markup.OTHER_FORMS) else text

@@ -80,7 +80,8 @@ class Reader:
         self.mends: Counter[str] = self._mends.counts
         self.warnings: list[str] = self._mends.warnings
         self._scanner, self._assembly = Scanner(), Assembly(self._mends, ledger.new_id)
-        self._stages = stages_for(repaired, self._mends, ledger, self._assembly, recovers_dsml)
+        think_mark = getattr(decoder, "think_tags", "")
+        self._stages = stages_for(repaired, self._mends, ledger, self._assembly.text_so_far, recovers_dsml, think_mark)
         self._sent: list[bytes] = []
         self._run: _Run | None = None
         self._number: int | None = None
@@ -324,8 +325,8 @@ class Reader:
         return response if self._profile.complete_answers else complete_response(response, self._request)
 
     def _is_answer(self, item: Json) -> bool:
-        if item["type"] == "message":
-            return self._profile.complete_answers or not is_blank(item)
+        if item["type"] == "message":  # GPT may end a turn with an empty one.
+            return self._profile.reads_ciphertext or not is_blank(item)
         return bool(item["type"] != "reasoning")
 
     def _count_tokens(self) -> None:

@@ -16,3 +16,15 @@ class Stage:
     def lets_pass(self, text: str) -> bool:
         """Whether a delta with this text, straight after one that went through unchanged, need not be seen."""
         return True
+
+
+def retold(event: Json, text: str) -> Json:
+    """An event of a message, with this in place of its first text. Events that open it get none."""
+    text = text if event["type"].endswith(".done") else ""
+    if event.get("content_index"):
+        return event
+    if "part" in event:
+        return {**event, "part": {**event["part"], "text": text}}
+    if content := event.get("item", {}).get("content"):
+        return {**event, "item": {**event["item"], "content": [{**content[0], "text": text}, *content[1:]]}}
+    return {**event, "text": text} if "text" in event else event

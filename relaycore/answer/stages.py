@@ -1,17 +1,37 @@
 """The stages that an answer goes through, in order."""
 
-from relaycore.answer.assembly import Assembly
+from collections.abc import Callable
+
+from relaycore.answer import markup
+from relaycore.answer.call_events import RestoreCalls
 from relaycore.answer.ledger import Ledger
 from relaycore.answer.mends import Mends
 from relaycore.answer.one_summary import OneSummary
-from relaycore.answer.restore import RestoreCalls
 from relaycore.answer.stage import Stage
+from relaycore.answer.thinking import SeparateThinking
+from relaycore.answer.toolbox import Toolbox
+from relaycore.answer.written_calls import RecoverCalls
 from relaycore.repair import Repaired
+from relaycore.repair.rules.answers import CALL_IN_TEXT, LEAKED_DSML, THINKING_IN_TEXT
 
 
 def stages_for(
-    repaired: Repaired, mends: Mends, ledger: Ledger, assembly: Assembly, recovers_dsml: bool
+    repaired: Repaired,
+    mends: Mends,
+    ledger: Ledger,
+    text_of: Callable[[int], str],
+    recovers_dsml: bool,
+    think_mark: str,
 ) -> list[Stage]:
+    profile = mends.profile
+    stages: list[Stage] = [SeparateThinking(mends, ledger, think_mark)] if THINKING_IN_TEXT.is_on(profile) else []
     if repaired.summary:
-        return [OneSummary(repaired.summary, not repaired.body.get("tools"), ledger.new_id)]
-    return [RestoreCalls(repaired.names)] if mends.profile.lowers_tools else []
+        return [*stages, OneSummary(repaired.summary, not repaired.body.get("tools"), ledger.new_id)]
+    toolbox = Toolbox(ledger.request, repaired, profile.lowers_tools)
+    stages.append(RestoreCalls(toolbox, mends))
+    forms = markup.OTHER_FORMS if CALL_IN_TEXT.is_on(profile) else ()
+    if recovers_dsml and LEAKED_DSML.is_on(profile):
+        forms = (markup.DSML, *forms)
+    if forms or profile.leaks_dsml:
+        stages.append(RecoverCalls(forms, toolbox, mends, ledger, text_of))
+    return stages

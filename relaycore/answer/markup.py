@@ -1,0 +1,171 @@
+"""The forms in which models write calls into their text."""
+
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from relaycore.answer.arguments import READER, read
+from relaycore.wire.items import Json
+
+
+class Untyped(str):
+    """A value in a form that does not tell a string from a number or a list. The tool's schema does."""
+
+
+class WrittenCall(NamedTuple):
+    name: str
+    arguments: Json
+
+
+type _Read = tuple[list[WrittenCall], int] | None
+"""Calls, and where they end."""
+type _CallReader = Callable[[str, int], _Read]
+
+
+class _Tagged:
+    """A call with an element for each argument."""
+
+    def __init__(self, start: str, argument: str, argument_end: str, end: str, has_own_lines: bool = False) -> None:
+        self._start, self._end = re.compile(rf"\s*+{start}"), re.compile(rf"\s*+{end}")
+        self._argument, self._has_own_lines = re.compile(rf"\s*+{argument}"), has_own_lines
+        # The very next tag must close it, or a lost closer would swallow the arguments after it.
+        self._next_tag = re.compile(f"(?P<closer>{argument_end})|{argument}")
+
+    def __call__(self, text: str, position: int) -> _Read:
+        if not (start := self._start.match(text, position)):
+            return None
+        arguments: Json = {}
+        position = start.end()
+        while argument := self._argument.match(text, position):
+            tag = self._next_tag.search(text, argument.end())
+            if not tag or not tag["closer"] or argument["name"] in arguments:
+                return None
+            value, is_text = text[argument.end() : tag.start()], argument.groupdict().get("is_text")
+            if self._has_own_lines:
+                value = value.removeprefix("\n").removesuffix("\n")
+            if is_text == "false":
+                arguments[argument["name"]] = READER.decode(value)
+            else:
+                arguments[argument["name"]] = value if is_text else Untyped(value)
+            position = tag.end()
+        end = self._end.match(text, position)
+        return ([WrittenCall(start["name"], arguments)], end.end()) if end else None
+
+
+class _InJson:
+    """A call whose arguments are JSON. If `start` has no name, the JSON has it, and may be a list of calls."""
+
+    def __init__(self, start: str = "", end: str = "") -> None:
+        self._start, self._end = re.compile(rf"\s*+{start}\s*+(?=[{{\[])"), re.compile(rf"\s*+{end}")
+
+    def __call__(self, text: str, position: int) -> _Read:
+        if not (start := self._start.match(text, position)):
+            return None
+        value, position = READER.raw_decode(text, start.end())
+        if name := start.groupdict().get("name"):
+            value = {"name": name, "arguments": value}
+        calls = [_call_in(one) for one in (value if isinstance(value, list) else [value])]
+        end = self._end.match(text, position)
+        return (calls, end.end()) if calls and end else None
+
+
+def _call_in(value: Any) -> WrittenCall:
+    if not isinstance(value, dict) or value.keys() - {"name", "arguments", "parameters", "id", "type"}:
+        raise ValueError("not a call")
+    arguments = value.get("arguments", value.get("parameters", {}))
+    if isinstance(arguments, str):
+        arguments = read(arguments)
+    if not isinstance(value.get("name"), str) or not isinstance(arguments, dict):
+        raise ValueError("not a call")
+    return WrittenCall(value["name"], arguments)
+
+
+class Form(NamedTuple):
+    opener: str
+    """A pattern."""
+    closer: str
+    readers: tuple[_CallReader, ...]
+
+
+_NAME = r"(?P<name>[\w.:-]{1,200})"
+_QUOTED_NAME = r"""name=["']?(?P<name>[^"'<>\n]{1,200}?)["']?"""
+# Live leaks have doubled or ASCII bars.
+_DSML = r"[｜|]{1,2} ?DSML ?[｜|]{1,2} ?"
+_DSML_BLOCK = f"{_DSML}(?:calls|tool_calls|function_calls)>"
+DSML_TAG = re.compile(f"</?{_DSML}")
+
+
+def _token(words: str) -> str:
+    return f"<[｜|]{words.replace(' ', '[▁_]')}[｜|]>"
+
+
+_DSML_CALL = _Tagged(
+    f"<{_DSML}invoke {_QUOTED_NAME}>",
+    f"""<{_DSML}parameter {_QUOTED_NAME} string=["'](?P<is_text>true|false)["']>""",
+    f"</{_DSML}parameter>",
+    f"</{_DSML}invoke>",
+)
+_QWEN = _Tagged(f"<function={_NAME}>", f"<parameter={_NAME}>", "</parameter>", "</function>", has_own_lines=True)
+_LLAMA = _InJson(f"<function={_NAME}>", "</function>")
+_INVOKE = _Tagged(f"<invoke {_QUOTED_NAME}>", f"<parameter {_QUOTED_NAME}>", "</parameter>", "</invoke>")
+_GLM = _Tagged(_NAME, rf"<arg_key>{_NAME}</arg_key>\s*<arg_value>", "</arg_value>", "(?=</tool_call>)")
+_CALL_BEGIN, _CALL_END, _SEPARATOR = _token("tool call begin"), _token("tool call end"), _token("tool sep")
+_KIMI = _InJson(rf"{_CALL_BEGIN}\s*(?P<name>[\w.-]+)(?::\d+)?\s*{_token('tool call argument begin')}", _CALL_END)
+_DEEPSEEK_V3 = _InJson(rf"{_CALL_BEGIN}function{_SEPARATOR}{_NAME}\s*```json", rf"```\s*{_CALL_END}")
+_DEEPSEEK_V31 = _InJson(f"{_CALL_BEGIN}{_NAME}{_SEPARATOR}", _CALL_END)
+_HARMONY = _InJson(rf"{_NAME} ?(?:<\|constrain\|>)?(?:json)?<\|message\|>")
+
+_IN_TAGS = (_QWEN, _LLAMA, _INVOKE, _InJson(), _GLM)
+_TAGS = ("tool_call", "tool_calls", "function_calls", "minimax:tool_call", "seed:tool_call")
+_HARMONY_OPENERS = ("<|start|>assistant<|channel|>commentary to=", "<|channel|>commentary to=")
+
+DSML = Form(f"<{_DSML_BLOCK}", f"</{_DSML_BLOCK}", (_DSML_CALL,))
+OTHER_FORMS = (
+    *(Form(f"<{tag}>", f"</{tag}>", _IN_TAGS) for tag in _TAGS),
+    Form("(?=<function=)", "", (_QWEN, _LLAMA)),
+    Form(_token("tool calls section begin"), _token("tool calls section end"), (_KIMI,)),
+    Form(_token("tool calls begin"), _token("tool calls end"), (_DEEPSEEK_V3, _DEEPSEEK_V31)),
+    Form(r"\[TOOL_CALLS\]", "", (_InJson(rf"{_NAME}(?:\[CALL_ID\]\w+)?(?:\[ARGS\])?"), _InJson())),
+    Form("|".join(map(re.escape, _HARMONY_OPENERS)), r"(?:<\|call\|>)?", (_HARMONY,)),
+)
+_LITERAL_OPENERS = (*(f"<{tag}>" for tag in _TAGS), *_HARMONY_OPENERS, "<function=", "[TOOL_CALLS]")
+_BEGINNINGS = tuple({opener[:length] for opener in _LITERAL_OPENERS for length in range(1, len(opener))})
+_UNFINISHED_TOKEN = re.compile(r"<[｜|][^>\n]{0,32}\Z")
+
+
+def may_end_in_opener(text: str) -> bool:
+    return text.endswith(_BEGINNINGS) or bool(_UNFINISHED_TOKEN.search(text[-40:]))
+
+
+def opener_of(forms: tuple[Form, ...]) -> re.Pattern[str]:
+    return re.compile("|".join(form.opener for form in forms))
+
+
+def calls_from(text: str, position: int, forms: tuple[Form, ...]) -> list[WrittenCall]:
+    """None unless well-formed blocks of calls run from here to the text's end."""
+    calls: list[WrittenCall] = []
+    end = len(text.rstrip())
+    while position < end:
+        try:
+            block = next(filter(None, (_block(text, position, form) for form in forms)), None)
+        except (ValueError, ArithmeticError, RecursionError):
+            block = None
+        if not block:
+            return []
+        calls += block[0]
+        position = block[1]
+    return calls
+
+
+def _block(text: str, position: int, form: Form) -> _Read:
+    if not (opener := re.compile(rf"\s*+(?:{form.opener})").match(text, position)):
+        return None
+    calls: list[WrittenCall] = []
+    position = opener.end()
+    while found := next(filter(None, (reader(text, position) for reader in form.readers)), None):
+        calls += found[0]
+        position = found[1]
+        if not form.closer:
+            break
+    closer = re.compile(rf"\s*+{form.closer}").match(text, position)
+    return (calls, closer.end()) if calls and closer else None

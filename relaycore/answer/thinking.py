@@ -1,0 +1,160 @@
+"""Thinking that a model wrote into its message, in tags, becomes a reasoning item."""
+
+import re
+from dataclasses import dataclass
+
+from relaycore.answer.ledger import Ledger
+from relaycore.answer.mends import Mends
+from relaycore.answer.quoting import ends_inside_fence
+from relaycore.answer.stage import Stage, retold
+from relaycore.repair.rules.answers import THINKING_IN_TEXT
+from relaycore.wire.events import ITEM_ADDED, ITEM_DONE, TEXT, TEXT_DELTA, THOUGHT, Strand, item_events
+from relaycore.wire.items import Json
+
+_CLOSERS = {f"<{tag}>": f"</{tag}>" for tag in ("think", "thinking", "mm:think", "seed:think")}
+_CLOSERS |= {"[THINK]": "[/THINK]", "◁think▷": "◁/think▷"}
+_OPENER = re.compile(rf"\s*({'|'.join(map(re.escape, _CLOSERS))})")
+_LONE_CLOSER = re.compile(r"^</think>\n", re.MULTILINE)
+
+
+def _closer_in(text: str, closer: str) -> re.Match[str] | None:
+    return re.search(f"(?<![`\"']){re.escape(closer)}|{re.escape(closer)}(?=[^`\"'])", text)
+
+
+def split(text: str) -> tuple[str, str] | None:
+    """The thought, and what follows it."""
+    if opener := _OPENER.match(text):
+        text = text[opener.end() :]
+        closer = _closer_in(text + " ", _CLOSERS[opener[1]])
+    else:
+        # Where the prompt's template opens the tag, the model only closes it.
+        closer = _LONE_CLOSER.search(text)
+        if closer and (
+            "<think>" in text or ends_inside_fence(text[: closer.start()]) or not text[closer.end() :].strip()
+        ):
+            return None
+    return (text[: closer.start()].strip(), text[closer.end() :].lstrip("\r\n ")) if closer else None
+
+
+class _Writer:
+    """An item of one text, which opens with its first word."""
+
+    def __init__(self, item: Json, index: int, strand: Strand) -> None:
+        self.item, self._index, self._strand = item, index, strand
+        self._place = {"item_id": item["id"], "output_index": index, "content_index": 0}
+        self.pieces: list[str] = []
+
+    def write(self, text: str) -> list[Json]:
+        if not (text := text if self.pieces else text.lstrip("\r\n ")):
+            return []
+        opening = [] if self.pieces else item_events(self._with(self.item, ""), self._index)[:2]
+        self.pieces.append(text)
+        return [*opening, {"type": f"{self._strand.stem}.delta", **self._place, "delta": text, **self._strand.extras}]
+
+    def close(self, item: Json, text: str) -> list[Json]:
+        events = item_events(self._with(item, text), self._index)
+        if not self.pieces:
+            return events if text.strip() or len(item["content"]) > 1 else []
+        written = "".join(self.pieces)
+        rest = self.write(text[len(written) :]) if text.startswith(written) else []
+        return [*rest, *events[3:]]
+
+    def _with(self, item: Json, text: str) -> Json:
+        first, *others = item["content"] or [{}]
+        return {**item, "content": [{**self._strand.part(""), **first, "text": text}, *others]}
+
+
+@dataclass
+class _Message:
+    held: list[Json]
+    """Its events, until it is clear how it begins."""
+    text: str = ""
+    """What has not been passed on."""
+    closer: str = ""
+    thought: _Writer | None = None
+    """While the tag is open."""
+    answer: _Writer | None = None
+    """If it began with a tag."""
+
+
+class SeparateThinking(Stage):
+    def __init__(self, mends: Mends, ledger: Ledger, mark: str) -> None:
+        """`mark`, if any, is the `encrypted_content` by which a dialect knows to send the thought back in tags."""
+        self._mends, self._ledger, self._mark = mends, ledger, mark
+        self._messages: dict[object, _Message] = {}
+        self._is_plain = True
+
+    def lets_pass(self, text: str) -> bool:
+        return self._is_plain
+
+    def take(self, event: Json) -> list[Json]:
+        kind, index = event["type"], event.get("output_index")
+        if kind == ITEM_ADDED and event["item"]["type"] == "message":
+            self._messages[index] = _Message([event])
+            return []
+        if not (message := self._messages.get(index)):
+            self._is_plain = True
+            return [event]
+        if kind == ITEM_DONE:
+            return self._close(self._messages.pop(index), event)
+        is_text = kind == TEXT_DELTA and not event["content_index"]
+        if message.answer:
+            events = self._write(message, message.answer, event["delta"]) if is_text else []
+        elif message.held:
+            message.held.append(event)
+            events = self._begin(message, event["delta"]) if is_text else []
+        else:
+            parts = split(event.get("text") or event.get("part", {}).get("text") or "")
+            events = [retold(event, parts[1]) if parts else event]
+        self._is_plain = not (message.held or message.answer)
+        return events
+
+    def _begin(self, message: _Message, text: str) -> list[Json]:
+        message.text = (message.text + text).lstrip()
+        if opener := _OPENER.match(message.text):
+            opening, message.held = message.held[0], []
+            message.closer, message.thought = _CLOSERS[opener[1]], self._new_thought()
+            message.answer = _Writer({**opening["item"], "content": []}, opening["output_index"], TEXT)
+            text, message.text = message.text[opener.end() :], ""
+            return self._write(message, message.answer, text)
+        if any(tag.startswith(message.text) for tag in _CLOSERS):
+            return []
+        events, message.held = message.held, []
+        return events
+
+    def _write(self, message: _Message, answer: _Writer, text: str) -> list[Json]:
+        if not (thought := message.thought):
+            return answer.write(text)
+        message.text += text
+        if closer := _closer_in(message.text, message.closer):
+            message.thought = None
+            whole = ("".join(thought.pieces) + message.text[: closer.start()]).strip()
+            return thought.close(thought.item, whole) + answer.write(message.text[closer.end() :])
+        # What may be the closer, with the character and the white space before it, waits.
+        safe = message.text[: -len(message.closer) - 1].rstrip()
+        message.text = message.text[len(safe) :]
+        return thought.write(safe)
+
+    def _close(self, message: _Message, closing: Json) -> list[Json]:
+        item = closing["item"]
+        text = (item["content"] or [{}])[0].get("text") or ""
+        parts = split(text)
+        if not parts and item.get("status") == "incomplete" and (opener := _OPENER.match(text)):
+            parts = text[opener.end() :].strip(), ""
+        if parts:
+            self._mends.use(THINKING_IN_TEXT)
+        elif not message.answer:
+            return [*message.held, closing]
+        # A tag that is never closed may have been the answer's first word, so the message keeps all its text.
+        thinking, rest = parts or ("".join(message.thought.pieces if message.thought else ()), text)
+        thought = message.thought if message.answer else self._new_thought()
+        events = thought.close(thought.item, thinking) if thought else []
+        if not (message.held or message.answer):
+            return [*events, retold(closing, rest)]
+        return events + (message.answer or _Writer(item, closing["output_index"], TEXT)).close(item, rest)
+
+    def _new_thought(self) -> _Writer:
+        item: Json = {"type": "reasoning", "id": self._ledger.new_id("rs"), "summary": [], "content": []}
+        return _Writer(
+            item | ({"encrypted_content": self._mark} if self._mark else {}), self._ledger.new_index(), THOUGHT
+        )
