@@ -1,0 +1,192 @@
+"""Add to a user's YAML file, and leave every other byte as it is: comments, quotes, line ends and encoding."""
+
+import copy
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
+from ruamel.yaml.reader import Reader
+
+from relaycore.files import replace_file
+from relaycore.profiles.files import parse_yaml
+from relaycore.wire.errors import SettingError
+from relaycore.wire.items import Json
+
+_WORD = re.compile(r"[A-Za-z_][\w./-]*", re.ASCII)
+_LINE = re.compile(r"[A-Za-z_][\w./@:=$+ -]*[\w/]", re.ASCII)
+_NOT_TEXT = ("true", "false", "null")
+
+
+@dataclass
+class YamlFile:
+    path: Path
+    original: bytes
+    encoding: str
+    text: str
+
+    @classmethod
+    def read(cls, path: Path) -> "YamlFile":
+        """The file is valid, or missing."""
+        data = path.read_bytes() if path.exists() else b""
+        encoding = Reader(data).encoding or "utf-8"
+        return cls(path, data, encoding, data.decode(encoding))
+
+    @property
+    def data(self) -> bytes:
+        return self.text.encode(self.encoding)
+
+    @property
+    def document(self) -> Json:
+        return parse_yaml(self.path, self.data) or {}
+
+    def new_lines(self) -> list[str]:
+        """Those that the original does not have, under the keys that hold them."""
+        old, lines = self.original.decode(self.encoding).splitlines(), self.text.splitlines()
+        shown = {index for index, line in enumerate(lines) if line.strip() and line not in old}
+        for index in list(shown):
+            indent = _indent_of(lines[index])
+            for above in reversed(range(index)):
+                if re.match(r"\ufeff? *[^#\s]", lines[above]) and _indent_of(lines[above]) < indent:
+                    shown.add(above)
+                    indent = _indent_of(lines[above])
+        return [lines[index].lstrip("\ufeff") for index in sorted(shown)]
+
+    def check_unchanged(self) -> None:
+        if YamlFile.read(self.path).original != self.original:
+            raise SettingError(f"{self.path} has changed meanwhile; run this again")
+
+    def write(self) -> None:
+        replace_file(self.path, self.data)
+
+    def update(self, values: Json, place: Sequence[str] = ()) -> None:
+        """Mappings merge, and any other value replaces the old one."""
+        for key, value in values.items():
+            old = _at(self.document, (*place, key))
+            if isinstance(value, dict) and isinstance(old, dict):
+                self.update(value, (*place, key))
+            elif value != old:
+                self._set((*place, key), value)
+
+    def put_first(self, key: str, entries: list[str]) -> None:
+        """In a list, which may so far be missing, empty or one bare entry."""
+        if not entries:
+            return
+        old, pair = self.document.get(key) or [], self._pair((key,))
+        whole = [*entries, *([old] if isinstance(old, str) else old)]
+        if not (pair and old and isinstance(pair[1], SequenceNode)):
+            self._set((key,), whole)
+        elif pair[1].flow_style:
+            start = self.text.index("[", pair[1].start_mark.index) + 1
+            self._splice(start, start, "".join(f"{_inline(entry)}, " for entry in entries), (key,), whole)
+        else:
+            start = self._line_end(pair[0].end_mark.index)
+            dash = re.search(r"^( *)-", self.text[start:], re.MULTILINE)
+            self._splice(start, start, _block(entries, len(dash[1]) if dash else 0), (key,), whole)
+
+    def _set(self, place: Sequence[str], value: Any) -> None:
+        holder, pair = self._node(place[:-1]), self._pair(place)
+        in_flow = isinstance(holder, MappingNode) and holder.flow_style
+        if pair:
+            start = self.text.index(":", pair[0].end_mark.index) + 1
+            end = _end_of(pair[1]) or start
+            if in_flow or not _is_block(value):
+                self._splice(start, end, f" {_inline(value)}", place, value)
+            else:
+                rest = self.text[end : self._line_end(end)]
+                block = _block(value, pair[0].start_mark.column + 2)
+                self._splice(start, end + len(rest), rest + block, place, value)
+        elif in_flow and holder:
+            start = self.text.index("{", holder.start_mark.index) + 1
+            entry = f"{_inline(place[-1])}: {_inline(value)}"
+            self._splice(start, start, f"{entry}, " if holder.value else entry, place, value)
+        elif isinstance(holder, MappingNode):
+            start = self._line_end(_end_of(holder) - 1)
+            self._splice(start, start, _block({place[-1]: value}, holder.value[0][0].start_mark.column), place, value)
+        else:
+            start = len(self.text.rstrip("\r\n"))
+            block = _block({place[-1]: value}, 0)
+            self._splice(start, len(self.text), (block if start else block[1:]) + "\n", place, value)
+
+    def _splice(self, start: int, end: int, new: str, place: Sequence[str], value: Any) -> None:
+        """YAML has forms, such as anchors, in which an edit would say more than was meant, so each is read back."""
+        expected = json.loads(json.dumps(self.document, default=str))
+        _at(expected, place[:-1])[place[-1]] = copy.deepcopy(value)
+        self.text = self.text[:start] + new.replace("\n", "\r\n" if "\r\n" in self.text else "\n") + self.text[end:]
+        try:
+            is_as_meant = json.loads(json.dumps(self.document, default=str)) == expected
+        except SettingError:
+            is_as_meant = False
+        if not is_as_meant:
+            raise SettingError(f"{self.path}: {'.'.join(place)} is written in a form of YAML that cannot be added to")
+
+    def _node(self, place: Sequence[str]) -> Node | None:
+        if not place:
+            root: Node | None = YAML(typ="safe", pure=True).compose(self.text)
+            return root
+        pair = self._pair(place)
+        return pair[1] if pair else None
+
+    def _pair(self, place: Sequence[str]) -> tuple[Node, Node] | None:
+        holder = self._node(place[:-1])
+        pairs = holder.value if isinstance(holder, MappingNode) else ()
+        return next((pair for pair in pairs if pair[0].value == place[-1]), None)
+
+    def _line_end(self, index: int) -> int:
+        found = re.compile(r"[\r\n]").search(self.text, index)
+        return found.start() if found else len(self.text)
+
+
+def _at(document: Any, place: Sequence[str]) -> Any:
+    for key in place:
+        document = document.get(key) if isinstance(document, dict) else None
+    return document
+
+
+def _end_of(node: Node) -> int:
+    """Of its last text, or 0 if it has none. A block's own end lies past the comments that follow it."""
+    if isinstance(node, ScalarNode) or node.flow_style:  # type: ignore[attr-defined]
+        return 0 if node.start_mark.index == node.end_mark.index else int(node.end_mark.index)
+    last = node.value[-1]
+    return max(map(_end_of, last)) if isinstance(node, MappingNode) else _end_of(last)
+
+
+def _indent_of(line: str) -> int:
+    """A list's dash may stand in the column of its key."""
+    return len(line) - len(line.lstrip(" -"))
+
+
+def _is_block(value: Any) -> bool:
+    """Lists of whole lines, and mappings of mappings."""
+    if isinstance(value, list):
+        return any("=" in str(entry) for entry in value)
+    return isinstance(value, dict) and bool(value) and all(isinstance(inner, dict) for inner in value.values())
+
+
+def _block(value: Json | list[str], indent: int) -> str:
+    """Each line begins with its line break."""
+    margin = "\n" + " " * indent
+    if isinstance(value, list):
+        return "".join(f"{margin}- {_as_line(entry)}" for entry in value)
+    return "".join(
+        f"{margin}{_inline(key)}:" + (_block(inner, indent + 2) if _is_block(inner) else f" {_inline(inner)}")
+        for key, inner in value.items()
+    )
+
+
+def _as_line(text: str) -> str:
+    return text if _LINE.fullmatch(text) and ": " not in text else _inline(text)
+
+
+def _inline(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_inline(key)}: {_inline(inner)}" for key, inner in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_inline, value))}]"
+    if isinstance(value, str) and _WORD.fullmatch(value) and value.lower() not in _NOT_TEXT:
+        return value
+    return json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,71 @@
+import pytest
+
+from relaycore.upstreams.editing import YamlFile
+from relaycore.wire.errors import SettingError
+
+NEW = ["a=gw", "b:8b=gw:b: #8"]
+SAVED = {
+    "missing": "",
+    "only comments": "# mine\n\n",
+    "no last line break": "relay_heal: false  # mine",
+    "empty list": "# mine\nrelay_route: []  # none yet\n\n# next\nrelay_heal: false\n",
+    "no value": "relay_route:  # mine\nrelay_heal: false\n",
+    "null": "relay_route: ~\n",
+    "block": "relay_route:\n    # the old one\n    - '*=old'   # mine\n\n# next\nrelay_heal: false\n",
+    "dashes at the margin": "relay_route:\n- x=old\n",
+    "flow": 'relay_route: [\n  "*=old",  # mine\n]\n',
+    "one bare entry": "relay_route: x=old  # mine\n",
+    "after a list": "relay_channel:\n  - name=a kind=generic  # mine\n# the end\n",
+    "after an empty key": "relay_price:\n# the end\n",
+    "after folded text": "relay_channel:\n  - >-\n    name=a\n    kind=generic\n",
+    "markers": "---\nrelay_heal: false\n...\n",
+    "only a marker": "---\n",
+    "indented": "  relay_heal: false\n",
+    "json": '{"relay_heal": false}',
+    "json with a list": '{"relay_route": []}',
+    "chinese": "# 我的设置 🙂\nrelay_route:\n  - x=old\n",
+}
+
+
+@pytest.mark.parametrize("text", SAVED.values(), ids=SAVED)
+@pytest.mark.parametrize(("encoding", "line_end"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
+def test_entries_go_first_and_the_rest_stays(tmp_path, text, encoding, line_end):
+    path = tmp_path / "mitm.conf"
+    path.write_bytes(text.replace("\n", line_end).encode(encoding))
+    file = YamlFile.read(path)
+    before = file.document
+    file.put_first("relay_route", NEW)
+    file.write()
+    old = before.get("relay_route") or []
+    assert YamlFile.read(path).document == before | {"relay_route": NEW + ([old] if isinstance(old, str) else old)}
+    written = path.read_bytes().decode(encoding)
+    assert all(line[line.index("#") :] in written for line in text.splitlines() if "#" in line)
+    if "\n" in text:
+        assert written.count("\n") == written.count(line_end)
+
+
+def test_mappings_merge_in_block_and_flow_form(tmp_path):
+    path = tmp_path / "mine.yaml"
+    path.write_text("models:\n  a: {context: 1}  # mine\n  b:\n    drop:\n      - x\n  c:\n\n# last\ntitle: T\n")
+    file = YamlFile.read(path)
+    models = {"a": {"api": "chat"}, "b": {"drop": ["y"], "context": 2}, "c": {"context": 3}, "1.5": {"title": "no"}}
+    file.update({"models": models})
+    assert file.text.splitlines() == [
+        "models:",
+        "  a: {api: chat, context: 1}  # mine",
+        "  b:",
+        "    drop: [y]",
+        "    context: 2",
+        "  c: {context: 3}",
+        '  "1.5": {title: no}',
+        "",
+        "# last",
+        "title: T",
+    ]
+
+
+def test_an_edit_that_an_anchor_would_spread_is_refused(tmp_path):
+    path = tmp_path / "mine.yaml"
+    path.write_text("models:\n  a: &same {context: 1}\n  b: *same\n")
+    with pytest.raises(SettingError, match="cannot be added to"):
+        YamlFile.read(path).update({"models": {"a": {"context": 2}}})
