@@ -10,6 +10,7 @@ from relaycore.history.survey import Survey, survey_of
 from relaycore.history.tools import LastTurn, LateNames
 from relaycore.profiles import Profile
 from relaycore.repair import Change
+from relaycore.repair.rules.ciphertext import may_open_compaction
 from relaycore.repair.rules.recalled import RecalledCompaction, RecalledHistory, RecalledItem, RecalledReasoning
 from relaycore.wire.ciphertext import ciphertext_of
 from relaycore.wire.envelope import is_envelope
@@ -148,10 +149,7 @@ class Recall:
         ciphertext, profile = ciphertext_of(item), self._profile
         if is_envelope(ciphertext):
             return True
-        if (
-            not (profile.reads_ciphertext and profile.accepts("items", item["type"]))
-            or ciphertext in self.result.foreign
-        ):
+        if ciphertext in self.result.foreign or not may_open_compaction(item, self.result.body, profile):
             return False
         return self.learn_origins(frozenset([ciphertext]), cache)[ciphertext] is not False
 

@@ -97,7 +97,7 @@ class HistoryStore:
         unreadable = [
             one for one in survey.encrypted_compactions if not (is_own.get(one) and one not in result.foreign)
         ]
-        has_unknown = profile.reads_ciphertext and not is_own.keys() >= survey.ciphertexts
+        has_unknown = not is_own.keys() >= survey.of_unclear_origin(profile)
         has_compactions = RecalledCompaction.is_on(profile) and (
             unreadable or (survey.encrypted_compactions and not profile.accepts("items", "compaction"))
         )
@@ -113,17 +113,16 @@ class HistoryStore:
                 if has_compactions:
                     recall.compactions(cache)
                 current = resurveyed(result, survey)
-                if profile.reads_ciphertext:
-                    recall.learn_origins(current.ciphertexts, cache)
-                elif RecalledReasoning.is_on(profile):
+                recall.learn_origins(current.of_unclear_origin(profile), cache)
+                if RecalledReasoning.is_on(profile) and not profile.reads_ciphertext:
                     recall.reasoning(current, cache)
 
             await self._try(read)
         if repairs:
             await self._recall_tools(result, asker, cache)
         survey = resurveyed(result, survey) if isinstance(result.body.get("input"), list) else survey
-        if profile.reads_ciphertext and False in is_own.values():
-            result.foreign |= {one for one in survey.ciphertexts if is_own.get(one) is False}
+        if False in is_own.values():
+            result.foreign |= {one for one in survey.of_unclear_origin(profile) if is_own.get(one) is False}
         if has_references and not profile.stores_responses:
             for position in survey.outline.positions_of("item_reference", None):
                 message = f"Item with id '{survey.outline.items[position].get('id')}' not found."

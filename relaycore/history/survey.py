@@ -1,8 +1,10 @@
 """What in a history the log might know more about. A turn extends the last turn's survey."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from relaycore.wire.ciphertext import ciphertext_of, ciphertexts_in
+from relaycore.profiles import Profile
+from relaycore.wire.ciphertext import ciphertext_of, ciphertexts_in, marks_in
 from relaycore.wire.envelope import is_envelope
 from relaycore.wire.items import COMPACTION_TYPES, OUTPUT_TYPES, Json, is_from_model
 from relaycore.wire.outline import Outline, extended, shared_length
@@ -12,10 +14,17 @@ from relaycore.wire.outline import Outline, extended, shared_length
 class Survey:
     outline: Outline = field(default_factory=Outline)
     ciphertexts: frozenset[str] = frozenset()
+    marks: frozenset[str] = frozenset()
     gaps: tuple[tuple[int, int], ...] = ()
     """For each round without reasoning: where it starts, and where its first message or call is."""
     round_start: int | None = None
     round_is_judged: bool = False
+
+    def of_unclear_origin(self, profile: Profile) -> frozenset[str]:
+        """What this upstream would be sent, unless the log says that another made it."""
+        if profile.api != "responses":
+            return frozenset()
+        return self.marks if profile.takes_own_reasoning else self.ciphertexts
 
     @property
     def encrypted_compactions(self) -> list[str]:
@@ -41,7 +50,10 @@ def survey_of(items: list[Json], earlier: Survey | None = None) -> Survey:
         elif not is_judged:
             gaps.append((index if start is None else start, index))
             is_judged = True
-    ciphertexts = (
-        earlier.ciphertexts.union(new) if (new := list(ciphertexts_in(items[first_new:]))) else earlier.ciphertexts
-    )
-    return Survey(extended(earlier.outline, items), ciphertexts, (*earlier.gaps, *gaps), start, is_judged)
+    ciphertexts = _with(earlier.ciphertexts, ciphertexts_in(items[first_new:]))
+    marks = _with(earlier.marks, marks_in(items[first_new:]))
+    return Survey(extended(earlier.outline, items), ciphertexts, marks, (*earlier.gaps, *gaps), start, is_judged)
+
+
+def _with(known: frozenset[str], found: Iterator[str]) -> frozenset[str]:
+    return known.union(new) if (new := list(found)) else known

@@ -14,9 +14,9 @@ _OPPOSITES = {"select": "ignore", "ignore": "select"}
 
 def merged(base: Json, layer: Json, adds: bool = False) -> Json:
     """Mappings merge. Lists of rules, drops, refusals and errors add up; any other value replaces the old one."""
-    result = dict(base)
+    result = _without_refusals_of(layer["reads"], base) if isinstance(layer.get("reads"), dict) else dict(base)
     for key, new in layer.items():
-        old = base.get(key)
+        old = result.get(key)
         if isinstance(old, dict) and isinstance(new, dict):
             result[key] = old | new if key in _REPLACED_BY_KEY else merged(old, new, key in _ADDED_UP)
         elif isinstance(old, list) and isinstance(new, list) and (adds or key in _ADDED_UP):
@@ -30,15 +30,25 @@ def merged(base: Json, layer: Json, adds: bool = False) -> Json:
     return result
 
 
+def _without_refusals_of(reads: Json, base: Json) -> Json:
+    """What a layer says is read is no longer refused. Null stands for all of a category."""
+    refuses = {
+        category: [kind for kind in kinds or () if kind not in reads.get(category, ())]
+        for category, kinds in base.get("refuses", {}).items()
+        if reads.get(category, ()) is not None
+    }
+    return base | ({"refuses": refuses} if "refuses" in base else {})
+
+
 def narrowed(base: Json, remedy: Json) -> Json:
     """As `merged`, but nothing is allowed that the base did not allow."""
-    result = merged(base, remedy)
+    result = merged(base, without(remedy, "reads"))
     for name, limit in remedy.get("limits", {}).items():
         if (old := base.get("limits", {}).get(name)) is not None:
             result["limits"][name] = min(old, limit)
     for name, kinds in remedy.get("reads", {}).items():
-        if (old := base.get("reads", {}).get(name)) is not None:
-            result["reads"][name] = [kind for kind in kinds if kind in old]
+        old = base.get("reads", {}).get(name)
+        result["reads"] = result.get("reads", {}) | {name: [kind for kind in kinds if old is None or kind in old]}
     return result
 
 

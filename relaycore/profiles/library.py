@@ -26,7 +26,7 @@ def built_in(name: str) -> Profile:
 
 
 def most_cautious() -> Profile:
-    return built_in("generic")
+    return built_in("plain")
 
 
 def _extended(name: str, parent: Profile | None, layer: Json) -> Profile:
@@ -118,4 +118,4 @@ def from_stored(notes: Json, library: Library | None = None) -> Profile:
     if "profile" in notes:
         return Profile.model_validate_json(notes["profile"])
     library, name = library or Library(), "chatgpt" if notes.get("chatgpt") else notes["kind"]
-    return library.get(name) if name in library.names else most_cautious()
+    return library.get(name) if name in library.names else built_in("generic")

@@ -11,6 +11,7 @@ from relaycore.profiles.paths import parse_path
 from relaycore.profiles.protocols import ChatForm, MessagesForm
 from relaycore.profiles.search import Web
 from relaycore.profiles.section import Section
+from relaycore.wire.ciphertext import Vendor
 from relaycore.wire.items import Json
 
 type Category = Literal["fields", "tools", "items", "item_fields", "roles", "parts", "output_parts", "schema_keywords"]
@@ -132,6 +133,7 @@ class Traits(Section):
     developer_is_user: bool = False
     reasoning: Literal["ciphertext", "content", "summary", "encrypted_content", "none"] = "content"
     needs_reasoning: bool = False
+    foreign_ciphertext: tuple[Vendor, ...] = ()
     id_prefixes: dict[str, str] = {}
     file_id_prefix: str | None = None
     special_tokens: Names = ()
@@ -177,7 +179,7 @@ class Profile(Traits):
     name: str = ""
     extends: str | None = None
     about: str = ""
-    proof: Literal["run", "read", "reported"] | None = None
+    proof: Literal["run", "recorded", "read", "reported"] | None = None
     url: str | None = None
     key_env: Annotated[tuple[Annotated[str, AfterValidator(_checked_variable)], ...], BeforeValidator(_as_list)] = ()
     key_header: Annotated[str, Field(pattern=r"^[A-Za-z0-9-]+$")] = "authorization"
@@ -186,7 +188,7 @@ class Profile(Traits):
     default_model: str | None = None
     balance: Balance | None = None
     web: Web | None = None
-    simulator: Literal["deepseek", "openai", "chatgpt", "generic"] = "generic"
+    simulator: Literal["deepseek", "openai", "chatgpt", "generic", "plain"] = "generic"
     models: dict[str, Annotated[Model, BeforeValidator(lambda value: value or {})]] = {}
 
     @cached_property
@@ -230,6 +232,17 @@ class Profile(Traits):
     @property
     def reads_ciphertext(self) -> bool:
         return self.reasoning == "ciphertext"
+
+    @cached_property
+    def takes_own_reasoning(self) -> bool:
+        """Whether it reads the text of others' reasoning, and gets its own back with the id and the ciphertext."""
+        has_text_field = self.api == "responses" and self.reasoning in ("content", "summary")
+        is_unlisted = self.reads.item_fields is not None and "encrypted_content" not in self.reads.item_fields
+        return has_text_field and self.accepts("items", "reasoning") and not (self.needs_reasoning or is_unlisted)
+
+    @property
+    def takes_ciphertext(self) -> bool:
+        return self.reads_ciphertext or self.takes_own_reasoning
 
     def entry_for(self, model: str) -> str | None:
         """The key under `models` that describes this model: its own name, else the last glob that fits."""

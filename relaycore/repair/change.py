@@ -30,6 +30,8 @@ class RuleFacts:
     """What the user is told of a loss, where the usual words for its kind say too little. `{}` is a change's detail."""
     item_types: ClassVar[tuple[str, ...]] = ()
     """Those that its `item` hook is called for; none means all."""
+    apis: ClassVar[tuple[str, ...]] = ("responses", "chat", "messages")
+    """The protocols that it is for."""
 
     def __init_subclass__(cls) -> None:
         cls.name = re.sub(r"(?<!^)(?=[A-Z])", "-", cls.__name__).lower()
@@ -41,7 +43,8 @@ class RuleFacts:
 
     @classmethod
     def is_on(cls, profile: Profile) -> bool:
-        return cls.name not in profile.ignore and (cls.name in profile.select or cls.is_needed(profile))
+        is_allowed = profile.api in cls.apis and cls.name not in profile.ignore
+        return is_allowed and (cls.name in profile.select or cls.is_needed(profile))
 
 
 class Change(NamedTuple):

@@ -7,7 +7,8 @@ from relaycore.wire.items import Json, text_of, type_of
 
 type LossKind = Literal["image", "file", "tool", "reasoning", "text", "history", "effort", "setting"]
 
-EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "ultra", "max")
+EFFORTS = {"none": 0, "minimal": 2, "low": 4, "medium": 6, "high": 8, "xhigh": 10, "ultra": 11, "max": 12}
+"""How far apart they are."""
 
 PHRASES: dict[LossKind, str] = {
     "image": "an image was left out",
@@ -66,6 +67,10 @@ _OF_TYPE: dict[object, LossKind] = {
 }
 
 
+def is_effort(value: object) -> bool:
+    return isinstance(value, str) and value in EFFORTS
+
+
 def has_readable_reasoning(item: Json) -> bool:
     return bool(text_of(item.get("content")).strip() or text_of(item.get("summary")).strip())
 
@@ -87,7 +92,7 @@ def losses_of_edit(names: list[str], old: Any, new: Any = ABSENT) -> set[LossKin
         kept = new if isinstance(new, dict) else {}
         return {loss for name in old for loss in losses_of_edit([path, name], old[name], kept.get(name, ABSENT))}
     if path == "reasoning.effort" and old != "none":
-        is_raised = old in EFFORTS and new in EFFORTS and EFFORTS.index(new) > EFFORTS.index(old)
+        is_raised = is_effort(old) and is_effort(new) and EFFORTS[new] > EFFORTS[old]
         return set() if is_raised else {"effort"}
     return {_OF_REQUEST_FIELD.get(field if names[0] == "tools" else names[0], "setting")}
 

@@ -72,7 +72,7 @@ def _mend_history(items: list[Json], run: Run, cache: RepairCache) -> tuple[Repa
         return not in_rounds or (keeps_reasoning(run.profile) and bool(reasoning_text(reasoning, run)))
 
     settings = [bool(run.given.get(name)) for name in ("previous_response_id", "conversation")]
-    settings += [run.given.get("store") is False, run.thinking, bool(run.tools)]
+    settings += [run.given.get("store") is False, "client_metadata" in run.given, run.thinking, bool(run.tools)]
     addressee = run.foreign, run.origin, run.given["model"]
     context = (run.profile, addressee, run.names.declared, run.late_tools, run.namespace_of, run.opening, settings)
     return mend_in_segments(items, context, mend, cache, opens_round)

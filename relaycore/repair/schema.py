@@ -23,6 +23,11 @@ _ONE_SCHEMA |= {"contains", "propertyNames", "not", "if", "then", "else", "conte
 _SCHEMA_LISTS = {"allOf", "anyOf", "oneOf", "prefixItems"}
 _SCHEMA_MAPS = {"properties", "patternProperties", "$defs", "definitions", "dependentSchemas"}
 
+_STRICT_KEYWORDS = {"type", "description", "title", "enum", "const", "default", "properties", "required", "items"}
+_STRICT_KEYWORDS |= {"additionalProperties", "anyOf", "$schema", "$defs", "$ref", "pattern", "format", "multipleOf"}
+_STRICT_KEYWORDS |= {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
+_STRICT_FORMATS = (None, "email", "hostname", "ipv4", "ipv6", "uuid")
+
 # References that point at references can double a schema at every step.
 _MAX_INLINED = 100
 
@@ -95,21 +100,65 @@ def mend_schema(schema: Json) -> Json:
     return schema if mended == schema else mend_schema(mended)
 
 
-def fits_strict_mode(schema: Any) -> bool:
-    """True only for the plain schemas that DeepSeek's strict mode is known to take."""
-    if not isinstance(schema, dict) or schema.keys() - {
-        *("type", "description", "title", "enum", "properties", "required", "additionalProperties", "items", "anyOf")
-    }:
+def fits_strict_mode(schema: Any, may_be_empty: bool = False) -> bool:
+    """True only for the schemas that DeepSeek's strict mode is known to take. A tool may have no parameters."""
+    if not isinstance(schema, dict) or schema.get("type") != "object" or _mend(schema, schema) != schema:
         return False
-    if _mend(schema, schema) != schema:
+    return all(_is_strict(node, may_be_empty and node is schema) for node in _subschemas(schema))
+
+
+def _is_strict(node: Any, may_be_empty: bool) -> bool:
+    if not isinstance(node, dict) or node.keys() - _STRICT_KEYWORDS or node.get("format") not in _STRICT_FORMATS:
         return False
-    if "anyOf" in schema:
-        return all(map(fits_strict_mode, schema["anyOf"]))
-    if schema.get("type") == "object":
-        properties = schema.get("properties") or {}
-        closed = schema.get("additionalProperties") is False and set(schema.get("required", ())) == set(properties)
-        return bool(properties) and closed and all(map(fits_strict_mode, properties.values()))
-    return fits_strict_mode(schema.get("items")) if schema.get("type") == "array" else type(schema.get("type")) is str
+    if "anyOf" in node or "$ref" in node:
+        return "type" not in node and node.get("$ref", "#/$defs/").rpartition("/")[0] == "#/$defs"
+    if node.get("type") == "object":
+        properties = node.get("properties") or {}
+        closed = node.get("additionalProperties") is False and set(node.get("required", ())) == set(properties)
+        return closed and (may_be_empty or bool(properties))
+    if node.get("type") == "array":
+        return "items" in node
+    return "type" in node and {"object", "array"}.isdisjoint(node["type"])
+
+
+def has_null_type(schema: Json) -> bool:
+    return any(isinstance(node, dict) and node.get("type", "") is None for node in _subschemas(schema))
+
+
+def with_object_root(schema: Json, is_accepted: Callable[[str], bool] = lambda _: False) -> Json:
+    """A refused union at the root moves into the description, and the root gets its objects' properties."""
+    for union in ("anyOf", "oneOf", "allOf"):
+        if is_accepted(union) or not isinstance(forms := schema.get(union), list):
+            continue
+        references = [one["$ref"] for one in forms if isinstance(one, dict) and isinstance(one.get("$ref"), str)]
+        branches = [*forms, *(_resolved(reference, schema) for reference in references)]
+        objects = [one for one in branches if isinstance(one, dict) and isinstance(one.get("properties"), dict)]
+        root = without(schema, union) | {"type": "object", "properties": _properties_of([schema, *objects])}
+        needed: list[list[str]] = [
+            one["required"] if _is_names(one.get("required")) else [] for one in (schema, *objects)
+        ]
+        holds = any if union == "allOf" else all
+        shared = [name for names in needed[1:] for name in names if holds(name in other for other in needed[1:])]
+        required = list(dict.fromkeys([*needed[0], *shared]))
+        schema = _described(root | ({"required": required} if required else {}), {union: forms})
+    return schema
+
+
+def _properties_of(objects: list[Json]) -> Json:
+    """A property that the objects describe differently, such as the tag that tells them apart, has all its forms."""
+    forms: dict[str, list[Any]] = {}
+    for one in objects:
+        for name, form in one["properties"].items() if isinstance(one.get("properties"), dict) else ():
+            if form not in forms.setdefault(name, []):
+                forms[name].append(form)
+    return {name: found[0] if len(found) == 1 else _any_of(found) for name, found in forms.items()}
+
+
+def _any_of(forms: list[Any]) -> Json:
+    tags = [[one["const"]] if "const" in one else one.get("enum") for one in forms if isinstance(one, dict)]
+    if len(tags) == len(forms) and all(map(_is_names, tags)):
+        return {"type": "string", "enum": list(dict.fromkeys(value for values in tags for value in values or ()))}
+    return {"anyOf": forms}
 
 
 def without_keywords(schema: Json, is_accepted: Callable[[str], bool]) -> Json:
@@ -167,14 +216,21 @@ def with_one_type_each(node: Any) -> Any:
     return _described(simple, set_aside)
 
 
-def keywords_in(node: Any) -> Iterator[str]:
+def keywords_in(schema: Any) -> Iterator[str]:
+    return (keyword for node in _subschemas(schema) if isinstance(node, dict) for keyword in node)
+
+
+def _subschemas(node: Any) -> Iterator[Any]:
+    """The node, and all schemas inside it."""
+    yield node
     for keyword, value in node.items() if isinstance(node, dict) else ():
-        yield keyword
         if keyword in _SCHEMA_MAPS and isinstance(value, dict):
             value = list(value.values())
+        elif keyword == "additionalProperties" and value is False:
+            continue
         if keyword in _ONE_SCHEMA or keyword in _SCHEMA_LISTS or keyword in _SCHEMA_MAPS:
             for child in value if isinstance(value, list) else [value]:
-                yield from keywords_in(child)
+                yield from _subschemas(child)
 
 
 def _mend(node: Any, root: Json) -> Any:

@@ -1,4 +1,4 @@
-"""A server that takes only the plainest Responses requests, with the refusals reported of local servers and vendors."""
+"""Responses servers other than OpenAI and DeepSeek, with the refusals reported of local servers and vendors."""
 
 import json
 import re
@@ -15,15 +15,18 @@ _ITEM_FIELDS = {
     "function_call": "type call_id name arguments",
     "function_call_output": "type call_id output",
 }
+_TOOLS_OF_CODEX = ("custom", "namespace", "tool_search")
+_ITEMS_OF_CODEX = "additional_tools agent_message compaction_trigger configuration_update context_compaction"
+_ITEMS_OF_CODEX += " custom_tool_call custom_tool_call_output local_shell_call tool_search_call tool_search_output"
 _NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
 
 
 class Generic:
-    def __init__(
-        self, script: Script = say_done, check: Callable[[Json], None] | None = None, also_reads: str = ""
-    ) -> None:
-        """`check` is one more rule to enforce: it raises a `Rejection`. `also_reads` names further fields of items."""
-        self.script, self.check, self._also_reads = script, check, also_reads
+    """It refuses Codex's own forms and a damaged history, and takes whatever else it does not know."""
+
+    def __init__(self, script: Script = say_done, check: Callable[[Json], None] | None = None) -> None:
+        """`check` is one more rule to enforce: it raises a `Rejection`."""
+        self.script, self.check = script, check
 
     def __call__(self, request: Request) -> Reply:
         try:
@@ -34,18 +37,41 @@ class Generic:
 
     def accept(self, body: Json) -> str:
         """The prompt: a line for each tool and item."""
-        _check_fields(body, _FIELDS, "")
-        _check_fields(body.get("reasoning") or {}, "effort summary", "reasoning.")
-        _check_fields(body.get("text") or {}, "format", "text.")
         _check_tools(body.get("tools") or [])
         items = [{"role": "system", "content": body["instructions"]}] if body.get("instructions") else []
         items += items_of(body)
+        self.check_form(body, items)
         for index, item in enumerate(items):
-            _check_item(item, index, self._also_reads)
+            _check_item(item, index)
         _check_order(items)
         if self.check:
             self.check(body)
         return "".join(json.dumps(one, ensure_ascii=False) + "\n" for one in (*(body.get("tools") or ()), *items))
+
+    def check_form(self, body: Json, items: list[Json]) -> None:
+        pass
+
+
+class Plain(Generic):
+    """It takes only the plainest requests."""
+
+    def __init__(
+        self, script: Script = say_done, check: Callable[[Json], None] | None = None, also_reads: str = ""
+    ) -> None:
+        """`also_reads` names further fields of items."""
+        super().__init__(script, check)
+        self._also_reads = also_reads
+
+    def check_form(self, body: Json, items: list[Json]) -> None:
+        _check_fields(body, _FIELDS, "")
+        _check_fields(body.get("reasoning") or {}, "effort summary", "reasoning.")
+        _check_fields(body.get("text") or {}, "format", "text.")
+        for index, tool in enumerate(body.get("tools") or ()):
+            if tool["type"] != "function":
+                raise Rejection(f"tool type '{tool['type']}' is not supported")
+            _check_fields(tool, "type name description parameters strict", f"tools[{index}].")
+        for index, item in enumerate(items):
+            _check_plain_item(item, index, self._also_reads)
 
 
 def _check_fields(holder: Json, known: str, path: str) -> None:
@@ -55,18 +81,20 @@ def _check_fields(holder: Json, known: str, path: str) -> None:
 
 def _check_tools(tools: list[Json]) -> None:
     for index, tool in enumerate(tools):
-        if tool["type"] != "function":
+        if tool["type"] in _TOOLS_OF_CODEX:
             raise Rejection(f"tool type '{tool['type']}' is not supported")
-        _check_fields(tool, "type name description parameters strict", f"tools[{index}].")
+        if tool["type"] != "function":
+            continue
         if not _NAME.fullmatch(tool["name"]):
             raise Rejection(f"Invalid 'tools[{index}].name': string does not match pattern.")
         if (tool.get("parameters") or {"type": "object"}).get("type") != "object":
             raise Rejection(f"Invalid schema for function '{tool['name']}': the root must be an object.")
-    if len({tool["name"] for tool in tools}) < len(tools):
+    names = [tool["name"] for tool in tools if tool["type"] == "function"]
+    if len(set(names)) < len(names):
         raise Rejection("Tool names must be unique.")
 
 
-def _check_item(item: Json, index: int, also_reads: str) -> None:
+def _check_plain_item(item: Json, index: int, also_reads: str) -> None:
     kind = item.get("type", "message")
     if kind not in _ITEM_FIELDS:
         raise Rejection(f'unknown input item type: "{kind}"')
@@ -81,7 +109,12 @@ def _check_item(item: Json, index: int, also_reads: str) -> None:
         raise Rejection("item['content'] is not an array")
     elif kind == "function_call_output" and not isinstance(item.get("output"), str):
         raise Rejection("Output of tool call should be a string")
-    elif kind == "function_call":
+
+
+def _check_item(item: Json, index: int) -> None:
+    if item.get("type") in _ITEMS_OF_CODEX.split():
+        raise Rejection(f'unknown input item type: "{item["type"]}"')
+    if item.get("type") == "function_call":
         if not _NAME.fullmatch(item["name"]):
             raise Rejection(f"Invalid 'input[{index}].name': string does not match pattern.")
         try:

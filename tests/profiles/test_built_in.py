@@ -9,7 +9,7 @@ from hypothesis import given, settings
 
 from relaycore.profiles.library import BUILT_IN_NAMES, built_in
 from relaycore.repair import RULES, Target, repair
-from relaycore.sim import Generic, Request, for_saved_requests
+from relaycore.sim import Generic, Plain, Request, for_saved_requests
 from tests.build import CAPTURES, ROOT, SHELL, capture, prompt_of, reasoning, request, target_for, user
 from tests.strategies import histories, schemas, tool_lists
 
@@ -84,7 +84,8 @@ def test_any_schema_can_be_made_simple(schema):
 
 @few
 @given(histories(), tool_lists)
-def test_the_strict_simulator_accepts_the_generic_form(items, tools):
+def test_the_simulators_accept_the_generic_and_the_plain_form(items, tools):
+    assert Plain().accept(repair(request(items, tools=tools), target_for("plain")).body)
     assert Generic().accept(repair(request(items, tools=tools), target_for("generic")).body)
 
 
@@ -113,4 +114,5 @@ def test_what_the_first_release_sent_is_still_sent():
         for model in ("flash", "pro")
     ]
     invalid_names = [("lite_bad_dispatch", name) for name in ("openai", "chatgpt")]
-    assert sorted(changed) == sorted(late_tools + summaries + invalid_names)
+    foreign_ids = [("lite_reasoning_variants", model) for model in ("flash", "pro")]
+    assert sorted(changed) == sorted(late_tools + summaries + invalid_names + foreign_ids)

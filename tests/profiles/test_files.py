@@ -135,7 +135,7 @@ def test_the_commands_list_and_resolve(tmp_path):
     listed = json.loads(relaycore("--home", tmp_path, "profiles", "--json").stdout)
     proofs = {row["name"]: row["proof"] for row in listed}
     assert proofs.pop("mine") == "yours"
-    assert (list(proofs), set(proofs.values())) == (BUILT_IN_NAMES, {"run", "read", "reported"})
+    assert (list(proofs), set(proofs.values())) == (BUILT_IN_NAMES, {"run", "recorded", "read", "reported"})
 
     printed = relaycore("--home", tmp_path, "profiles", "mine").stdout
     copy = library(tmp_path / "copy", mine=printed).get("mine")

@@ -4,10 +4,19 @@ extends: generic
 url: https://ark.cn-beijing.volces.com/api/v3
 key_env: ARK_API_KEY
 takes_client_key: false
+writes_in_text: []
+foreign_ciphertext: [openai, deepseek]
+# Forms that lose nothing, where no more is known to be accepted.
+system_messages: one
+reads: {output_parts: []}
 set:
   input[].status: completed
-# The Coding Plan refuses reasoning that is sent back.
-refuses: {items: [reasoning]}
+refuses:
+  # The Coding Plan refuses reasoning that is sent back.
+  items: [reasoning]
+  fields: [prompt_cache_key]
+  item_fields: [external_web_access, search_content_types, phase]
+drop: [reasoning.context]
 clamp: {reasoning.effort: [low, medium, high]}
 models:
   doubao-seed-2-1-pro-260915: {context: 1024000}

@@ -1,5 +1,5 @@
 about: Azure OpenAI. The channel needs url=https://RESOURCE.openai.azure.com/openai/v1, and models are deployments.
-proof: reported
+proof: recorded
 extends: openai
 url: ""
 key_env: AZURE_OPENAI_API_KEY
@@ -7,9 +7,9 @@ takes_client_key: false
 key_header: api-key
 serves_codex_models: false
 compression: []
-endpoints: []
+endpoints: [compact]
 outputs_without_call: false
-# Codex's namespaces, with their empty descriptions, are refused.
-refuses: {tools: [namespace]}
-drop: ["input[message].status", "input[reasoning].status", reasoning.context]
+# A namespace's description may be neither empty, as Codex leaves it, nor missing.
+fill: {"tools[namespace].description": A group of tools.}
+drop: ["input[message].status", "input[reasoning].status"]
 clamp: {reasoning.effort: [none, minimal, low, medium, high, xhigh, max]}

@@ -1,5 +1,5 @@
 about: The backend behind a ChatGPT login.
-proof: reported
+proof: recorded
 extends: openai
 url: https://chatgpt.com/backend-api/codex
 simulator: chatgpt

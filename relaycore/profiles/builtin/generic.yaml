@@ -1,24 +1,19 @@
-about: Any Responses server. The most cautious form that loses no text.
-proof: run
+about: Any Responses server. Only what many are known to refuse or to skip is changed, and healing covers the rest.
+proof: recorded
 
-reads:
-  fields:
-    [model, input, instructions, tools, tool_choice, parallel_tool_calls, stream, store, temperature, top_p,
-     max_output_tokens, reasoning, text, previous_response_id, conversation, prompt]
-  tools: [function]
-  items: [message, reasoning, function_call, function_call_output]
-  item_fields: [type, role, content, summary, call_id, name, arguments, output, text, image_url, detail, description,
-                parameters, strict]
-  roles: [user, assistant, system]
-  parts: [input_text, input_image]
-  output_parts: []
+refuses:
+  # Codex's own forms. Some servers skip them behind a 200.
+  tools: [custom, namespace, tool_search]
+  items:
+    [additional_tools, agent_message, compaction_trigger, configuration_update, context_compaction, custom_tool_call,
+     custom_tool_call_output, local_shell_call, local_shell_call_output, tool_search_call, tool_search_output]
+  roles: [developer]
+  # What Codex says of itself and of the user's machine, for OpenAI.
+  fields: [client_metadata]
+  item_fields: [internal_chat_message_metadata_passthrough]
+  # A gateway to Chat Completions has no place for it.
+  output_parts: [input_image]
 order: rounds
-system_messages: one
-tool_choice: named
 json_arguments: true
-limits: {name: 64, id: 64}
-drop: [reasoning.context, text.verbosity]
-clamp:
-  reasoning.effort: [none, low, medium, high]
-  reasoning.summary: [auto, concise, detailed]
-  input[].content[].detail: [auto, low, high]
+limits: {name: 64}
+writes_in_text: [thinking, calls]

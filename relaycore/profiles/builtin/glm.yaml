@@ -4,6 +4,13 @@ extends: generic
 url: https://api.z.ai/api/v1
 key_env: ZAI_API_KEY
 takes_client_key: false
+writes_in_text: []
+foreign_ciphertext: [openai, deepseek]
+# Forms that lose nothing, where no more is known to be accepted.
+system_messages: one
+reads: {output_parts: []}
+efforts: [low, high, max]
+clamp: {reasoning.effort: [max, high, low, none]}
 tool_choice: auto
 models:
   glm-5.3: {context: 1048576, refuses: {parts: [input_image]}}

@@ -4,6 +4,15 @@ extends: generic
 url: https://api.moonshot.ai/v1
 key_env: [KIMI_API_KEY, MOONSHOT_API_KEY]
 takes_client_key: false
+writes_in_text: []
+foreign_ciphertext: [openai, deepseek]
+refuses: {item_fields: [search_context_size]}
+efforts: [low, high, max]
+clamp: {reasoning.effort: [max, high, low, none]}
 models:
   kimi-k3.1-pro: {context: 1048576}
   kimi-k3: {context: 1048576}
+  # The plan's names. Its lower tiers give k3 the smaller window too.
+  k3: {context: 1048576}
+  k3-256k: {context: 262144}
+  kimi-for-coding: {context: 262144}

@@ -1,7 +1,15 @@
 about: LM Studio.
 proof: reported
-extends: generic
+extends: plain
+simulator: generic
 url: http://localhost:1234/v1
 takes_client_key: false
+reads:
+  # It has sampling settings of its own.
+  fields: null
+  item_fields: [type, id, role, content, summary, call_id, name, arguments, output, text, image_url, detail,
+                description, parameters, strict]
+  tools: [function, mcp]
+refuses: {fields: [client_metadata]}
 models:
   "*": {context: 32768}

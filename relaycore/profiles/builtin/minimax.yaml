@@ -4,6 +4,10 @@ extends: generic
 url: https://api.minimax.io/v1
 key_env: MINIMAX_API_KEY
 takes_client_key: false
+foreign_ciphertext: [openai, deepseek]
+# Forms that lose nothing, where no more is known to be accepted.
+system_messages: one
+reads: {output_parts: []}
 models:
   MiniMax-M3: {context: 1000000}
   MiniMax-M3.1-Flash: {context: 1000000}

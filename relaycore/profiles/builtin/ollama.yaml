@@ -1,6 +1,6 @@
 about: Ollama. Its default context is 4,096 tokens on small machines, so raise OLLAMA_CONTEXT_LENGTH.
 proof: run
-extends: generic
+extends: plain
 url: http://localhost:11434/v1
 takes_client_key: false
 reasoning: encrypted_content

@@ -1,5 +1,5 @@
 about: OpenAI. Only what it is known to refuse is changed.
-proof: reported
+proof: recorded
 url: https://api.openai.com/v1
 serves_codex_models: true
 simulator: openai

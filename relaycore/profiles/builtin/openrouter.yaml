@@ -1,6 +1,9 @@
 about: OpenRouter. Context sizes differ by model, so describe yours under models.
-proof: reported
+proof: recorded
 extends: generic
 url: https://openrouter.ai/api/v1
 key_env: OPENROUTER_API_KEY
 takes_client_key: false
+writes_in_text: []
+foreign_ciphertext: [deepseek]
+reads: {roles: null, output_parts: null}

@@ -4,6 +4,8 @@ extends: generic
 url: https://dashscope.aliyuncs.com/compatible-mode/v1
 key_env: DASHSCOPE_API_KEY
 takes_client_key: false
+writes_in_text: []
+foreign_ciphertext: [openai, deepseek]
 reasoning: summary
 # Here these are limits by the minute. A spent account is `Arrearage`.
 errors: {passing: [insufficient_quota, Throttling]}

@@ -1,7 +1,14 @@
 about: vLLM.
 proof: read
-extends: generic
+extends: plain
+simulator: generic
 url: http://localhost:8000/v1
 takes_client_key: false
+reads:
+  # It has sampling settings of its own.
+  fields: null
+  item_fields: [type, id, role, content, summary, call_id, name, arguments, output, text, image_url, detail,
+                description, parameters, strict]
+refuses: {fields: [client_metadata]}
 models:
   "*": {context: 32768}

@@ -1,9 +1,14 @@
 about: xAI's Grok.
-proof: reported
+proof: recorded
 extends: generic
 url: https://api.x.ai/v1
 key_env: XAI_API_KEY
 takes_client_key: false
+writes_in_text: []
+foreign_ciphertext: [openai, deepseek]
+stores_responses: true
+refuses: {item_fields: [external_web_access, search_content_types]}
+select: [null-field]
 models:
   grok-4.7: {context: 500000}
   grok-4.6: {context: 500000}

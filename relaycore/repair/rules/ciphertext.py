@@ -6,7 +6,7 @@ from relaycore.repair.losses import LossKind, has_readable_reasoning
 from relaycore.repair.notices import left_out
 from relaycore.repair.rule import BEHIND_200, NO_REASONING, Rule
 from relaycore.repair.run import Run
-from relaycore.wire.ciphertext import ciphertext_of, is_deepseek_ciphertext
+from relaycore.wire.ciphertext import ciphertext_of, is_deepseek_ciphertext, is_signed, vendor_of
 from relaycore.wire.envelope import is_envelope, make_envelope, open_envelope
 from relaycore.wire.items import (
     COMPACTION_TYPES,
@@ -26,8 +26,13 @@ _ENCRYPTED = {"type": "reasoning", "id": "rs_1", "summary": [], "encrypted_conte
 _TASK = {"type": "agent_message", "content": [{"type": "encrypted_content", "encrypted_content": "Count the files."}]}
 
 
-def _can_open(ciphertext: str, run: Run) -> bool:
-    return run.profile.reads_ciphertext and ciphertext not in run.foreign
+def may_open_compaction(item: Json, body: Json, profile: Profile) -> bool:
+    """As far as can be told without the log."""
+    if not (profile.takes_ciphertext and profile.accepts("items", item["type"])):
+        return False
+    # Codex gets its compactions by a trigger, so an upstream that is sent none has made none of them.
+    is_out_of_reach = "client_metadata" in body and not profile.accepts("items", TRIGGER)
+    return profile.reads_ciphertext or not (is_out_of_reach or vendor_of(item) in profile.foreign_ciphertext)
 
 
 class Envelope(Rule):
@@ -67,7 +72,7 @@ class Sealed(Rule):
             opened = [cls.part(part, run) for part in parts]
             return item if opened == parts else {**item, "content": opened}
         ciphertext = ciphertext_of(item)
-        is_readable = _can_open(ciphertext, run) and run.profile.accepts("items", item["type"])
+        is_readable = ciphertext not in run.foreign and may_open_compaction(item, run.given, run.profile)
         if (is_readable and not is_envelope(ciphertext)) or open_envelope(ciphertext) is not None:
             return item
         run.note(cls, "a compaction", loss="history")
@@ -80,7 +85,8 @@ class Sealed(Rule):
     @classmethod
     def part(cls, part: Json, run: Run) -> Json:
         text = part.get("encrypted_content") or ""
-        is_readable = _can_open(text, run) and run.profile.accepts("items", "agent_message")
+        can_open = run.profile.reads_ciphertext and text not in run.foreign
+        is_readable = can_open and run.profile.accepts("items", "agent_message")
         if not text.startswith(OPENAI_CIPHERTEXT_PREFIX) or (
             is_readable and run.profile.accepts("parts", part["type"])
         ):
@@ -125,6 +131,7 @@ class ForeignReasoning(Rule):
         "reworded": "The upstream could not validate encrypted continuation context.",
         "invalid id": "Invalid '<path>id': <detail>",
     }
+    implies = {"reasoning": "ciphertext"}
     example = example("U", THOUGHT, "C1 O1", profile="openai")
     item_types = ("reasoning",)
 
@@ -138,7 +145,7 @@ class ForeignReasoning(Rule):
         if ciphertext.startswith(OPENAI_CIPHERTEXT_PREFIX):
             is_foreign = False
         elif ciphertext:
-            is_foreign = has_text or is_deepseek_ciphertext(ciphertext)
+            is_foreign = has_text or is_signed(item) or is_deepseek_ciphertext(ciphertext)
         else:
             is_stored = run.given.get("store") is not False and run.profile.stores_responses
             is_foreign = has_text or not is_stored or not (item.get("id") or "").startswith("rs")

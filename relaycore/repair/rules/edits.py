@@ -9,7 +9,7 @@ from relaycore.profiles.paths import ABSENT, Steps, edited, parse_path
 from relaycore.profiles.schema import Bounds
 from relaycore.repair.declarations import map_tools
 from relaycore.repair.examples import example
-from relaycore.repair.losses import EFFORTS, LossKind, losses_of_edit
+from relaycore.repair.losses import EFFORTS, LossKind, is_effort, losses_of_edit
 from relaycore.repair.rule import BEHIND_200, WRONG_SHAPE, Rule
 from relaycore.repair.rules.reasoning import in_own_field, keeps_reasoning
 from relaycore.repair.run import Run
@@ -43,8 +43,12 @@ class _Edit(NamedTuple):
 class UnreadField(Rule):
     fix = "A field that is not among those that the upstream reads is left out."
     effect, evidence = "rejected", "servers, reports"
-    symptoms = {"unknown": "<start>unknown field<rest>"}
-    example = example({**message("user", "Tidy up."), "phase": "x"}, prompt_cache_key="1", profile="generic")
+    symptoms = {
+        "unknown": "<start>unknown field<rest>",
+        "parameter": "Unknown parameter<rest>",
+        "argument": "Argument not supported<rest>",
+    }
+    example = example({**message("user", "Tidy up."), "phase": "x"}, prompt_cache_key="1", profile="plain")
 
     @classmethod
     def is_needed(cls, profile: Profile) -> bool:
@@ -52,17 +56,11 @@ class UnreadField(Rule):
 
     @classmethod
     def tool(cls, definition: Json, run: Run) -> Json:
-        return cls._known(["tools"], run, definition) if definition["type"] == "function" else definition
+        return cls._known(["tools"], definition, run)
 
     @classmethod
     def arranged(cls, items: list[Json], run: Run) -> list[Json]:
-        if not run.profile.restricts("item_fields"):
-            return items
-        known = {"input": items}
-        for path in ("input[].content[]", "input[].output[]", "input[]"):
-            steps = parse_path(path)
-            known = edited(known, steps, partial(cls._known, [step.name for step in steps], run))
-        return known["input"]
+        return [cls._known_item(item, run) for item in items] if run.profile.restricts("item_fields") else items
 
     @classmethod
     def finish(cls, body: Json, run: Run) -> Json:
@@ -72,14 +70,26 @@ class UnreadField(Rule):
         return without(body, *unread) if unread else body
 
     @classmethod
-    def _known(cls, place: list[str], run: Run, value: Any) -> Any:
+    def _known_item(cls, item: Json, run: Run) -> Json:
+        for name in ("content", "output"):
+            if type(parts := item.get(name)) is list:
+                known = [cls._known(["input", name], part, run) if type(part) is dict else part for part in parts]
+                if known != parts:
+                    item = {**item, name: known}
+        is_for_a_dialect = run.profile.api != "responses" and item.get("type") == "reasoning"
+        return item if is_for_a_dialect else cls._known(["input"], item, run)
+
+    @classmethod
+    def _known(cls, place: list[str], holder: Json, run: Run) -> Json:
+        read, refused = run.profile.reads.item_fields, run.profile.refuses.item_fields or ()
         # Any other type is there because the upstream reads it, and has fields of its own.
-        if not isinstance(value, dict) or value.get("type", "message") not in _STANDARD_TYPES or "file_id" in value:
-            return value
-        unread = [name for name in value if not run.profile.accepts("item_fields", name)]
+        if read is None or holder.get("type", "message") not in _STANDARD_TYPES or "file_id" in holder:
+            unread = [name for name in refused if name in holder]
+        else:
+            unread = [name for name in holder if name not in read or name in refused]
         for name in unread:
-            _note_once(cls, run, name, losses_of_edit([*place, name], value[name]))
-        return without(value, *unread) if unread else value
+            _note_once(cls, run, name, losses_of_edit([*place, name], holder[name]))
+        return without(holder, *unread) if unread else holder
 
 
 def _note_once(rule: type[Rule], run: Run, path: str, losses: set[LossKind], symptom: str = "") -> None:
@@ -102,9 +112,10 @@ class ReasoningField(Rule):
 
     @classmethod
     def arranged(cls, items: list[Json], run: Run) -> list[Json]:
-        if any(item.get("type") == "reasoning" for item in items):
+        moved = [in_own_field(item, run.profile) if item.get("type") == "reasoning" else item for item in items]
+        if moved != items:
             run.note(cls, run.profile.reasoning)
-        return [in_own_field(item, run.profile) if item.get("type") == "reasoning" else item for item in items]
+        return moved
 
 
 class BadSetting(Rule):
@@ -141,8 +152,8 @@ def _clamped(bounds: Bounds, value: Any) -> Any:
     if value is ABSENT or value is None:
         return value
     if bounds.one_of is not None and value not in bounds.one_of:
-        near = [one for one in EFFORTS[1:] if one in bounds.one_of] if value in EFFORTS else []
-        return min(near, key=lambda one: abs(EFFORTS.index(one) - EFFORTS.index(value)), default=ABSENT)
+        near = [one for one in bounds.one_of if is_effort(one) and one != "none"] if is_effort(value) else []
+        return min(near, key=lambda one: abs(EFFORTS[str(one)] - EFFORTS[value]), default=ABSENT)
     if isinstance(value, str | list) and bounds.max is not None and len(value) > bounds.max:
         return shortened(value, int(bounds.max)) if isinstance(value, str) else value[: int(bounds.max)]
     if type(value) in (int, float):

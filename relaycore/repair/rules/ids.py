@@ -9,12 +9,14 @@ from relaycore.repair.run import Run
 from relaycore.wire.items import Json, digest, json_or_none, json_text, message, type_of, without
 
 _TWIN = {**message("user", "Tidy up."), "id": "msg_1"}
+_CHECKS_IDS: Json = {"id_prefixes": {"message": "msg", "function_call": "fc", "function_call_output": "fc"}}
 
 
 class DuplicateId(Rule):
     fix = "Of two items with one id, the later loses it, or goes if the id is all that it has."
     effect, evidence = "rejected", "reports"
     symptoms = {"duplicate": "Duplicate item found with id <id>."}
+    implies = _CHECKS_IDS
     example = example(_TWIN, _TWIN, profile="openai")
 
     @classmethod
@@ -42,6 +44,7 @@ class ItemId(Rule):
     fix = "An id with the wrong prefix is left out; a `call_id` that is too long is replaced."
     effect, evidence = "rejected", "reports"
     symptoms = {"invalid": "Invalid '<path>id': <detail>"}
+    implies = _CHECKS_IDS | {"limits": {"id": 64}}
     example = example("U", call(id="0c5351a3"), "O1", profile="openai")
 
     @classmethod
@@ -88,7 +91,13 @@ class CallName(Rule):
 class BadArguments(Rule):
     fix = "Arguments that are no JSON object, such as those of a call that was cut off, go inside one."
     effect, evidence = "rejected", "servers, reports"
-    symptoms = {"cut off": "Unterminated string<rest>", "invalid": "<start>arguments<rest>"}
+    symptoms = {
+        "cut off": "Unterminated string<rest>",
+        "invalid": "<start>arguments<rest>",
+        "no value": "Expecting value<rest>",
+        "no name": "Expecting property name<rest>",
+        "ended": "<start>unexpected end of JSON input<rest>",
+    }
     example = example("U", call(arguments='{"cmd": "ls /tm'), "O1", profile="generic")
     item_types = ("function_call",)
 

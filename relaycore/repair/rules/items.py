@@ -1,10 +1,10 @@
 """Items of a type that the upstream does not read."""
 
 from relaycore.profiles import Profile
-from relaycore.repair.examples import example
+from relaycore.repair.examples import THOUGHT, example
 from relaycore.repair.losses import LossKind
 from relaycore.repair.notices import left_out, output_as_message
-from relaycore.repair.rule import BEHIND_200, NO_REASONING, Rule
+from relaycore.repair.rule import BEHIND_200, NO_REASONING, NO_SUCH_ITEM, Rule
 from relaycore.repair.rules.tools import function_call
 from relaycore.repair.run import Run
 from relaycore.wire.items import (
@@ -65,7 +65,10 @@ class UnreadItem(Rule):
         "shape": "<shape>invalid input item",
         "no reasoning": NO_REASONING,
         "refused": "<start>item type<rest>",
+        "unknown": "Cannot determine type of 'item'",
+        "no variant": NO_SUCH_ITEM,
     }
+    implies = {"refuses": {"items": ["agent_message", "configuration_update", "web_search_call", "local_shell_call"]}}
     example = example("U", {"type": "agent_message", "content": [text_part("Count the files.")]})
 
     @classmethod
@@ -76,7 +79,8 @@ class UnreadItem(Rule):
     def request(cls, body: Json, run: Run) -> Json:
         for position in run.outline.positions_of("configuration_update"):
             if "reasoning" in (item := run.items[position]) and not run.profile.accepts("items", item["type"]):
-                body = {**body, "reasoning": {**(body.get("reasoning") or {}), **(item["reasoning"] or {})}}
+                update = {name: value for name, value in (item["reasoning"] or {}).items() if value is not None}
+                body = {**body, "reasoning": (body.get("reasoning") or {}) | update}
         return body
 
     @classmethod
@@ -139,6 +143,26 @@ def _loss_as_message(item: Json) -> LossKind | None:
     if "data:image/" in written or (kind == _DRAWN_IMAGE[0] and item.get(_DRAWN_IMAGE[1])):
         return "image"
     return "file" if ";base64," in written else None
+
+
+class NullField(Rule):
+    fix = "An item's fields that are null, as Codex writes those that reasoning lacks, are left out."
+    effect, evidence = "rejected", "reports"
+    symptoms = {
+        "no variant": NO_SUCH_ITEM,
+        "unreadable": "Could not decode the compaction blob<rest>",
+        "null": "<start>invalid type: null<rest>",
+    }
+    example = example(
+        "U", {**THOUGHT, "encrypted_content": None}, "A U", profile="generic", overlay={"select": ["null-field"]}
+    )
+
+    @classmethod
+    def item(cls, item: Json, run: Run) -> Json:
+        if None not in item.values():
+            return item
+        run.note(cls)
+        return {name: value for name, value in item.items() if value is not None}
 
 
 class SearchQueries(Rule):

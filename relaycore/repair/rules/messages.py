@@ -34,8 +34,14 @@ class LateSystem(Rule):
 class OneSystemMessage(Rule):
     fix = "The opening instructions merge into one system message, and later ones go as headed user messages."
     effect, evidence = "rejected", "servers, reports"
-    symptoms = {"not first": "<start>System message must be at the beginning<rest>"}
-    example = example("D D U A D U", profile="generic")
+    symptoms = {
+        "not first": "<start>System message must be at the beginning<rest>",
+        "first only": "<start>system<a>must be the first<rest>",
+        "several": "<start>multiple system<rest>",
+        "only one": "<start>only one system<rest>",
+        "late": "Unexpected role 'system' after<rest>",
+    }
+    example = example("D D U A D U", profile="plain")
     item_types = ("message",)
 
     @classmethod
@@ -82,7 +88,8 @@ def _is_instruction(item: Json) -> bool:
 class UnreadRole(Rule):
     fix = "A role that the upstream refuses becomes the other of `system` and `developer`, else a headed user message."
     effect, evidence = "rejected", "reports"
-    symptoms = {"refused": "<start>role<rest>"}
+    symptoms = {"refused": "<start>role<rest>", "no variant": "<start>unknown variant `developer`<rest>"}
+    implies = {"refuses": {"roles": ["developer"]}}
     example = example("S U", profile="generic", overlay={"refuses": {"roles": ["system"]}})
     item_types = ("message",)
 

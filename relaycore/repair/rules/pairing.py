@@ -1,6 +1,6 @@
 """Calls and their outputs. Where order is free they pair by `call_id`, whatever stands between them."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 from relaycore.profiles import Profile
 from relaycore.repair.examples import example
@@ -8,7 +8,15 @@ from relaycore.repair.notices import output_as_message, unknown_result
 from relaycore.repair.rule import UNANSWERED, Rule
 from relaycore.repair.run import ItemNormalizer, Normalized, Run
 from relaycore.repair.segments import RepairedSegment
-from relaycore.wire.items import CALL_TYPES, OUTPUT_TYPE_OF_CALL, OUTPUT_TYPES, Json, is_from_model, may_be_from_model
+from relaycore.wire.items import (
+    CALL_TYPES,
+    OUTPUT_TYPE_OF_CALL,
+    OUTPUT_TYPES,
+    Json,
+    digest,
+    is_from_model,
+    may_be_from_model,
+)
 
 _EMPTY_ID = "Invalid '<path>call_id': empty string"
 _NO_ID_FIELD = "<shape>missing field `call_id`"
@@ -37,6 +45,7 @@ class OrphanOutput(Rule):
         "no call anywhere": "No tool call found for <kind> call output with call_id <id>.",
         "no id parameter": _NO_ID_PARAMETER,
     }
+    implies = {"outputs_without_call": False}
     example = example("U O1")
 
     @classmethod
@@ -45,10 +54,14 @@ class OrphanOutput(Rule):
 
 
 class ReusedCallId(Rule):
-    fix = "An empty `call_id`, and in rounds a reused one, is replaced by one of its own."
+    fix = "An empty `call_id` is replaced by one of its own. So is a reused one, in rounds or if selected."
     effect, evidence = "rejected", "converter, live"
     symptoms = {
         "reused": "Duplicate 'call_id': <id>.",
+        "answered twice": "Duplicate <a>output for call_id<rest>",
+        "duplicate": "Duplicate <a>call<b>id<rest>",
+        "duplicated": "<start>call<a>id<b>duplicate<rest>",
+        "not unique": "<start>ids must be unique<rest>",
         "empty id": _EMPTY_ID,
         "no id field": _NO_ID_FIELD,
         "no id parameter": _NO_ID_PARAMETER,
@@ -60,10 +73,16 @@ class ReusedCallId(Rule):
         return True
 
 
+def may_answer_stored_call(position: int, run: Run) -> bool:
+    """Whether the call for an output at this position can be one that only the upstream has."""
+    if run.given.get("previous_response_id") or run.given.get("conversation"):
+        return True
+    return any(at < position for at in run.outline.positions_of("item_reference", None))
+
+
 def pair(entries: Iterable[Normalized], before: RepairedSegment, run: Run) -> RepairedSegment:
     conform = ItemNormalizer(run).conform
-    continues_stored_history = bool(run.given.get("previous_response_id") or run.given.get("conversation"))
-    first_reference = min(run.outline.positions_of("item_reference", None), default=len(run.items))
+    renames = ReusedCallId.name in run.profile.select and run.is_on(ReusedCallId)
     expected: set[object] = set()
     unanswered: dict[tuple[str, str | None], tuple[int, int]] = {}
     paired: list[Json] = []
@@ -71,6 +90,9 @@ def pair(entries: Iterable[Normalized], before: RepairedSegment, run: Run) -> Re
         if item is None:
             continue
         kind, call_id = item.get("type"), item.get("call_id")
+        if renames and call_id and (own := _own_id(item, (expected, before.calls), unanswered)) != call_id:
+            run.use(ReusedCallId, position, call_id)
+            item = {**item, "call_id": (call_id := own)}
         # Codex's automations deliver their task as the named output of no call.
         is_named_output = kind == "function_call_output" and call_id is None and item.get("name")
         if item.get("execution") == "server" or (is_named_output and run.profile.outputs_without_call):
@@ -84,7 +106,7 @@ def pair(entries: Iterable[Normalized], before: RepairedSegment, run: Run) -> Re
         elif kind in OUTPUT_TYPES:
             if (kind, call_id) in expected or (kind, call_id) in before.calls:
                 unanswered.pop((kind, call_id), None)
-            elif not (call_id and (continues_stored_history or first_reference < position)):
+            elif not (call_id and may_answer_stored_call(position, run)):
                 symptom = "no call anywhere" if call_id else "no id parameter"
                 if run.use(OrphanOutput, position, call_id or "", symptom):
                     item = conform(output_as_message(item))
@@ -100,6 +122,19 @@ def pair(entries: Iterable[Normalized], before: RepairedSegment, run: Run) -> Re
     items = [conform(item) if is_made else item for item, is_made in _answered(paired, lacking)] if lacking else paired
     # An output may yet come for a call that has none, however much later.
     return RepairedSegment(items, run.changes, before.calls | expected, is_final=not unanswered)
+
+
+def _own_id(item: Json, calls: tuple[Container[object], ...], unanswered: Container[object]) -> str:
+    """A call gets the first form of its id that is free; an output that of the call that waits, else of the last."""
+    given: str = item["call_id"]
+    used: list[str] = []
+    form = given
+    while any((kind, form) in known for kind in OUTPUT_TYPES for known in calls):
+        used.append(form)
+        form = f"call_{digest(given, 16)}_{len(used)}"
+    if item.get("type") in OUTPUT_TYPES and used:
+        return next((one for one in used if (item["type"], one) in unanswered), used[-1])
+    return form if item.get("type") in CALL_TYPES else given
 
 
 def _answered(items: list[Json], lacking: set[int]) -> Iterable[tuple[Json, bool]]:

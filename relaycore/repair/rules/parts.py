@@ -40,7 +40,15 @@ def _is_text_only(content: Any) -> bool:
 class UnreadPart(Rule):
     fix = "A file, or an image for a model that reads none, becomes its text or a short notice."
     effect, evidence, warning = "dropped", "converter", "{} was left out, because this model cannot read it"
-    symptoms = {"skipped": BEHIND_200}
+    symptoms = {
+        "skipped": BEHIND_200,
+        "no endpoint": "No endpoints found that support image input",
+        "unsupported": "<start>image input is not supported<rest>",
+        "no support": "<start>not support image<rest>",
+        "text only": "<start>not a multimodal model<rest>",
+        "no variant": "<start>unknown variant `image_url`<rest>",
+    }
+    implies = {"refuses": {"parts": ["input_image"]}}
     example = example(user_with(image()), model="deepseek-v4-pro")
     item_types = WITH_PARTS
 
@@ -90,6 +98,7 @@ class BadPart(Rule):
         "file id": "<path>file_id is not supported",
         "from the assistant": "Image in assistant message is unsupported",
     }
+    implies = {"reads": {"parts": ["input_text", "output_text", *_MEDIA], "output_parts": ["input_text", *_MEDIA]}}
     example = example(user_with({"type": "text", "text": "Tidy up."}))
     item_types = (*WITH_PARTS, "function_call", "custom_tool_call")
 
@@ -137,6 +146,8 @@ class BadPart(Rule):
 
     @classmethod
     def _image(cls, part: Json, role: str, run: Run) -> Json:
+        if run.profile.reads.parts is None:
+            return part
         is_made = _was_made_by_repair(run)
         if part.get("detail") not in _DETAILS:
             run.note(cls, "an image's detail", is_precaution=is_made)
@@ -161,13 +172,20 @@ def _was_made_by_repair(run: Run) -> bool:
 class PlainContent(Rule):
     fix = "Content goes as one string where parts are refused. An output's images follow it in a user message."
     effect, evidence = "rejected", "servers, reports"
-    symptoms = {"output": "Output of tool call should be <rest>", "message": "<start>content<rest>"}
-    example = example("U C1", output(result=[text_part("The page:"), image()]), profile="generic")
+    symptoms = {
+        "output": "Output of tool call should be <rest>",
+        "message": "<start>content<a>string<rest>",
+        "no string": "<start>output<a>string<rest>",
+        "sequence": "<start>invalid type: sequence, expected a string<rest>",
+        "wrong type": "Invalid type for 'input<rest>",
+    }
+    implies = {"reads": {"output_parts": []}, "refuses": {"parts": ["output_text"]}}
+    example = example("U C1", output(result=[text_part("The page:"), image()]), profile="plain")
     item_types = WITH_PARTS
 
     @classmethod
     def is_needed(cls, profile: Profile) -> bool:
-        in_outputs = ["input_text", *["input_image"] * profile.reads_images]
+        in_outputs = ["input_text", "input_image"] if profile.reads_images else ["input_text"]
         return not (
             all(profile.accepts("parts", kind) for kind in ("input_text", "output_text"))
             and all(profile.accepts("output_parts", kind) for kind in in_outputs)
@@ -201,6 +219,7 @@ class SpecialToken(Rule):
     fix = "Text that quotes one of the model's own tokens, such as the one for an image, gets plain bars."
     effect, evidence = "rejected", "reports"
     symptoms = {"miscounted": "<start>image token<rest>"}
+    implies = {"special_tokens": ["<｜image｜>", "<｜deepseek_image｜>"]}
     example = example("U R C1", output(result="The template has <｜image｜> in it."))
 
     @classmethod

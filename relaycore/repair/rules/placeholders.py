@@ -3,14 +3,19 @@
 from relaycore.profiles import Profile
 from relaycore.repair.change import Change
 from relaycore.repair.examples import example
-from relaycore.repair.rule import NO_REASONING, Rule
+from relaycore.repair.rule import IN_ROUNDS, NO_REASONING, Rule
 from relaycore.repair.run import Run
 
 
 class MissingReasoning(Rule):
     fix = "A turn that needs reasoning and has none opens with a single space."
     effect, evidence = "rejected", "docs, converter, live"
-    symptoms = {"no reasoning": NO_REASONING}
+    symptoms = {
+        "no reasoning": NO_REASONING,
+        "not passed back": "<start>reasoning_content<a>must be passed back<rest>",
+        "missing": "<start>reasoning_content is missing<rest>",
+    }
+    implies = IN_ROUNDS | {"needs_reasoning": True, "reasoning": "content"}
     example = example("U R C1 O1 C2 O2")
 
     @classmethod
@@ -32,6 +37,7 @@ class SplitTurn(Rule):
     fix = "A developer notice between reasoning and what it led to moves behind the round."
     effect, evidence = "rejected", "converter, live"
     symptoms = {"no reasoning": NO_REASONING}
+    implies = IN_ROUNDS
     example = example("U R D C1 O1")
 
     @classmethod

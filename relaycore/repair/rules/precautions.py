@@ -23,7 +23,12 @@ def _selected(name: str, *history: str | Json) -> Example:
 class EmptyContent(Rule):
     fix = "Empty text is left out, and so is a message with nothing else. An empty output says that it is."
     effect, evidence = "rejected", "reports"
-    symptoms = {"empty": "<start>must not be empty<rest>", "blocks": "<start>must be non-empty<rest>"}
+    symptoms = {
+        "empty": "<start>must not be empty<rest>",
+        "blocks": "<start>must be non-empty<rest>",
+        "blank": "<start>must contain non-whitespace text<rest>",
+        "none": "<start>content<a>is empty<rest>",
+    }
     example = _selected("empty-content", "U C1", output(result=""))
     item_types = WITH_PARTS
 
@@ -41,7 +46,7 @@ class EmptyContent(Rule):
 class ControlCharacters(Rule):
     fix = "Control characters, such as NUL and a terminal's escapes, become the symbols that stand for them."
     effect, evidence = "rejected", "reports"
-    symptoms = {"control": "<start>control character<rest>"}
+    symptoms = {"control": "<start>control character<rest>", "null": "<start>null byte<rest>"}
     example = _selected("control-characters", "U C1", output(result="\x1b[31mfailed\x1b[0m"))
 
     @classmethod
@@ -73,7 +78,11 @@ def _escape_as_symbol(found: re.Match[str]) -> str:
 class PlainCallId(Rule):
     fix = "Every `call_id` becomes nine letters and digits, which the strictest upstreams ask for."
     effect, evidence = "rejected", "reports"
-    symptoms = {"pattern": "<start>call id<rest>"}
+    symptoms = {
+        "pattern": "<start>call id<rest>",
+        "field": "<start>call_id<a>pattern<rest>",
+        "use": "<start>tool_use.id<a>pattern<rest>",
+    }
     example = _selected("plain-call-id", "U", call("call|1.a"), output("call|1.a"))
 
     @classmethod

@@ -6,9 +6,9 @@ from relaycore.repair.examples import example
 from relaycore.repair.losses import has_readable_reasoning
 from relaycore.repair.rule import BEHIND_200, NO_REASONING, WRONG_SHAPE, Rule
 from relaycore.repair.run import Run
+from relaycore.wire.ciphertext import ciphertext_of, has_codex_id, is_opaque, is_signed, vendor_of
 from relaycore.wire.items import (
     CALL_TYPES,
-    OPENAI_CIPHERTEXT_PREFIX,
     OUTPUT_TYPES,
     Json,
     digest,
@@ -18,6 +18,7 @@ from relaycore.wire.items import (
 )
 
 _SUMMARY = {"type": "reasoning", "summary": [{"type": "summary_text", "text": "Look first."}]}
+_OWN = {**_SUMMARY, "id": "rs_1", "encrypted_content": "opaque"}
 
 
 def keeps_reasoning(profile: Profile) -> bool:
@@ -32,15 +33,61 @@ def reasoning_text(item: Json, run: Run) -> str:
     if text := text_of(item.get("content")) or text_of(item.get("summary")):
         return text
     own = (item.get("encrypted_content") or "") if run.profile.reasoning == "encrypted_content" else ""
-    return "" if own.startswith(OPENAI_CIPHERTEXT_PREFIX) else own
+    return "" if is_opaque(own) else own
+
+
+def is_anothers(item: Json, run: Run) -> bool:
+    """Whether the log, or its form, shows that its id and ciphertext mean nothing to this upstream."""
+    profile, ciphertext = run.profile, item.get("encrypted_content") or ""
+    if ciphertext_of(item) in run.foreign:
+        return True
+    if ciphertext and (is_signed(item) or profile.api != "responses"):
+        return profile.api == "responses" or not is_signed(item)
+    if profile.takes_own_reasoning:
+        return vendor_of(item) in profile.foreign_ciphertext or has_codex_id(item)
+    if profile.reasoning == "encrypted_content":
+        return is_opaque(ciphertext)
+    return bool(ciphertext) and (vendor_of(item) == "openai" or not text_of(item.get("content")))
+
+
+def goes_as_it_came(item: Json, run: Run) -> bool:
+    """Reasoning of unknown origin counts as the upstream's own: a refusal is healed, but a loss would be silent."""
+    profile = run.profile
+    if not profile.takes_own_reasoning:
+        return profile.api != "responses" and is_signed(item)
+    has_own_form = profile.reasoning == "content" or not text_of(item.get("content"))
+    return has_own_form and bool(ciphertext_of(item)) and not is_anothers(item, run)
 
 
 def _with_text(item: Json, text: str) -> Json:
     return {**item, "summary": [], "content": [{"type": "reasoning_text", "text": text}]}
 
 
+class PlainReasoning(Rule):
+    fix = "Even what may be the upstream's own reasoning goes as text alone, with no id or ciphertext."
+    effect, evidence = "rejected", "servers, reports"
+    symptoms = {
+        "ciphertext": "Encrypted content is not supported.",
+        "no text": "item['content'] is not an array",
+        "unreadable": "Could not decode the compaction blob<rest>",
+        "not decrypted": "<start>not decrypt<rest>",
+        "unknown id": "Item with id '<id>' not found.",
+        "signature": "Invalid <a>signature<rest>",
+    }
+    example = example("U", _OWN, "A U", profile="generic", overlay={"select": ["plain-reasoning"]})
+    item_types = ("reasoning",)
+
+    @classmethod
+    def item(cls, item: Json, run: Run) -> Json:
+        if not (run.profile.takes_own_reasoning and goes_as_it_came(item, run)):
+            return item
+        is_lost = item.get("encrypted_content") and not text_of(item.get("content"))
+        run.note(cls, loss="reasoning" if is_lost else None)
+        return without(item, "id", "encrypted_content")
+
+
 class EmptyReasoning(Rule):
-    fix = "Reasoning with no readable text, or an exact repeat, is left out."
+    fix = "Reasoning in which the upstream can read nothing, or an exact repeat, is left out."
     effect, evidence = "adapted", "converter"
     example = example("U", {"type": "reasoning", "summary": [], "encrypted_content": "gAAAAAexample"}, "A U")
     item_types = ("reasoning",)
@@ -53,17 +100,14 @@ class EmptyReasoning(Rule):
     def item(cls, item: Json, run: Run) -> Json | None:
         content = item.get("content")
         is_plain = content and len(content) == 1 and (content[0] or {}).get("type") == "reasoning_text"
-        if not (is_plain and content and content[0].get("text")):
-            if content and not all(map(_is_reasoning_part, content)):
-                run.use(BadReasoning, run.position)
-            if not reasoning_text(item, run):
-                run.note(cls)
-                return None
-            if (text := text_of(content)) and run.is_on(BadReasoning):
-                item = _with_text(item, text)
-        if (item.get("encrypted_content") or "").startswith(OPENAI_CIPHERTEXT_PREFIX) and text_of(content):
-            item = without(item, "encrypted_content")
-        return item
+        if (is_plain and content and content[0].get("text")) or goes_as_it_came(item, run):
+            return item
+        if content and not all(map(_is_reasoning_part, content)):
+            run.use(BadReasoning, run.position)
+        if not reasoning_text(item, run):
+            run.note(cls)
+            return None
+        return _with_text(item, text) if (text := text_of(content)) and run.is_on(BadReasoning) else item
 
 
 def _is_reasoning_part(part: Json | None) -> bool:
@@ -85,8 +129,26 @@ class BadReasoning(Rule):
         return _reads_text(profile)
 
 
+class ForeignCiphertext(Rule):
+    fix = "Another upstream's reasoning keeps its text, and loses its id and ciphertext."
+    effect, evidence = "adapted", "reports"
+    example = example("U", {**_OWN, "encrypted_content": "gAAAAAexample"}, "A U", profile="xai")
+    item_types = ("reasoning",)
+
+    @classmethod
+    def is_needed(cls, profile: Profile) -> bool:
+        return _reads_text(profile)
+
+    @classmethod
+    def item(cls, item: Json, run: Run) -> Json:
+        if not is_anothers(item, run):
+            return item
+        run.note(cls)
+        return without(item, "id", "encrypted_content")
+
+
 class SummaryAsReasoning(Rule):
-    fix = "Reasoning that has only a summary gets that summary as its text."
+    fix = "Another upstream's reasoning that has only a summary gets that summary as its text."
     effect, evidence = "dropped", "converter, live"
     symptoms = {"skipped": BEHIND_200, "no reasoning": NO_REASONING}
     example = example("U", _SUMMARY, "A U")
@@ -98,13 +160,12 @@ class SummaryAsReasoning(Rule):
 
     @classmethod
     def item(cls, item: Json, run: Run) -> Json:
-        if text_of(item.get("content")) or not (text := reasoning_text(item, run)):
+        if text_of(item.get("content")) or goes_as_it_came(item, run) or not (text := reasoning_text(item, run)):
             return item
         if run.profile.reasoning == "content":
             is_missed = run.profile.needs_reasoning and run.thinking and _is_in_a_tool_loop(run)
-            run.changes.append(Change(cls, run.position, "", "no reasoning" * is_missed, is_refusal=is_missed))
-        is_encrypted = (item.get("encrypted_content") or "").startswith(OPENAI_CIPHERTEXT_PREFIX)
-        return without(_with_text(item, text), *["encrypted_content"] * is_encrypted)
+            run.changes.append(Change(cls, run.position, "", "no reasoning" if is_missed else "", is_refusal=is_missed))
+        return _with_text(item, text)
 
 
 def _is_in_a_tool_loop(run: Run) -> bool:
@@ -118,7 +179,11 @@ def _is_in_a_tool_loop(run: Run) -> bool:
 class UnreadReasoning(Rule):
     fix = "For an upstream that refuses reasoning items, their text goes as an assistant message."
     effect, evidence = "rejected", "reports"
-    symptoms = {"refused": "<start>item type<rest>"}
+    symptoms = {
+        "refused": "<start>item type<a>reasoning<rest>",
+        "unsupported": "<start>reasoning<a>not supported<rest>",
+    }
+    implies = {"refuses": {"items": ["reasoning"]}}
     example = example("U R A U", profile="ark")
     item_types = ("reasoning",)
 
@@ -129,8 +194,10 @@ class UnreadReasoning(Rule):
     @classmethod
     def item(cls, item: Json, run: Run) -> Json | None:
         text = reasoning_text(item, run) if run.profile.reasoning != "none" else ""
-        could_open = run.profile.reads_ciphertext and item.get("encrypted_content") not in (None, "", *run.foreign)
-        is_lost = could_open or (not text and has_readable_reasoning(item))
+        ciphertext, vendor = item.get("encrypted_content"), vendor_of(item)
+        may_be_own = run.profile.reads_ciphertext or vendor is None
+        is_sealed = ciphertext and may_be_own and ciphertext not in run.foreign and not item.get("content")
+        is_lost = is_sealed or (not text and has_readable_reasoning(item))
         run.note(cls, is_precaution=run.profile.accepts("items", "reasoning"), loss="reasoning" if is_lost else None)
         return message("assistant", f"[Earlier reasoning]\n{text}") if text.strip() else None
 

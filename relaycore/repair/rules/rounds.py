@@ -9,22 +9,31 @@ from dataclasses import dataclass, field
 from relaycore.profiles import Profile
 from relaycore.repair.examples import example
 from relaycore.repair.notices import PLACEHOLDER, output_as_message, unknown_result
-from relaycore.repair.rule import UNANSWERED, Rule
-from relaycore.repair.rules.pairing import MissingOutput, OrphanOutput, ReusedCallId
+from relaycore.repair.rule import IN_ROUNDS, UNANSWERED, Rule
+from relaycore.repair.rules.pairing import MissingOutput, OrphanOutput, ReusedCallId, may_answer_stored_call
 from relaycore.repair.rules.placeholders import KeptPlaceholder, MissingReasoning, SplitTurn
-from relaycore.repair.rules.reasoning import EmptyReasoning
+from relaycore.repair.rules.reasoning import EmptyReasoning, goes_as_it_came
 from relaycore.repair.run import ItemNormalizer, Normalized, Run
 from relaycore.repair.segments import RepairedSegment
 from relaycore.wire.items import CALL_TYPES, OUTPUT_TYPE_OF_CALL, OUTPUT_TYPES, Json, parts_of, type_of
 
 MADE_WITHOUT_THINKING = "_ET_"
 _FOUND_TOOLS = "tool_search_output"
+_PARTED = {
+    "unanswered": UNANSWERED,
+    "not followed": "<start>'tool_calls' must be followed by tool messages<rest>",
+    "not preceded": "<start>role 'tool' must be a response to a<rest>",
+    "not right after": "<start>tool_result<a>immediately after<rest>",
+    "not following": "<start>tool call result does not follow tool call<rest>",
+    "no call": "No tool call found for tool output with call_id <id>.",
+}
 
 
 class LatePreamble(Rule):
     fix = "An assistant message between a call and its result moves before the call."
     effect, evidence = "rejected", "converter, live"
-    symptoms = {"unanswered": UNANSWERED}
+    symptoms = _PARTED
+    implies = IN_ROUNDS
     example = example("U R C1 A O1")
 
     @classmethod
@@ -35,7 +44,8 @@ class LatePreamble(Rule):
 class SplitBatch(Rule):
     fix = "Whatever else stands between calls and their results moves behind them, or goes if it is empty."
     effect, evidence = "rejected", "converter, live"
-    symptoms = {"unanswered": UNANSWERED}
+    symptoms = _PARTED
+    implies = IN_ROUNDS
     example = example("U R C1 D C2 O2 O1")
 
     @classmethod
@@ -46,7 +56,11 @@ class SplitBatch(Rule):
 class RepeatedOutput(Rule):
     fix = "Several outputs for one call merge."
     effect, evidence = "rejected", "converter, live"
-    symptoms = {"repeated": "Duplicate tool output for call_id: <id>."}
+    symptoms = {
+        "repeated": "Duplicate tool output for call_id: <id>.",
+        "several": "<start>must have a single result<rest>",
+    }
+    implies = IN_ROUNDS
     example = example("U R C1 O1 O1")
 
     @classmethod
@@ -183,7 +197,9 @@ class _History:
             self._round_is_over = True
         reasoning = self._open_round(position).reasoning
         is_repeat = reasoning and item.get("content") and reasoning[-1].get("content") == item["content"]
-        if not (is_repeat and self._run.use(EmptyReasoning, position, "a repeat")):
+        if not (
+            is_repeat and not goes_as_it_came(item, self._run) and self._run.use(EmptyReasoning, position, "a repeat")
+        ):
             reasoning.append(item)
 
     def _preamble(self, position: int, item: Json) -> None:
@@ -226,6 +242,8 @@ class _History:
                 results[call.result_at] = self._conform({**results[call.result_at], "output": parts})
             else:
                 results.append(item)
+        elif given and self._run.profile.stores_responses and may_answer_stored_call(position, self._run):
+            self._aside(position, item)
         else:
             # Merging it into a round that the model has moved past would rewrite the cached prompt.
             symptom = "answered" if given in self.used_ids else "no call" if given else "empty id"

@@ -7,15 +7,30 @@ import orjson
 from relaycore.profiles import Profile
 from relaycore.repair.examples import SHELL, example
 from relaycore.repair.names import Tool
-from relaycore.repair.rule import Rule
+from relaycore.repair.rule import PLAIN_FUNCTIONS, Rule
 from relaycore.repair.run import Run
-from relaycore.repair.schema import fits_strict_mode, mend_schema, with_one_type_each, without_keywords
+from relaycore.repair.schema import (
+    fits_strict_mode,
+    has_null_type,
+    mend_schema,
+    with_object_root,
+    with_one_type_each,
+    without_keywords,
+)
 from relaycore.wire.exact import loads_exactly
 from relaycore.wire.items import CALL_TYPES, TOOL_HOLDER_TYPES, Json, message
 
 _CLOSED = {"type": "object", "properties": {"a": {"type": "string"}}, "required": ["a"], "additionalProperties": False}
 _WITH_FORMAT = {"type": "object", "properties": {"page": {"type": "string", "format": "uri"}}}
+_LIVE_WEB = "external_web_access"
 _NEEDED_TO_WORK = ("exec", "exec_command", "shell", "apply_patch", "wait", "write_stdin")
+_INVALID_SCHEMA = {
+    "invalid": "Invalid schema for function '<name>': <detail>",
+    "not valid": "<start>parameters<a>schema<rest>",
+    "input": "<start>input_schema<rest>",
+    "root": "<start>root<a>object<rest>",
+    "declaration": "<start>function_declarations<rest>",
+}
 
 
 def _tell_of_withheld(what: str, run: Run) -> None:
@@ -27,8 +42,8 @@ def _tell_of_withheld(what: str, run: Run) -> None:
 class UnreadTool(Rule):
     fix = "A built-in tool that the upstream lacks, such as `web_search`, is left out, and the model is told."
     effect, evidence, warning = "rejected", "servers, reports", "the tool {} is not available on this upstream"
-    symptoms = {"unknown": "<start>tool type<rest>"}
-    example = example("U", tools=[SHELL, {"type": "web_search"}], profile="generic")
+    symptoms = {"unknown": "<start>tool type<rest>", "hosted": "Hosted tool '<name>' is not supported<rest>"}
+    example = example("U", tools=[SHELL, {"type": "web_search"}], profile="plain")
     item_types = TOOL_HOLDER_TYPES
 
     @classmethod
@@ -38,7 +53,11 @@ class UnreadTool(Rule):
     @classmethod
     def keeps(cls, definition: Json, run: Run) -> bool:
         kind = definition["type"]
-        if run.profile.accepts("tools", kind) or not run.use(cls, run.position, kind, loss="tool"):
+        # Without this field, a search that the user has kept off the live web would reach it.
+        would_go_live = definition.get(_LIVE_WEB) is False and _LIVE_WEB in (run.profile.refuses.item_fields or ())
+        if (run.profile.accepts("tools", kind) and not would_go_live) or not run.use(
+            cls, run.position, kind, loss="tool"
+        ):
             return True
         _tell_of_withheld(f"the tool {kind}", run)
         return False
@@ -81,7 +100,7 @@ class ManyTools(Rule):
 class ToolSchema(Rule):
     fix = "Invalid schema keywords are mended, or move into the description."
     effect, evidence = "rejected", "converter, live"
-    symptoms = {"invalid": "Invalid schema for function '<name>': <detail>"}
+    symptoms = _INVALID_SCHEMA
     example = example("U", tools=[{**SHELL, "parameters": {"type": "dict", "required": None}}])
 
     @classmethod
@@ -99,6 +118,27 @@ class ToolSchema(Rule):
         return {**definition, "parameters": mended}
 
 
+class NullType(Rule):
+    fix = "A schema in which a `type` is null is mended for every upstream, since gateways answer it with a bare 502."
+    effect, evidence = "rejected", "reports"
+    symptoms = {"none": "Invalid schema for function '<name>': <detail>"}
+    example = example(
+        "U", tools=[{**SHELL, "parameters": {"type": None}}], profile="openai", overlay={"select": ["null-type"]}
+    )
+
+    @classmethod
+    def is_needed(cls, profile: Profile) -> bool:
+        return not ToolSchema.is_on(profile)
+
+    @classmethod
+    def tool(cls, definition: Json, run: Run) -> Json:
+        schema = definition.get("parameters")
+        if not (isinstance(schema, dict) and b'"type":null' in orjson.dumps(schema) and has_null_type(schema)):
+            return definition
+        run.note(cls, definition.get("name") or "")
+        return {**definition, "parameters": mend_schema(schema)}
+
+
 @functools.lru_cache(maxsize=1024)
 def _mended(written: bytes) -> Json | None:
     """None if it needs nothing. The same schemas come with every turn."""
@@ -109,7 +149,7 @@ def _mended(written: bytes) -> Json | None:
 class SimpleSchema(Rule):
     fix = "Each value gets one type, and each function, object and array its description, `properties` or `items`."
     effect, evidence = "rejected", "reports"
-    symptoms = {"refused": "Invalid schema for function '<name>': <detail>"}
+    symptoms = _INVALID_SCHEMA | {"union": "<start>anyOf<rest>", "one of": "<start>oneOf<rest>"}
     example = example("U", profile="generic", overlay={"select": ["simple-schema"]})
 
     @classmethod
@@ -117,7 +157,7 @@ class SimpleSchema(Rule):
         if definition["type"] != "function":
             return definition
         schema = without_keywords(definition.get("parameters") or {"type": "object"}, lambda word: word != "$ref")
-        simple = {**definition, "parameters": with_one_type_each(schema)}
+        simple = {**definition, "parameters": with_one_type_each(with_object_root(schema))}
         simple["description"] = definition.get("description") or definition["name"]
         if simple == definition:
             return definition
@@ -144,7 +184,8 @@ class SchemaKeyword(Rule):
     def tool(cls, definition: Json, run: Run) -> Json:
         if not isinstance(schema := definition.get("parameters"), dict):
             return definition
-        plain = without_keywords(schema, functools.partial(run.profile.accepts, "schema_keywords"))
+        is_accepted = functools.partial(run.profile.accepts, "schema_keywords")
+        plain = without_keywords(with_object_root(schema, is_accepted), is_accepted)
         if plain is schema:
             return definition
         has_room = run.profile.accepts("schema_keywords", "description")
@@ -179,7 +220,7 @@ class StrictSchema(Rule):
 
     @classmethod
     def tool(cls, definition: Json, run: Run) -> Json:
-        if not definition.get("strict") or fits_strict_mode(definition.get("parameters")):
+        if not definition.get("strict") or fits_strict_mode(definition.get("parameters"), may_be_empty=True):
             return definition
         return _not_strict(cls, definition, run)
 
@@ -191,6 +232,7 @@ class StrictMix(Rule):
         "mixed": "Cannot use strict tool with non-strict tool in the same request",
         "with a format": "response_format should not be used with tools",
     }
+    implies = PLAIN_FUNCTIONS | {"strict_tools": "all_or_none"}
     example = example("U", tools=[SHELL, {**SHELL, "name": "clock", "parameters": _CLOSED, "strict": True}])
 
     @classmethod

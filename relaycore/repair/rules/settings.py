@@ -1,6 +1,7 @@
 """A request's own fields."""
 
 from relaycore.profiles import Profile
+from relaycore.repair.declarations import NAMED_TOOLS
 from relaycore.repair.examples import example
 from relaycore.repair.names import ToolNames
 from relaycore.repair.rule import WRONG_SHAPE, Rule
@@ -18,7 +19,13 @@ def is_thinking(body: Json, profile: Profile) -> bool:
 class ForcedTool(Rule):
     fix = "A `tool_choice` that the upstream refuses becomes `auto`, and a closing message asks for the tools."
     effect, evidence = "rejected", "converter"
-    symptoms = {"while thinking": "Thinking mode does not support this tool_choice", "shape": WRONG_SHAPE}
+    symptoms = {
+        "while thinking": "Thinking mode does not support this tool_choice",
+        "shape": WRONG_SHAPE,
+        "unsupported": "<start>tool_choice<a>not support<rest>",
+        "incompatible": "<start>tool_choice<a>thinking<rest>",
+    }
+    implies = {"tool_choice": "auto"}
     example = example("U", tool_choice="required")
 
     @classmethod
@@ -36,14 +43,14 @@ class ForcedTool(Rule):
             demand = "Answer by calling a tool."
         elif kind == "allowed_tools":
             tools = choice["tools"] if isinstance(choice.get("tools"), list) else []
+            if mode == "any":
+                named = [_as_declared(tool, run) if isinstance(tool, dict) else tool for tool in tools]
+                return body if named == tools else {**body, "tool_choice": {**choice, "tools": named}}
             allowed = ", ".join(_flat(tool, run.names) for tool in tools if isinstance(tool, dict))
             is_required = choice.get("mode") == "required"
             demand = f"Answer by calling one of: {allowed}." if is_required else f"Call only: {allowed}."
         elif kind in ("function", "custom") and can_force:
-            name = _flat(choice, run.names)
-            is_custom = any(tool.get("name") == name and tool["type"] == "custom" for tool in run.tools or ())
-            named = {"type": "custom" if is_custom else "function", "name": name}
-            return {**body, "tool_choice": named} if run.profile.lowers_tools else body
+            return body if (chosen := _as_declared(choice, run)) is choice else {**body, "tool_choice": chosen}
         elif mode != "auto" and _is_passed_on(kind or "", run):
             return body
         else:
@@ -51,6 +58,15 @@ class ForcedTool(Rule):
         run.note(cls, "tool_choice", "" if kind in (None, "function", "custom") else "shape", loss="setting")
         closing = run.through("arranged", [ItemNormalizer(run).conform(message("developer", demand))])
         return {**body, "tool_choice": "auto", "input": [*input_items(body), *closing]}
+
+
+def _as_declared(choice: Json, run: Run) -> Json:
+    """A choice of one tool, by the name and type under which the upstream knows it."""
+    if choice.get("type") not in NAMED_TOOLS or not run.profile.lowers_tools:
+        return choice
+    name = _flat(choice, run.names)
+    is_custom = any(tool.get("name") == name and tool["type"] == "custom" for tool in run.tools or ())
+    return {"type": "custom" if is_custom else "function", "name": name}
 
 
 def _is_passed_on(kind: str, run: Run) -> bool:

@@ -39,7 +39,11 @@ def profile_for_summary(body: Json, outline: Outline, profile: Profile) -> Profi
 class SummaryRequest(Rule):
     fix = "A request for a summary is put in words after the history, with its tools kept, or goes as a transcript."
     effect, evidence = "dropped", "converter, live"
-    symptoms = {"no summary": "200, but with no summary, or with tool-call markup for one"}
+    symptoms = {
+        "no summary": "200, but with no summary, or with tool-call markup for one",
+        "refused": f"<start>type<a>{TRIGGER}<rest>",
+    }
+    implies = {"refuses": {"items": [TRIGGER]}}
     example = example("U R C1 O1", {"type": TRIGGER})
     item_types = (TRIGGER,)
 

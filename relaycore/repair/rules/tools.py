@@ -6,7 +6,7 @@ from relaycore.profiles import Profile
 from relaycore.repair.declarations import NAMED_TOOLS, Declaration, LateTools, declarations, map_tools, tool_lists
 from relaycore.repair.examples import EXEC, SHELL, call, example, namespace
 from relaycore.repair.names import DEFAULT_NAMESPACE, MAX_LENGTH, Tool, ToolNames, is_valid_name
-from relaycore.repair.rule import BEHIND_200, Rule
+from relaycore.repair.rule import BEHIND_200, NO_SUCH_ITEM, PLAIN_FUNCTIONS, Rule
 from relaycore.repair.rules.schemas import ManyTools, StrictMix, UnreadTool
 from relaycore.repair.run import Run
 from relaycore.wire.items import TOOL_HOLDER_TYPES, Json, is_from_model, json_text, message, without
@@ -28,7 +28,13 @@ _FOUND = {"type": "tool_search_output", "call_id": "c1", "execution": "client", 
 class HiddenTools(Rule):
     fix = "Tools in `additional_tools` move to `tools`; the last definition wins."
     effect, evidence = "dropped", "converter, live"
-    symptoms = {"skipped": BEHIND_200}
+    symptoms = {
+        "skipped": BEHIND_200,
+        "refused": "<start>additional_tools<rest>",
+        "unknown": "Cannot determine type of 'item'",
+        "no variant": NO_SUCH_ITEM,
+    }
+    implies = PLAIN_FUNCTIONS
     example = example(_DECLARED, "U")
     item_types = ("additional_tools",)
 
@@ -48,6 +54,8 @@ class HiddenTools(Rule):
 class ToolSearch(Rule):
     fix = "`tool_search` becomes a function, and the tools that it found move to `tools`."
     effect, evidence = "adapted", "docs, converter"
+    symptoms = {"refused": "<start>type<a>tool_search<rest>", "no variant": "<start>unknown variant `tool_search<rest>"}
+    implies = PLAIN_FUNCTIONS
     example = example("U R", _SEARCH, {**_FOUND, "tools": [_CLOCK]}, model="deepseek-v4-pro")
     item_types = ("tool_search_call", "tool_search_output")
 
@@ -91,6 +99,12 @@ class KeptTools(Rule):
 class FlatName(Rule):
     fix = "Namespaced tools, and their calls in the history, get flat names such as `functions_exec`."
     effect, evidence = "adapted", "docs, converter"
+    symptoms = {
+        "refused": "<start>type<a>namespace<rest>",
+        "no endpoint": "<start>namespace<a>tool type<rest>",
+        "no variant": "<start>unknown variant `namespace`<rest>",
+    }
+    implies = PLAIN_FUNCTIONS
     example = example("U R", call(name="sleep", namespace="clock"), "O1", tools=[_CLOCK])
     item_types = ("function_call", "custom_tool_call")
 
@@ -116,7 +130,11 @@ class CustomTool(Rule):
     symptoms = {
         "unsupported": "Unsupported custom tool: '<name>'. Only 'apply_patch' is supported.",
         "in a namespace": "Currently custom tools are not allowed inside a namespace.",
+        "refused": "<start>type<a>custom<rest>",
+        "no variant": "<start>unknown variant `custom<rest>",
+        "grammar": "Custom tools <a>not supported<rest>",
     }
+    implies = PLAIN_FUNCTIONS
     example = example("U", tools=[EXEC])
     item_types = ("custom_tool_call", "custom_tool_call_output")
 
@@ -126,6 +144,8 @@ class CustomTool(Rule):
 
     @classmethod
     def item(cls, item: Json, run: Run) -> Json:
+        if "id" in item and run.profile.lowers_tools and run.profile.takes_ciphertext:
+            item = without(item, "id")  # An upstream that reads ids checks their prefix against the item's type.
         if item["type"] == "custom_tool_call_output":
             # In rounds, an output takes the type of its call.
             is_lowered = run.profile.lowers_tools and run.profile.order == "free"
@@ -148,7 +168,9 @@ class ToolName(Rule):
         "repeated": "Tool names must be unique.",
         "repeated namespace": "Duplicate namespace name <name>",
         "nested": "<shape>unknown variant `namespace`",
+        "function": "<start>function name<a>invalid<rest>",
     }
+    implies = PLAIN_FUNCTIONS | {"limits": {"name": 64}}
     example = example("U", tools=[{**SHELL, "name": "files.read"}])
 
     @classmethod
@@ -256,7 +278,7 @@ def _collect(body: Json, run: Run) -> tuple[list[Declaration], list[Json]]:
             if kind == "namespace" and is_read:
                 _check_namespace(definition, namespaces, run)
             elif kind not in (*NAMED_TOOLS, "namespace") and UnreadTool.keeps(definition, run):
-                others[orjson.dumps(definition)] = definition
+                others[orjson.dumps(definition)] = run.through("tool", definition)
             for declared in declarations([definition], position):
                 if is_read:
                     _check_declaration(declared, latest.get(declared.tool[:2]), run)
