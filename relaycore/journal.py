@@ -22,9 +22,11 @@ _IDS = ("id", "response_id", "request_id", "thread")
 _TEXTS = ("error", "warnings", "attempts")
 _FAILED = ("failed", "error", "cut", "refused")
 _AS_JSON = ("repairs", "attempts", "effects", "lessons", "losses")
+_SEARCHES = ("search", "fetch")
 _LARGEST_INTEGER = 2**63 - 1
 # SQLite uses a partial index only for a query that repeats its condition.
 _HAS_FAILED = f"ending IN {_FAILED}"
+_IS_A_TURN = f"label NOT IN {_SEARCHES}"
 _HAS_TEXT = "error || warnings || attempts != '[]'"
 
 migrations = sqlite_utils.Migrations("journal")
@@ -73,7 +75,7 @@ def format_3(database: sqlite_utils.Database) -> None:
         "own_items INTEGER",
     ):
         database.execute(f"ALTER TABLE turns ADD COLUMN {column}")
-    database.execute("CREATE TABLE profiles (id INTEGER PRIMARY KEY, used_at REAL, document TEXT)")
+    database.execute("CREATE TABLE profiles (id INTEGER PRIMARY KEY, used_at REAL, document TEXT, origin TEXT)")
 
 
 class Recipe(NamedTuple):
@@ -81,6 +83,8 @@ class Recipe(NamedTuple):
 
     profile: str
     """As JSON, with the lessons and remedies that were applied."""
+    origin: str
+    """As in a `Target`."""
     checksum: int
     own_items: int | None = None
     """How many items a client that named a `previous_response_id` sent itself."""
@@ -111,7 +115,7 @@ class JournalEntry:
     cache_break: str = ""
     """What changed early in the prompt, if the upstream found less of it cached than the last turn had sent."""
     label: str = ""
-    """title, compaction, review, memory or sub-agent; empty for a turn of the user's own."""
+    """title, compaction, review, memory, sub-agent, search or fetch; empty for a turn of the user's own."""
     parent_thread: str = ""
     answered_by: str = ""
     """The model that the answer names, if that is not `upstream_model`."""
@@ -129,6 +133,11 @@ class JournalEntry:
     @property
     def failed(self) -> bool:
         return self.ending in _FAILED
+
+    @property
+    def is_search(self) -> bool:
+        """A request to a search service, and so no turn of a model's."""
+        return self.label in _SEARCHES
 
     @property
     def repairs_text(self) -> str:
@@ -159,11 +168,12 @@ class Journal:
         with self._database.writing() as connection:
             if recipe:
                 # Turns share a few profiles. A day's precision spares most of them a write to that table.
-                row |= recipe._asdict() | {"profile": int(digest(recipe.profile, 12), 16)}
+                row["profile"] = int(digest(recipe.origin + recipe.profile, 12), 16)
+                row |= {"checksum": recipe.checksum, "own_items": recipe.own_items}
                 connection.execute(
-                    "INSERT INTO profiles VALUES (?, ?, ?) "
+                    "INSERT INTO profiles VALUES (?, ?, ?, ?) "
                     "ON CONFLICT DO UPDATE SET used_at = excluded.used_at WHERE used_at < excluded.used_at",
-                    (row["profile"], (entry.time // _DAY + 1) * _DAY, recipe.profile),
+                    (row["profile"], (entry.time // _DAY + 1) * _DAY, recipe.profile, recipe.origin),
                 )
             connection.execute(f"INSERT INTO turns ({', '.join(row)}) VALUES (:{', :'.join(row)})", row)
 
@@ -200,15 +210,15 @@ class Journal:
         return self._latest(condition, given=given) if given else None
 
     def latest_of(self, thread: str) -> JournalEntry | None:
-        return self._latest("thread = :thread", thread=thread)
+        return self._latest(f"thread = :thread AND {_IS_A_TURN}", thread=thread)
 
     def accepted_before(self, entry: JournalEntry) -> JournalEntry | None:
         """The turn whose prompt the upstream could have had in its cache."""
-        condition = "thread = :thread AND time < :time AND ending IN ('completed', 'incomplete')"
+        condition = f"thread = :thread AND time < :time AND ending IN ('completed', 'incomplete') AND {_IS_A_TURN}"
         return self._latest(condition, thread=entry.thread, time=entry.time)
 
     def recipe(self, turn_id: str) -> Recipe | None:
-        query = "SELECT document, checksum, own_items FROM turns JOIN profiles ON profile = profiles.id"
+        query = "SELECT document, origin, checksum, own_items FROM turns JOIN profiles ON profile = profiles.id"
         return next((Recipe(*row) for row in self._rows(f"{query} WHERE turns.id = :id", id=turn_id)), None)
 
     def ids_with(self, part: str, column: Literal["id", "thread"]) -> list[str]:

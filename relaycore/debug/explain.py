@@ -1,23 +1,30 @@
-"""What an upstream would make of a saved request, and which finding accounts for a recorded error."""
+"""What happened to a turn, or what an upstream would make of a request, and which finding accounts for an error."""
 
 import re
+import shlex
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from relaycore.debug.advice import Commands, advice_on
 from relaycore.debug.conversation import describe, row
 from relaycore.debug.prefix import cache_break
 from relaycore.debug.refusal import RefusalFacts, facts_of
+from relaycore.debug.sent import Proof, Sent, recorded_changes
+from relaycore.debug.story import is_by_another_model
+from relaycore.journal import JournalEntry
 from relaycore.profiles import refusals
+from relaycore.profiles.library import most_cautious
 from relaycore.profiles.refusals import Cause
-from relaycore.repair import Change, Repaired, Target, repair
+from relaycore.repair import Change, Target, repair
 from relaycore.repair.rules.pairing import MissingOutput
 from relaycore.repair.rules.summary import summary_wanted
+from relaycore.repair.symptoms import fits
 from relaycore.sources.exchange import Exchange
-from relaycore.turn.plan import Plan
 from relaycore.wire.errors import ApiError, RelayError
 from relaycore.wire.items import Json, input_items
-from relaycore.wire.request import parse_request
 
+_ANY_COMMANDS = Commands(lambda *words: shlex.join(["relaycore", *words]))
 _HOLE = re.compile(r"<\w+>")
 
 
@@ -29,6 +36,8 @@ class Finding:
     item: str
     upstream: str
     fix: str
+    was_repaired: bool = False
+    """The relay made this change, so the upstream never met the fault."""
 
 
 @dataclass
@@ -47,48 +56,135 @@ class Explanation:
     """What is known of an error that no finding caused."""
     refusal: RefusalFacts | None = None
     cache_break: str | None = None
+    turn: JournalEntry | None = None
+    earlier_turn: JournalEntry | None = None
+    """The last of its thread that was accepted before it."""
+    proof: Proof | None = None
+    """Where `after` comes from; None if the request is no longer kept."""
+    next_step: str = ""
 
     @property
     def has_problem(self) -> bool:
-        return bool(self.findings or self.error)
+        return bool(self.findings or self.error or (self.turn and self.turn.losses))
 
 
-def explain(exchange: Exchange, target: Target, plan: Plan | None = None) -> Explanation:
-    """`plan` is what a live turn would send now, where that takes more than repair."""
-    try:
-        body = exchange.body()
-    except RelayError as refusal:
-        verdict = "The relay refuses this request itself, and sends nothing on."
-        return Explanation(exchange.label, "?", "the relay", status=400, error=str(refusal), verdict=verdict)
-    items, repaired = input_items(body), Repaired(plan.repaired.body, plan.changes) if plan else repair(body, target)
-    sent = _as_sent(exchange, target)
-    problems = problems_in(repaired.changes)
+def explain(
+    exchange: Exchange,
+    sent: Sent | Target,
+    earlier: Sent | None = None,
+    earlier_turn: JournalEntry | None = None,
+    commands: Commands = _ANY_COMMANDS,
+) -> Explanation:
+    """`earlier` is the request before it in its thread. A target stands for what the rules alone would send there."""
+    sent = Sent.foreseen(exchange.body(), sent) if isinstance(sent, Target) else sent
+    items, has_happened = input_items(sent.client), sent.proof != "foreseen"
+    error = exchange.recorded_error()
+    # Only what the upstream was really sent can have caused its error.
+    met = _faults_in(sent) if has_happened and (error or not sent.changes) else []
+    if sent.changes:
+        problems = problems_in(sent.changes)
+    else:  # Repair may have been off. A request that was accepted was not rejected, whatever a rule expects.
+        problems = [change for change in met if error or change.effect != "rejected"]
     marked = {change.position for change in problems if change.position is not None}
-    after = input_items(repaired.body if sent == {**body, "model": target.model} else sent or repaired.body)
-    explanation = Explanation(exchange.label, body["model"], str(target), status=exchange.status)
-    explanation.before, explanation.after = row(items, marked), row(after, around=marked)
-    explanation.findings = [_finding(change, items) for change in problems]
-    for change in repaired.changes:
-        if change.effect == "adapted":
-            explanation.adapted[change.rule.name] = explanation.adapted.get(change.rule.name, 0) + 1
-
-    if error := exchange.recorded_error():
-        explanation.error = error.message
-        # Only what the upstream was really sent can have caused its error.
-        suspects = problems_in(repair(sent, target).changes) if sent else problems
-        kind = refusals.cause_of(target.profile, exchange.status, error)
-        if error.code != "relay_refused":
-            explanation.refusal = facts_of(exchange, error, sent or body)
-        if kind is not Cause.MODERATION and (cause := cause_of(error.message, suspects)):
-            explanation.cause = _finding(cause, input_items(sent or body))
-        else:
-            explanation.verdict = _verdict(exchange.status, error, kind, bool(summary_wanted(body, items)))
-    if exchange.earlier:
-        with suppress(RelayError):
-            old_target = exchange.earlier.target or target
-            earlier = _as_sent(exchange.earlier, old_target) or repair(exchange.earlier.body(), old_target).body
-            explanation.cache_break = cache_break(earlier, sent or repaired.body)
+    explanation = Explanation(exchange.label, sent.client["model"], str(sent.target), status=exchange.status)
+    explanation.before, explanation.after = row(items, marked), row(input_items(sent.body), around=marked)
+    explanation.findings = [_finding(change, items, has_happened and bool(sent.changes)) for change in problems]
+    explanation.adapted, explanation.proof = _adapted(sent.changes), sent.proof
+    if has_happened:
+        explanation.turn, explanation.earlier_turn = exchange.entry, earlier_turn
+    # A rebuild that is known to be wrong would show a break that there never was.
+    if earlier and "mismatch" not in (sent.proof, earlier.proof):
+        explanation.cache_break = cache_break(earlier.body, sent.body)
+    if error:
+        _account_for(error, exchange, sent, met if has_happened else problems, explanation, commands)
+    else:
+        explanation.next_step = _after_no_error(explanation, exchange, commands)
     return explanation
+
+
+def explain_record(
+    exchange: Exchange, entry: JournalEntry, earlier_turn: JournalEntry | None, commands: Commands
+) -> Explanation:
+    """For a turn of which only the journal's row is left."""
+    target, changes = f"{entry.channel}:{entry.upstream_model}", recorded_changes(entry, [])
+    explanation = Explanation(entry.id, entry.client_model, target if entry.channel else "the relay")
+    explanation.status, explanation.turn, explanation.earlier_turn = entry.status, entry, earlier_turn
+    explanation.findings = [_finding(change, [], True) for change in dict.fromkeys(problems_in(changes))]
+    explanation.adapted = _adapted(changes)
+    if error := exchange.failure:
+        cause = refusals.cause_of(most_cautious(), entry.status, error)
+        explanation.error = error.message
+        explanation.verdict = advice_on(entry.status, error, cause, entry.label == "compaction", commands).verdict
+    if entry.is_search:
+        explanation.next_step = f"{commands.plain('doctor')} checks the channels and their keys."
+    elif commands.thread:
+        explanation.next_step = f"The request is not kept; {commands.on_its_thread('explain')} judges its thread."
+    else:
+        explanation.next_step = f"The request is not kept; {commands.plain('log', entry.thread)} lists its thread."
+    return explanation
+
+
+def explain_unreadable(exchange: Exchange, refusal: RelayError, commands: Commands) -> Explanation:
+    explanation = Explanation(exchange.label, "?", "the relay", status=400, error=str(refusal), turn=exchange.entry)
+    explanation.verdict = "The relay refuses this request itself, and sends nothing on."
+    explanation.next_step = f"Mend what the error names. {commands.on_it('replay', '--edit')} opens the request."
+    return explanation
+
+
+def _faults_in(sent: Sent) -> list[Change]:
+    with suppress(RelayError):
+        return problems_in(repair(sent.body, sent.target).changes)
+    return []
+
+
+def _adapted(changes: list[Change]) -> dict[str, int]:
+    return dict(Counter(change.rule.name for change in changes if change.effect == "adapted"))
+
+
+def _account_for(
+    error: ApiError,
+    exchange: Exchange,
+    sent: Sent,
+    suspects: list[Change],
+    explanation: Explanation,
+    commands: Commands,
+) -> None:
+    refused = sent.client if sent.proof == "foreseen" else sent.body
+    kind = refusals.cause_of(sent.target.profile, exchange.status, error)
+    explanation.error = error.message
+    if error.code != "relay_refused":
+        explanation.refusal = facts_of(exchange, error, refused)
+    if kind is not Cause.MODERATION and (cause := cause_of(error.message, suspects)):
+        explanation.cause = _finding(cause, input_items(refused))
+        explanation.next_step = _after_a_known_fault(exchange, commands)
+    else:
+        is_compaction = bool(summary_wanted(sent.client, input_items(sent.client)))
+        explanation.verdict, explanation.next_step = advice_on(exchange.status, error, kind, is_compaction, commands)
+
+
+def _after_a_known_fault(exchange: Exchange, commands: Commands) -> str:
+    if exchange.is_from_rollout:
+        return f"Go on through the relay, which repairs this, or make a copy: {commands.on_its_thread('rescue')}."
+    return f"The relay repairs this. {commands.on_it('replay', '--compare')} sends it with the repair and without."
+
+
+def _after_no_error(explanation: Explanation, exchange: Exchange, commands: Commands) -> str:
+    turn, earlier = explanation.turn, explanation.earlier_turn
+    if turn and turn.losses and turn.lessons:
+        forget = commands.plain("lessons", "forget", *(lesson["id"] for lesson in turn.lessons))
+        return f"{commands.on_it('diff')} shows what the model did not get, and {forget} undoes what was learned."
+    if turn and is_by_another_model(turn):
+        return f"Check which models channel {turn.channel} serves. {commands.on_it('replay')} asks it again."
+    if turn and earlier and (explanation.cache_break or turn.cache_break):
+        return f"{commands.plain('diff', earlier.id, turn.id)} shows what changed since the turn before."
+    if any(finding.effect == "rejected" and not finding.was_repaired for finding in explanation.findings):
+        return _after_a_known_fault(exchange, commands)
+    if (turn and turn.losses) or any(one.effect == "lost" or not one.was_repaired for one in explanation.findings):
+        return f"{commands.on_it('diff')} shows what the relay changes."
+    return (
+        f"If the answer is wrong, {commands.on_it('show', '--sent')} prints what the model gets, "
+        f"and {commands.on_it('replay', '--edit')} tries a change."
+    )
 
 
 def problems_in(changes: list[Change]) -> list[Change]:
@@ -97,60 +193,21 @@ def problems_in(changes: list[Change]) -> list[Change]:
 
 
 def cause_of(message: str, suspects: list[Change]) -> Change | None:
-    def fits(symptom: str) -> bool:
-        return bool(re.search(".*".join(map(re.escape, _HOLE.split(symptom))), message, re.DOTALL))
-
     def likelihood(change: Change) -> tuple[bool, bool, bool, bool]:
         is_named = f"input[{change.position}]" in message or change.detail in re.findall(r"[\w-]+", message)
-        is_exact = fits(change.wording)
+        is_exact = fits(change.wording, message)
         return is_named, is_exact, change.effect == "rejected", change.rule is MissingOutput
 
-    return max(
-        (change for change in suspects if any(map(fits, change.rule.symptoms.values()))), key=likelihood, default=None
-    )
+    fitting = (change for change in suspects if any(fits(one, message) for one in change.rule.symptoms.values()))
+    return max(fitting, key=likelihood, default=None)
 
 
-def _as_sent(exchange: Exchange, target: Target) -> Json | None:
-    return parse_request(exchange.sent) if exchange.sent and exchange.target == target else None
-
-
-def _finding(change: Change, items: list[Json]) -> Finding:
+def _finding(change: Change, items: list[Json], was_repaired: bool = False) -> Finding:
     rule, position = change.rule, change.position
     symptom = re.sub("<id>|<name>", lambda _: change.detail or "...", change.wording, count=1)
     symptom = symptom.replace("<path>", "" if position is None else f"input[{position}].", symptom.count("'<path>"))
-    if position is None:
+    if position is None or position >= len(items):
         where, item = "request", change.detail
     else:
         where, item = f"input[{position}]", describe(items[position])
-    return Finding(where, rule.name, change.effect, item, _HOLE.sub("...", symptom), rule.fix)
-
-
-def _verdict(status: int, error: ApiError, cause: Cause, is_compaction: bool) -> str:
-    too_long = "The history is longer than the model's context"
-    for applies, verdict in (
-        (
-            cause is Cause.MODERATION,
-            "The upstream's moderation refused it, so it is not tried again. What set it off is likely among the "
-            "new items; `relaycore rescue THREAD --model MODEL --without N` goes on without one.",
-        ),
-        ("supported API model names" in error.message, "DeepSeek has no such model: give the route an upstream model."),
-        (
-            cause is Cause.OVERFLOW and is_compaction,
-            f"{too_long}, even for a summary. The relay shortens all but your own messages until it fits; "
-            "if that has failed too, compact it on a model with a larger context.",
-        ),
-        (cause is Cause.OVERFLOW, f"{too_long}; compact it, with /compact in Codex."),
-        (cause is Cause.CIPHERTEXT, "Another account encrypted part of the history; the relay retries without it."),
-        (error.code == "previous_response_not_found", "The upstream does not know this response id."),
-        (
-            status in (403, 429) or cause in (Cause.KEY, Cause.ACCOUNT),
-            "The channel's key, balance or quota is at fault, not the request.",
-        ),
-        (status == 404, "The upstream does not know this path or model: check the channel's url and the route."),
-        (status >= 500, "The upstream was unavailable, whatever the request."),
-        (error.code == "relay_refused", "The relay refused this request itself, and sent nothing on."),
-        (error.code == "interrupted", "The connection or the stream broke; nothing in the request was rejected."),
-    ):
-        if applies:
-            return verdict
-    return "No known rule accounts for this error. `relaycore minimize` can find what causes it."
+    return Finding(where, rule.name, change.effect, item, _HOLE.sub("...", symptom), rule.fix, was_repaired)

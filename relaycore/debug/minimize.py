@@ -7,7 +7,7 @@ from typing import Any
 
 import orjson
 
-from relaycore.repair import Rule, Target, repair
+from relaycore.repair import RuleFacts, Target, repair
 from relaycore.repair.rules.pairing import MissingOutput, OrphanOutput
 from relaycore.wire.errors import ApiError, RelayError
 from relaycore.wire.items import Json, input_items, split_rounds
@@ -30,7 +30,7 @@ def signature(status: int, error: ApiError, original: Json) -> tuple[int, str]:
     )
 
 
-def known_faults(body: Json, target: Target) -> set[tuple[type[Rule], str]]:
+def known_faults(body: Json, target: Target) -> set[tuple[type[RuleFacts], str]]:
     """Shrinking must add none: any call with its output cut away gives the error of a misplaced preamble."""
     rejected = (change for change in repair(body, target).changes if change.effect == "rejected")
     return {(change.rule, change.detail if change.rule in _UNPAIRED else "") for change in rejected}

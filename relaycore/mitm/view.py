@@ -1,10 +1,17 @@
 """A content view for mitmproxy and mitmweb: a request as a conversation, a stream as its items."""
 
+from collections import defaultdict
+from collections.abc import Iterable
+
 from mitmproxy import contentviews, http
 
-from relaycore.debug.conversation import show_answer, show_request
-from relaycore.mitm.dumps import KEY, exchange_of
+from relaycore.debug.layout import SHORT_TEXT_LINES, Line, item_lines, request_lines
+from relaycore.mitm.dumps import KEY
 from relaycore.mitm.gate import is_turn
+from relaycore.sources.exchange import assemble
+from relaycore.wire.errors import read_error
+from relaycore.wire.items import json_or_none
+from relaycore.wire.text import printable
 
 
 class ConversationView(contentviews.Contentview):
@@ -14,10 +21,36 @@ class ConversationView(contentviews.Contentview):
     def prettify(self, data: bytes, metadata: contentviews.Metadata) -> str:
         if not isinstance(flow := metadata.flow, http.HTTPFlow):
             raise ValueError("not an HTTP flow")
-        if isinstance(metadata.http_message, http.Response):
-            return show_answer(data)
-        notes = flow.metadata.get(KEY, {})
-        return show_request(exchange_of(flow, "").body(), notes.get("changes", []))
+        return _answer(data) if isinstance(metadata.http_message, http.Response) else _request(data, flow)
 
     def render_priority(self, data: bytes, metadata: contentviews.Metadata) -> float:
-        return 2 if isinstance(metadata.flow, http.HTTPFlow) and is_turn(metadata.flow.request) else 0
+        flow = metadata.flow
+        return 2 if isinstance(flow, http.HTTPFlow) and (KEY in flow.metadata or is_turn(flow.request)) else 0
+
+
+def _request(data: bytes, flow: http.HTTPFlow) -> str:
+    """What a replay would start from: the client's request with its repairs marked, or else the edit."""
+    notes, repairs = flow.metadata.get(KEY, {}), defaultdict(list)
+    if "request" in notes:
+        data, title = notes["request"], "# The client's request. The JSON view has it as sent, and as it is edited."
+        for rule, position, *_ in notes.get("changes", ()):
+            repairs[position].append(f"repaired: {rule}")
+    else:
+        title = "# The request as it was sent."
+    if not isinstance(body := json_or_none(data), dict):
+        raise ValueError("not a JSON object")
+    return _text([title], request_lines(body, repairs, SHORT_TEXT_LINES))
+
+
+def _answer(data: bytes) -> str:
+    document = json_or_none(data)
+    if isinstance(document, dict) and "output" not in document:
+        return f"error: {printable(read_error(data).message)}\n"
+    answer = assemble(data)
+    opening = [f"ending: {answer.ending}", "tokens: {} in, {} cached, {} out".format(*answer.tokens())]
+    opening += [f"error: {printable(answer.error.message)}"] if answer.error else []
+    return _text(opening, item_lines("output", answer.items, {}, None))
+
+
+def _text(opening: list[str], lines: Iterable[Line]) -> str:
+    return "\n".join([*opening, *(f"{text}: |" if kind == "heading" else text for kind, text in lines)]) + "\n"

@@ -84,8 +84,8 @@ def copied_history(
             origin = {} if change.position is None else asked[change.position].get(ORIGIN, {})
             where = f"input[{origin['number']}]" if origin.get("number") is not None else "history"
             copy.changes.append(CopyChange(change.rule.name, where, change.rule.fix))
-        if change.rule.warning and change.detail:
-            copy.warnings.append(f"In the copy, {change.rule.warning.format(change.detail)}.")
+        if change.loss not in (None, "reasoning"):  # A copy never has all of it, as its changes say.
+            copy.warnings.append(f"In the copy, {change.loss_phrase}.")
     copy.warnings = list(dict.fromkeys(copy.warnings))
     return copy
 

@@ -5,15 +5,15 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from relaycore.codex.catalog import routed_models
 from relaycore.codex.installed import InstalledCodex, configuration
+from relaycore.models import RoutedModels
 from relaycore.settings import Settings
 from relaycore.wire.errors import SettingError
 
 
 def nearest_model(model: str, own: str, settings: Settings, codex_home: Path) -> str | None:
     """None if the model is known, or is like none that is. `own` is the thread's."""
-    known = {own, *routed_models(settings.router)}
+    known = {own, *(one.slug for one in RoutedModels(settings.router, None).listed())}
     if model in known:
         return None
     with suppress(SettingError, OSError):  # The desktop app needs no `codex` on PATH.

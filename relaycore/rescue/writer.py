@@ -1,7 +1,5 @@
 """Write a copy as a rollout in Codex's legacy form, which has the fewest fields and which Codex indexes by itself."""
 
-import os
-import tempfile
 import uuid
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -12,6 +10,7 @@ from pathlib import Path
 
 import orjson
 
+from relaycore.files import replacing
 from relaycore.repair.notices import left_out
 from relaycore.rescue.history import ORIGIN, CopiedHistory
 from relaycore.rescue.leave_out import NOTICE
@@ -50,19 +49,13 @@ class Copy:
     def write(self, codex_home: Path) -> Path:
         now = datetime.now().astimezone()
         folder = codex_home / "sessions" / f"{now:%Y}" / f"{now:%m}" / f"{now:%d}"
-        folder.mkdir(parents=True, exist_ok=True)
+        path = folder / f"rollout-{now:%Y-%m-%dT%H-%M-%S}-{self.id}.jsonl"
         stamp = now.astimezone(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
         # Codex must never see half a thread, so the file gets its name only once it is whole.
-        descriptor, unfinished = tempfile.mkstemp(dir=folder, prefix=".rescue-", suffix=".part")
-        try:
-            with os.fdopen(descriptor, "wb") as file:
-                for line in self._lines(stamp):
-                    file.write(orjson.dumps({"timestamp": stamp, **line}, option=orjson.OPT_APPEND_NEWLINE))
-                file.flush()
-                os.fsync(descriptor)
-            return Path(unfinished).replace(folder / f"rollout-{now:%Y-%m-%dT%H-%M-%S}-{self.id}.jsonl")
-        finally:
-            Path(unfinished).unlink(missing_ok=True)
+        with replacing(path) as file:
+            for line in self._lines(stamp):
+                file.write(orjson.dumps({"timestamp": stamp, **line}, option=orjson.OPT_APPEND_NEWLINE))
+        return path
 
     def _lines(self, stamp: str) -> Iterator[Json]:
         yield {"type": "session_meta", "payload": self._meta(stamp)}

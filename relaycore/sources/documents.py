@@ -11,7 +11,7 @@ from relaycore.profiles.library import from_stored
 from relaycore.repair import Target
 from relaycore.sources.exchange import Exchange, Unreadable
 from relaycore.wire.errors import error_body
-from relaycore.wire.items import Json, without
+from relaycore.wire.items import Json, json_or_none, without
 
 SHARE_FORMAT = 2
 
@@ -55,7 +55,8 @@ def _exchange(document: Json, label: str) -> Exchange | None:
     if "request" in document:
         return _from_har(document["request"], document.get("response") or {}, label)
     if "body" not in document:
-        return Exchange(label, _bytes(document)) if document.keys() & {"model", "input"} else None
+        is_request = document.keys() & {"model", "input"} and document.get("object") != "response"
+        return Exchange(label, _bytes(document), is_translation=_is_translation(document)) if is_request else None
     body, path = document["body"], str(document.get("path", "/responses"))
     if not body or not _is_responses(path):
         return None
@@ -77,11 +78,18 @@ def _exchange(document: Json, label: str) -> Exchange | None:
 
 
 def _from_har(request: Json, response: Json, label: str) -> Exchange | None:
-    if request.get("method") != "POST" or not _is_responses(request["url"]):
+    path = request["url"].partition("?")[0].rstrip("/") if request.get("method") == "POST" else ""
+    if not path.endswith(("/responses", "/chat/completions", "/messages")):
         return None
     headers = {header["name"].lower(): str(header["value"]) for header in request.get("headers", ())}
     body, answer = _har_body(request.get("postData")), _har_body(response.get("content"))
-    return Exchange(label, body, headers, request["url"], status=int(response.get("status") or 0), answer=answer)
+    exchange = Exchange(label, body, headers, request["url"], status=int(response.get("status") or 0), answer=answer)
+    exchange.is_translation = not _is_responses(path)
+    return None if exchange.is_translation and not _is_translation(json_or_none(body)) else exchange
+
+
+def _is_translation(body: Any) -> bool:
+    return isinstance(body, dict) and body.keys() >= {"model", "messages"} and "input" not in body
 
 
 def _har_body(content: Json | None) -> bytes:

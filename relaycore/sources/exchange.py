@@ -1,11 +1,12 @@
 """One saved request with what is known of its answer, whatever file it came from."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from relaycore.answer.stream import AnswerStream
 from relaycore.journal import JournalEntry, Recipe
 from relaycore.repair import Target
-from relaycore.wire.errors import ApiError, read_error
+from relaycore.sources.secrets import KeyRemover
+from relaycore.wire.errors import ApiError, SettingError, read_error
 from relaycore.wire.events import Answer
 from relaycore.wire.items import Json, json_or_none
 from relaycore.wire.request import parse_request
@@ -44,7 +45,15 @@ class Exchange:
     """What the relay recorded of the turn."""
     recipe: Recipe | None = None
     logged: Turn | None = None
+    changes: list[tuple[str, int | None, str]] = field(default_factory=list)
+    """The rule, position and detail of each repair that a dump lists."""
+    repaired: bytes | None = None
+    """The Responses form of `sent`, if that is in another protocol."""
+    number: int = 0
+    """Its place in a file that has several."""
     is_from_rollout: bool = False
+    is_translation: bool = False
+    """`request` is a Chat or Messages body, and the client's own is not known."""
 
     @classmethod
     def of_record(cls, entry: JournalEntry) -> "Exchange":
@@ -63,7 +72,18 @@ class Exchange:
         return self.entry.thread if self.entry else self.headers.get("thread-id", "")
 
     def body(self) -> Json:
+        if self.is_translation:
+            raise SettingError(
+                f"{self.label} is in Chat or Messages form, which can only be shown, compared and replayed; "
+                "name its turn or the relay's own dump instead."
+            )
         return parse_request(self.request)
+
+    def without_keys(self, remover: KeyRemover) -> "Exchange":
+        failure = self.failure and self.failure._replace(message=remover.text(self.failure.message))
+        copy = replace(self, request=remover(self.request), answer=remover(self.answer), reply=remover(self.reply))
+        copy.sent, copy.repaired = (body and remover(body) for body in (self.sent, self.repaired))
+        return replace(copy, failure=failure)
 
     def text_field(self, name: str) -> str:
         """Also of a request that is not valid."""

@@ -5,6 +5,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from relaycore.files import replace_file
+
 MAX_TOTAL_BYTES = 512 * 1024 * 1024
 MAX_AGE_SECONDS = 7 * 86_400
 
@@ -14,12 +16,7 @@ class Failures:
         self.folder, self.max_count = home / "failures", max_count
 
     def keep(self, turn_id: str, dump: bytes) -> None:
-        for folder in (self.folder.parent, self.folder):
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        unfinished = self.folder / f"{turn_id}.part"
-        unfinished.touch(mode=0o600)
-        unfinished.write_bytes(dump)
-        unfinished.replace(unfinished.with_suffix(".flow"))
+        replace_file(self.folder / f"{turn_id}.flow", dump)
         self.prune()
 
     def find(self, turn_id: str) -> Path | None:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import orjson
 
+from relaycore.files import replacing
 from relaycore.wire.exact import whole_characters
 from relaycore.wire.items import Json
 
@@ -47,13 +48,9 @@ class InFlightFile:
         if not turns:
             self._path.unlink(missing_ok=True)
             return
-        for folder in (self._path.parent.parent, self._path.parent):
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         rows = [[whole_characters(one) if isinstance(one, str) else one for one in turn] for turn in turns]
-        unfinished = self._path.with_suffix(".part")
-        unfinished.touch(mode=0o600)
-        unfinished.write_bytes(orjson.dumps(rows))
-        unfinished.replace(self._path)
+        with replacing(self._path) as file:
+            file.write(orjson.dumps(rows))
 
     def remove_abandoned(self) -> None:
         for path in self._path.parent.glob("*"):

@@ -37,7 +37,7 @@ def logged_exchange(settings: Settings, entry: JournalEntry | None, response_id:
     exchange.channel, exchange.owner, exchange.logged, exchange.recipe = header.channel, header.owner, turn, recipe
     exchange.headers = {"thread-id": header.thread}
     if recipe:
-        exchange.target = Target(from_stored({"profile": recipe.profile}), details["model"])
+        exchange.target = Target(from_stored({"profile": recipe.profile}), details["model"], origin=recipe.origin)
     else:
         profile = from_stored(details, settings.profiles)
         exchange.target = Target.of(profile, details["model"], details.get("client_model", ""))

@@ -9,7 +9,7 @@ from typing import BinaryIO
 import orjson
 
 from relaycore.codex.installed import codex_home, configuration, provider_urls
-from relaycore.journal import Journal
+from relaycore.journal import Journal, JournalEntry
 from relaycore.settings import Settings
 from relaycore.sources.codex_request import ThreadRequest, logged_turn
 from relaycore.sources.documents import read_documents
@@ -58,14 +58,19 @@ class SavedRequests:
         raise SettingError(f"{source} is neither a file nor the id of a turn or a thread; {_LISTS}.")
 
     def earlier(self, exchange: Exchange) -> Exchange | None:
-        """The turn before it in its thread, if its request is still kept."""
+        """The last turn of its thread that was accepted before it."""
         if exchange.earlier or not (exchange.entry or exchange.logged):
             return exchange.earlier
+        if entry := self.earlier_entry(exchange):
+            return logged_exchange(self._settings, entry, entry.response_id)
+        parent = exchange.logged.header.parent_id if exchange.logged and not exchange.entry else None
+        return logged_exchange(self._settings, None, parent) if parent else None
+
+    def earlier_entry(self, exchange: Exchange) -> JournalEntry | None:
+        if exchange.earlier or not exchange.entry:
+            return exchange.earlier.entry if exchange.earlier else None
         with closing(Journal(self._settings.home)) as journal:
-            entry = journal.accepted_before(exchange.entry) if exchange.entry else None
-        parent = exchange.logged.header.parent_id if exchange.logged else None
-        response_id = entry.response_id if entry else parent
-        return logged_exchange(self._settings, entry, response_id) if response_id else None
+            return journal.accepted_before(exchange.entry)
 
     def rollout(self, given: str) -> tuple[Path, Rollout]:
         """By its file, or by any id of its thread or of one of its turns."""
@@ -130,9 +135,12 @@ class SavedRequests:
         if not exchanges:
             raise SettingError(f"{path}: it holds no request to /responses.")
         last_of_thread: dict[str, Exchange] = {}
-        for exchange in exchanges if len(exchanges) > 1 else ():
-            if thread := exchange.headers.get("thread-id") or exchange.text_field("prompt_cache_key"):
-                exchange.earlier, last_of_thread[thread] = last_of_thread.get(thread), exchange
+        for number, exchange in enumerate(exchanges if len(exchanges) > 1 else (), 1):
+            exchange.number = number
+            if thread := exchange.thread or exchange.text_field("prompt_cache_key"):
+                exchange.earlier = last_of_thread.get(thread)
+                if exchange.status < 300 and not exchange.failure:  # What was refused was not cached.
+                    last_of_thread[thread] = exchange
         return exchanges
 
     def _read_rollout(self, path: Path) -> Rollout:

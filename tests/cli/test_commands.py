@@ -113,7 +113,11 @@ def test_files_saved_on_windows_give_the_same_result(run, tmp_path, encoding):
     (tmp_path / "clean.json").write_text(text)
     (tmp_path / "saved.json").write_text(text, encoding, newline="\r\n")
     clean, saved = (run("explain", tmp_path / name) for name in ("clean.json", "saved.json"))
-    assert (saved.stdout, saved.exit_code, "input[14]" in saved.stdout) == (clean.stdout, 1, True)
+    assert (saved.stdout.replace("saved.json", "clean.json"), saved.exit_code, "input[14]" in saved.stdout) == (
+        clean.stdout,
+        1,
+        True,
+    )
 
 
 @pytest.mark.parametrize(

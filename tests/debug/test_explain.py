@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from relaycore.debug.explain import explain
 from relaycore.debug.send import offline_sender
+from relaycore.debug.sent import Sent, as_saved
 from relaycore.debug.share import findings_of, share
 from relaycore.repair import RULES, repair
 from relaycore.sources.documents import read_documents
@@ -109,7 +110,9 @@ def test_an_error_is_not_blamed_on_what_the_relay_had_already_repaired():
     body = request("U R C1 A O1")
     exchange = Exchange("-", orjson.dumps(body), sent=orjson.dumps(repair(body, TARGETS[0]).body), target=TARGETS[0])
     exchange.status, exchange.answer = 400, error_body("No tool output found for tool call c1.", "x")
-    explanation = explain(exchange, TARGETS[0])
+    exchange.changes = [("late-preamble", 3, "c1")]
+    explanation = explain(exchange, as_saved(exchange))
+    assert [(one.rule, one.was_repaired) for one in explanation.findings] == [("late-preamble", True)]
     assert (explanation.cause, explanation.verdict[:13]) == (None, "No known rule")
 
 
@@ -127,9 +130,8 @@ def test_an_error_is_not_blamed_on_what_the_relay_had_already_repaired():
 )
 def test_a_broken_cache_is_placed_and_the_renderer_agrees(later, why):
     earlier = request("U R C1 O1")
-    found = explain(
-        Exchange("-", orjson.dumps(later), earlier=Exchange("-", orjson.dumps(earlier))), TARGETS[0]
-    ).cache_break
+    before, after = (Sent.foreseen(body, TARGETS[0]) for body in (earlier, later))
+    found = explain(Exchange("-", orjson.dumps(later)), after, before).cache_break
     assert why in found if why else found is None
     assert prompt_of(repair(later, TARGETS[0]).body).startswith(prompt_of(earlier)) == (why is None)
 

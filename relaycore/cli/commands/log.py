@@ -149,7 +149,7 @@ class _Listing:
         when, route = local_time(turn.time), f"{turn.client_model} -> {turn.channel}:{turn.upstream_model}"
         if self._width:
             when = when[11:] if when[:10] == local_time(time.time())[:10] else when[5:16]
-            route = route if self._width >= 160 else turn.upstream_model
+            route = route if self._width >= 160 else turn.upstream_model or turn.channel
         label = f"[{turn.label}] " if turn.label else ""
         return [when, turn.id, short_thread(turn.thread), label + (route if turn.channel else "-")]
 

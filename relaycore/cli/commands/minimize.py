@@ -16,6 +16,7 @@ from relaycore.debug.explain import cause_of, problems_in
 from relaycore.debug.minimize import Shrinker, known_faults, signature
 from relaycore.debug.refusal import cures
 from relaycore.debug.send import Outcome
+from relaycore.debug.targets import replay_target
 from relaycore.profiles import refusals
 from relaycore.profiles.layers import with_remedy
 from relaycore.repair import Target, repair
@@ -51,7 +52,7 @@ def minimize(
     """Shrink a failing request to the smallest body that gives the same error."""
     settings = chosen_settings()
     exchange = sources.load_one(settings, source, flow)
-    chosen = sources.replay_target(settings, exchange, channel, model)
+    chosen = replay_target(settings, exchange, channel, model)
     send = sources.sender_for(settings, exchange, chosen, offline)
     limit, spent = budget or (5000 if offline else 99), 0
     if chosen.channel and not offline:

@@ -8,6 +8,7 @@ from relaycore.cli.output import print_json, print_table, warn
 from relaycore.debug.conversation import describe
 from relaycore.debug.planning import plan_of
 from relaycore.debug.send import Outcome
+from relaycore.debug.targets import replay_target
 from relaycore.repair import Target, repair
 from relaycore.routing.routes import Destination
 from relaycore.wire.errors import RelayError
@@ -36,7 +37,7 @@ def replay(
     reports, failed = [], False
     for exchange in sources.load(settings, source, flow):
         try:
-            body, chosen = exchange.body(), sources.replay_target(settings, exchange, channel, model)
+            body, chosen = exchange.body(), replay_target(settings, exchange, channel, model)
             bodies = {"raw": prepared(body, chosen.target, raw=True)}
             if "repaired" in forms and chosen.channel:
                 destination = Destination(chosen.channel, chosen.target.model)

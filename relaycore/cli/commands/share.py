@@ -7,6 +7,7 @@ from relaycore.cli import sources
 from relaycore.cli.common import chosen_settings
 from relaycore.cli.output import warn, write_json
 from relaycore.debug import share as sharing
+from relaycore.debug.targets import replay_target
 from relaycore.wire.text import printable
 
 
@@ -19,8 +20,8 @@ def share(
 ) -> None:
     """Write a copy for a bug report. All but its structure and the API's own words is replaced."""
     settings = chosen_settings()
-    exchange = sources.load_one(settings, source, flow)
-    target = sources.replay_target(settings, exchange, channel, model).target
+    exchange = sources.with_request(sources.load_one(settings, source, flow))
+    target = replay_target(settings, exchange, channel, model).target
     document, is_faithful = sharing.share(exchange, target, keep)
     write_json(output, document)
     click.echo(printable(f"Wrote {output}. It keeps the request's structure and the API's own words: read it first."))

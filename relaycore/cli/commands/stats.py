@@ -39,6 +39,7 @@ _COSTLIEST_COLUMNS = (
     Column("cost", is_number=True),
     Column("cache missed, because", least=21),
 )
+_OF_SEARCHES = ("searches", "fetches", "failures")
 _COSTLIEST = 5
 _BAR_WIDTH = 16
 
@@ -60,6 +61,7 @@ def stats(by: tuple[str, ...], days: int, as_json: bool) -> None:
     """
     settings = chosen_settings()
     entries, prices = Journal(settings.home).entries(since=time.time() - days * 86_400), settings.prices
+    searches, entries = _searches(entries), [entry for entry in entries if not entry.is_search]
     groups = {name: _grouped(entries, name, prices) for name in by or ("channel", "model", "day")}
     missed = list(misses(entries))
     total = _summary(entries, prices) | {"missed_tokens": Counter[str]()}
@@ -67,7 +69,7 @@ def stats(by: tuple[str, ...], days: int, as_json: bool) -> None:
         total["missed_tokens"][cause] += tokens
     costliest = _costliest(entries, prices, {entry.id: cause for entry, _, cause in missed})
     if as_json:
-        print_json({"total": total, **groups, "costliest": costliest})
+        print_json({"total": total, **groups, "costliest": costliest, "searches": searches})
         return
     for name, summaries in groups.items():
         bars = _bars(summaries, total) if name == "day" else {}
@@ -75,6 +77,8 @@ def stats(by: tuple[str, ...], days: int, as_json: bool) -> None:
         columns = Column(name, least=20), *_COUNTS, Column("")
         _print_section(columns, [*rows, [*_row("total", total), ""]])
     _print_section(_COSTLIEST_COLUMNS, [_costly_row(turn) for turn in costliest])
+    counts = [[channel, *map(str, counted.values())] for channel, counted in searches.items()]
+    _print_section((Column("channel"), *(Column(name, is_number=True) for name in _OF_SEARCHES)), counts)
     repaired = [[rule, f"{count:,}"] for rule, count in total["repairs"].items()]
     _print_section((Column("rule"), Column("turns repaired", is_number=True)), repaired)
     lost = [[cause, f"{tokens:,}"] for cause, tokens in total["missed_tokens"].most_common()]
@@ -104,6 +108,15 @@ def _grouped(entries: list[JournalEntry], by: str, prices: list[Price]) -> dict[
             children = {entry.thread for entry in members[thread] if entry.thread} - {thread}
             summary |= {"title": titles.get(thread), "children": sorted(children)}
     return summaries
+
+
+def _searches(entries: list[JournalEntry]) -> dict[str, dict[str, int]]:
+    counts: defaultdict[str, dict[str, int]] = defaultdict(lambda: dict.fromkeys(_OF_SEARCHES, 0))
+    for entry in entries:
+        if entry.is_search:
+            counts[entry.channel]["searches" if entry.label == "search" else "fetches"] += 1
+            counts[entry.channel]["failures"] += entry.failed
+    return counts
 
 
 def _root_of(thread: str, parents: dict[str, str]) -> str:

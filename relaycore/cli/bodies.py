@@ -1,0 +1,30 @@
+"""Printing what a conversation holds."""
+
+import re
+import sys
+from typing import Any
+
+import click
+import orjson
+
+from relaycore.debug.layout import SHORT_TEXT_LINES
+
+full_flag = click.option("--full", is_flag=True, help="At a terminal too, print long texts whole.")
+
+# JSON escapes the other control characters itself.
+_ACTS_ON_A_TERMINAL = re.compile(r"[\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
+
+
+def most_lines(full: bool) -> int | None:
+    """Of one text. A pipe gets all of them."""
+    return SHORT_TEXT_LINES if sys.stdout.isatty() and not full else None
+
+
+def readable_json(value: Any) -> bytes:
+    """Unlike `print_json`, it is quick for megabytes and leaves other scripts than Latin readable."""
+    text = orjson.dumps(value, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE).decode()
+    return _ACTS_ON_A_TERMINAL.sub(lambda found: f"\\u{ord(found[0]):04x}", text).encode()
+
+
+def print_body(value: Any) -> None:
+    click.echo(readable_json(value), nl=False)

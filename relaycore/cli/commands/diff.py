@@ -1,0 +1,131 @@
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict
+
+import click
+
+from relaycore.cli import sources
+from relaycore.cli.bodies import full_flag, most_lines, print_body
+from relaycore.cli.common import chosen_settings, json_flag, settings_flags
+from relaycore.cli.failure import Failure
+from relaycore.cli.output import print_field, warn
+from relaycore.debug.differences import Difference, differences, lines_of_edit
+from relaycore.debug.prefix import cache_break
+from relaycore.debug.sent import PROOFS, Sent
+from relaycore.debug.sides import Sides, sides_of
+from relaycore.debug.transcript import lines_of
+from relaycore.settings import Settings
+from relaycore.sources.exchange import Exchange
+from relaycore.wire.items import Json
+from relaycore.wire.text import printable
+
+_MARKS = {"added": "+", "removed": "-", "changed": "~", "moved": ">"}
+_COLOURS = {"+": "green", "-": "red", "~": "yellow", ">": "cyan"}
+_ALIKE_SHOWN = 3
+
+
+@click.command()
+@click.argument("first", required=False, metavar="[A]")
+@click.argument("second", required=False, metavar="[B]")
+@click.option("--flow", "flows", type=click.IntRange(1), multiple=True, metavar="N", help="The Nth request; A's first.")
+@click.option("--client", is_flag=True, help="Compare two requests as the client wrote them.")
+@full_flag
+@json_flag
+@settings_flags
+def diff(
+    first: str | None, second: str | None, flows: tuple[int, ...], client: bool, full: bool, as_json: bool
+) -> None:
+    """Show what changed from turn A to turn B, or with one turn, what the relay changed in it.
+
+    Each is an id or a file, as for `show`. --flow twice compares two requests of one file.
+    """
+    if len(flows) > 2:
+        raise click.UsageError("--flow can be given once for each side.")
+    settings, numbers = chosen_settings(), [*flows, None, None]
+    exchange, one = _load(settings, first, numbers[0])
+    if second or len(flows) == 2:
+        other_exchange, other = _load(settings, second or first, numbers[1])
+        labels = exchange.label, other_exchange.label
+        old, new = _compared(exchange, one, other, client), _compared(other_exchange, other, one, client)
+        before, after = (None, None) if client else (one.sent, other.sent)
+    elif one.sent and not client:
+        labels = f"{exchange.label}, from the client", f"{exchange.label}, to {one.sent.target}"
+        old, new = one.sent.client, one.sent.body
+        before, after = _sent_before(settings, exchange), one.sent
+    else:
+        raise Failure("Name a second turn." if client else f"{exchange.label}: only one side of it is known.")
+
+    found, has_cache = differences(old, new), bool(before and after)
+    broke = cache_break(before.body, after.body) if before and after else None
+    if as_json:
+        print_body({"old": labels[0], "new": labels[1], "differences": list(map(asdict, found)), "cache_break": broke})
+        return
+    click.secho(
+        "\n".join(printable(f"{mark} {label}") for mark, label in zip(("---", "+++"), labels, strict=True)), bold=True
+    )
+    click.echo("\n".join(_lines(found, most_lines(full))) or "No differences.")
+    if has_cache:
+        print_field(
+            "cache", f"broke {broke}" if broke else "the earlier prompt is kept whole", "yellow" if broke else None, 0
+        )
+    if after and after.translation and new is after.body:
+        print_field(
+            "note", f"It went as {after.target.profile.api}; `relaycore show --sent` prints that form.", None, 0
+        )
+
+
+def _load(settings: Settings, source: str | None, flow: int | None) -> tuple[Exchange, Sides]:
+    exchange = sources.with_request(sources.load_one(settings, source, flow, prefers_turns=True))
+    sides = sides_of(settings, exchange, sources.key_remover(settings, exchange))
+    if sides.sent and sides.sent.proof in ("mismatch", "unchecked"):
+        warn(f"{exchange.label} is {PROOFS[sides.sent.proof]}.")
+    return exchange, sides
+
+
+def _compared(exchange: Exchange, sides: Sides, other: Sides, client: bool) -> Json:
+    """Turns are compared as sent, in the Responses form if both have it, and other requests as they stand."""
+    has_happened = [one.sent is not None and one.sent.proof != "foreseen" for one in (sides, other)]
+    if client:
+        body = sides.client
+    elif sides.sent and all(has_happened):
+        body = sides.sent.body
+    else:
+        body = sides.as_sent if has_happened[0] else sides.client or sides.as_sent
+    if body is None:
+        raise Failure(f"{exchange.label}: that side of it is not there as a JSON object.")
+    return body
+
+
+def _sent_before(settings: Settings, exchange: Exchange) -> Sent | None:
+    earlier = sources.saved_requests(settings).earlier(exchange)
+    sent = sides_of(settings, earlier, sources.key_remover(settings, earlier)).sent if earlier else None
+    return sent if sent and sent.proof != "mismatch" else None
+
+
+def _lines(found: list[Difference], most: int | None) -> Iterator[str]:
+    """If texts are cut, so is a change that is made over and over, as when every item loses its id."""
+    alike: Counter[str] = Counter()
+    for difference in found:
+        paths = ", ".join(edit.path for edit in difference.edits if None in (edit.old, edit.new))
+        if most and paths and all(None in (edit.old, edit.new) for edit in difference.edits):
+            alike[paths] += 1
+            if alike[paths] > _ALIKE_SHOWN and difference.kind != "moved":
+                continue
+        yield from _lines_of(difference, most)
+    for paths, count in alike.items():
+        if count > _ALIKE_SHOWN:
+            more = f"~ {count - _ALIKE_SHOWN} more lose or gain {paths}; --full lists them"
+            yield click.style(printable(more), fg="yellow")
+
+
+def _lines_of(difference: Difference, most: int | None) -> Iterator[str]:
+    mark = _MARKS[difference.kind]
+    place = " -> ".join(dict.fromkeys(filter(None, (difference.old, difference.new))))
+    yield click.style(printable(f"{mark} {place} {difference.heading}".rstrip(), 200), fg=_COLOURS[mark], bold=True)
+    if difference.text:
+        yield click.style("\n".join(f"    {line}" for line in lines_of(difference.text, most)), fg=_COLOURS[mark])
+    for edit in difference.edits:
+        changed = [f"{sign} {text}" for sign, text in lines_of_edit(edit)]
+        lines = [click.style(line, fg=_COLOURS.get(line[0])) for line in lines_of("\n".join(changed), most)]
+        path = [printable(f"{edit.path}:", 200)] if edit.path else []
+        yield "    " + (" " if len(lines) == 1 else "\n    ").join(path + lines)

@@ -1,0 +1,138 @@
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import asdict
+from typing import Any
+
+import click
+
+from relaycore.cli import sources
+from relaycore.cli.bodies import full_flag, most_lines, print_body
+from relaycore.cli.common import chosen_settings, json_flag, settings_flags
+from relaycore.cli.explanation import print_facts, print_title
+from relaycore.cli.failure import Failure
+from relaycore.cli.output import print_field, warn
+from relaycore.debug.layout import Line, item_lines, request_lines
+from relaycore.debug.sent import PROOFS, Sent
+from relaycore.debug.sides import Sides, sides_of
+from relaycore.debug.story import facts_of_attempts, facts_of_turn
+from relaycore.repair import Change
+from relaycore.settings import Settings
+from relaycore.sources.exchange import Exchange
+
+_STYLES: dict[str, dict[str, Any]] = {"heading": {"fg": "cyan", "bold": True}, "note": {"fg": "yellow"}}
+
+
+@click.command()
+@sources.source_argument
+@sources.flow_flag
+@click.option("--sent", is_flag=True, help="Only the request, as the upstream got it.")
+@click.option("--client", is_flag=True, help="Only the request, as the client wrote it.")
+@click.option("--answer", is_flag=True, help="Only the answer, as the client got it.")
+@full_flag
+@json_flag
+@settings_flags
+def show(
+    source: str | None, flow: int | None, sent: bool, client: bool, answer: bool, full: bool, as_json: bool
+) -> None:
+    """Print a turn as a conversation, with its repairs, losses, attempts and timings.
+
+    With no id or file, the latest turn. With one side and --json, that body alone.
+    """
+    chosen = [side for side, is_set in (("sent", sent), ("client", client), ("answer", answer)) if is_set]
+    if len(chosen) > 1:
+        raise click.UsageError("Choose one of --sent, --client and --answer.")
+    settings, most = chosen_settings(), most_lines(full)
+    exchange = sources.load_one(settings, source, flow, prefers_turns=True)
+    if chosen:
+        sources.with_request(exchange)
+    sides = sides_of(settings, exchange, sources.key_remover(settings, exchange), repairs=not answer)
+    if chosen:
+        _show_side(chosen[0], exchange, sides, most, as_json)
+    elif as_json:
+        print_body(_report(exchange, sides))
+    else:
+        _show_whole(settings, exchange, sides, most)
+
+
+def _show_side(side: str, exchange: Exchange, sides: Sides, most: int | None, as_json: bool) -> None:
+    body = {"sent": sides.as_sent, "client": sides.client, "answer": sides.answer}[side]
+    if body is None:
+        missing = {
+            "sent": "The relay refused it, so nothing was sent",
+            "client": "The client's request is not there as a JSON object",
+            "answer": "No answer is saved",
+        }
+        raise Failure(f"{exchange.label}: {missing[side]}.")
+    if side == "sent" and sides.sent and sides.sent.proof != "saved":
+        warn(f"This is {PROOFS[sides.sent.proof]}.")
+    if as_json:
+        print_body(body)
+    elif side == "answer":
+        _print_answer(sides, most)
+    else:
+        _print_lines(request_lines(body, {}, most))
+
+
+def _show_whole(settings: Settings, exchange: Exchange, sides: Sides, most: int | None) -> None:
+    entry, sent = exchange.entry, sides.sent
+    if entry:
+        route = f"{entry.channel}:{entry.upstream_model}" if entry.channel else "the relay"
+        print_title(exchange.label, f"{entry.client_model or '?'} -> {route}", entry)
+    else:
+        print_title(exchange.label, f"{sent.client['model']} -> {sent.target}" if sent else "a request", None)
+    if body := sides.client or sides.as_sent:
+        _print_lines(request_lines(body, _notes(sent) if sent else {}, most))
+    _print_answer(sides, most)
+    click.echo()
+    if repairs := entry.repairs if entry else Counter(one.rule.name for one in (sent.changes if sent else ())):
+        print_field("repairs", ", ".join(f"{rule} ({count})" for rule, count in repairs.items()))
+    if entry:
+        print_facts(facts_of_turn(entry, sources.saved_requests(settings).earlier_entry(exchange), settings.prices))
+    print_facts(facts_of_attempts(exchange.attempts))
+    if not exchange.is_kept:
+        print_field("request", "no longer kept", "yellow")
+    elif sent:
+        print_field("sent", PROOFS[sent.proof], "yellow" if sent.proof in ("mismatch", "unchecked") else None)
+
+
+def _notes(sent: Sent) -> dict[int | None, list[str]]:
+    notes = defaultdict(list)
+    for change in sent.changes:
+        notes[change.position].append(_note(change, "would be " if sent.proof == "foreseen" else ""))
+    return notes
+
+
+def _note(change: Change, mood: str) -> str:
+    if change.loss:
+        return f"{mood}lost: {change.loss_phrase} ({change.rule.name})"
+    return f"{mood}{'adapted' if change.effect == 'adapted' else 'repaired'}: {change.rule.name}"
+
+
+def _report(exchange: Exchange, sides: Sides) -> dict[str, Any]:
+    changes = sides.sent.changes if sides.sent else []
+    return {
+        "label": exchange.label,
+        "turn": asdict(exchange.entry) if exchange.entry else None,
+        "proof": sides.sent.proof if sides.sent else None,
+        "changes": [
+            {"rule": one.rule.name, "position": one.position, "effect": one.effect, "loss": one.loss_phrase or None}
+            for one in changes
+        ],
+        "client": sides.client,
+        "sent": sides.as_sent,
+        "answer": sides.answer,
+    }
+
+
+def _print_answer(sides: Sides, most: int | None) -> None:
+    _print_lines(item_lines("output", (sides.answer or {}).get("output", []), {}, most))
+    if sides.error:
+        print_field("error", sides.error, "red", indent=0)
+
+
+def _print_lines(lines: Iterable[Line]) -> None:
+    # Written at once, and styled only for a terminal: a turn can have tens of thousands.
+    styles = _STYLES if sys.stdout.isatty() else {}
+    texts = (click.style(text, **styles[kind]) if kind in styles else text for kind, text in lines)
+    click.echo("".join(f"{text}\n" for text in texts), nl=False)

@@ -1,0 +1,97 @@
+"""Printing an explanation, and the facts of a turn."""
+
+from collections.abc import Iterable, Sequence
+
+import click
+
+from relaycore.cli.output import local_time, print_field
+from relaycore.debug.explain import Explanation, Finding
+from relaycore.debug.refusal import RefusalFacts
+from relaycore.debug.sent import PROOFS
+from relaycore.debug.story import Fact, facts_of_attempts, facts_of_turn
+from relaycore.journal import JournalEntry
+from relaycore.routing.prices import Price
+from relaycore.sources.ids import short_thread
+from relaycore.wire.text import printable
+
+_COLOURS = {"rejected": "red", "dropped": "yellow", "lost": "yellow"}
+_SHOWN_PER_RULE = 10
+
+
+def print_title(label: str, route: str, turn: JournalEntry | None) -> None:
+    title = click.style(printable(f"{label}: {route}"), bold=True)
+    if turn:
+        about = f"{local_time(turn.time)}, {turn.label or 'turn'} of thread {short_thread(turn.thread)}"
+        title += click.style(printable(f"  {about}"), dim=True)
+    click.echo(title)
+
+
+def print_facts(facts: Iterable[Fact]) -> None:
+    for fact in facts:
+        print_field(fact.label, fact.text, "yellow" if fact.is_trouble else None)
+
+
+def print_explanation(explanation: Explanation, prices: Sequence[Price] = (), legend: str = "") -> None:
+    """All but its next step."""
+    turn = explanation.turn
+    print_title(explanation.label, f"{explanation.model} -> {explanation.target}", turn)
+    if explanation.before:
+        print_field("before", explanation.before)
+        print_field("after", explanation.after)
+        if legend:
+            click.secho(f"  {legend}", dim=True)
+    if explanation.proof in ("mismatch", "unchecked"):
+        print_field("request", PROOFS[explanation.proof], "yellow")
+    by_rule: dict[str, list[Finding]] = {}
+    for finding in explanation.findings:
+        by_rule.setdefault(finding.rule, []).append(finding)
+    for findings in by_rule.values():
+        click.echo()
+        _print_findings(findings)
+    click.echo()
+    if explanation.adapted:
+        print_field("adapted", ", ".join(f"{rule} ({count})" for rule, count in explanation.adapted.items()))
+    facts = list(facts_of_turn(turn, explanation.earlier_turn, prices)) if turn else []
+    print_facts(facts)
+    if explanation.cache_break:
+        print_field("cache", f"broke {explanation.cache_break}", "yellow")
+    if explanation.refusal:
+        _print_refusal(explanation.refusal)
+    elif turn:
+        print_facts(facts_of_attempts(turn.attempts))
+    if explanation.error:
+        print_field("recorded", f"{explanation.status or 'no answer:'} {explanation.error}", "red")
+        cause = explanation.cause
+        print_field("cause", f"{cause.where}, {cause.rule}" if cause else explanation.verdict, "red")
+    if not (explanation.has_problem or turn):
+        print_field("ok", "No findings.", "green")
+
+
+def _print_findings(findings: list[Finding]) -> None:
+    first, shown = findings[0], findings[:_SHOWN_PER_RULE]
+    is_averted = first.was_repaired and first.effect != "lost"
+    if is_averted:
+        print_field("repaired", first.rule, "green")
+    else:
+        print_field(first.effect, first.rule, _COLOURS[first.effect])
+    for finding in shown:
+        if finding.item or finding.where != "request":
+            print_field(finding.where, finding.item, "cyan", indent=4)
+    if len(findings) > len(shown):
+        print_field("", f"and {len(findings) - len(shown)} more; --json lists them", indent=4)
+    for symptom in dict.fromkeys(finding.upstream for finding in shown):
+        print_field("averted" if is_averted else "upstream", symptom, indent=4)
+    print_field("fix", first.fix, indent=4)
+
+
+def _print_refusal(facts: RefusalFacts) -> None:
+    if facts.place:
+        print_field("place", facts.place, "red")
+    images = f"{facts.image_bytes / facts.body_bytes:.0%} of it in {facts.images} images" if facts.images else ""
+    address = f", to {facts.url}" if facts.url else ""
+    print_field("sent", f"{facts.body_bytes:,} bytes, {images or 'no images'}{address}")
+    if len(facts.new_items) > _SHOWN_PER_RULE:
+        print_field("new", f"{len(facts.new_items) - _SHOWN_PER_RULE} items, and these; --json lists them all")
+    for item in facts.new_items[-_SHOWN_PER_RULE:]:
+        print_field("new", item)
+    print_facts(facts_of_attempts(facts.attempts))

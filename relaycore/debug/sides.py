@@ -1,0 +1,57 @@
+"""The three sides of a turn, fit to be printed: the client's request, the upstream's, and the answer."""
+
+from contextlib import suppress
+from typing import NamedTuple
+
+from relaycore.debug.sent import Sent
+from relaycore.debug.targets import sent_of
+from relaycore.settings import Settings
+from relaycore.sources.exchange import Exchange, assemble
+from relaycore.sources.secrets import KeyRemover
+from relaycore.wire.errors import RelayError
+from relaycore.wire.exact import loads_exactly
+from relaycore.wire.items import Json, json_or_none
+
+
+class Sides(NamedTuple):
+    """Each is None where it is not known."""
+
+    client: Json | None
+    as_sent: Json | None
+    """In the upstream's protocol."""
+    answer: Json | None
+    error: str
+    sent: Sent | None
+
+
+def sides_of(settings: Settings, exchange: Exchange, remover: KeyRemover, repairs: bool = True) -> Sides:
+    """Without `repairs`, what was sent is not worked out."""
+    shown, sent = exchange.without_keys(remover), None
+    is_refused = exchange.failure and exchange.failure.code == "relay_refused"
+    if repairs and exchange.is_kept and not (exchange.is_translation or is_refused):
+        with suppress(RelayError):
+            sent = sent_of(settings, exchange).without_keys(remover)
+    client = as_sent = None
+    if sent:
+        client, as_sent = sent.client, _document(sent.translation) if sent.translation else sent.body
+    elif exchange.is_translation:
+        as_sent = _document(shown.request)
+    else:
+        client = _document(shown.request)
+    error = shown.recorded_error()
+    return Sides(client, as_sent, answer_in(shown.reply or shown.answer), error.message if error else "", sent)
+
+
+def answer_in(content: bytes) -> Json | None:
+    """A stream is put together into the response that it carries."""
+    if isinstance(document := json_or_none(content), dict):
+        return document
+    answer = assemble(content)
+    return answer.whole() if answer.items or answer.id else None
+
+
+def _document(content: bytes) -> Json | None:
+    with suppress(ValueError):
+        if isinstance(document := loads_exactly(content), dict):
+            return document
+    return None

@@ -1,0 +1,67 @@
+"""What the journal says of a turn, in lines for people."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from relaycore.debug.cache_misses import misses
+from relaycore.debug.costs import cost_of, duration
+from relaycore.journal import JournalEntry
+from relaycore.routing.prices import Price
+from relaycore.wire.items import Json, json_text
+
+_SNAPSHOT = re.compile(r"[-@:](latest|\d{4}-?\d\d-?\d\d|\d{4}|\d{6})$")
+
+
+@dataclass
+class Fact:
+    label: str
+    text: str
+    is_trouble: bool = False
+
+
+def facts_of_turn(entry: JournalEntry, earlier: JournalEntry | None, prices: Sequence[Price]) -> Iterator[Fact]:
+    """`earlier` is the thread's last accepted turn."""
+    left = ": the client left first" if entry.ending == "abandoned" else ""
+    yield Fact("ended", f"{entry.status or 'no answer,'} {entry.ending}{left}", entry.ending != "completed")
+    yield Fact("time", _timings(entry))
+    if entry.input_tokens or entry.output_tokens:
+        tokens = f"{entry.input_tokens:,} in, {entry.cached_tokens:,} of them cached; {entry.output_tokens:,} out"
+        yield Fact("tokens", f"{tokens}; {cost}" if (cost := cost_of(prices, entry)) else tokens)
+    if earlier:
+        for _, lost, cause in misses([earlier, entry]):
+            yield Fact("missed", f"{lost:,} tokens that turn {earlier.id} had sent were not cached: {cause}", True)
+    if is_by_another_model(entry):
+        yield Fact("model", f"{entry.answered_by} answered, though {entry.upstream_model} was asked for", True)
+    for lesson in entry.lessons:
+        yield Fact("lesson", f"{lesson['id']} was applied: {json_text(lesson['remedy'])}")
+    for loss in entry.losses:
+        yield Fact("lost", loss, True)
+    if entry.warnings:
+        yield Fact("warning", entry.warnings, True)
+
+
+def facts_of_attempts(attempts: list[Json]) -> Iterator[Fact]:
+    for number, attempt in enumerate(attempts, 1):
+        tried = f"{attempt['channel']}:{attempt['model']}, {attempt['remedy'] or 'as repaired'}"
+        outcome = f"{attempt['status'] or 'no answer'} {attempt['error'][:120]}".strip()
+        waited = f"after waiting {duration(attempt['waited'])}, " if attempt.get("waited") else ""
+        yield Fact(f"attempt {number}", f"{waited}{tried} -> {outcome}")
+
+
+def is_by_another_model(entry: JournalEntry) -> bool:
+    """A dated snapshot, or the same name under a vendor's prefix, is the same model."""
+    asked, answered = (
+        _SNAPSHOT.sub("", name.lower().rpartition("/")[2]) for name in (entry.upstream_model, entry.answered_by)
+    )
+    return bool(answered) and answered != asked
+
+
+def _timings(entry: JournalEntry) -> str:
+    marks = {
+        "first byte after": entry.first_byte_ms,
+        "longest silence": entry.longest_silence_ms,
+        "last event after": entry.last_event_ms,
+    }
+    known = [f"{words} {duration(time / 1000)}" for words, time in marks.items() if time is not None]
+    return f"{duration(entry.seconds)}: {', '.join(known)}" if known else duration(entry.seconds)

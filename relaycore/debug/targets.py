@@ -1,0 +1,79 @@
+"""Where a saved request is judged to go, and what would be sent there."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+from relaycore.debug.planning import plan_of
+from relaycore.debug.sent import Sent, as_saved, rebuilt
+from relaycore.repair import Target
+from relaycore.routing.channels import Channel
+from relaycore.routing.credentials import Client
+from relaycore.routing.routes import Destination, Router
+from relaycore.settings import Settings
+from relaycore.sources.exchange import Exchange
+from relaycore.wire.errors import RelayError, SettingError
+from relaycore.wire.text import suggestion
+
+
+@dataclass
+class ReplayTarget:
+    target: Target
+    channel: Channel | None
+    """None if the saved channel is not in the settings."""
+
+
+def replay_target(settings: Settings, exchange: Exchange, channel_name: str | None, model: str | None) -> ReplayTarget:
+    """By the flags, else where it went, else by the routes. A host in a file picks only among the channels."""
+    router, recorded = settings.router, exchange.target
+    if channel_name and channel_name not in router.channels:
+        raise SettingError(f"Unknown channel {channel_name!r}; {suggestion(channel_name, router.channels)}")
+    if recorded and not (channel_name or model):
+        if exchange.channel:
+            channel = router.channels.get(exchange.channel)
+        else:
+            channel = router.destinations(recorded.model)[0].channel
+        return ReplayTarget(recorded, channel if channel and channel.profile.name == recorded.profile.name else None)
+
+    asked = model or exchange.text_field("model")
+    default = _serving(router, asked) or router.default_channel(Client.from_headers(exchange.headers), ())
+    options = router.destinations(asked, default)
+    if channel_name:
+        channel = router.channels[channel_name]
+    elif model:
+        channel = options[0].channel
+    else:
+        host = exchange.url.partition("://")[2].partition("/")[0]
+        at_url = (one for one in router.channels.values() if urlsplit(one.url).netloc == host)
+        channel = next(at_url, options[0].channel)
+    upstream_model = next((option.model for option in options if option.channel == channel), asked)
+    is_routed = any(option.channel == channel for option in options)
+    if channel_name and not (model or is_routed or channel.profile.entry_for(upstream_model)):
+        upstream_model = channel.profile.default_model or upstream_model
+    return ReplayTarget(Destination(channel, upstream_model).target(asked), channel)
+
+
+def _serving(router: Router, upstream_model: str) -> Channel | None:
+    """A request as it was sent names the upstream's model, which a route may know only by another name."""
+    channels = (channel for route in router.own_routes for channel, name in route.targets if name == upstream_model)
+    return next((channel for channel in channels if not channel.profile.serves_codex_models), None)
+
+
+def planned(settings: Settings, exchange: Exchange, chosen: ReplayTarget) -> Sent:
+    """As a live turn would send it now. Raises a `RelayError` where the relay would refuse it."""
+    if chosen.channel is None:
+        return Sent.foreseen(exchange.body(), chosen.target)
+    plan = plan_of(settings, exchange, Destination(chosen.channel, chosen.target.model))
+    return Sent.of(plan.request.body, plan.repaired, plan.changes, plan.target, "foreseen")
+
+
+def sent_of(settings: Settings, exchange: Exchange, channel: str | None = None, model: str | None = None) -> Sent:
+    """What was sent, if the relay sent it and no other channel or model is asked for; else what would be."""
+    if not (channel or model) and (sent := as_saved(exchange) or rebuilt(settings, exchange)):
+        return sent
+    chosen = replay_target(settings, exchange, channel, model)
+    # A shared file has the profile that it was made with.
+    if exchange.target != chosen.target:
+        with suppress(RelayError):
+            return planned(settings, exchange, chosen)
+    return Sent.foreseen(exchange.body(), chosen.target)

@@ -1,0 +1,136 @@
+"""The items of a request or an answer as headings and text, in any of the three protocols.
+
+A body may have been edited by hand, so nothing here relies on its shape.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from relaycore.wire.envelope import is_envelope, open_envelope
+from relaycore.wire.items import CALL_TYPES, OUTPUT_TYPES, TOOL_HOLDER_TYPES, Json, input_items, json_text
+from relaycore.wire.text import printable
+
+_REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_text")
+_LONGEST_LINE = 400
+
+
+class Passage(NamedTuple):
+    heading: str
+    text: str
+
+
+def history_of(body: Json) -> tuple[str, list[Any]]:
+    """The name of its list, and the list."""
+    name = "messages" if "messages" in body and "input" not in body else "input"
+    items = body["messages"] if name == "messages" else input_items(body)
+    return name, items if isinstance(items, list) else [items]
+
+
+def tools_in(tools: Any, namespace: str = "") -> Iterator[tuple[str, Any]]:
+    """Each with its full name."""
+    for tool in tools if isinstance(tools, list) else ():
+        fields = _object(tool)
+        name = str(fields.get("name") or _object(fields.get("function")).get("name") or fields.get("type"))
+        if fields.get("type") == "namespace" and fields.get("tools"):
+            yield from tools_in(fields["tools"], f"{namespace}{name}.")
+        else:
+            yield namespace + name, tool
+
+
+def passage_of(item: Any) -> Passage:
+    if not isinstance(item, dict):
+        return Passage("?", json_text(item))
+    kind = str(item.get("type") or ("message" if "role" in item else "item_reference"))
+    if kind in CALL_TYPES:
+        name = ".".join(str(item[field]) for field in ("namespace", "name") if item.get(field)) or "tool_search"
+        return Passage(f"call {name} ({item.get('call_id')})", _payload(item.get("input") or item.get("arguments")))
+    if kind in TOOL_HOLDER_TYPES:
+        return Passage(kind, ", ".join(name.removeprefix("functions.") for name, _ in tools_in(item.get("tools"))))
+    if kind in OUTPUT_TYPES:
+        return Passage(f"output ({item.get('call_id')})", content_text(item.get("output")))
+    if kind == "message":
+        answers = f" ({item['tool_call_id']})" if "tool_call_id" in item else ""
+        return Passage(f"{item.get('role')}{answers}", "\n".join(filter(None, _message_texts(item))))
+    text = content_text(item.get("content")) or content_text(item.get("summary"))
+    if not text and isinstance(item.get("encrypted_content"), str):
+        text = _sealed(item["encrypted_content"])
+    others = {name: value for name, value in item.items() if value and name not in ("type", "id", "status", "content")}
+    return Passage(kind, text or (json_text(others) if others else ""))
+
+
+def content_text(content: Any) -> str:
+    """Text as it is, and a note in brackets for every other part."""
+    if isinstance(content, list):
+        return "\n".join(filter(None, map(_part_text, content)))
+    return _payload(content)
+
+
+def lines_of(text: str, most: int | None = None) -> list[str]:
+    """Safe for a terminal. Past `most` lines the middle is left out, and so is the end of a very long one."""
+    lines = text.replace("\t", "    ").split("\n") if text else []
+    if most is None:
+        return [printable(line) for line in lines]
+    if len(lines) > most + 1:
+        lines = [*lines[: most - most // 3], f"({len(lines) - most} more lines)", *lines[len(lines) - most // 3 :]]
+    return [printable(line, _LONGEST_LINE) for line in lines]
+
+
+def _message_texts(message: Json) -> Iterator[str]:
+    """Chat keeps an answer's reasoning and calls in its message."""
+    for name in _REASONING_FIELDS:
+        if message.get(name):
+            yield f"[{name}] {_payload(message[name])}"
+    yield content_text(message.get("content"))
+    calls = message.get("tool_calls")
+    for call in map(_object, calls if isinstance(calls, list) else ()):
+        function = _object(call.get("function"))
+        yield f"[call {function.get('name')} ({call.get('id')})] {_payload(function.get('arguments'))}"
+
+
+def _part_text(part: Any) -> str:
+    if not isinstance(part, dict):
+        return _payload(part)
+    match kind := part.get("type"):
+        case _ if isinstance(part.get("text"), str):
+            return str(part["text"])
+        case "input_image" | "image_url" | "image":
+            return f"[image: {_source(part.get('image_url') or part.get('source') or part.get('file_id'))}]"
+        case "input_file":
+            source = _source(part.get("file_data") or part.get("file_url") or part.get("file_id"))
+            return f"[file {part.get('filename') or ''}: {source}]"
+        case "thinking":
+            return f"[thinking] {content_text(part.get('thinking'))}"
+        case "tool_use":
+            return f"[call {part.get('name')} ({part.get('id')})] {_payload(part.get('input'))}"
+        case "tool_result":
+            return f"[output ({part.get('tool_use_id')})] {content_text(part.get('content'))}"
+        case "encrypted_content" | "redacted_thinking":
+            return _sealed(str(part.get("encrypted_content") or part.get("data")))
+    return f"[{kind}] {json_text({name: value for name, value in part.items() if name != 'type'})[:200]}"
+
+
+def _source(source: Any) -> str:
+    if isinstance(source, dict) and isinstance(source.get("data"), str):
+        return f"{source.get('media_type')}, {len(source['data']) * 3 // 4:,} bytes"
+    address = str(source.get("url") if isinstance(source, dict) else source)
+    if not address.startswith("data:"):
+        return address
+    header, _, data = address.removeprefix("data:").partition(",")
+    return f"{header.partition(';')[0][:60]}, {len(data) * 3 // 4:,} bytes"
+
+
+def _sealed(text: str) -> str:
+    """Codex puts a sub-agent's task there in the clear, and the relay its summaries."""
+    if is_envelope(text) and (summary := open_envelope(text)) is not None:
+        return summary
+    return text if " " in text else f"[encrypted, {len(text):,} characters]"
+
+
+def _payload(value: Any) -> str:
+    if value is None:
+        return ""
+    return value if isinstance(value, str) else json_text(value)
+
+
+def _object(value: Any) -> Json:
+    return value if isinstance(value, dict) else {}
