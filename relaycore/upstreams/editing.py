@@ -1,6 +1,5 @@
 """Add to a user's YAML file, and leave every other byte as it is: comments, quotes, line ends and encoding."""
 
-import copy
 import json
 import re
 from collections.abc import Sequence
@@ -105,7 +104,7 @@ class YamlFile:
             entry = f"{_inline(place[-1])}: {_inline(value)}"
             self._splice(start, start, f"{entry}, " if holder.value else entry, place, value)
         elif isinstance(holder, MappingNode):
-            start = self._line_end(_end_of(holder) - 1)
+            start = self._line_end(len(self.text[: _end_of(holder)].rstrip()))
             self._splice(start, start, _block({place[-1]: value}, holder.value[0][0].start_mark.column), place, value)
         else:
             start = len(self.text.rstrip("\r\n"))
@@ -114,11 +113,10 @@ class YamlFile:
 
     def _splice(self, start: int, end: int, new: str, place: Sequence[str], value: Any) -> None:
         """YAML has forms, such as anchors, in which an edit would say more than was meant, so each is read back."""
-        expected = json.loads(json.dumps(self.document, default=str))
-        _at(expected, place[:-1])[place[-1]] = copy.deepcopy(value)
+        expected = _with(self.document, place, value)
         self.text = self.text[:start] + new.replace("\n", "\r\n" if "\r\n" in self.text else "\n") + self.text[end:]
         try:
-            is_as_meant = json.loads(json.dumps(self.document, default=str)) == expected
+            is_as_meant = self.document == expected
         except SettingError:
             is_as_meant = False
         if not is_as_meant:
@@ -145,6 +143,10 @@ def _at(document: Any, place: Sequence[str]) -> Any:
     for key in place:
         document = document.get(key) if isinstance(document, dict) else None
     return document
+
+
+def _with(document: Json, place: Sequence[str], value: Any) -> Json:
+    return {**document, place[0]: _with(document[place[0]], place[1:], value) if place[1:] else value}
 
 
 def _end_of(node: Node) -> int:
