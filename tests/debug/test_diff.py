@@ -32,9 +32,8 @@ MESSAGES = {
         {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c1", "content": "a.txt"}]},
     ],
 }
-KEYS = st.sampled_from(
-    ["type", "role", "content", "text", "input", "messages", "tools", "tool_calls", "function", "name", "output", "image_url", "source", "data"]
-)
+WORDS = "type role content text input messages tools tool_calls function name output image_url source data"
+KEYS = st.sampled_from(WORDS.split())
 LEAVES = st.sampled_from([None, 1, True, "", "x", "message", "function_call", "namespace", "image", "reasoning"])
 ANY_JSON = st.recursive(LEAVES, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner, max_size=4))
 
