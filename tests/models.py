@@ -19,13 +19,13 @@ def shell(request, command):
     script = f"text((await tools.exec_command({json.dumps({'cmd': command})})).output)"
     if '"name": "functions_exec"' in request.prompt and '"name": "exec_command"' not in request.prompt:
         return Call("functions_exec", script)
-    if any(tool.get("name") == "exec_command" for tool in request.body.get("tools", ())):
+    if "exec_command" in request.tool_names:
         return Call("exec_command", {"cmd": command})
     return Call("exec", script, "functions") if "additional_tools" in request.prompt else None
 
 
 def write(request, name, text):
-    if any(tool.get("name") == "apply_patch" for tool in request.body.get("tools", ())):
+    if "apply_patch" in request.tool_names:
         return Call("apply_patch", f"*** Begin Patch\n*** Add File: {name}\n+{text}*** End Patch\n")
     return shell(request, f"cat > {name} <<'END'\n{text}END")
 

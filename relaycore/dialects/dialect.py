@@ -17,6 +17,9 @@ class Encoded(NamedTuple):
 class Decoder(Protocol):
     """Turns one answer into Responses events. The ledger fills in ids, indexes and whatever else they leave out."""
 
+    think_tags: str
+    """The `encrypted_content` for reasoning that is read from tags in the text, so that it goes back in them."""
+
     def event(self, data: Json) -> list[Json]:
         """For the data of one server-sent event."""
 

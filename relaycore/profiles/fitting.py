@@ -25,6 +25,7 @@ _WITHOUT_RESPONSES: Json = {
     "file_id_prefix": None,
     "compression": [],
     "endpoints": [],
+    "ignore": ["chatgpt-backend"],
 }
 
 
@@ -35,14 +36,15 @@ def fitted(profile: Profile) -> Profile:
 
 @functools.lru_cache(maxsize=512)
 def _fitted(profile: Profile) -> Profile:
-    document = narrowed(profile.document, _WITHOUT_RESPONSES) | {"id_prefixes": {}}
+    document: Json = narrowed(profile.document, _WITHOUT_RESPONSES) | {"id_prefixes": {}}
     if profile.reasoning != "none":
         document["reasoning"] = "content"
-    # `leading` relies on the role `developer`, which neither protocol can be trusted to have.
-    if profile.api == "messages" or profile.system_messages == "leading":
+    # Many servers refuse a later system message, or lift it to the top behind a 200.
+    if not (profile.api == "chat" and profile.chat.late_system and profile.system_messages == "anywhere"):
         document["system_messages"] = "one"
     if profile.api == "chat" and not profile.chat.tool_images:
         document = narrowed(document, {"reads": {"output_parts": ["input_text"]}})
-    if profile.api == "chat" and profile.chat.id_length:
-        document = narrowed(document, {"limits": {"id": profile.chat.id_length}})
+    if profile.api == "chat":
+        limits = {"name": 64, "id": profile.chat.id_length} if profile.chat.id_length else {"name": 64}
+        document = narrowed(document, {"limits": limits})
     return Profile.model_validate(document)

@@ -1,32 +1,57 @@
-"""DeepSeek's `/responses`: the vendor's own converter, prompt renderer and stream writer."""
+"""DeepSeek in all three protocols: the vendor's own converter, prompt renderer and stream writer."""
 
 import functools
 import json
 import uuid
-from collections import deque
 from collections.abc import Callable
+from typing import Any
 
 import deepseek_recipe as recipe
 
 from relaycore.sim.hosted import SHAPE_ERROR, check_reasoning, check_shapes
 from relaycore.sim.images import check_for_deepseek
-from relaycore.sim.script import Call, Json, Rejection, Reply, Request, Say, Script, common_length, reply_with, say_done
+from relaycore.sim.script import (
+    Cache,
+    Call,
+    Json,
+    Rejection,
+    Reply,
+    Request,
+    Say,
+    Script,
+    chunk_stream,
+    event_stream,
+    json_reply,
+    pieces,
+    reply_with,
+    say_done,
+)
 
 _FLASH, _PRO = recipe.ModelVersion.DeepseekV41Flash, recipe.ModelVersion.DeepseekV4Pro
 _OPTIONS = recipe.ConversionOptions(
     reasoning_content_behavior=recipe.ReasoningContentBehavior.Reject
 ).with_model_versions_by_name({"deepseek-flash": _FLASH, "deepseek-v4-flash": _FLASH, "deepseek-v4-pro": _PRO})
+_PROTOCOLS: dict[str, tuple[str, Any]] = {
+    "responses": ("/responses", recipe.ResponsesRequest),
+    "chat": ("/chat/completions", recipe.ChatCompletionRequest),
+    "messages": ("/messages", recipe.MessagesRequest),
+}
 _CHARACTERS_PER_TOKEN = 4
 _MAX_BODY_BYTES = 48 * 1024 * 1024
 
 
 class DeepSeek:
     def __init__(
-        self, script: Script = say_done, context_tokens: int = 1_048_576, check: Callable[[Json], None] | None = None
+        self,
+        script: Script = say_done,
+        context_tokens: int = 1_048_576,
+        check: Callable[[Json], None] | None = None,
+        api: str = "responses",
     ) -> None:
         """`check` is one more rule to enforce: it raises a `Rejection`."""
         self.script, self.context_tokens, self.check = script, context_tokens, check
-        self._cached: deque[str] = deque(maxlen=8)
+        self.api, (self.path, self._reader) = api, _PROTOCOLS[api]
+        self._cache = Cache()
 
     def __call__(self, request: Request) -> Reply:
         if len(request.raw) > _MAX_BODY_BYTES:
@@ -35,18 +60,29 @@ class DeepSeek:
             parsed, request.prompt = self.accept(request.body)
         except Rejection as rejection:
             return rejection.reply("application/octet-stream")
-        cached = max((common_length(request.prompt, old) for old in list(self._cached)), default=0)
-        self._cached.append(request.prompt)
+        cached = self._cache.hit(request.prompt)
         usage = recipe.PromptUsage(
             prompt_tokens=len(request.prompt) // _CHARACTERS_PER_TOKEN,
             prompt_cache_hit_tokens=cached // _CHARACTERS_PER_TOKEN,
         )
-        return reply_with(_events(request.body, parsed, self.script(request), usage), parsed.stream)
+        say = self.script(request)
+        if self.api == "responses":
+            return reply_with(_events(request.body, parsed, say, usage), parsed.stream)
+        name, model = str(uuid.uuid4()), request.body["model"]
+        written = _written(self._reader.chunk_generator(parsed, name, model), parsed, say, usage)
+        if not parsed.stream:
+            kind = recipe.ChatCompletionResponse if self.api == "chat" else recipe.MessagesResponse
+            whole = kind(name, model, 0, usage.prompt_tokens, usage.prompt_cache_hit_tokens)
+            for event in written:
+                whole.accumulate(event)
+            return json_reply(json.loads(whole.to_json()))
+        events = (json.loads(event.to_json()) for event in written)
+        return chunk_stream(events) if self.api == "chat" else event_stream(events)
 
     def accept(self, body: Json) -> tuple[recipe.ConversationRequest, str]:
         """The converted request and the prompt that the model would read."""
         try:
-            request = recipe.ResponsesRequest(json.dumps(body))
+            request = self._reader(json.dumps(body))
             check_shapes(body)
             parsed = request.convert(_OPTIONS)
             encoding = recipe.DeepseekV4Encoding() if parsed.model_version == _PRO else recipe.DeepseekV41Encoding()
@@ -92,14 +128,15 @@ def dsml(calls: list[Call], pro: bool = False) -> str:
     lines = [f"<{tag}{block}>"]
     for call in calls:
         lines.append(f'<{tag}invoke name="{call.name}">')
-        for name, value in ({"input": call.arguments} if isinstance(call.arguments, str) else call.arguments).items():
+        for name, value in call.as_object.items():
             is_text, text = ("true", value) if isinstance(value, str) else ("false", json.dumps(value))
             lines.append(f'<{tag}parameter name="{name}" string="{is_text}">{text}</{tag}parameter>')
         lines.append(f"</{tag}invoke>")
     return "\n".join([*lines, f"</{tag}{block}>"])
 
 
-def _events(body: Json, parsed: recipe.ConversationRequest, say: Say, usage: recipe.PromptUsage) -> list[Json]:
+def _written(generator: Any, parsed: recipe.ConversationRequest, say: Say, usage: recipe.PromptUsage) -> list[Any]:
+    """The vendor's own events for what the model says."""
     conversation = parsed.conversation
     calls = say.calls
     if not conversation.tools and any(message.tool_calls for message in conversation.messages):
@@ -108,16 +145,19 @@ def _events(body: Json, parsed: recipe.ConversationRequest, say: Say, usage: rec
     text = f"{say.reasoning}</think>" * conversation.thinking_mode + say.text
     if calls:
         text += "\n\n" + dsml(calls, parsed.model_version == _PRO)
-    response_id = str(uuid.uuid4())
-    generator = recipe.ResponsesRequest.chunk_generator(parsed, response_id, body["model"])
-    echo = recipe.ResponsesRequest(json.dumps({**body, "input": "-"})).echo()
-    stream = recipe.StreamProcessor(generator.with_echo(echo), parsed.parsing_options)
+    stream = recipe.StreamProcessor(generator, parsed.parsing_options)
     chunks = [
         recipe.InferenceChunk.ready(prompt_usage=usage),
-        *(recipe.InferenceChunk.text(text[start : start + 24], 6) for start in range(0, len(text), 24)),
+        *(recipe.InferenceChunk.text(piece, 6) for piece in pieces(text)),
         recipe.InferenceChunk.finish(recipe.InferenceFinishReason.Stop),
     ]
-    written = "[" + ",".join(event.to_json() for chunk in chunks for event in stream.push(chunk)) + "]"
+    return [event for chunk in chunks for event in stream.push(chunk)]
+
+
+def _events(body: Json, parsed: recipe.ConversationRequest, say: Say, usage: recipe.PromptUsage) -> list[Json]:
+    generator = recipe.ResponsesRequest.chunk_generator(parsed, str(uuid.uuid4()), body["model"])
+    echo = recipe.ResponsesRequest(json.dumps({**body, "input": "-"})).echo()
+    written = "[" + ",".join(event.to_json() for event in _written(generator.with_echo(echo), parsed, say, usage)) + "]"
     for item in json.loads(written)[-1]["response"]["output"]:
         written = written.replace(f'"{item["id"]}"', f'"{uuid.uuid4()}"')  # The hosted service's ids are bare.
     events: list[Json] = json.loads(written)

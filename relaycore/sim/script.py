@@ -1,7 +1,9 @@
 """What a simulator is asked, what its scripted model says, and what goes back."""
 
+import hashlib
 import json
 from bisect import bisect_left
+from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -19,12 +21,21 @@ class Request:
     """What the model would read. Set once the request is accepted."""
     status: int = 0
 
+    @property
+    def tool_names(self) -> list[str]:
+        """Those at the top of the request, in any protocol."""
+        return [tool.get("function", tool).get("name") for tool in self.body.get("tools") or ()]
+
 
 class Call(NamedTuple):
     name: str
     arguments: Json | str
     """A string is a custom tool's input."""
     namespace: str = ""
+
+    @property
+    def as_object(self) -> Json:
+        return {"input": self.arguments} if isinstance(self.arguments, str) else self.arguments
 
 
 @dataclass
@@ -62,10 +73,46 @@ def say_done(request: Request) -> Say:
 
 def reply_with(events: list[Json], stream: bool) -> Reply:
     if not stream:
-        return Reply(200, [json.dumps(events[-1]["response"]).encode()], {"content-type": "application/json"})
-    numbered = ({**event, "sequence_number": number} for number, event in enumerate(events))
-    frames = (f"event: {event['type']}\ndata: {json.dumps(event, ensure_ascii=False)}\n\n" for event in numbered)
+        return json_reply(events[-1]["response"])
+    return event_stream({**event, "sequence_number": number} for number, event in enumerate(events))
+
+
+def json_reply(document: object, status: int = 200) -> Reply:
+    return Reply(status, [json.dumps(document).encode()], {"content-type": "application/json"})
+
+
+def event_stream(events: Iterable[Json]) -> Reply:
+    frames = (f"event: {event['type']}\ndata: {json.dumps(event, ensure_ascii=False)}\n\n" for event in events)
     return Reply(200, [frame.encode() for frame in frames])
+
+
+def chunk_stream(chunks: Iterable[Json]) -> Reply:
+    """As Chat Completions streams: no names, and a closing word."""
+    lines = [*(json.dumps(chunk, ensure_ascii=False) for chunk in chunks), "[DONE]"]
+    return Reply(200, [f"data: {line}\n\n".encode() for line in lines])
+
+
+def pieces(text: str) -> list[str]:
+    return [text[start : start + 24] for start in range(0, len(text), 24)]
+
+
+def as_lines(*values: object) -> str:
+    return "".join(json.dumps(value, ensure_ascii=False) + "\n" for value in values)
+
+
+def signature_of(text: object) -> str:
+    return f"sig-{hashlib.sha256(str(text).encode()).hexdigest()[:24]}"
+
+
+class Cache:
+    def __init__(self) -> None:
+        self._prompts: deque[str] = deque(maxlen=8)
+
+    def hit(self, prompt: str) -> int:
+        """How many characters a recent prompt opened with too. This one is then remembered."""
+        length = max((common_length(prompt, old) for old in list(self._prompts)), default=0)
+        self._prompts.append(prompt)
+        return length
 
 
 def common_length(one: str, other: str) -> int:

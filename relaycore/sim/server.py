@@ -12,7 +12,7 @@ import zstandard
 
 from relaycore.sim.script import Rejection, Reply, Request
 
-_PATH = re.compile(r"^(/backend-api/codex|/openai/v1|/v1|)(.*)")
+_PATH = re.compile(r"^(/backend-api/codex|/openai/v1|/anthropic/v1|/v1|)(.*)")
 
 
 def _no_models(request: Request) -> Reply:
@@ -27,6 +27,7 @@ class Server(ThreadingHTTPServer):
         if tls:
             self.socket = tls.wrap_socket(self.socket, server_side=True, do_handshake_on_connect=False)
         self.upstream = upstream
+        """It answers at its own `path`, or else at `/responses`."""
         self.other_paths = {("GET", "/models"): _no_models}
         """By method, and path below the base. Any path that is not here gets a 404."""
         self.requests: list[Request] = []
@@ -61,7 +62,7 @@ class _Handler(BaseHTTPRequestHandler):
         request = Request(json.loads(plain or "{}"), headers, self.path, raw)
         self.server.requests.append(request)
         base, name = _PATH.findall(self.path.partition("?")[0])[0]
-        if (self.command, name) == ("POST", "/responses"):
+        if (self.command, name) == ("POST", getattr(self.server.upstream, "path", "/responses")):
             reply = self.server.upstream(request)
         elif other := self.server.other_paths.get((self.command, name)):
             reply = other(request)

@@ -11,6 +11,7 @@ from relaycore.profiles.library import BUILT_IN_NAMES, built_in
 from relaycore.repair import RULES, Target, repair
 from relaycore.sim import Generic, Plain, Request, for_saved_requests
 from tests.build import CAPTURES, ROOT, SHELL, capture, prompt_of, reasoning, request, target_for, user
+from tests.dialects.kit import sent
 from tests.strategies import histories, schemas, tool_lists
 
 MODELS = [
@@ -92,8 +93,10 @@ def test_the_simulators_accept_the_generic_and_the_plain_form(items, tools):
 @pytest.mark.parametrize("name", BUILT_IN_NAMES)
 def test_every_capture_is_accepted(name):
     for path in CAPTURES:
-        sent = repair(capture(path.stem)["body"], target_for(name)).body
-        reply = for_saved_requests(built_in(name).simulator)(Request(sent))
+        target = target_for(name)
+        reply = for_saved_requests(target.profile.simulator, target.profile.api)(
+            Request(sent(capture(path.stem)["body"], target))
+        )
         assert reply.status == 200, (path.stem, reply.chunks)
 
 

@@ -26,7 +26,9 @@ late_tools: true
 leaks_dsml: true
 file_id_prefix: file-api-
 special_tokens: ["<｜image｜>", "<｜deepseek_image｜>"]
-select: [search-queries]
+select: [search-queries, adaptive-thinking]
+chat: {late_system: true, tool_images: true}
+messages: {url: https://api.deepseek.com/anthropic/v1, max_tokens: 131072}
 
 limits: {body_bytes: 50331648, images: 600, image_side: 8192, many_images: 15, many_images_side: 4096, name: 128}
 clamp:

@@ -12,6 +12,8 @@ reads: {output_parts: []}
 efforts: [low, high, max]
 clamp: {reasoning.effort: [max, high, low, none]}
 tool_choice: auto
+chat: {url: https://api.z.ai/api/paas/v4}
+messages: {url: https://api.z.ai/api/anthropic/v1}
 models:
   glm-5.3: {context: 1048576, refuses: {parts: [input_image]}}
   glm-5.3-flash: {context: 1048576}

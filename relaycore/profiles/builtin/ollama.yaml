@@ -4,5 +4,6 @@ extends: plain
 url: http://localhost:11434/v1
 takes_client_key: false
 reasoning: encrypted_content
+chat: {reasoning_field: reasoning}
 models:
   "*": {context: 32768}

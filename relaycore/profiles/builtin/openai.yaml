@@ -20,3 +20,5 @@ id_prefixes:
   web_search_call: ws
   tool_search_call: tsc
 limits: {id: 64, name: 128, arguments: 1048576, output: 10485760, text: 10485760}
+chat: {late_system: true, id_length: 40}
+select: [completion-tokens, others-reasoning]

@@ -7,3 +7,4 @@ takes_client_key: false
 writes_in_text: []
 foreign_ciphertext: [deepseek]
 reads: {roles: null, output_parts: null}
+chat: {reasoning_field: reasoning}

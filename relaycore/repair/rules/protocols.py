@@ -1,1 +1,344 @@
-"""What only Chat Completions and Messages ask of a history."""
+"""What only Chat Completions and Messages ask of a request."""
+
+import re
+from itertools import groupby
+
+from relaycore.profiles import Profile
+from relaycore.profiles.paths import ABSENT, edited, parse_path
+from relaycore.repair.examples import THOUGHT, Example, call, example, output
+from relaycore.repair.losses import has_readable_reasoning, losses_of_edit
+from relaycore.repair.rule import Rule
+from relaycore.repair.run import Run
+from relaycore.wire.items import Json, digest, input_items, is_from_model, message, without
+from relaycore.wire.signatures import Signer
+
+CHAT, MESSAGES, BOTH = ("chat",), ("messages",), ("chat", "messages")
+SMALLEST_BUDGET = 1024
+
+_NOT_IN_EITHER = (
+    *("include", "client_metadata", "stream_options", "truncation", "context_management", "top_logprobs"),
+    *("max_tool_calls", "access_programs", "background_options", "image", "generate"),
+    *("reasoning.summary", "reasoning.generate_summary", "reasoning.context", "reasoning.mode"),
+)
+_NOT_IN_MESSAGES = ("metadata", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "text.verbosity")
+UNFIT_SETTINGS = {"chat": _NOT_IN_EITHER, "messages": _NOT_IN_EITHER + _NOT_IN_MESSAGES}
+"""What a protocol lacks and a request can do without. `max_tool_calls` counts only hosted tools, which neither has."""
+
+_TOOL_USE_ID = re.compile(r"[a-zA-Z0-9_-]+")
+_UNKNOWN_FIELD = {
+    "unsupported": "<start>{}' is unsupported<rest>",
+    "not supported": "<start>{}' is not supported<rest>",
+    "extra": "<start>{}: Extra inputs are not permitted<rest>",
+    "unknown": "<start>unknown <noun>{}'<rest>",
+    "unknown to JSON": '<start>unknown <noun>{}"<rest>',
+    "unknown to serde": "<start>unknown field `{}`<rest>",
+    "unrecognized": "<start>unrecognized <noun>{}<rest>",
+}
+_EFFORT = {"effort": "high"}
+
+
+def _example(api: str, *history: str | Json, select: str = "", **fields: object) -> Example:
+    overlay: Json = {"api": api, "select": [select]} if select else {"api": api}
+    return example(*history, profile="generic", overlay=overlay, logged="", **fields)
+
+
+def _refusals_of(field: str) -> dict[str, str]:
+    """How servers say that they do not know a field."""
+    return {f"{field}, {case}": wording.format(field) for case, wording in _UNKNOWN_FIELD.items()}
+
+
+def _is_own(reasoning: Json, run: Run) -> bool:
+    return Signer(run.origin, run.profile.api, run.given["model"]).open(reasoning) is not None
+
+
+def _withhold_reasoning(rule: type[Rule], item: Json, run: Run) -> None:
+    run.note(rule, loss="reasoning" if has_readable_reasoning(item) else None)
+
+
+def thinks_adaptively(profile: Profile) -> bool:
+    return AdaptiveThinking.is_on(profile) and not ThinkingBudget.is_on(profile)
+
+
+# Each of the following chooses a form of the translation, and so leaves the repaired request as it is.
+
+
+class CompletionTokens(Rule):
+    fix = "The limit on output goes as `max_completion_tokens`."
+    effect, evidence, apis = "rejected", "reports", CHAT
+    symptoms = {"use the other": "<start>max_tokens<between>max_completion_tokens<rest>"} | _refusals_of("max_tokens")
+    example = _example("chat", "U", select="completion-tokens", max_output_tokens=100)
+
+
+class NoStreamOptions(Rule):
+    fix = "Usage is not asked for with `stream_options`."
+    effect, evidence, apis = "rejected", "reports", CHAT
+    symptoms = {"named": "<start>stream_options<rest>", "its field": "<start>include_usage<rest>"}
+    example = _example("chat", "U", select="no-stream-options", stream=True)
+
+
+class NoStoreField(Rule):
+    fix = "`store: false` is not sent to a server that has no such store."
+    effect, evidence, apis = "rejected", "reports", CHAT
+    symptoms = _refusals_of("store")
+    example = _example("chat", "U", select="no-store-field", store=False)
+
+
+class RenamedReasoning(Rule):
+    fix = "Reasoning that another upstream wrote goes as `reasoning`."
+    effect, evidence, apis = "rejected", "reports", CHAT
+    symptoms = _refusals_of("reasoning_content")
+    example = _example("chat", "U R A U", select="renamed-reasoning")
+
+
+class UnsignedCall(Rule):
+    fix = "Calls that Gemini did not sign get the value that it takes in place of a signature."
+    effect, evidence, apis = "rejected", "docs, reports", CHAT
+    symptoms = {"missing": "<start>missing a thought_signature<rest>"}
+    example = _example("chat", "U C1 O1", select="unsigned-call")
+
+
+class AdaptiveThinking(Rule):
+    fix = "The effort goes as `output_config.effort`, with adaptive thinking."
+    effect, evidence, apis = "rejected", "docs, reports", MESSAGES
+    symptoms = {"no budget": "<start>thinking.type.enabled<quote> is not supported<rest>"}
+    example = _example("messages", "U", select="adaptive-thinking", reasoning=_EFFORT)
+
+
+class ThinkingBudget(Rule):
+    fix = "The effort goes as a budget of tokens, even where `adaptive-thinking` is selected."
+    effect, evidence, apis = "rejected", "reports", MESSAGES
+    symptoms = {"not adaptive": "<start>adaptive<between> is not supported<rest>"}
+    example = example("U", profile="anthropic", overlay={"select": ["thinking-budget"]}, reasoning=_EFFORT)
+
+
+class BoundThinking(Rule):
+    fix = "Claude is asked to pass over thinking that it wrote under other tools or earlier messages."
+    effect, evidence, apis = "rejected", "docs", MESSAGES
+    implies = {"select": ["adaptive-thinking"]}
+    symptoms = {"bound": "<start>Invalid `signature` in `thinking` block. The block is bound to a different<rest>"}
+    example = example("U", profile="anthropic", overlay={"select": ["bound-thinking"]})
+
+
+class NoCacheControl(Rule):
+    fix = "The upstream is not asked to cache."
+    effect, evidence, apis = "rejected", "reports", MESSAGES
+    symptoms = _refusals_of("cache_control")
+    example = _example("messages", "U", select="no-cache-control")
+
+
+FORMS = (
+    *(CompletionTokens, NoStreamOptions, NoStoreField, RenamedReasoning, UnsignedCall),
+    *(AdaptiveThinking, ThinkingBudget, BoundThinking, NoCacheControl),
+)
+
+
+class UnfitSetting(Rule):
+    fix = "A setting that the upstream's protocol lacks is left out."
+    effect, evidence, apis = "adapted", "docs", BOTH
+    example = _example("chat", "U", truncation="auto")
+
+    @classmethod
+    def is_needed(cls, profile: Profile) -> bool:
+        return True
+
+    @classmethod
+    def finish(cls, body: Json, run: Run) -> Json:
+        for form in FORMS:
+            run.use(form, None)
+        paths = UNFIT_SETTINGS[run.profile.api]
+        if run.profile.api == "messages" and _has_no_room_to_think(body, run.profile):
+            paths += ("reasoning.effort",)
+        for path in paths:
+            group, _, name = path.rpartition(".")
+            if name in (holder := (body.get(group) or {}) if group else body):
+                run.note(cls, path, loss=min(losses_of_edit(path.split("."), holder[name]), default=None))
+                body = edited(body, parse_path(path), lambda _: ABSENT)
+        return body
+
+
+def _has_no_room_to_think(body: Json, profile: Profile) -> bool:
+    limit = body.get("max_output_tokens") or profile.messages.max_tokens
+    is_off = (body.get("reasoning") or {}).get("effort") == "none"
+    return limit <= SMALLEST_BUDGET and not is_off and not thinks_adaptively(profile)
+
+
+class OutputLimit(Rule):
+    fix = "A request with no limit on its output gets the profile's, since Messages needs one."
+    effect, evidence, apis = "adapted", "docs", MESSAGES
+    example = _example("messages", "U")
+
+    @classmethod
+    def is_needed(cls, profile: Profile) -> bool:
+        return True
+
+    @classmethod
+    def request(cls, body: Json, run: Run) -> Json:
+        """Here and not in the dialect, so that `clamp` and healing can lower it."""
+        if body.get("max_output_tokens") is not None:
+            return body
+        run.note(cls)
+        return {**body, "max_output_tokens": run.profile.messages.max_tokens}
+
+
+class ForeignSignature(Rule):
+    fix = "Reasoning loses what another upstream signed or encrypted."
+    effect, evidence, apis = "adapted", "docs", BOTH
+    example = _example("chat", "U", {**THOUGHT, "encrypted_content": Signer("", "messages", "other").seal({})}, "A U")
+    item_types = ("reasoning",)
+
+    @classmethod
+    def is_needed(cls, profile: Profile) -> bool:
+        return True
+
+    @classmethod
+    def item(cls, item: Json, run: Run) -> Json | None:
+        if not item.get("encrypted_content") or _is_own(item, run):
+            return item
+        run.note(cls)
+        return without(item, "encrypted_content") if item.get("content") else None
+
+
+class OthersReasoning(Rule):
+    fix = "Reasoning that another upstream wrote is left out, for one that takes only its own."
+    effect, evidence, apis = "rejected", "docs, reports", BOTH
+    symptoms = RenamedReasoning.symptoms | {
+        "renamed, unsupported": "<start>reasoning' is unsupported<rest>",
+        "renamed, extra": "<start>].reasoning: Extra inputs are not permitted<rest>",
+        "renamed, unknown": "<start>unknown <noun>].reasoning<rest>",
+        "renamed, unknown name": '<start>unknown name "reasoning"<rest>',
+    }
+    example = _example("messages", "U R A U")
+    item_types = ("reasoning",)
+
+    @classmethod
+    def is_needed(cls, profile: Profile) -> bool:
+        return profile.api == "messages" and not profile.needs_reasoning
+
+    @classmethod
+    def item(cls, item: Json, run: Run) -> Json | None:
+        if _is_own(item, run):
+            return item
+        _withhold_reasoning(cls, item, run)
+        return None
+
+
+class RefusedReasoning(Rule):
+    fix = "All reasoning is left out, for an upstream that refuses even its own, or its own signatures."
+    effect, evidence, apis = "rejected", "reports", BOTH
+    symptoms = {
+        "signature": "<start>Invalid `signature` in `thinking` block<rest>",
+        "redacted": "<start>Invalid `data` in `redacted_thinking` block<rest>",
+        "modified": "<start>blocks in the latest assistant message cannot be modified<rest>",
+        "corrupted": "<start>Corrupted thought signature<rest>",
+        "not valid": "<start>Thought signature is not valid<rest>",
+    } | OthersReasoning.symptoms
+    example = _example("chat", "U R A U", select="refused-reasoning")
+    item_types = ("reasoning",)
+
+    @classmethod
+    def item(cls, item: Json, run: Run) -> None:
+        _withhold_reasoning(cls, item, run)
+
+
+class ToolUseId(Rule):
+    fix = "A `call_id` with anything but letters, digits, `_` and `-` is replaced."
+    effect, evidence, apis = "rejected", "docs, reports", MESSAGES
+    symptoms = {"pattern": "<start>tool_use.id: String should match pattern<rest>"}
+    example = _example("messages", "U", call("functions.shell:0"), output("functions.shell:0"))
+
+    @classmethod
+    def is_needed(cls, profile: Profile) -> bool:
+        return True
+
+    @classmethod
+    def item(cls, item: Json, run: Run) -> Json:
+        if not (call_id := item.get("call_id")) or _TOOL_USE_ID.fullmatch(call_id):
+            return item
+        run.note(cls, call_id)
+        return {**item, "call_id": f"call_{digest(call_id, 24)}"[-(run.profile.limits.id or 0) :]}
+
+
+class LoneReasoning(Rule):
+    fix = "Reasoning that led to nothing is followed by a notice, since it cannot be a message alone."
+    effect, evidence, apis = "rejected", "converter, reports", BOTH
+    symptoms = {"last block": "<start>final block in an assistant message cannot be `thinking`<rest>"}
+    example = _example("chat", "U R U")
+
+    @classmethod
+    def is_needed(cls, profile: Profile) -> bool:
+        return True
+
+    @classmethod
+    def arranged(cls, items: list[Json], run: Run) -> list[Json]:
+        mended: list[Json] = []
+        for _, group in groupby(items, is_from_model):
+            mended += (together := list(group))
+            # In Chat a signature may follow the text, and is a field of the same message.
+            ending = together if run.profile.api == "chat" else together[-1:]
+            if all(item.get("type") == "reasoning" for item in ending):
+                run.note(cls)
+                mended.append(message("assistant", "[relaycore: this answer was interrupted.]"))
+        return mended
+
+
+class UserAfterTool(Rule):
+    fix = "A short assistant message stands between tools' results and the next user message."
+    effect, evidence, apis = "rejected", "reports", CHAT
+    symptoms = {"order": "<start>Unexpected role 'user' after role 'tool'<rest>"}
+    example = _example("chat", "U C1 O1 U", select="user-after-tool")
+
+    @classmethod
+    def arranged(cls, items: list[Json], run: Run) -> list[Json]:
+        mended: list[Json] = []
+        for item in items:
+            if item.get("role") == "user" and mended and mended[-1].get("type") == "function_call_output":
+                run.note(cls)
+                mended.append(message("assistant", "I have the results."))
+            mended.append(item)
+        return mended
+
+
+class ClosingMessage(Rule):
+    fix = "A history that does not end with the user or a tool gets a closing message, or it would be a prefill."
+    effect, evidence, apis = "rejected", "docs, Mistral's validator", BOTH
+    symptoms = {
+        "prefill": "<start>does not support assistant message prefill<rest>",
+        "last role": "<start>Expected last role User or Tool<rest>",
+    }
+    example = _example("messages", "U A")
+
+    @classmethod
+    def is_needed(cls, profile: Profile) -> bool:
+        return True
+
+    @classmethod
+    def finish(cls, body: Json, run: Run) -> Json:
+        items = input_items(body)
+        last = next((item for item in reversed(items) if item.get("role") != "system"), None)
+        if last and not is_from_model(last):
+            return body
+        run.note(cls)
+        return {**body, "input": [*items, message("user", "Go on.")]}
+
+
+class UnthoughtTurn(Rule):
+    fix = "Thinking is off until the user speaks, if the calls since the user last did began with none."
+    effect, evidence, apis = "rejected", "reports", MESSAGES
+    symptoms = {"expected": "<start>Expected `thinking` or `redacted_thinking`, but found<rest>"}
+    example = _example("messages", "U C1 O1", select="unthought-turn", reasoning=_EFFORT)
+
+    @classmethod
+    def finish(cls, body: Json, run: Run) -> Json:
+        first: Json | None = None
+        is_users = False
+        for item in reversed(input_items(body)):
+            # What the user says after a result shares its message, and does not end the turn.
+            if is_users and is_from_model(item):
+                break
+            is_users = item.get("role") == "user"
+            first = item if is_from_model(item) else first
+        effort = (body.get("reasoning") or {}).get("effort") or "none"
+        if first is None or first.get("type") == "reasoning" or effort == "none":
+            return body
+        run.note(cls, loss="effort")
+        return {**body, "reasoning": {**body["reasoning"], "effort": "none"}}

@@ -1,0 +1,189 @@
+"""Chat Completions: the request."""
+
+from collections.abc import Mapping
+
+from relaycore.dialects import places
+from relaycore.dialects.chat_answer import REASONING_FIELDS, ChatDecoder
+from relaycore.dialects.dialect import Encoded
+from relaycore.dialects.history import BEFORE_ITEMS, Message, runs, written
+from relaycore.dialects.settings import Settings, cannot_carry, present, without_responses_headers
+from relaycore.profiles import Profile
+from relaycore.repair import Repaired, Target
+from relaycore.repair.rules.protocols import (
+    CompletionTokens,
+    NoStoreField,
+    NoStreamOptions,
+    RenamedReasoning,
+    UnsignedCall,
+)
+from relaycore.wire.errors import ApiError
+from relaycore.wire.items import Json, input_items, is_from_model, parts_of, text_of, type_of, without
+from relaycore.wire.signatures import Signer
+
+_THE_SAME = ("model", "stream", "temperature", "top_p", "moderation")
+_RENAMED = {"reasoning_effort": "reasoning.effort", "response_format": "text.format", "verbosity": "text.verbosity"}
+_UNSIGNED = {"google": {"thought_signature": "skip_thought_signature_validator"}}
+
+
+class Chat:
+    path = "/chat/completions"
+
+    def headers(self, given: Mapping[str, str], target: Target) -> dict[str, str]:
+        return without_responses_headers(given)
+
+    def encode(self, repaired: Repaired, target: Target, earlier: Encoded | None = None) -> Encoded:
+        settings = Settings(repaired.body, "chat")
+        instructions = settings.take("instructions")
+        fields = settings.finish(_fields(settings, target.profile))
+        context = (target.profile, target.model, target.origin, instructions)
+        return written(fields, input_items(repaired.body), _History(target, instructions).messages, context, earlier)
+
+    def decoder(self, repaired: Repaired, target: Target) -> ChatDecoder:
+        return ChatDecoder(Signer(target.origin, "chat", target.model))
+
+    def in_responses_terms(self, error: ApiError, encoded: Encoded) -> ApiError:
+        return places.in_responses_terms(error, encoded, _RENAMED, _locate)
+
+
+def _fields(settings: Settings, profile: Profile) -> Json:
+    fields = settings.same(*_THE_SAME)
+    limit = "max_completion_tokens" if CompletionTokens.is_on(profile) else "max_tokens"
+    fields[limit] = settings.take("max_output_tokens")
+    fields["reasoning_effort"] = settings.take("reasoning.effort")
+    fields["verbosity"] = settings.take("text.verbosity")
+    fields["response_format"] = _response_format(settings.take("text.format"))
+    # `store: true` would mean something else here: keeping the answer for training and evaluation.
+    if settings.take("store") is False and not NoStoreField.is_on(profile):
+        fields["store"] = False
+    if fields["stream"] and not NoStreamOptions.is_on(profile):
+        fields["stream_options"] = {"include_usage": True}
+    choice, is_parallel = settings.take("tool_choice"), settings.take("parallel_tool_calls")
+    if tools := settings.tools():
+        fields["tools"] = [{"type": "function", "function": _function(tool)} for tool in tools]
+        # The defaults are left unsaid, since some servers refuse them.
+        fields["tool_choice"] = None if choice == "auto" else _tool_choice(choice)
+        fields["parallel_tool_calls"] = False if is_parallel is False else None
+    return fields
+
+
+def _function(tool: Json) -> Json:
+    function = present(without(tool, "type", "strict", "defer_loading", "output_schema"))
+    function.setdefault("parameters", {"type": "object", "properties": {}})
+    return function | {"strict": True} if tool.get("strict") else function
+
+
+def _tool_choice(choice: Json | str | None) -> Json | str | None:
+    if not isinstance(choice, dict):
+        return choice
+    if choice["type"] != "function":
+        raise cannot_carry("chat", f"a tool_choice of type {choice['type']}", "tool_choice")
+    return {"type": "function", "function": {"name": choice.get("name")}}
+
+
+def _response_format(wanted: object) -> object:
+    if not isinstance(wanted, dict) or wanted.get("type") not in ("text", "json_schema"):
+        return wanted
+    return None if wanted["type"] == "text" else {"type": "json_schema", "json_schema": without(wanted, "type")}
+
+
+class _History:
+    def __init__(self, target: Target, instructions: str | None) -> None:
+        profile = target.profile
+        self._instructions = instructions
+        self._signer = Signer(target.origin, "chat", target.model)
+        self._usual_field = "reasoning" if RenamedReasoning.is_on(profile) else profile.chat.reasoning_field
+        self._signs_calls = UnsignedCall.is_on(profile)
+
+    def messages(self, items: list[Json], start: int) -> list[Message]:
+        messages: list[Message] = []
+        if start == BEFORE_ITEMS and self._instructions:
+            messages.append((start, {"role": "system", "content": self._instructions}))
+        for position, run in runs(items, max(start, 0), lambda one, other: is_from_model(one) and is_from_model(other)):
+            messages.append((position, self._answer(run) if is_from_model(run[0]) else _message(run[0])))
+        return messages
+
+    def _answer(self, items: list[Json]) -> Json:
+        """Reasoning, text and calls go as one message, or the model learns to stop after its first sentence."""
+        texts: list[str] = []
+        calls: list[Json] = []
+        thoughts: list[str] = []
+        kept: Json = {}
+        signatures: list[Json | None] = []
+        field = self._usual_field
+        for item in items:
+            if (kind := type_of(item)) == "function_call":
+                function = {"name": item["name"], "arguments": item.get("arguments") or "{}"}
+                call = {"id": item.get("call_id"), "type": "function", "function": function}
+                calls.append(present(call | {"extra_content": signatures.pop(0) if signatures else None}))
+            elif kind == "reasoning":
+                if thought := text_of(item.get("content")) or text_of(item.get("summary")):
+                    thoughts.append(thought)
+                if (own := self._signer.open(item)) is not None:
+                    field, signatures = own.get("field", "" if thought else field), own.get("calls", [])
+                    kept |= _with_text(without(own, "field", "calls"), thoughts[-1] if thoughts else "")
+            elif kind == "message":
+                texts.append(text_of(item.get("content")))
+            else:
+                raise cannot_carry("chat", f"an item of type {kind}", "input")
+        text = "\n\n".join(filter(None, texts))
+        answer = {"role": "assistant", "content": text or (None if calls else ""), **kept}
+        if thoughts:
+            answer |= _with_reasoning(field, "".join(thoughts), text)
+        if calls and self._signs_calls:
+            calls[0].setdefault("extra_content", _UNSIGNED)
+        return answer | {"tool_calls": calls} if calls else answer
+
+
+def _with_text(kept: Json, thought: str) -> Json:
+    for detail in kept.get("reasoning_details", ()):
+        detail |= {name: thought for name in ("text", "summary") if detail.get(name) is True}
+    return kept
+
+
+def _with_reasoning(field: str, thought: str, text: str) -> Json:
+    """No field means that the text is in `reasoning_details`."""
+    if field == "think_tags":
+        return {"content": f"<think>{thought}</think>{text}"}
+    if field == "thinking_part":
+        thinking = {"type": "thinking", "thinking": [{"type": "text", "text": thought}]}
+        return {"content": [thinking, {"type": "text", "text": text}] if text else [thinking]}
+    return {field: thought} if field else {}
+
+
+def _message(item: Json) -> Json:
+    kind = type_of(item)
+    if kind == "function_call_output":
+        return {"role": "tool", "tool_call_id": item.get("call_id"), "content": _content(item.get("output"))}
+    if kind != "message":
+        raise cannot_carry("chat", f"an item of type {kind}", "input")
+    return {"role": item["role"], "content": _content(item.get("content"))}
+
+
+def _content(content: str | list[Json | None] | None) -> str | list[Json]:
+    """Text goes as one string, which every server reads."""
+    parts = parts_of(content)
+    return text_of(content) if all("text" in part for part in parts) else list(map(_part, parts))
+
+
+def _part(part: Json) -> Json:
+    if "text" in part:
+        return {"type": "text", "text": part["text"]}
+    if part.get("type") == "input_image" and part.get("image_url"):
+        detail = part.get("detail") if part.get("detail") in ("low", "high", "original") else None
+        return {"type": "image_url", "image_url": present({"url": part["image_url"], "detail": detail})}
+    if part.get("type") == "input_file" and not part.get("file_url"):
+        return {
+            "type": "file",
+            "file": present({name: part.get(name) for name in ("filename", "file_data", "file_id")}),
+        }
+    raise cannot_carry("chat", f"this part of type {part.get('type')}", "input")
+
+
+def _locate(items: list[Json], steps: list[str]) -> tuple[int, list[str]]:
+    kind, skipped = "message", 0
+    if steps[:1] == ["tool_calls"]:
+        kind, skipped, steps = "function_call", int(steps[1]) if steps[1:] and steps[1].isdecimal() else 0, steps[2:]
+    elif steps and steps[0] in (*REASONING_FIELDS, "reasoning_details"):
+        kind = "reasoning"
+    found = [index for index, item in enumerate(items) if type_of(item) == kind]
+    return found[skipped] if skipped < len(found) else 0, steps

@@ -1,0 +1,250 @@
+"""A Chat Completions answer, as Responses events."""
+
+from dataclasses import dataclass, field
+
+from relaycore.dialects import answers
+from relaycore.dialects.answers import REASONING, TEXT, count, is_whole
+from relaycore.wire.items import Json, json_text, text_of
+from relaycore.wire.signatures import Signer
+
+REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_text")
+_OPAQUE_FIELDS = ("reasoning_opaque", "extra_content")
+_WORDS_OF_DETAIL = {"reasoning.text": "text", "reasoning.summary": "summary"}
+_AT_THE_LIMIT = {"length", "max_tokens", "max_output_tokens", "model_length", "model_context_window_exceeded"}
+_FILTERED = {"content_filter", "sensitive", "refusal", "safety", "prohibited_content", "recitation"}
+_BROKEN_OFF = {"error", "network_error", "insufficient_system_resource", "abort", "malformed_function_call"}
+
+
+@dataclass
+class _Call:
+    id: str = ""
+    name: str = ""
+    pieces: list[str] = field(default_factory=list)
+    extra: Json | None = None
+
+    @property
+    def arguments(self) -> str:
+        return "".join(self.pieces)
+
+    @property
+    def is_whole(self) -> bool:
+        return bool(self.pieces) and self.pieces[-1].rstrip().endswith("}") and is_whole(self.arguments)
+
+
+class _Calls:
+    """Servers leave out, repeat, reuse and renumber both ids and indexes, so neither is trusted alone."""
+
+    def __init__(self) -> None:
+        self.all: list[_Call] = []
+        self._by_index: dict[object, _Call] = {}
+
+    def add(self, piece: Json, stands_alone: bool) -> None:
+        function = piece.get("function") or {}
+        call_id, name, arguments = piece.get("id") or "", function.get("name") or "", function.get("arguments")
+        if not isinstance(arguments, str):
+            arguments = "" if arguments is None else json_text(arguments)
+        call = None if stands_alone else self._continued(piece.get("index"), call_id, name, arguments)
+        if call is None:
+            if not (call_id or name or arguments):
+                return
+            self.all.append(call := _Call())
+        self._by_index[piece.get("index")] = call
+        call.id = call.id or call_id
+        if name != call.name:
+            call.name += name
+        if arguments.lstrip().startswith("{") and call.is_whole:
+            call.pieces.clear()  # `{}` and then the real arguments, or the same ones again.
+        if arguments:
+            call.pieces.append(arguments)
+        call.extra = piece.get("extra_content") or call.extra
+
+    def _continued(self, index: object, call_id: str, name: str, arguments: str) -> _Call | None:
+        call = None if index is None else self._by_index.get(index)
+        if call is None and index is not None and (name or call_id):
+            return None
+        if call_id and not (call and call.id == call_id):
+            call = next((one for one in reversed(self.all) if one.id == call_id), call)
+        if not self.all:
+            return None
+        call = call or self.all[-1]
+        if call_id and call.id and call_id != call.id:
+            is_new = bool(name) or call.is_whole
+        elif name and call.name and name != call.name:
+            is_new = bool(call.pieces or arguments)
+        else:
+            is_new = bool(name and not call_id and arguments) and call.is_whole
+        return None if is_new else call
+
+
+class _Details:
+    """OpenRouter's `reasoning_details`, whose entries come in pieces."""
+
+    def __init__(self) -> None:
+        self._entries: list[tuple[Json, list[str]]] = []
+
+    def add(self, piece: Json) -> str:
+        """Gives the text that is new."""
+        name = _WORDS_OF_DETAIL.get(piece.get("type") or "")
+        last, words = self._entries[-1] if self._entries else ({}, [])
+        text = (piece.get(name) or "") if name else ""
+        is_same = name and all(last.get(key) == piece.get(key) for key in ("type", "index"))
+        if not is_same or (text and last.get("signature")):
+            self._entries.append((dict(piece), [text] if text else []))
+            return text
+        last |= {key: value for key, value in piece.items() if value}
+        # MiniMax repeats all so far. A first piece of a letter or two may well open the next by chance.
+        is_known_to_repeat = str(last.get("format")).startswith("MiniMax")
+        if len(words) == 1 and text.startswith(words[0]) and (is_known_to_repeat or len(words[0].strip()) > 3):
+            words[0], text = text, text[len(words[0]) :]
+        elif text:
+            words.append(text)
+        return text
+
+    def whole(self, shown: str) -> list[Json]:
+        """`True` stands for the text that the reasoning item holds anyway."""
+        entries = []
+        for entry, words in self._entries:
+            text = "".join(words)
+            entries.append(entry | {_WORDS_OF_DETAIL[entry["type"]]: text == shown or text} if text else entry)
+        return entries
+
+
+class ChatDecoder:
+    def __init__(self, signer: Signer) -> None:
+        self._signer = signer
+        self.think_tags = signer.seal({"field": "think_tags"})
+        self._has_begun = self._has_ended = self._has_deltas = False
+        self._open = ""
+        """The type of the deltas of the item that is open."""
+        self._thought: list[str] = []
+        self._kept: Json = {}
+        """What must go back with this answer."""
+        self._sealed: Json = {}
+        self._calls, self._details = _Calls(), _Details()
+        self._reasons: list[str] = []
+        self._usage: Json = {}
+
+    def event(self, data: Json) -> list[Json]:
+        if self._has_ended:
+            return []
+        choice: Json = next((one for one in data.get("choices") or () if not one.get("index")), {})
+        if data.get("error") or choice.get("error") or "error" in (data.get("type"), data.get("object")):
+            self._has_ended = True
+            return [answers.failed(choice if choice.get("error") else data)]
+        events: list[Json] = []
+        if choice and not self._has_begun:
+            self._has_begun = True
+            events.append(answers.created(data))
+        if delta := choice.get("delta"):
+            self._has_deltas = True
+            self._read(delta, events, is_piece=True)
+        elif choice.get("message") and not self._has_deltas:
+            self._read(choice["message"], events, is_piece=False)
+        if reason := choice.get("finish_reason"):
+            self._reasons += str(reason).lower(), str(choice.get("native_finish_reason")).lower()
+        self._usage = data.get("usage") or choice.get("usage") or (data.get("x_groq") or {}).get("usage") or self._usage
+        return events
+
+    def document(self, data: Json) -> list[Json]:
+        if not data.get("choices"):
+            self._has_ended = True
+            return [answers.failed(data)]
+        return self.event(data) + self.end(saw_done=True)
+
+    def end(self, saw_done: bool) -> list[Json]:
+        """Usage may follow the finish reason, and a signature its call, so the answer ends only here."""
+        calls = self._calls.all
+        has_finished = self._reasons or (all(call.is_whole for call in calls) if calls else saw_done)
+        is_plain_end = saw_done and all(call.is_whole or not call.pieces for call in calls)
+        if self._has_ended or not self._has_begun or not (has_finished or is_plain_end):
+            return []
+        self._has_ended = True
+        ending = self._ending()
+        if ending["type"] == "response.failed":
+            return [ending]
+        if ending["type"] == "response.incomplete":
+            calls = [call for call in calls if call.is_whole or (call is not calls[-1] and not call.pieces)]
+        if any(call.extra for call in calls):
+            self._kept["calls"] = [call.extra for call in calls]
+        events: list[Json] = []
+        self._close(events)
+        if self._to_keep() != self._sealed:
+            events.append(answers.reasoning_done(self._signer.seal(self._to_keep())))
+        return [*events, *answers.calls_done((call.id, call.name, call.arguments) for call in calls), ending]
+
+    def _read(self, delta: Json, events: list[Json], is_piece: bool) -> None:
+        # Some servers send the same reasoning under several names.
+        name = next((name for name in REASONING_FIELDS if delta.get(name) and isinstance(delta[name], str)), None)
+        detailed = "".join(map(self._details.add, delta.get("reasoning_details") or ()))
+        if name:
+            self._kept.setdefault("field", name)
+            self._say(REASONING, delta[name], events)
+        elif "field" not in self._kept:
+            self._say(REASONING, detailed, events)
+        for name in _OPAQUE_FIELDS:
+            if delta.get(name):
+                self._kept[name] = delta[name]
+        content = delta.get("content")
+        for part in content if isinstance(content, list) else [{"text": content}]:
+            if part.get("type") == "thinking":
+                self._kept.setdefault("field", "thinking_part")
+                thinking = part.get("thinking")
+                for inner in thinking if isinstance(thinking, list) else [{"text": thinking}]:
+                    self._say(REASONING, text_of([inner]), events)
+            else:
+                self._say(TEXT, part.get("text") or part.get("refusal"), events)
+        self._say(TEXT, delta.get("refusal"), events)
+        for piece in delta.get("tool_calls") or ():
+            self._calls.add(piece, stands_alone=not is_piece)
+        if delta.get("function_call") and not delta.get("tool_calls"):
+            self._calls.add({"function": delta["function_call"]}, stands_alone=not is_piece)
+
+    def _say(self, kind: str, text: str | None, events: list[Json]) -> None:
+        if not text:
+            return
+        if kind != self._open:
+            self._close(events)
+            self._open = kind
+            if kind == REASONING:
+                self._thought.clear()
+        if kind == REASONING:
+            self._thought.append(text)
+        events.append({"type": kind, "delta": text})
+
+    def _close(self, events: list[Json]) -> None:
+        if self._open == REASONING:
+            self._sealed = self._to_keep()
+            events.append(answers.reasoning_done(self._signer.seal(self._sealed)))
+        elif self._open == TEXT:
+            events.append(answers.message_done())
+        self._open = ""
+
+    def _to_keep(self) -> Json:
+        details = self._details.whole("".join(self._thought))
+        kept = self._kept | ({"reasoning_details": details} if details else {})
+        return kept if self._thought else {name: value for name, value in kept.items() if name != "field"}
+
+    def _ending(self) -> Json:
+        counted = _usage(self._usage) if self._usage else None
+        # OpenRouter calls a cut call `tool_calls`, and gives the true reason beside it.
+        if not _AT_THE_LIMIT.isdisjoint(self._reasons):
+            return answers.at_the_limit(counted)
+        for reason in self._reasons[::2]:
+            if reason in _FILTERED:
+                return answers.filtered(reason, counted)
+            if reason in _BROKEN_OFF:
+                return answers.broken_off(reason, counted)
+        return answers.ending("completed", counted)
+
+
+def _usage(given: Json) -> Json:
+    prompt = count(given, "prompt_tokens", "input_tokens")
+    # xAI and Gemini leave reasoning out of `completion_tokens`.
+    output = max(count(given, "completion_tokens", "output_tokens"), count(given, "total_tokens") - prompt)
+    cached = count(
+        given,
+        *("prompt_tokens_details.cached_tokens", "prompt_cache_hit_tokens", "cached_tokens"),
+        *("num_cached_tokens", "cache_read_input_tokens"),
+    )
+    reasoning = count(given, "completion_tokens_details.reasoning_tokens", "reasoning_tokens")
+    return answers.usage(prompt, cached, output, reasoning)

@@ -1,0 +1,61 @@
+"""An error's places and field names, as they are in the request before its translation."""
+
+import re
+from collections.abc import Callable, Mapping
+
+from relaycore.dialects.dialect import Encoded
+from relaycore.dialects.history import BEFORE_ITEMS, Written
+from relaycore.wire.errors import ApiError
+from relaycore.wire.items import Json, type_of
+
+# Servers write `messages[3].content`, `messages.3.assistant.content`, `/messages/3` or `('messages', 3, 'content')`.
+_STEPS = r"((?:(?:\[\d+\]|[./]\[?[\w$-]+\]?|'?, (?:\d+|'[\w$-]+(?=')))+))"
+_IN_MESSAGES = re.compile(rf"\bmessages{_STEPS}")
+_IN_TOOLS = re.compile(rf"\btools{_STEPS}")
+_WRAPPERS = {"function", "custom", "source", "user", "assistant", "tool", "system"}
+_FIELDS = {"input_schema": "parameters", "tool_call_id": "call_id", "tool_use_id": "call_id"}
+_FIELDS_OF_CALL = {"id": "call_id", "input": "arguments"}
+
+type Locate = Callable[[list[Json], list[str]], tuple[int, list[str]]]
+"""Given a message's items and the steps into that message: which item is meant, and the steps into it."""
+
+
+def in_responses_terms(error: ApiError, encoded: Encoded, renamed: Mapping[str, str], locate: Locate) -> ApiError:
+    """`renamed` gives Responses' name for each of the protocol's settings."""
+    memory = encoded.memory
+    assert isinstance(memory, Written)
+    names = re.compile(rf"(?<![\w.])(?:body\.)?({'|'.join(map(re.escape, renamed))})\b")
+
+    def translated(text: str) -> str:
+        text = _IN_MESSAGES.sub(lambda found: _in_history(_steps(found[1]), memory, locate) or found[0], text)
+        text = _IN_TOOLS.sub(lambda found: _path("tools", _steps(found[1])), text)
+        return names.sub(lambda found: renamed[found[1]], text)
+
+    return error._replace(message=translated(error.message), param=translated(error.param))
+
+
+def _steps(text: str) -> list[str]:
+    """Validators name the branch of a union among the steps, and these protocols wrap what Responses does not."""
+    steps = re.findall(r"[\w$-]+", text)
+    depth = next((at for at, step in enumerate(steps) if step in ("parameters", "input_schema")), len(steps))
+    return [_FIELDS.get(step, step) for step in steps[: depth + 1] if step not in _WRAPPERS] + steps[depth + 1 :]
+
+
+def _path(root: str, steps: list[str]) -> str:
+    return root + "".join(f"[{step}]" if step.isdecimal() else f".{step}" for step in steps)
+
+
+def _in_history(steps: list[str], memory: Written, locate: Locate) -> str | None:
+    if not steps or not steps[0].isdecimal() or (number := int(steps[0])) >= len(memory.starts):
+        return None
+    start, end = [*memory.starts, len(memory.items)][number : number + 2]
+    if start == BEFORE_ITEMS:
+        return "instructions"
+    items = memory.items[start:end]
+    offset, rest = locate(items, steps[1:])
+    kind = type_of(items[offset])
+    if kind == "function_call":
+        rest = [_FIELDS_OF_CALL.get(step, step) for step in rest]
+    elif kind == "function_call_output" and rest[:1] == ["content"]:
+        rest = ["output", *rest[1:]]
+    return _path(f"input[{start + offset}]", rest)

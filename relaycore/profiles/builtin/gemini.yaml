@@ -1,0 +1,14 @@
+about: Google's Gemini, with an API key.
+proof: reported
+extends: generic
+api: chat
+url: https://generativelanguage.googleapis.com/v1beta/openai
+key_env: [GEMINI_API_KEY, GOOGLE_API_KEY]
+takes_client_key: false
+writes_in_text: []
+select: [unsigned-call, others-reasoning, no-store-field]
+drop: [prompt_cache_key, text.verbosity]
+clamp: {reasoning.effort: [low, medium, high]}
+efforts: [low, medium, high]
+models:
+  gemini-*: {context: 1048576}

@@ -1,0 +1,18 @@
+about: Mistral. Its own request validator was run; the hosted service was not.
+proof: run
+extends: generic
+api: chat
+url: https://api.mistral.ai/v1
+key_env: MISTRAL_API_KEY
+takes_client_key: false
+writes_in_text: []
+chat: {reasoning_field: thinking_part}
+# Models that do not reason refuse a thinking part, and older ones any id but nine letters and digits.
+select: [others-reasoning, plain-call-id, no-store-field, no-stream-options]
+drop: [prompt_cache_key, text.verbosity]
+models:
+  # Only the newest take an effort.
+  "*": {drop: [reasoning.effort]}
+  mistral-small-latest: {clamp: {reasoning.effort: [none, high]}, efforts: [none, high]}
+  mistral-small-26*: {like: mistral-small-latest}
+  mistral-medium-3[.-]5*: {like: mistral-small-latest}
