@@ -78,7 +78,7 @@ def _python_dict(text: str) -> Json:
     if "\\" in text or len(text) > _MAX_LITERAL or not text.lstrip().startswith("{'"):
         raise ValueError("no plain literal")
     tree = ast.parse(text.strip(), mode="eval")
-    if not isinstance(tree.body, ast.Dict) or re.search(r"""['"]\s*['"]\w""", text):
+    if not isinstance(tree.body, ast.Dict) or re.search(r"\0\s*\0", re.sub("'[^']*'|\"[^\"]*\"", "\0", text)):
         raise ValueError("no dict, or strings that Python would join")
     return dict(ast.literal_eval(tree))
 

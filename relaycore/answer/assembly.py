@@ -140,9 +140,11 @@ class Assembly:
 
     def _strand_of(self, event: Json) -> Strand:
         strand = STRAND_OF_EVENT.get(event["type"]) or STRAND_OF_PART[event["part"]["type"]]
-        is_in_reasoning = strand is TEXT and "part" in event and self._last and self._last.kind == "reasoning"
-        if is_in_reasoning and self._last and event.get("item_id") in self._last.their_ids:
-            return THOUGHT
+        last = self._last
+        if strand is TEXT and "part" in event and last and last.kind == "reasoning" and not last.closing:
+            # Some servers call the part of a reasoning item `output_text`.
+            is_its_own = event.get("item_id") in last.their_ids and event.get("output_index") == last.their_index
+            return THOUGHT if is_its_own else TEXT
         return strand
 
     def _take_closing(self, event: Json) -> None:

@@ -74,7 +74,9 @@ class Draft:
             return part, []
         text, before = self._conclude(part, event[strand.key])
         # Some clients run a call at this event.
-        part.has_text_done = bool(text) and not (strand.field == "arguments" and json_or_none(text) is None)
+        part.has_text_done = (
+            json_or_none(text) is not None if strand.field == "arguments" else bool(text or strand.part_type)
+        )
         return part, [*events, *before, changed(event, {strand.key: text})] if part.has_text_done else events + before
 
     def _part_for(self, event: Json, strand: Strand, step: str) -> tuple[Part, list[Json]]:
@@ -201,7 +203,7 @@ class Draft:
         events = [] if part.has_text_done else part.rest_of(text)
         if self.closing and not self._mends.is_lean and not self._fills:
             return events
-        if not (part.has_text_done or part.has_part_done):
+        if not part.is_done:
             events.append(part.event("done", text))
         if not (part.has_part_done or self.is_call):
             events.append({"type": f"{strand.part_stem}.done", **part.place, "part": whole})
@@ -212,13 +214,12 @@ class Draft:
 
 
 def _continues(part: Part, has_its_index: bool, step: str) -> bool:
-    is_done = part.has_text_done or part.has_part_done
     if step == "added":
-        return has_its_index and not is_done
+        return has_its_index and not part.is_done
     if has_its_index:
-        return step == "done" or not is_done
+        return step == "done" or not part.is_done
     # A new number begins a new paragraph of a summary. In other text it is more often a count of the deltas.
-    return part.strand.field != "summary" and (step == "done" or not is_done)
+    return part.strand.field != "summary" and (step == "done" or not part.is_done)
 
 
 def _joined(opened: str, streamed: str) -> str:

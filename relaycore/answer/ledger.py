@@ -48,12 +48,18 @@ class Ledger:
 
     def identified(self, response: Json) -> Json:
         """With the id by which the client knows the response, or will."""
-        held: Json = next((event["response"] for event in self._held if event["type"] in OPENINGS), {})
-        known = self.response or held or response
-        identity = {"id": known.get("id") or f"resp_{digest(self._unique, 32)}"}
+        return changed(response, {"id": self._opened(response).get("id") or f"resp_{digest(self._unique, 32)}"})
+
+    def completed(self, response: Json) -> Json:
+        """With every field that the protocol requires."""
         if response.get("created_at") is None:
-            identity["created_at"] = known.get("created_at", self._now)
-        return changed(response, identity)
+            response = {**response, "created_at": self._opened({}).get("created_at") or self._now}
+        return complete_response(self.identified(response), self.request)
+
+    def _opened(self, otherwise: Json) -> Json:
+        return self.response or next(
+            (event["response"] for event in self._held if event["type"] in OPENINGS), otherwise
+        )
 
     def send(self, event: Json) -> bytes:
         """Takes a well-formed event. Until the model's first output, it is held."""
@@ -95,7 +101,7 @@ class Ledger:
             known = first.get("response") or {
                 name: (response or {}).get(name) for name in ("id", "model", "created_at")
             }
-            created = complete_response({**self.identified(known), "status": "in_progress"}, self.request)
+            created = self.completed({**known, "status": "in_progress"})
             events.insert(0, {"type": "response.created", "response": created})
         return b"".join(map(self._write, events))
 
@@ -112,7 +118,7 @@ class Ledger:
 
     def fail(self, error: ApiError) -> bytes:
         opening = self.open()
-        response = complete_response({**self.response, "output": self.items if self.has_output else []}, self.request)
+        response = self.completed({**self.response, "output": self.items if self.has_output else []})
         return opening + self._write(failure_of(response, error.message, error.code or "server_error"))
 
     def _release(self) -> bytes:

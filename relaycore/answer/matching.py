@@ -16,7 +16,8 @@ def for_opening(drafts: list[Draft], item: Json, index: int | None) -> Draft | N
             if is_named or is_placed:
                 return draft
         elif is_named or (item.get("call_id") and is_placed):
-            if index == draft.their_index:
+            is_well_under_way = not draft.is_call and any(len(part.pieces) > 1 for part in draft.parts)
+            if index == draft.their_index and not is_well_under_way:
                 return draft
         elif item == draft.opening and index == draft.their_index and not draft.parts:
             return draft
@@ -28,7 +29,7 @@ def for_text(drafts: list[Draft], kind: str | None, event: Json) -> Draft | None
     item_id, index = event.get("item_id") or event.get("call_id"), event.get("output_index")
     alike = [draft for draft in drafts if kind in (None, draft.kind)]
     unclosed = [draft for draft in alike if not draft.closing]
-    named = [draft for draft in alike if item_id in draft.their_ids]
+    named = [draft for draft in alike if item_id in draft.their_ids and not _has_passed_on_its_id(draft, event)]
     placed = [draft for draft in unclosed if index is not None and draft.their_index == index]
     if named:
         return next((draft for draft in reversed(placed) if draft in named), named[-1])
@@ -37,14 +38,21 @@ def for_text(drafts: list[Draft], kind: str | None, event: Json) -> Draft | None
     if not kind or not unclosed:
         return None
     last = unclosed[-1]
+    return None if _begins_another(last, event, is_latest=last is drafts[-1]) else last
+
+
+def _begins_another(last: Draft, event: Json, is_latest: bool) -> bool:
+    """Of an event whose id and index are both unknown."""
+    index = event.get("output_index")
+    is_elsewhere = bool(last.parts) and index is not None and last.their_index not in (None, index)
     if last.is_call:
-        is_next = (
-            event["type"].endswith(".delta") and json_or_none(substance(last.item())) and event["delta"][:1] == "{"
-        )
-        return None if is_next or (index is not None and last.their_index not in (None, index) and last.parts) else last
-    # Text that follows another item is a new item, as is text that is new by both its id and its index.
-    is_new = last is not drafts[-1] or (item_id and index is not None and last.parts and len(last.their_ids) == 1)
-    return None if is_new and event["type"].endswith((".delta", ".added")) else last
+        is_second_object = event.get("delta", "").startswith("{") and last.kind == "function_call"
+        return is_elsewhere or (is_second_object and bool(json_or_none(substance(last.item()))))
+    if event["type"].endswith(".done"):
+        return False
+    has_steady_id = bool(event.get("item_id")) and len(last.their_ids) == 1
+    is_past_its_text = event["type"].endswith(".added") or all(part.is_done for part in last.parts)
+    return not is_latest or (is_elsewhere and (has_steady_id or is_past_its_text))
 
 
 def for_closing(drafts: list[Draft], item: Json, index: int | None) -> Draft | None:
@@ -60,6 +68,7 @@ def for_closing(drafts: list[Draft], item: Json, index: int | None) -> Draft | N
         [draft for draft in repeated if _is_named(draft, item)],
         [draft for draft in reversed(placed) if draft in fitting],
         [draft for draft in reversed(placed) if not _is_other_call(draft, item)],
+        [draft for draft in repeated if draft.closing == item and index is not None],
         fitting,
         repeated,
     )
@@ -85,6 +94,15 @@ def for_final(drafts: list[Draft], output: list[Json]) -> list[Draft | None]:
                 )
                 left = [draft for draft in left if draft is not found[position]]
     return found
+
+
+def _has_passed_on_its_id(draft: Draft, event: Json) -> bool:
+    """Some servers give every item the same id."""
+    if not draft.closing:
+        return False
+    is_elsewhere = event.get("output_index") not in (None, draft.their_index) and draft.their_index is not None
+    text = substance(draft.item())
+    return is_elsewhere or (bool(text) and event.get("delta", "") not in text)
 
 
 def _first(*choices: list[Draft]) -> Draft | None:

@@ -26,6 +26,10 @@ class Part:
         return "".join(self.pieces)
 
     @property
+    def is_done(self) -> bool:
+        return self.has_text_done or self.has_part_done
+
+    @property
     def takes_any_delta(self) -> bool:
         return len(self.pieces) > 1 and not self._is_cumulative
 

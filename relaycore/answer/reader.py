@@ -10,7 +10,6 @@ from relaycore.answer.assembly import Assembly
 from relaycore.answer.draft import changed, substance
 from relaycore.answer.ledger import Ledger, is_blank
 from relaycore.answer.mends import Mends
-from relaycore.answer.required import complete_response
 from relaycore.answer.spelling import spelt
 from relaycore.answer.stages import stages_for
 from relaycore.answer.usage import FULL, estimated, with_counts
@@ -141,7 +140,7 @@ class Reader:
         run, text, number = self._run, delta.get("delta"), delta.get("sequence_number")
         if not run or _place_of(delta) != run.like or len(delta) != run.size or type(text) is not str:
             return False
-        if number != (None if self._number is None else self._number + 1) or type(number) is float:
+        if number is not None and (type(number) is not int or number - 1 != self._number):
             return False
         for stage in self._stages:
             if not stage.lets_pass(text):
@@ -216,7 +215,8 @@ class Reader:
                 return
             if last is not None and number > last:
                 self._seen.add(mark)
-        self._number = number = number if type(number) is int else None
+        number = number if type(number) is int else None
+        self._number = last if number is None else number
         if kind == "error":
             self._report(error_in(event), {})
         elif kind in ENDINGS:
@@ -259,15 +259,11 @@ class Reader:
         self._note(response)
         response = changed(response, {"output": []}) if response.get("output") else response
         if not self._profile.complete_answers:
-            response = complete_response({**response, "status": response.get("status") or "in_progress"}, self._request)
+            response = self._ledger.completed({**response, "status": response.get("status") or "in_progress"})
         self._hand_on(self._assembly.take(changed(event, {"response": response})))
         self.answer.response = self.answer.response or self._ledger.identified(response)
         if self.answer.is_in_background:
             self._sent.append(self._ledger.open())  # Its id is all that the client needs.
-
-    @property
-    def _request(self) -> Json:
-        return self._ledger.request
 
     def _note(self, response: Json) -> None:
         self.model = str(response.get("model") or self.model)
@@ -322,7 +318,7 @@ class Reader:
         response = self._ledger.identified({**response, "status": status})
         if response.get("usage") is not None:
             response["usage"] = with_counts(response["usage"] if isinstance(response["usage"], dict) else {})
-        return response if self._profile.complete_answers else complete_response(response, self._request)
+        return response if self._profile.complete_answers else self._ledger.completed(response)
 
     def _is_answer(self, item: Json) -> bool:
         if item["type"] == "message":  # GPT may end a turn with an empty one.

@@ -8,7 +8,7 @@ from relaycore.answer.ledger import Ledger
 from relaycore.answer.mends import Mends
 from relaycore.answer.one_summary import OneSummary
 from relaycore.answer.stage import Stage
-from relaycore.answer.thinking import SeparateThinking
+from relaycore.answer.thinking import SeparateThinking, without_thinking
 from relaycore.answer.toolbox import Toolbox
 from relaycore.answer.written_calls import RecoverCalls
 from relaycore.repair import Repaired
@@ -33,5 +33,5 @@ def stages_for(
     if recovers_dsml and LEAKED_DSML.is_on(profile):
         forms = (markup.DSML, *forms)
     if forms or profile.leaks_dsml:
-        stages.append(RecoverCalls(forms, toolbox, mends, ledger, text_of))
+        stages.append(RecoverCalls(forms, toolbox, mends, ledger, lambda index: without_thinking(text_of(index))))
     return stages

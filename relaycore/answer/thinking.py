@@ -36,6 +36,11 @@ def split(text: str) -> tuple[str, str] | None:
     return (text[: closer.start()].strip(), text[closer.end() :].lstrip("\r\n ")) if closer else None
 
 
+def without_thinking(text: str) -> str:
+    parts = split(text)
+    return parts[1] if parts else text
+
+
 class _Writer:
     """An item of one text, which opens with its first word."""
 

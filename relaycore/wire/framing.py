@@ -100,6 +100,7 @@ class Scanner:
         if name == b"event":
             self._name = value.strip().decode(errors="replace")
         elif name == b"data":
+            self._is_sound = self._is_sound and not self._data  # Many clients read only one line.
             self._data.append(value)
             if value.strip() == b"[DONE]" or (self._omits_blank_lines and self._is_whole()):
                 yield from self._end_frame()
@@ -107,6 +108,7 @@ class Scanner:
     def _take_bare(self, line: bytes, raw: bytes) -> Iterator[Frame]:
         """A line of a document, or the rest of an event's data."""
         if self._is_whole():
+            self._is_sound = False
             yield from self._end_frame()
         if not self._data and not line.lstrip().startswith((b"{", b"[")):
             self.stray = (self.stray + line.strip() + b" ")[:_EXCERPT]
