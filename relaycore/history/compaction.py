@@ -6,6 +6,7 @@ from collections import Counter
 import orjson
 
 from relaycore.profiles import Profile
+from relaycore.wire.codex_context import without_context
 from relaycore.wire.items import Json, message, split_rounds, text_of, type_of
 
 MAX_NESTED = 8
@@ -13,6 +14,7 @@ MAX_NESTED = 8
 
 _MOST_BYTES, _BYTES_FOR_AN_UNKNOWN_CONTEXT = 1_500_000, 400_000
 _IMAGE = re.compile(rb"data:image/[^\"]+")
+_INSTRUCTING = ("developer", "system")
 _IMAGE_COST = 4000
 _TRIMMED = "[relaycore: the oldest {} items of this thread were left out to fit this model's context.]"
 
@@ -20,6 +22,12 @@ _TRIMMED = "[relaycore: the oldest {} items of this thread were left out to fit 
 def budget_for(profile: Profile) -> int:
     """About half of the context, at three bytes a token. Fixed, so that every later turn gets the same history."""
     return min(profile.context * 3 // 2, _MOST_BYTES) if profile.context else _BYTES_FOR_AN_UNKNOWN_CONTEXT
+
+
+def without_old_context(replaced: list[Json]) -> list[Json]:
+    """After a compaction Codex writes its base prompt and the rest of its context anew, for the model of the day."""
+    opening = next((at for at, item in enumerate(replaced) if item.get("role") not in _INSTRUCTING), len(replaced))
+    return [kept for item in replaced[opening:] if (kept := without_context(item))]
 
 
 def merge(kept: list[Json], replaced: list[Json], budget: int) -> tuple[list[Json], int]:
@@ -30,7 +38,7 @@ def merge(kept: list[Json], replaced: list[Json], budget: int) -> tuple[list[Jso
             item
             for item in replaced
             if type_of(item) not in ("compaction_trigger", "additional_tools")
-            and not (item.get("role") in ("developer", "system") and _identity(item) in context)
+            and not (item.get("role") in _INSTRUCTING and _identity(item) in context)
         ]
     )
     start = len(rounds)

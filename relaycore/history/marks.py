@@ -1,6 +1,7 @@
 """The keys under which the log remembers facts about items. They are stored, so their recipe is part of the format."""
 
 import hashlib
+import json
 from collections.abc import Iterator
 
 from relaycore.wire.ciphertext import ciphertext_of
@@ -25,6 +26,16 @@ def item_key(item_id: str) -> bytes:
     return _key("item", item_id)
 
 
+def _in_one_spelling(arguments: object) -> object:
+    """Clients parse arguments and write them again, with other spaces, escapes, order and forms of number."""
+    if not isinstance(arguments, str):
+        return arguments
+    try:
+        return json.dumps(json.loads(arguments.strip() or "{}", parse_int=float), sort_keys=True)
+    except (ValueError, RecursionError):
+        return arguments
+
+
 class Anchors:
     """Keys for the items that a model wrote, which survive a client's re-serialising and dropping of reasoning."""
 
@@ -36,7 +47,8 @@ class Anchors:
         item = self._items[index]
         kind = item.get("type")
         if kind in CALL_TYPES:
-            return _key("call", item.get("call_id"), item.get("name"), item.get("input") or item.get("arguments"))
+            payload = item.get("input") or _in_one_spelling(item.get("arguments"))
+            return _key("call", item.get("call_id"), item.get("name"), payload)
         if kind in COMPACTION_TYPES:
             return _key("compaction", ciphertext_of(item))
         if item.get("role") == "assistant":
@@ -44,8 +56,15 @@ class Anchors:
             return _key("message", *self._place(index), text_of(item.get("content")))
         return None
 
+    def keys(self, index: int) -> list[bytes]:
+        """All to look for. Logs that earlier releases wrote have a call under its arguments as the model spelt them."""
+        item, key = self._items[index], self.key(index)
+        if key and item.get("type") == "function_call":
+            return [key, _key("call", item.get("call_id"), item.get("name"), item.get("arguments"))]
+        return [key] if key else []
+
     def latest_first(self, end: int) -> Iterator[bytes]:
-        return filter(None, map(self.key, reversed(range(end))))
+        return (key for index in reversed(range(end)) for key in self.keys(index))
 
     def _place(self, index: int) -> tuple[int, str]:
         """How many assistant messages stand before this one, and the last call id or user text before it."""

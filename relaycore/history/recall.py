@@ -13,6 +13,7 @@ from relaycore.repair import Change
 from relaycore.repair.rules.ciphertext import may_open_compaction
 from relaycore.repair.rules.recalled import RecalledCompaction, RecalledHistory, RecalledItem, RecalledReasoning
 from relaycore.wire.ciphertext import ciphertext_of
+from relaycore.wire.codex_context import is_from_codex
 from relaycore.wire.envelope import is_envelope
 from relaycore.wire.items import COMPACTION_TYPES, Json, input_items, text_of, type_of, without
 from storage import Header, SessionLog
@@ -106,12 +107,12 @@ class Recall:
     def reasoning(self, survey: Survey, cache: RecallCache) -> None:
         items, thread = survey.outline.items, self.result.thread
         anchors = Anchors(items)
-        gaps = [(start, first, key) for start, first in survey.gaps if (key := anchors.key(first))]
-        made_by = self._log.marks((key for _, _, key in gaps), self._owner, thread)
+        gaps = [(start, first, anchors.keys(first)) for start, first in survey.gaps]
+        made_by = self._log.marks((key for _, _, keys in gaps for key in keys), self._owner, thread)
         restored: list[Json] = []
         copied = 0
-        for start, first, key in gaps:
-            if (response_id := made_by.get(key)) is None:
+        for start, first, keys in gaps:
+            if (response_id := next((made_by[key] for key in keys if key in made_by), None)) is None:
                 continue
             header = None if response_id in cache.outputs else self._log.header(self._owner, response_id, thread)
             output = self._outputs(header, cache) if header else cache.outputs.get(response_id, [])
@@ -136,6 +137,8 @@ class Recall:
         for index in reversed([at for at, item in enumerate(items) if item.get("type") in COMPACTION_TYPES]):
             is_wanted = depth and not self._can_read(items[index], cache)
             if is_wanted and (replaced := replaced_by(self._log, self._owner, items[index])):
+                if is_from_codex(self.result.body):
+                    replaced = compaction.without_old_context(replaced)
                 opened = self._opened(replaced, depth - 1, cache)
                 merged, trimmed = compaction.merge(items[:index], opened, compaction.budget_for(self._profile))
                 if trimmed and depth == compaction.MAX_NESTED:

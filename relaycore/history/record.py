@@ -14,7 +14,7 @@ from relaycore.wire.items import CALL_TYPES, Json, input_items, without
 from storage import Header, SessionLog, Turn
 
 # A cut-off turn can leave a few items that the log never saw.
-_ANCHORS_TRIED = 8
+_ANCHORS_TRIED = 16
 
 
 @dataclass(frozen=True)

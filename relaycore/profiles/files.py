@@ -2,13 +2,14 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
-from ruamel.yaml.nodes import MappingNode, SequenceNode
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from relaycore.profiles.schema import Bounds, Errors, Kinds, Limits, Model, Profile, Traits
 from relaycore.wire.errors import SettingError
@@ -16,15 +17,23 @@ from relaycore.wire.items import Json
 from relaycore.wire.text import printable, suggestion
 
 MAX_FILE_BYTES = 256 * 1024
-_MAX_VALUES = 50_000
+_MAX_VALUES, _MAX_CHARACTERS = 50_000, 4_000_000
 _SECTIONS: dict[object, type[BaseModel]] = {"reads": Kinds, "refuses": Kinds, "limits": Limits, "errors": Errors}
 
 type _Place = Sequence[str | int]
 
 
 def parse_yaml(path: Path, data: bytes) -> Any:
+    if len(data) > MAX_FILE_BYTES:
+        raise SettingError(f"{path}: such a file has at most {MAX_FILE_BYTES // 1024} KiB")
     try:
-        return YAML(typ="safe", pure=True).load(data)
+        reader = YAML(typ="safe", pure=True)
+        if (root := reader.compose(data)) is None:
+            return None
+        _check_size(path, root, reader)
+        return reader.constructor.construct_document(root)
+    except SettingError:
+        raise
     except (YAMLError, RecursionError, ValueError, TypeError) as error:
         # The parser's full message quotes the line, which may hold a password.
         mark, problem = getattr(error, "problem_mark", None), str(getattr(error, "problem", None) or "")
@@ -34,6 +43,24 @@ def parse_yaml(path: Path, data: bytes) -> Any:
         hint = "; put a value that starts with * in quotes" if "alias" in reason else ""
         hint = "; put a path with [] in quotes" if "but got '['" in reason else hint
         raise SettingError(f"{path}{where}: not valid YAML: {reason}{hint}") from None
+
+
+def _check_size(path: Path, root: Node, reader: YAML) -> None:
+    """Aliases and merges let a small file stand for a huge or endless document, so it is measured first."""
+    waiting, values, characters = [root], 1, 0
+    while waiting:
+        node = waiting.pop()
+        where = f"{path}, line {node.start_mark.line + 1}"
+        if isinstance(node, ScalarNode):
+            characters += len(node.value)
+            if node.tag.endswith(":int") and reader.constructor.construct_yaml_int(node).bit_length() > 63:
+                raise SettingError(f"{where}: the number {printable(node.value, 40)} has more than 63 bits")
+        else:
+            children = list(chain.from_iterable(node.value)) if isinstance(node, MappingNode) else node.value
+            values += len(children)
+            waiting += children
+        if values > _MAX_VALUES or characters > _MAX_CHARACTERS:
+            raise SettingError(f"{where}: it stands for more than {_MAX_VALUES} values or {_MAX_CHARACTERS} characters")
 
 
 @dataclass(frozen=True)
@@ -48,8 +75,6 @@ class ProfileFile:
                 data = file.read(MAX_FILE_BYTES + 1)
         except OSError as error:
             raise SettingError(f"{path}: {error.strerror}") from None
-        if len(data) > MAX_FILE_BYTES:
-            raise SettingError(f"{path}: a profile has at most {MAX_FILE_BYTES // 1024} KiB")
         return cls(path, data)
 
     def layer(self, rule_names: Collection[str]) -> Json:
@@ -57,7 +82,6 @@ class ProfileFile:
         document = parse_yaml(self.path, self.data) or {}
         if not isinstance(document, dict):
             raise self.error((), "expected lines of the form `key: value`")
-        self._check_size(document)
         try:
             profile = Profile.model_validate({key: value for key, value in document.items() if value is not None})
         except ValidationError as errors:
@@ -74,18 +98,6 @@ class ProfileFile:
     def error(self, place: _Place, problem: str) -> SettingError:
         key = ".".join(step for step in place if isinstance(step, str))
         return SettingError(printable(f"{self.path}, line {self._line(place)}: {key}{': ' * bool(key)}{problem}"))
-
-    def _check_size(self, document: Json) -> None:
-        """YAML's aliases let a small file stand for a huge or endless document."""
-        waiting: list[Any] = [document]
-        for _ in range(_MAX_VALUES):
-            if not waiting:
-                return
-            value = waiting.pop()
-            if isinstance(value, int) and value.bit_length() > 63:
-                raise self.error((), f"the number {value} has more than 63 bits")
-            waiting += value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-        raise self.error((), f"it stands for more than {_MAX_VALUES} values")
 
     def _explained(self, errors: ValidationError) -> SettingError:
         first = errors.errors(include_input=False)[0]

@@ -2,24 +2,34 @@
 
 import base64
 import io
+import math
 import re
+import threading
 import warnings
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from urllib.parse import unquote_to_bytes
 
 from PIL import Image, ImageOps
 
-MAX_PIXELS = 80_000_000
-"""A larger image is judged by its header alone, and cannot be scaled."""
+_MEMORY = 320_000_000
+"""An image that would take more to decode is judged by its header alone, and cannot be scaled."""
+_BYTES_A_PIXEL = {"WEBP": 16, "AVIF": 16, "TIFF": 12, "progressive JPEG": 12}
+_WORKING_PIXELS, _BAND_PIXELS = 20_000_000, 1_000_000
+_DECODING = threading.Lock()
+"""One at a time, so that memory is bounded however many come at once."""
 
 _LABELS = {"PNG": "png", "JPEG": "jpeg", "MPO": "jpeg", "GIF": "gif", "WEBP": "webp"}
 # Not Pillow's whole list, some of which runs other programs.
-_FORMATS = ["PNG", "JPEG", "GIF", "WEBP", "BMP", "TIFF", "ICO"]
+_FORMATS = ["PNG", "JPEG", "GIF", "WEBP", "BMP", "TIFF", "ICO", "AVIF"]
 _SMALLEST_SIDE = 16
+_TOO_LARGE = "it has too many pixels"
 _NOT_TEXT = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+# Blocks of the usual size stay with the thread that freed them. These go back to the system.
+Image.core.set_block_size(64 * 1024 * 1024)
 
 
 @dataclass
@@ -27,6 +37,7 @@ class Picture:
     url: str | None = None
     """A form that upstreams take: the given object if that will do. None if it is no image."""
     size: tuple[int, int] = (0, 0)
+    can_decode: bool = True
     text: str = ""
     """What it holds instead of an image."""
     fault: str = "its data is damaged or is no image"
@@ -40,16 +51,14 @@ class Picture:
         ):
             return self.url
         if (side, length) not in self._copies:
-            can_decode = self.size[0] * self.size[1] <= MAX_PIXELS
-            self._copies[side, length] = _scaled(self.url, side, length) if can_decode else None
+            self._copies[side, length] = _scaled(self.url, side, length) if self.can_decode else None
         return self._copies[side, length]
 
     @cached_property
     def as_png_or_jpeg(self) -> "Picture":
         if not self.url or self.url.startswith(("data:image/png", "data:image/jpeg")):
             return self
-        can_decode = self.size[0] * self.size[1] <= MAX_PIXELS
-        return Picture(_scaled(self.url, None, None), self.size) if can_decode else self
+        return _as_png(base64.b64decode(self.url.partition(",")[2])) if self.can_decode else self
 
 
 def inspect(url: str) -> Picture:
@@ -61,50 +70,85 @@ def inspect(url: str) -> Picture:
         return Picture()
     try:
         with _opened(data) as image:
-            label, size = _LABELS.get(image.format or ""), image.size
+            label, size, can_decode = _LABELS.get(image.format or ""), image.size, _can_decode(image)
             image.verify()
-        if size[0] * size[1] <= MAX_PIXELS:
-            with _opened(data) as image:
+        if label is None:
+            return _as_png(data) if can_decode else Picture(fault=_TOO_LARGE)
+        if can_decode:
+            with _DECODING, closing(_opened(data)) as image:
                 image.load()
-                if label is None:
-                    return Picture(_encoded(image, "PNG"), size)
     except Image.DecompressionBombError:
-        return Picture(fault="it has too many pixels")
+        return Picture(fault=_TOO_LARGE)
     except Exception:  # Pillow's decoders raise all sorts of things at damaged bytes.
         text = data.decode(errors="replace")
         return Picture(text="" if "\ufffd" in text or _NOT_TEXT.search(text) else text.strip())
-    if label is None:
-        return Picture()
     clean = base64.b64encode(data).decode()
     is_right = header.lower().replace("jpg", "jpeg") == f"data:image/{label};base64" and payload == clean
-    return Picture(url if is_right else f"data:image/{label};base64,{clean}", size)
+    return Picture(url if is_right else f"data:image/{label};base64,{clean}", size, can_decode)
 
 
 def _opened(data: bytes) -> Image.Image:
     return Image.open(io.BytesIO(data), formats=_FORMATS)
 
 
+def _as_png(data: bytes) -> Picture:
+    with _DECODING, closing(_opened(data)) as image:
+        _put_upright(image)
+        return Picture(_encoded(image, "PNG"), image.size)
+
+
+def _can_decode(image: Image.Image) -> bool:
+    form = "progressive JPEG" if image.info.get("progressive") else image.format or ""
+    return image.width * image.height * _BYTES_A_PIXEL.get(form, 4) <= _MEMORY
+
+
 def _scaled(url: str, side: int | None, length: int | None) -> str | None:
-    with _opened(base64.b64decode(url.partition(",")[2])) as opened:
-        form = "JPEG" if _LABELS.get(opened.format or "") == "jpeg" else "PNG"
-        image = _in_plain_colours(ImageOps.exif_transpose(opened))
-    longest = min(max(image.size), side or max(image.size))
-    while True:
-        image.thumbnail((longest, longest))
-        if len(copy := _encoded(image, form)) <= (length or len(copy)):
-            return copy
-        if longest < _SMALLEST_SIDE:
-            return None
-        form, longest = "JPEG", longest * 2 // 3 if form == "JPEG" else longest
+    with _DECODING:
+        with closing(_opened(base64.b64decode(url.partition(",")[2]))) as opened:
+            form = "JPEG" if _LABELS.get(opened.format or "") == "jpeg" else "PNG"
+            image = _reduced(opened)
+        _put_upright(image)
+        longest = min(max(image.size), side or max(image.size))
+        while True:
+            image.thumbnail((longest, longest))
+            if len(copy := _encoded(image, form)) <= (length or len(copy)):
+                return copy
+            if longest < _SMALLEST_SIDE:
+                return None
+            form, longest = "JPEG", longest * 2 // 3 if form == "JPEG" else longest
+
+
+def _put_upright(image: Image.Image) -> None:
+    with suppress(Exception):  # Damaged EXIF data says nothing of the picture.
+        ImageOps.exif_transpose(image, in_place=True)
+
+
+def _reduced(image: Image.Image) -> Image.Image:
+    """In plain colours, and small enough to be worked on. It goes band by band, so that no second whole is held."""
+    factor = math.ceil(math.sqrt(image.width * image.height / _WORKING_PIXELS))
+    size = math.ceil(image.width / factor), math.ceil(image.height / factor)
+    reduced = Image.new("RGBA" if image.has_transparency_data else "RGB", size)
+    rows = max(1, _BAND_PIXELS // image.width // factor) * factor
+    for top in range(0, image.height, rows):
+        band = image.crop((0, top, image.width, min(top + rows, image.height)))
+        reduced.paste(_in_plain_colours(band).reduce(factor), (0, top // factor))
+    reduced.info = {name: image.info[name] for name in image.info.keys() & {"exif", "xmp"}}
+    return reduced
 
 
 def _in_plain_colours(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I"):  # Grey of 16 bits, which `convert` would clip to white.
+        image = image.convert("I").point(lambda grey: grey / 256)
     return image.convert("RGBA" if image.has_transparency_data else "RGB")
 
 
 def _encoded(image: Image.Image, form: str) -> str:
-    image, written = _in_plain_colours(image), io.BytesIO()
+    if image.mode not in ("RGB", "RGBA", "P", "L", "1"):
+        image = _in_plain_colours(image)
     if form == "JPEG" and image.mode == "RGBA":
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+        flat = Image.new("RGB", image.size, "white")
+        flat.paste(image, mask=image)
+        image = flat
+    written = io.BytesIO()
     image.save(written, form, quality=85)
     return f"data:image/{_LABELS[form]};base64,{base64.b64encode(written.getvalue()).decode()}"

@@ -15,6 +15,7 @@ from relaycore.repair.rules.tools import gather_tools
 from relaycore.repair.run import ItemNormalizer, RuleSet, Run
 from relaycore.repair.segments import RepairCache, RepairedSegment, mend_in_segments
 from relaycore.repair.target import Repaired, Target
+from relaycore.wire.codex_context import is_from_codex
 from relaycore.wire.items import Json, input_items
 from relaycore.wire.outline import outline_of
 
@@ -72,7 +73,7 @@ def _mend_history(items: list[Json], run: Run, cache: RepairCache) -> tuple[Repa
         return not in_rounds or (keeps_reasoning(run.profile) and bool(reasoning_text(reasoning, run)))
 
     settings = [bool(run.given.get(name)) for name in ("previous_response_id", "conversation")]
-    settings += [run.given.get("store") is False, "client_metadata" in run.given, run.thinking, bool(run.tools)]
+    settings += [run.given.get("store") is False, is_from_codex(run.given), run.thinking, bool(run.tools)]
     addressee = run.foreign, run.origin, run.given["model"]
     context = (run.profile, addressee, run.names.declared, run.late_tools, run.namespace_of, run.opening, settings)
     return mend_in_segments(items, context, mend, cache, opens_round)

@@ -99,7 +99,7 @@ _ERROR_WORDS = _words("""
     unsupported untagged unterminated up uploaded upstream usage use used using valid validate validation value values
     variant verified violates violation was we webp were when where which while width will window with within without
     wrong yet you your
-    blob decrypt determine function_declarations hosted multimodal multiple whitespace signature single tool_use
+    blob decrypt determine declaration hosted multimodal multiple whitespace signature single
 """)
 
 _NAME = r"[\w$]+"

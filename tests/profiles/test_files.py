@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+import time
 import zipfile
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import pytest
 
 from relaycore.profiles.library import BUILT_IN_NAMES, Library
 from relaycore.repair import RULES, Target, repair
-from relaycore.settings import load_settings
+from relaycore.settings import load_settings, read_conf
 from relaycore.wire.errors import SettingError
 from tests.build import FLASH, PRO, ROOT, message, prompt_of, reasoning, request, user
 from tests.harness import Relay, channels, relaycore
@@ -85,6 +86,24 @@ def test_a_file_as_people_save_it(tmp_path, saved):
 def test_a_wrong_file_is_told_its_line_and_key(tmp_path, text, said):
     with pytest.raises(SettingError, match=f"{re.escape(str(tmp_path))}/mine.yaml, {said}"):
         library(tmp_path, mine=text)
+
+
+MERGES = "a0: &a0 {k: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}, *a{n}]}}\n" for n in range(14))
+LONG_TEXTS = f"a: &a {'x' * 20_000}\nb: &b [{'*a, ' * 100}]\nc: [{'*b, ' * 100}]"
+
+
+@pytest.mark.parametrize("text", [MERGES, LONG_TEXTS, "#" * 300_000], ids=range(3))
+def test_any_yaml_that_stands_for_too_much_is_refused_quickly(tmp_path, text):
+    (tmp_path / "mitm.conf").write_text(text)
+    start = time.process_time()
+    with pytest.raises(SettingError, match=r"stands for more than|at most 256 KiB"):
+        read_conf(tmp_path / "mitm.conf")
+    assert time.process_time() - start < 3
+
+
+def test_a_merge_of_the_usual_kind_is_read(tmp_path):
+    models = library(tmp_path, mine="models:\n  a: &a {context: 9}\n  b: {<<: *a, title: B}").get("mine").models
+    assert (models["b"].context, models["b"].title) == (9, "B")
 
 
 def test_a_cycle_is_named(tmp_path):

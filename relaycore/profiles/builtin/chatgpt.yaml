@@ -7,3 +7,5 @@ simulator: chatgpt
 stores_responses: false
 endpoints: [compact]
 select: [chatgpt-backend]
+# Its last event lists no output by design, and passes as it is.
+ignore: [final-output]

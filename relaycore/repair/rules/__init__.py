@@ -2,7 +2,6 @@
 
 from relaycore.repair.rule import Rule
 from relaycore.repair.rules import (
-    answers,
     ciphertext,
     edits,
     ids,
@@ -23,14 +22,18 @@ from relaycore.repair.rules import (
     summary,
     tools,
 )
+from relaycore.repair.rules.answers import MENDS
 
 # fmt: off
 _MODULES = (
     rounds, placeholders, pairing, tools, schemas, ciphertext, ids, summary, images, reasoning, items, messages, parts,
-    sizes, settings, precautions, edits, protocols, recalled, answers,
+    sizes, settings, precautions, edits, protocols, recalled,
 )
 # fmt: on
 
 RULES: dict[str, type[Rule]] = {
     rule.name: rule for module in _MODULES for rule in Rule.__subclasses__() if rule.__module__ == module.__name__
 }
+
+RULE_NAMES = (*RULES, *MENDS)
+"""All that a profile can `select` or `ignore`."""

@@ -7,6 +7,7 @@ from relaycore.repair.notices import left_out
 from relaycore.repair.rule import BEHIND_200, NO_REASONING, Rule
 from relaycore.repair.run import Run
 from relaycore.wire.ciphertext import ciphertext_of, is_deepseek_ciphertext, is_signed, vendor_of
+from relaycore.wire.codex_context import is_from_codex
 from relaycore.wire.envelope import is_envelope, make_envelope, open_envelope
 from relaycore.wire.items import (
     COMPACTION_TYPES,
@@ -31,7 +32,7 @@ def may_open_compaction(item: Json, body: Json, profile: Profile) -> bool:
     if not (profile.takes_ciphertext and profile.accepts("items", item["type"])):
         return False
     # Codex gets its compactions by a trigger, so an upstream that is sent none has made none of them.
-    is_out_of_reach = "client_metadata" in body and not profile.accepts("items", TRIGGER)
+    is_out_of_reach = is_from_codex(body) and not profile.accepts("items", TRIGGER)
     return profile.reads_ciphertext or not (is_out_of_reach or vendor_of(item) in profile.foreign_ciphertext)
 
 

@@ -81,7 +81,7 @@ class PlainCallId(Rule):
     symptoms = {
         "pattern": "<start>call id<rest>",
         "field": "<start>call_id<a>pattern<rest>",
-        "use": "<start>tool_use.id<a>pattern<rest>",
+        "use": "<start>use<a>id<b>should match pattern<rest>",
     }
     example = _selected("plain-call-id", "U", call("call|1.a"), output("call|1.a"))
 

@@ -29,7 +29,7 @@ _INVALID_SCHEMA = {
     "not valid": "<start>parameters<a>schema<rest>",
     "input": "<start>input_schema<rest>",
     "root": "<start>root<a>object<rest>",
-    "declaration": "<start>function_declarations<rest>",
+    "declaration": "<start>function<a>declaration<rest>",
 }
 
 
