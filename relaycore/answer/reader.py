@@ -79,7 +79,7 @@ class Reader:
         self.mends: Counter[str] = self._mends.counts
         self.warnings: list[str] = self._mends.warnings
         self._scanner, self._assembly = Scanner(), Assembly(self._mends, ledger.new_id)
-        think_mark = getattr(decoder, "think_tags", "")
+        think_mark = decoder.think_tags if decoder else ""
         self._stages = stages_for(repaired, self._mends, ledger, self._assembly.text_so_far, recovers_dsml, think_mark)
         self._sent: list[bytes] = []
         self._run: _Run | None = None

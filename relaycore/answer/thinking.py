@@ -17,8 +17,9 @@ _OPENER = re.compile(rf"\s*({'|'.join(map(re.escape, _CLOSERS))})")
 _LONE_CLOSER = re.compile(r"^</think>\n", re.MULTILINE)
 
 
-def _closer_in(text: str, closer: str) -> re.Match[str] | None:
-    return re.search(f"(?<![`\"']){re.escape(closer)}|{re.escape(closer)}(?=[^`\"'])", text)
+def _closer_in(text: str, closer: str, start: int = 0) -> re.Match[str] | None:
+    """One that stands between quotes is only mentioned."""
+    return re.compile(f"(?<![`\"']){re.escape(closer)}|{re.escape(closer)}(?=[^`\"'])").search(text, start)
 
 
 def split(text: str) -> tuple[str, str] | None:
@@ -131,12 +132,13 @@ class SeparateThinking(Stage):
         if not (thought := message.thought):
             return answer.write(text)
         message.text += text
-        if closer := _closer_in(message.text, message.closer):
+        last = thought.pieces[-1][-1] if thought.pieces else " "
+        if closer := _closer_in(last + message.text, message.closer, start=1):
             message.thought = None
-            whole = ("".join(thought.pieces) + message.text[: closer.start()]).strip()
-            return thought.close(thought.item, whole) + answer.write(message.text[closer.end() :])
-        # What may be the closer, with the character and the white space before it, waits.
-        safe = message.text[: -len(message.closer) - 1].rstrip()
+            whole = ("".join(thought.pieces) + message.text[: closer.start() - 1]).strip()
+            return thought.close(thought.item, whole) + answer.write(message.text[closer.end() - 1 :])
+        # What may be the closer, with the white space before it, waits.
+        safe = message.text[: -len(message.closer)].rstrip()
         message.text = message.text[len(safe) :]
         return thought.write(safe)
 

@@ -94,8 +94,8 @@ class RecoverCalls(Stage):
         tail = "".join(message.tail)
         if self._opener.search(tail):
             message.mentions += 1
-            is_meant = message.mentions > MAX_MENTIONS or first_unquoted(self._opener, self._text_of(index)) is not None
-            message.is_in_markup = is_meant
+            text = tail if message.is_unseen else self._text_of(index)
+            message.is_in_markup = message.mentions > MAX_MENTIONS or first_unquoted(self._opener, text) is not None
         is_unsure = markup.may_end_in_opener(tail) or (message.is_unseen and not tail.strip())
         return message.is_in_markup or (is_unsure and len(message.tail) < MAX_MENTIONS)
 

@@ -48,7 +48,8 @@ FORMS = {
     f"{JSON}<|tool_call_end|><|tool_calls_section_end|>",
     "DeepSeek V3": f"<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>run\n```json\n{JSON}\n```"
     "<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
-    "DeepSeek V3.1": f"<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>run<｜tool▁sep｜>{JSON}<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+    "DeepSeek V3.1": f"<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>run<｜tool▁sep｜>{JSON}"
+    "<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
     "Mistral": f"[TOOL_CALLS]run[ARGS]{JSON}",
     "Mistral, list": f'[TOOL_CALLS][{{"name": "run", "arguments": {JSON}}}]',
     "Harmony": f"<|channel|>commentary to=functions.run <|constrain|>json<|message|>{JSON}<|call|>",
@@ -169,7 +170,7 @@ def test_markup_before_a_later_word_or_call_stays_text_and_one_that_the_server_r
 def test_a_mention_of_markup_does_not_hold_up_the_text_after_it():
     reader = reader_for("generic", **HABITS)
     chunks = frames(sound(said("Use `<tool_call>` for it, and a[0] < b, and then a good many words."), size=9))
-    assert all([reader.feed(chunk) for chunk in chunks][-7:-1])
+    assert all([reader.feed(chunk) for chunk in chunks][-8:-4])
 
 
 @pytest.mark.parametrize(

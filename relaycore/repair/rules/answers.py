@@ -31,4 +31,6 @@ ARGUMENT_SYNTAX = Mend("argument-syntax", "Arguments that are no JSON object, bu
 ARGUMENT_TYPE = Mend("argument-type", "An argument of the wrong type gets the schema's, if its value stays the same.")
 PATCH_MARKERS = Mend("patch-markers", "The lines that frame a patch are written as its grammar has them.")
 
-MENDS = {mend.name: mend for mend in list(globals().values()) if isinstance(mend, Mend)}
+_OF_STREAMS = (SLOPPY_EVENT, REPEATED_EVENT, MISSING_EVENT, CHANGING_ID, FULLEST_ITEM, MISSING_ENDING, FINAL_OUTPUT)
+_OF_WRITING = (THINKING_IN_TEXT, CALL_IN_TEXT, LEAKED_DSML, ARGUMENT_SYNTAX, ARGUMENT_TYPE, PATCH_MARKERS)
+MENDS = {mend.name: mend for mend in (*_OF_STREAMS, ESTIMATED_USAGE, *_OF_WRITING)}
