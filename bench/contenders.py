@@ -30,7 +30,7 @@ class Contender:
         """Milliseconds to the first text delta, and to the end."""
         body = thread.body()
         headers = {"content-type": "application/json", "authorization": "Bearer sk-bench", "thread-id": name}
-        headers["x-bench"] = f"{thread.rounds} {thread.gpt:d} {deltas} {delta_bytes}"
+        headers["x-bench"] = f"{thread.rounds} {thread.gpt:d} {deltas} {delta_bytes} {thread.reasons:d}"
         started, first, last = time.perf_counter(), None, b""
         self.connection.request("POST", "/v1/responses", body, headers)
         response = self.connection.getresponse()
@@ -97,8 +97,8 @@ def upstream(folder):
     return running([sys.executable, "-m", "bench.upstream", str(port)], port, folder)
 
 
-def start(name, upstream_port, folder, root=ROOT):
-    """`root` is the checkout whose relay runs."""
+def start(name, upstream_port, folder, root=ROOT, chat=False):
+    """`root` is the checkout whose relay runs. With `chat`, that relay translates, as the peers do."""
     port, url = free_port(), f"http://127.0.0.1:{upstream_port}"
     if name == "codex-relay":
         return running(
@@ -113,7 +113,8 @@ def start(name, upstream_port, folder, root=ROOT):
     command = [shutil.which("mitmdump", path=Path(sys.executable).parent), "--mode", f"reverse:{url}@127.0.0.1:{port}"]
     settings = [f"confdir={folder}", "flow_detail=0"]
     if name == "relaycore":
-        settings += [f"relay_channel=name={kind} kind={kind} url={url}" for kind in ("deepseek", "openai")]
+        api = " api=chat" if chat else ""
+        settings += [f"relay_channel=name={kind} kind={kind} url={url}{api}" for kind in ("deepseek", "openai")]
         settings += [f"relay_home={folder / 'home'}"]
     command += ["-s", "addon.py" if name == "relaycore" else "bench/baseline_addon.py"]
     command += [word for setting in settings for word in ("--set", setting)]

@@ -44,15 +44,16 @@ def round_items(number, gpt=False):
 
 
 class Thread:
-    def __init__(self, size, gpt=False):
-        self.gpt, self.rounds = gpt, 0
+    def __init__(self, size, gpt=False, reasons=True):
+        self.gpt, self.reasons, self.rounds = gpt, reasons, 0
         self.history = bytearray(orjson.dumps(OPENING)[1:-1])
         while len(self.history) < size:
             self.grow()
         self._mark = self.rounds, len(self.history)
 
     def grow(self):
-        self.history += b"," + orjson.dumps(round_items(self.rounds, self.gpt))[1:-1]
+        items = round_items(self.rounds, self.gpt)
+        self.history += b"," + orjson.dumps(items if self.reasons else items[1:])[1:-1]
         self.rounds += 1
 
     def rewind(self):

@@ -11,10 +11,11 @@ from bench.threads import Thread
 KB, MB = 1000, 1_000_000
 
 
-def race(field, size, turns, gpt=False, **answer):
+def race(field, size, turns, gpt=False, reasons=True, **answer):
     """All take each turn in rotation. Gives the medians to first delta and end, and the mean CPU."""
-    thread, name = Thread(size, gpt), str(time.time())
+    thread, name = Thread(size, gpt, reasons), str(time.time())
     for contender in field.values():
+        contender.connection.close()  # A peer may have closed it during a race that it had no part in.
         contender.turn(thread, name, **answer)
     time.sleep(size / 10 / MB)  # The log stores a history that it has never seen.
     samples, cpu = {who: [] for who in field}, {who: contender.cpu() for who, contender in field.items()}
@@ -73,6 +74,12 @@ def report(upstream, folder, scale=1, peers=False, other=None):
         sizes = {"100 KB": 100 * KB, "1 MB": MB, "10 MB": 10 * MB}
         turns = {label: race(field, size, 60 // scale) for label, size in sizes.items()}
         turns |= {f"{label}, GPT": race(ours, sizes[label], 60 // scale, gpt=True) for label in ("1 MB", "10 MB")}
+        turns["10 MB, no reasoning"] = race(ours, 10 * MB, 60 // scale, reasons=False)
+        with contenders.start("relaycore", port, folder / "chat", chat=True) as translating:
+            rivals = {who: field[who] for who in ("bare", *contenders.PEERS) if who in field}
+            rivals["relaycore"] = translating
+            turns |= {f"{label}, Chat": race(rivals, size, 60 // scale) for label, size in sizes.items()}
+            turns["10 MB, Chat, first turn"] = first_turns(rivals, 10 * MB, max(1, 7 // scale))
         turns["10 MB, CPU"] = {who: {"end": found["cpu"]} for who, found in turns["10 MB"].items() if who != "direct"}
         turns["10 MB, first turn"] = first_turns(field, 10 * MB, max(1, 7 // scale))
         first = race(ours, 0, 200 // scale)
@@ -89,19 +96,21 @@ def report(upstream, folder, scale=1, peers=False, other=None):
             resident.append(memory(relay, size, count // scale))
     rebuild, load, stored, transcript = offline.rebuild(folder / "rebuild", 1000 // scale)
 
-    def against_bare(label):
-        return f"{turns[label]['relaycore']['end'] / turns[label]['bare']['end']:.2f} times"
+    def against(who, label):
+        return f"{turns[label]['relaycore']['end'] / turns[label][who]['end']:.2f} times"
 
     def growth(smaller, larger):
         return f"{larger['relaycore']['end'] / smaller['relaycore']['end']:.1f} times"
 
     targets = {"1 MB": 1.3, "1 MB, GPT": 1.3, "10 MB": 1.2, "10 MB, GPT": 1.2, "10 MB, first turn": 2.5}
-    targets["5,000 events, CPU"] = 1.25
+    targets |= {"10 MB, no reasoning": 1.3, "5,000 events, CPU": 1.25}
+    ratios = [("bare", label, target) for label, target in targets.items()]
+    ratios += [("codex-relay", label, 1) for label in ("1 MB, Chat", "10 MB, Chat") if peers]
     level = "{:.0f} MB after a quarter, {:.0f} at the end, {:.0f} at most".format(*resident[0])
     table(
         ["", "Target", "Measured"],
         [
-            *([f"{label}, against bare", f"{target} times", against_bare(label)] for label, target in targets.items()),
+            *([f"{label}, against {who}", f"{target} times", against(who, label)] for who, label, target in ratios),
             ["First text delta, after bare", "2 ms", f"{first['relaycore']['first'] - first['bare']['first']:.2f} ms"],
             ["Ten times the history", "12 times", growth(turns["1 MB"], turns["10 MB"])],
             ["Ten times the events", "12 times", growth(few, many)],

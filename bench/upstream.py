@@ -11,29 +11,41 @@ from bench.threads import round_items
 _ids = itertools.count()
 
 
-def _responses_events(number, gpt, deltas, delta_bytes):
+def _answer(number, gpt, reasons):
     reasoning, call, _ = round_items(number, gpt)
     if not gpt:
         arguments = orjson.dumps({"input": call["input"]}).decode()
         call = {"type": "function_call", "id": f"fc_{number}", "call_id": call["call_id"]}
         call |= {"name": "functions_exec", "arguments": arguments}
-    response = {"id": f"resp_{next(_ids)}", "object": "response"}
-    yield {"type": "response.created", "response": response}
-    for _ in range(deltas):
-        place = {"item_id": "msg_0", "output_index": 2, "content_index": 0}
-        yield {"type": "response.output_text.delta", **place, "delta": "x" * delta_bytes, "logprobs": []}
-    for index, item in enumerate((reasoning, call)):
-        yield {"type": "response.output_item.added", "output_index": index, "item": item}
-        yield {"type": "response.output_item.done", "output_index": index, "item": item}
-    yield {"type": "response.completed", "response": {**response, "output": [reasoning, call]}}
+    return [reasoning, call] if reasons else [call]
 
 
-def _chat_frames():
-    for delta, finish in (({"role": "assistant", "content": "x"}, None), ({}, "stop")):
-        choice = {"index": 0, "delta": delta, "finish_reason": finish}
-        chunk = {"id": "c", "object": "chat.completion.chunk", "created": 0, "model": "m", "choices": [choice]}
-        yield b"data: %b\n\n" % orjson.dumps(chunk)
-    yield b"data: [DONE]\n\n"
+def _responses_frames(number, gpt, deltas, delta_bytes, reasons=True):
+    response, output = {"id": f"resp_{next(_ids)}", "object": "response"}, _answer(number, gpt, reasons)
+    place = {"item_id": "msg_0", "output_index": len(output), "content_index": 0}
+    events = [{"type": "response.created", "response": response}]
+    events += [{"type": "response.output_text.delta", **place, "delta": "x" * delta_bytes, "logprobs": []}] * deltas
+    for index, item in enumerate(output):
+        events.append({"type": "response.output_item.added", "output_index": index, "item": item})
+        events.append({"type": "response.output_item.done", "output_index": index, "item": item})
+    events.append({"type": "response.completed", "response": {**response, "output": output}})
+    return [
+        b"event: %b\ndata: %b\n\n" % (event["type"].encode(), orjson.dumps({**event, "sequence_number": number}))
+        for number, event in enumerate(events)
+    ]
+
+
+def _chat_frames(number, gpt, deltas, delta_bytes, reasons=True):
+    *thoughts, call = _answer(number, False, reasons)
+    function = {"name": call["name"], "arguments": call["arguments"]}
+    pieces = [{"role": "assistant", "reasoning_content": thought["content"][0]["text"]} for thought in thoughts]
+    pieces += [{"content": "x" * delta_bytes}] * deltas
+    pieces.append({"tool_calls": [{"index": 0, "id": call["call_id"], "type": "function", "function": function}]})
+    chunks = [{"choices": [{"index": 0, "delta": piece, "finish_reason": None}]} for piece in pieces]
+    usage = {"prompt_tokens": 100, "completion_tokens": 10, "total_tokens": 110}
+    chunks.append({"choices": [{"index": 0, "delta": {}, "finish_reason": "tool_calls"}], "usage": usage})
+    every = {"id": "c", "object": "chat.completion.chunk", "created": 0, "model": "m"}
+    return [*(b"data: %b\n\n" % orjson.dumps(every | chunk) for chunk in chunks), b"data: [DONE]\n\n"]
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -44,14 +56,10 @@ class Handler(BaseHTTPRequestHandler):
         self.rfile.read(int(self.headers["content-length"]))
         # A WebSocket frame can set only headers that are Codex's.
         asked = self.headers.get("x-bench") or self.headers.get("x-codex-bench", "0 0 1 4")
-        events = _responses_events(*map(int, asked.split()))
-        frames = [
-            b"event: %b\ndata: %b\n\n" % (event["type"].encode(), orjson.dumps({**event, "sequence_number": number}))
-            for number, event in enumerate(events)
-        ]
+        frames = (_chat_frames if "chat" in self.path else _responses_frames)(*map(int, asked.split()))
         self.wfile.write(b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n")
         pause = float(self.headers.get("x-pause", 0))
-        for frame in (*(_chat_frames() if "chat" in self.path else frames), b""):
+        for frame in (*frames, b""):
             if pause:
                 time.sleep(pause)
             self.wfile.write(b"%x\r\n%b\r\n" % (len(frame), frame))

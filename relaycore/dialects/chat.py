@@ -67,7 +67,7 @@ def _fields(settings: Settings, profile: Profile) -> Json:
 
 
 def _function(tool: Json) -> Json:
-    function = present(without(tool, "type", "strict", "defer_loading", "output_schema"))
+    function = present(without(tool, "type", "strict"))
     function.setdefault("parameters", {"type": "object", "properties": {}})
     return function | {"strict": True} if tool.get("strict") else function
 

@@ -114,6 +114,7 @@ class ChatDecoder:
         self._signer = signer
         self.think_tags = signer.seal({"field": "think_tags"})
         self._has_begun = self._has_ended = self._has_deltas = False
+        self._index = 0
         self._open = ""
         """The type of the deltas of the item that is open."""
         self._thought: list[str] = []
@@ -127,7 +128,7 @@ class ChatDecoder:
     def event(self, data: Json) -> list[Json]:
         if self._has_ended:
             return []
-        choice: Json = next((one for one in data.get("choices") or () if not one.get("index")), {})
+        choice = self._choice_in(data.get("choices") or [])
         if data.get("error") or choice.get("error") or "error" in (data.get("type"), data.get("object")):
             self._has_ended = True
             return [answers.failed(choice if choice.get("error") else data)]
@@ -149,28 +150,47 @@ class ChatDecoder:
         if not data.get("choices"):
             self._has_ended = True
             return [answers.failed(data)]
-        return self.event(data) + self.end(saw_done=True)
+        events = self.event(data)
+        # Some gateways put an answer's text in one choice and its calls in the next.
+        for other in [] if self._calls.all else data["choices"][1:]:
+            for call in (other.get("message") or {}).get("tool_calls") or ():
+                self._calls.add(call, stands_alone=True)
+        return events + self.end(saw_done=True)
 
     def end(self, saw_done: bool) -> list[Json]:
         """Usage may follow the finish reason, and a signature its call, so the answer ends only here."""
         calls = self._calls.all
-        has_finished = self._reasons or (all(call.is_whole for call in calls) if calls else saw_done)
-        is_plain_end = saw_done and all(call.is_whole or not call.pieces for call in calls)
-        if self._has_ended or not self._has_begun or not (has_finished or is_plain_end):
+        if self._has_ended or not self._has_begun or not (self._reasons or self._looks_whole(saw_done)):
             return []
         self._has_ended = True
         ending = self._ending()
+        events: list[Json] = []
+        self._close(events)
         if ending["type"] == "response.failed":
-            return [ending]
+            return [*events, ending]
         if ending["type"] == "response.incomplete":
             calls = [call for call in calls if call.is_whole or (call is not calls[-1] and not call.pieces)]
         if any(call.extra for call in calls):
             self._kept["calls"] = [call.extra for call in calls]
-        events: list[Json] = []
-        self._close(events)
         if self._to_keep() != self._sealed:
             events.append(answers.reasoning_done(self._signer.seal(self._to_keep())))
         return [*events, *answers.calls_done((call.id, call.name, call.arguments) for call in calls), ending]
+
+    def _looks_whole(self, saw_done: bool) -> bool:
+        """Some servers give no finish reason, and some after a call not even `[DONE]`."""
+        calls = self._calls.all
+        if saw_done:
+            return all(call.is_whole or not call.pieces for call in calls)
+        return bool(calls) and all(call.is_whole for call in calls)
+
+    def _choice_in(self, choices: list[Json]) -> Json:
+        """Of several answers, the one that began first."""
+        for choice in choices:
+            if not self._has_begun:
+                self._index = choice.get("index") or 0
+            if (choice.get("index") or 0) == self._index:
+                return choice
+        return {}
 
     def _read(self, delta: Json, events: list[Json], is_piece: bool) -> None:
         # Some servers send the same reasoning under several names.

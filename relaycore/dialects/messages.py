@@ -18,7 +18,7 @@ from relaycore.profiles import Profile
 from relaycore.repair import Repaired, Target
 from relaycore.repair.rules.protocols import SMALLEST_BUDGET, BoundThinking, NoCacheControl, thinks_adaptively
 from relaycore.wire.errors import ApiError
-from relaycore.wire.items import Json, input_items, is_from_model, parts_of, text_of, type_of
+from relaycore.wire.items import Json, input_items, is_from_model, parts_of, text_of, type_of, without
 from relaycore.wire.signatures import Signer
 
 _VERSION = "2023-06-01"
@@ -115,13 +115,13 @@ def _format(wanted: object) -> Json | None:
         return None
     if wanted.get("type") != "json_schema":
         raise cannot_carry("messages", "an output format with no schema", "text.format")
-    return {"type": "json_schema", "schema": wanted.get("schema")}
+    described = present({"description": wanted.get("description")})
+    return {"type": "json_schema", "schema": described | (wanted.get("schema") or {})}
 
 
 def _tool(tool: Json) -> Json:
     schema = {"type": "object", **(tool.get("parameters") or {"properties": {}})}
-    fields = {"name": tool["name"], "description": tool.get("description"), "input_schema": schema}
-    return present(fields | {"strict": tool.get("strict") or None})
+    return present(without(tool, "type", "parameters") | {"input_schema": schema, "strict": tool.get("strict") or None})
 
 
 def _tool_choice(choice: Json | str, is_parallel: bool) -> Json | None:

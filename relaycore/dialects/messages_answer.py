@@ -70,9 +70,9 @@ class MessagesDecoder:
         self._has_ended = True
         counted = _usage(self._usage) if self._usage else None
         if self._reason == "refusal":
-            return [answers.filtered(self._reason, counted)]
+            return [*self._close(), answers.filtered(self._reason, counted)]
         if self._reason == "schema_enforcement_failed":
-            return [answers.broken_off(self._reason, counted)]
+            return [*self._close(), answers.broken_off(self._reason, counted)]
         calls, ending = self._calls, answers.ending("completed", counted)
         if self._reason in _AT_THE_LIMIT:
             calls = [call for call in calls if call is not self._last or is_whole("".join(call.pieces))]

@@ -58,4 +58,6 @@ def _in_history(steps: list[str], memory: Written, locate: Locate) -> str | None
         rest = [_FIELDS_OF_CALL.get(step, step) for step in rest]
     elif kind == "function_call_output" and rest[:1] == ["content"]:
         rest = ["output", *rest[1:]]
+    if rest[-2:] == ["image_url", "detail"]:
+        del rest[-2]
     return _path(f"input[{start + offset}]", rest)

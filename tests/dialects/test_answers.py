@@ -101,6 +101,22 @@ def test_calls_are_joined_whatever_the_servers_habit(habit, reason):
     assert len({item["call_id"] for item in answer.items if item["call_id"]}) == 2
 
 
+def test_of_several_choices_one_is_read():
+    def choice(index, reason=None, **delta):
+        return {"choices": [{"index": index, "delta": delta, "finish_reason": reason}]}
+
+    chunks = choice(1, content="Hi"), choice(2, content="Ho"), choice(1, "stop"), choice(2, "length")
+    answer = chat(*chunks).answer
+    assert (text_in(answer.items), answer.ending) == ("Hi", "completed")
+
+
+def test_calls_in_a_second_choice_count_unless_the_first_has_its_own():
+    calls = {"message": {"tool_calls": [{"id": "x", "function": {"name": "one", "arguments": A}}]}}
+    for first in ({"message": {"content": "Hi"}}, calls):
+        items = read(json_reply({"choices": [first, calls]}).chunks, CHAT).answer.items
+        assert calls_in(items) == [("one", {"a": 1})]
+
+
 def test_the_same_call_twice_with_no_id_or_index_is_two_calls():
     assert len(chat(piece(A, "one"), piece(A, "one"), chunk("stop")).answer.items) == 2
 

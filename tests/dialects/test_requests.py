@@ -148,6 +148,7 @@ def test_a_restriction_that_cannot_be_carried_is_refused(api, fields):
     ("body", "loss"),
     [
         (request("U", tools=[SHELL, {"type": "web_search"}]), "tool"),
+        (request("U", tools=[{**SHELL, "output_schema": SCHEMA}]), "tool"),
         (request("U", top_logprobs=2), "setting"),
         (request("U R A U"), "reasoning"),
         (request("U", max_output_tokens=500, reasoning={"effort": "high"}), "effort"),
@@ -233,6 +234,7 @@ def test_only_the_new_end_is_translated(api, monkeypatch):
         ("chat", "messages[3].content: too long", "input[6].output: too long"),
         ("chat", "'messages[2].tool_calls[1].function.arguments'", "'input[5].arguments'"),
         ("chat", "messages.2.assistant.reasoning_content: no", "input[2].reasoning_content: no"),
+        ("chat", "messages[1].content[0].image_url.detail", "input[1].content[0].detail"),
         ("chat", "at /messages/2/content", "at /input[3].content"),
         ("chat", "('body', 'messages', 2, 'tool_calls', 0, 'id')", "('body', 'input[4].call_id')"),
         ("chat", "tools[0].function.parameters.properties.user: no", "tools[0].parameters.properties.user: no"),

@@ -13,8 +13,9 @@ from types import SimpleNamespace
 import httpx
 import pytest
 
-from relaycore.repair import repair
-from tests.build import CAPTURES, ROOT, capture, target_for
+from relaycore.dialects import DIALECTS
+from tests.build import CAPTURES, ROOT, capture
+from tests.dialects.kit import each_api, sent, target
 from tests.harness import DEAD_END, Codex, Relay, channels, clean_environment, until
 
 TOOLS = ROOT / ".tools"
@@ -86,6 +87,10 @@ def local(tmp_path_factory):
             for channel, kind in ((name, name.replace("strict", "llamacpp")), (f"unknown-{name}", "openai")):
                 settings.append(f"relay_channel=name={channel} kind={kind} url={server.url}/v1")
                 settings.append(f"relay_route={channel}={channel}:missing")
+        for api in each_api:
+            for name, server in (("strict", "llamacpp"), ("ollama", "ollama")):
+                settings.append(f"relay_channel=name={name}-{api} kind={server} api={api} url={servers[name].url}/v1")
+                settings.append(f"relay_route={name}-{api}={name}-{api}:missing")
         yield SimpleNamespace(**servers, relay=stack.enter_context(Relay(folder, settings)))
 
 
@@ -102,13 +107,16 @@ def errors_by_capture(local, channel):
     return errors, accepted
 
 
-@pytest.mark.parametrize("channel", ["ollama", "llamacpp", "strict"])
+@pytest.mark.parametrize(
+    "channel", ["ollama", "llamacpp", "strict", "ollama-chat", "ollama-messages", "strict-chat", "strict-messages"]
+)
 def test_every_capture_is_accepted_at_the_first_attempt(local, channel):
     errors, _ = errors_by_capture(local, channel)
     assert {name: said for name, said in errors.items() if said} == {}
 
 
-def test_every_tool_is_in_the_prompt_that_llama_cpp_renders(local):
+@pytest.mark.parametrize("api", DIALECTS)
+def test_every_tool_is_in_the_prompt_that_llama_cpp_renders(local, api):
     def declared(holder):
         for tool in holder.get("tools") or ():
             yield from declared(tool) if tool["type"] == "namespace" else [tool.get("name") or tool["type"]]
@@ -118,10 +126,11 @@ def test_every_tool_is_in_the_prompt_that_llama_cpp_renders(local):
 
     for path in CAPTURES:
         body = capture(path.stem)["body"]
-        sent = repair(body, target_for("llamacpp", "m")).body
         start = local.strict.log.stat().st_size
-        httpx.post(f"{local.strict.url}/v1/responses", json=sent, trust_env=False, timeout=60)
-        chat = json.loads(until(partial(converted_since, start))[1])
+        chat = sent(body, target(api, "llamacpp"))
+        if api != "chat":
+            httpx.post(f"{local.strict.url}/v1{DIALECTS[api].path}", json=chat, trust_env=False, timeout=60)
+            chat = json.loads(until(partial(converted_since, start))[1])
         prompt = httpx.post(f"{local.strict.url}/apply-template", json=chat, trust_env=False).json()["prompt"]
         shown = [json.loads(tool)["function"]["name"] for tool in re.findall(r"<tool>(.*?)</tool>", prompt)]
         wanted = {name for holder in (body, *body["input"]) for name in declared(holder)} - {"web_search"}
@@ -140,7 +149,8 @@ def test_without_the_profile_the_captures_heal(local, channel, unhealed):
     assert any(errors[name] for name in accepted)
 
 
-def test_codex_completes_a_turn_on_llama_server(tmp_path):
+@pytest.mark.parametrize("api", DIALECTS)
+def test_codex_completes_a_turn_on_llama_server(tmp_path, api):
     (tmp_path / "instructions").write_text("You are a helpful assistant.")
     # This model takes a token for each byte.
     brief = f'model_instructions_file = "{tmp_path}/instructions"\ninclude_permissions_instructions = false\n'
@@ -148,7 +158,7 @@ def test_codex_completes_a_turn_on_llama_server(tmp_path):
     with llama_server(tmp_path, "-c", 32768) as server:
         settings = [
             *channels(),
-            f"relay_channel=name=local kind=llamacpp url={server.url}/v1",
+            f"relay_channel=name=local kind=llamacpp api={api} url={server.url}/v1",
             "relay_route=small=local",
         ]
         with Relay(tmp_path, settings) as relay:

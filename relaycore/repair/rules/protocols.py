@@ -24,6 +24,7 @@ _NOT_IN_MESSAGES = ("metadata", "prompt_cache_key", "prompt_cache_options", "pro
 UNFIT_SETTINGS = {"chat": _NOT_IN_EITHER, "messages": _NOT_IN_EITHER + _NOT_IN_MESSAGES}
 """What a protocol lacks and a request can do without. `max_tool_calls` counts only hosted tools, which neither has."""
 
+_NOT_OF_A_FUNCTION = ("allowed_callers", "async", "output_schema")
 _TOOL_USE_ID = re.compile(r"[a-zA-Z0-9_-]+")
 _UNKNOWN_FIELD = {
     "unsupported": "<start>{}' is unsupported<rest>",
@@ -140,6 +141,13 @@ class UnfitSetting(Rule):
     @classmethod
     def is_needed(cls, profile: Profile) -> bool:
         return True
+
+    @classmethod
+    def tool(cls, definition: Json, run: Run) -> Json:
+        unfit = [name for name in _NOT_OF_A_FUNCTION if name in definition]
+        for name in unfit:
+            run.note(cls, f"tools[].{name}", loss="tool" if definition[name] else None)
+        return without(definition, *unfit) if unfit else definition
 
     @classmethod
     def finish(cls, body: Json, run: Run) -> Json:
