@@ -28,7 +28,7 @@ def share(exchange: Exchange, target: Target, keep: Collection[str] = ()) -> tup
     documents = []
     # The lengths of texts and the sizes of images are given away only if a finding needs them.
     for keeps_sizes in (False, True):
-        document = _document(exchange, body, target, Scrubber(StandIns(keep), target.profile, keeps_sizes))
+        document = _document(exchange, body, target, Scrubber(StandIns(keep), target, keeps_sizes))
         (copy,) = read_documents(orjson.dumps(document))
         document["relaycore"]["findings"] = findings = findings_of(copy.body(), copy.target or target)
         if findings == wanted:

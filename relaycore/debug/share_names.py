@@ -12,10 +12,11 @@ _ID_WORDS = {"msg", "rs", "fc", "fco", "ctc", "ctco", "ws", "tsc", "tso", "at", 
 _ID_WORDS |= {"file", "api", "relaycore", "functions", "mcp", "output", "00", "01"}
 _WORD = re.compile(r"[A-Za-z0-9]+|[^\x20-\x7e]")
 _PUBLIC_MODEL = re.compile(
-    r"(gpt|o|codex|deepseek|glm|kimi|qwen|grok|minimax|mimo|llama|gemma|mistral|doubao|ark)"
-    r"(-?[vkmr]?\d(\.\d{1,2})?o?)?"
+    r"(gpt|o|codex|deepseek|glm|kimi|qwen|grok|minimax|mimo|llama|gemma|mistral|doubao|ark|gemini"
+    r"|claude-(haiku|opus|sonnet))"
+    r"(-?[vkmr]?\d([.-]\d{1,2})?o?)?"
     r"(-(\d{1,3}b|air|astra|auto|chat|code|coder|codex|fast|flash|instruct|latest|lite|luna|max|mini|nano|oss|plus"
-    r"|preview|pro|reasoner|review|seed|sol|spark|terra|thinking|turbo))*",
+    r"|large|medium|small|preview|pro|reasoner|review|seed|sol|spark|terra|thinking|turbo))*",
     re.IGNORECASE | re.ASCII,
 )
 

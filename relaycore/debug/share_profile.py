@@ -8,8 +8,8 @@ from relaycore.debug.share_request import Scrubber, field_under
 from relaycore.profiles import Profile
 from relaycore.profiles.library import BUILT_IN_NAMES, built_in, most_cautious, stored_form
 from relaycore.profiles.paths import parse_path
-from relaycore.repair import RULES, Target
-from relaycore.wire.items import Json, json_text
+from relaycore.repair import RULE_NAMES, Target
+from relaycore.wire.items import Json, json_text, without
 
 # The schema lets these hold nothing but its own words.
 _CHOICES = {
@@ -50,8 +50,12 @@ def safe_layer(profile: Profile, scrubber: Scrubber) -> Json:
                 return {category: kinds and [name(kind) for kind in kinds] for category, kinds in value.items()}
             case "limits":
                 return {limit: number and rounded(number) for limit, number in value.items()}
+            case "chat" | "messages":
+                return without(value, "url")  # The rest are switches, the schema's own words and limits.
+            case "writes_in_text":
+                return value
             case "select" | "ignore":
-                return [rule for rule in value if rule in RULES]
+                return [rule for rule in value if rule in RULE_NAMES]
             case "id_prefixes":
                 return {name(kind): name(prefix) for kind, prefix in value.items()}
             case "file_id_prefix":

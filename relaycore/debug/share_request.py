@@ -12,8 +12,8 @@ import orjson
 from PIL import Image, PngImagePlugin
 
 from relaycore.debug.share_names import StandIns, rounded
-from relaycore.profiles import Profile
 from relaycore.profiles.library import BUILT_IN_NAMES, built_in
+from relaycore.repair import Target
 from relaycore.repair.examples import GIF, PIXEL
 from relaycore.repair.images import inspect
 from relaycore.repair.rules.items import NOTICE_HEADING
@@ -23,6 +23,7 @@ from relaycore.wire.ciphertext import is_deepseek_ciphertext
 from relaycore.wire.envelope import is_envelope, make_envelope, open_envelope
 from relaycore.wire.items import OPENAI_CIPHERTEXT_PREFIX, Json, json_or_none, json_text, request_kind
 from relaycore.wire.safe_words import ENUM_VALUES, FIELD_NAMES
+from relaycore.wire.signatures import Signer
 
 _ENUMS = {"type", "role", "status", "phase", "effort", "summary", "verbosity", "detail", "execution", "syntax", "mode"}
 _ENUMS |= {"tool_choice", "include", "context", "truncation", "service_tier", "format", "search_content_types"}
@@ -34,6 +35,8 @@ _NAME_MAPS = {"properties", "$defs", "definitions", "dependentSchemas", "depende
 _NAME_MAPS |= {"dependencies"}
 _FREE_FORM = {"metadata", "arguments", "default", "const", "enum", "example", "examples", "user_location", "env"}
 _FREE_FORM |= {"variables", "headers", "attributes", "filters", "logit_bias"}
+_SIGNED = ("signature", "data", "calls_before", "reasoning_details", "reasoning_opaque", "extra_content", "calls")
+_REASONING_FIELDS = ("", "reasoning_content", "reasoning", "reasoning_text", "thinking_part", "think_tags")
 _UNKNOWN = "?"
 """In place of a field's name, for all that is inside a free-form or unknown field."""
 
@@ -42,8 +45,11 @@ _PNG = "data:image/png;base64,"
 
 
 class Scrubber:
-    def __init__(self, stand_ins: StandIns, profile: Profile, keeps_sizes: bool = False) -> None:
-        self.stand_ins, self._keeps_sizes = stand_ins, keeps_sizes
+    def __init__(self, stand_ins: StandIns, target: Target, keeps_sizes: bool = False) -> None:
+        self.stand_ins, self._keeps_sizes, profile = stand_ins, keeps_sizes, target.profile
+        self._signer = Signer(target.origin, profile.api, target.model)
+        # A shared file names no address, so its target has no origin.
+        self._shared_signer = Signer("", profile.api, stand_ins.model(target.model))
         self._maxima = [bounds.max for bounds in profile.clamp.values() if bounds.max is not None]
         public = {token for name in BUILT_IN_NAMES for token in built_in(name).special_tokens}
         self.special_tokens = {
@@ -137,9 +143,16 @@ class Scrubber:
             return f"{OPENAI_CIPHERTEXT_PREFIX}A{serial}".ljust(len(text) * self._keeps_sizes, "x")
         if is_deepseek_ciphertext(text):
             return f"q{serial}-0"
+        if (contents := self._signer.open({"encrypted_content": text})) is not None:
+            return self._shared_signer.seal(self._signed(contents))
         if (summary := open_envelope(text)) is None:
             return make_envelope("")[:-8] if is_envelope(text) else f"q{serial}"
         return self._text(text) if summary == text else make_envelope(self._text(summary))
+
+    def _signed(self, contents: Json) -> Json:
+        """What an upstream gave with its reasoning, which can hold that reasoning's text."""
+        kept = {name: self.value(contents[name], _UNKNOWN) for name in _SIGNED if name in contents}
+        return kept | ({"field": contents["field"]} if contents.get("field") in _REASONING_FIELDS else {})
 
     def _url(self, url: str) -> str:
         if url.lower().startswith(("http://", "https://")):

@@ -6,7 +6,7 @@ A body may have been edited by hand, so nothing here relies on its shape.
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from relaycore.wire.envelope import is_envelope, open_envelope
+from relaycore.wire.envelope import open_envelope
 from relaycore.wire.items import CALL_TYPES, OUTPUT_TYPES, TOOL_HOLDER_TYPES, Json, input_items, json_text
 from relaycore.wire.text import printable
 
@@ -121,9 +121,8 @@ def _source(source: Any) -> str:
 
 def _sealed(text: str) -> str:
     """Codex puts a sub-agent's task there in the clear, and the relay its summaries."""
-    if is_envelope(text) and (summary := open_envelope(text)) is not None:
-        return summary
-    return text if " " in text else f"[encrypted, {len(text):,} characters]"
+    summary = open_envelope(text)
+    return f"[encrypted, {len(text):,} characters]" if summary is None else summary
 
 
 def _payload(value: Any) -> str:

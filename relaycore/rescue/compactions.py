@@ -12,8 +12,8 @@ from relaycore.history.compaction import MAX_NESTED, merge
 from relaycore.history.record import replaced_by
 from relaycore.repair.notices import left_out
 from relaycore.repair.rules.sizes import text_bytes
-from relaycore.sources.codex_context import without_context
 from relaycore.sources.codex_items import is_known, is_sealed
+from relaycore.wire.codex_context import without_context
 from relaycore.wire.items import Json, is_from_model, message, split_rounds
 from storage import SessionLog, StorageError
 

@@ -13,11 +13,11 @@ from relaycore.repair.rules.sizes import text_bytes
 from relaycore.repair.rules.tools import function_call
 from relaycore.rescue.compactions import CompactionOpener
 from relaycore.rescue.leave_out import chosen_items, notice_for
-from relaycore.sources.codex_context import METADATA, typed_text, without_context
 from relaycore.sources.codex_items import is_sealed
 from relaycore.sources.codex_request import ThreadRequest
 from relaycore.sources.rollout import Rollout, StoredItem
 from relaycore.wire.ciphertext import ciphertexts_in
+from relaycore.wire.codex_context import METADATA, typed_text, without_context
 from relaycore.wire.items import Json, message, text_of, without
 from relaycore.wire.limits import MIB
 from storage import SessionLog

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 
 from relaycore.repair.notices import left_out
-from relaycore.sources.codex_context import without_context
 from relaycore.sources.codex_request import ThreadRequest
 from relaycore.sources.rollout import StoredItem
+from relaycore.wire.codex_context import without_context
 from relaycore.wire.errors import SettingError
 from relaycore.wire.items import Json, json_text, message
 

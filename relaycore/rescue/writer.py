@@ -14,11 +14,11 @@ from relaycore.files import replacing
 from relaycore.repair.notices import left_out
 from relaycore.rescue.history import ORIGIN, CopiedHistory
 from relaycore.rescue.leave_out import NOTICE
-from relaycore.sources.codex_context import METADATA, typed_text
 from relaycore.sources.codex_items import BYTES_PER_TOKEN, OUTPUT_LIMIT
 from relaycore.sources.rollout import Rollout
 from relaycore.sources.rollout_lines import shown_message
 from relaycore.sources.threads import as_title
+from relaycore.wire.codex_context import METADATA, typed_text
 from relaycore.wire.items import CALL_TYPES, OUTPUT_TYPES, Json, text_of, text_part, without
 from relaycore.wire.limits import MIB
 

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from relaycore.sources.codex_context import METADATA
+from relaycore.wire.codex_context import METADATA
 from relaycore.wire.envelope import open_envelope
 from relaycore.wire.errors import RelayError
 from relaycore.wire.items import CALL_TYPES, COMPACTION_TYPES, OUTPUT_TYPES, Json, text_part, without

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from relaycore.sources.codex_context import typed_text, without_context
 from relaycore.sources.codex_items import as_loaded, is_known, is_sealed
 from relaycore.sources.rollout_lines import Line, RolloutLines
 from relaycore.sources.rollout_state import TURN_STARTS, ThreadState
+from relaycore.wire.codex_context import typed_text, without_context
 from relaycore.wire.items import CALL_TYPES, OUTPUT_TYPES, Json, is_from_model, message, text_of, text_part
 from relaycore.wire.limits import MIB
 

@@ -13,12 +13,12 @@ from typing import IO
 import zstandard
 
 from relaycore.codex.installed import codex_home
-from relaycore.sources.codex_context import typed_text
 from relaycore.sources.codex_home import FOLDERS, given_names, indexed_threads, rollout_files
 from relaycore.sources.codex_items import is_known
 from relaycore.sources.exchange import Unreadable
 from relaycore.sources.rollout_lines import LINE_START, open_rollout, parse_line, read_meta, shown_message
 from relaycore.sources.rollout_state import ThreadState
+from relaycore.wire.codex_context import typed_text
 from relaycore.wire.items import Json
 
 _TITLE_LENGTH = 200

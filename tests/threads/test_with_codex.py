@@ -8,7 +8,7 @@ import pytest
 
 from relaycore.sim import Call, DeepSeek, OpenAI, Say, Server
 from relaycore.sim.script import Rejection
-from relaycore.sources.codex_context import METADATA
+from relaycore.wire.codex_context import METADATA
 from relaycore.wire.items import text_of, without
 from tests.e2e.test_switching import summarising
 from tests.harness import CODEX_ON_PATH, KEYS, Codex, as_flags, relaycore
