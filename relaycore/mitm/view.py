@@ -7,6 +7,7 @@ from mitmproxy import contentviews, http
 
 from relaycore.debug.layout import SHORT_TEXT_LINES, Line, item_lines, request_lines
 from relaycore.mitm.dumps import KEY
+from relaycore.mitm.edits import is_edited
 from relaycore.mitm.gate import is_turn
 from relaycore.sources.exchange import assemble
 from relaycore.wire.errors import read_error
@@ -31,12 +32,12 @@ class ConversationView(contentviews.Contentview):
 def _request(data: bytes, flow: http.HTTPFlow) -> str:
     """What a replay would start from: the client's request with its repairs marked, or else the edit."""
     notes, repairs = flow.metadata.get(KEY, {}), defaultdict(list)
-    if "request" in notes:
+    if "request" in notes and not is_edited(flow):
         data, title = notes["request"], "# The client's request. The JSON view has it as sent, and as it is edited."
         for rule, position, *_ in notes.get("changes", ()):
             repairs[position].append(f"repaired: {rule}")
     else:
-        title = "# The request as it was sent."
+        title = "# Edited; a replay sends it as it stands." if is_edited(flow) else "# The request as it was sent."
     if not isinstance(body := json_or_none(data), dict):
         raise ValueError("not a JSON object")
     return _text([title], request_lines(body, repairs, SHORT_TEXT_LINES))
