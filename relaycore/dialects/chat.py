@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from relaycore.dialects import places
 from relaycore.dialects.chat_answer import REASONING_FIELDS, ChatDecoder
+from relaycore.dialects.chat_pieces import ENTRY_FIELDS, WORDS_OF_ENTRY
 from relaycore.dialects.dialect import Encoded
 from relaycore.dialects.history import BEFORE_ITEMS, Message, runs, written
 from relaycore.dialects.settings import Settings, cannot_carry, present, without_responses_headers
@@ -135,13 +136,14 @@ class _History:
 
 
 def _with_text(kept: Json, thought: str) -> Json:
-    for detail in kept.get("reasoning_details", ()):
-        detail |= {name: thought for name in ("text", "summary") if detail.get(name) is True}
+    for field in ENTRY_FIELDS:
+        for entry in kept.get(field, ()):
+            entry |= {name: thought for name in WORDS_OF_ENTRY.values() if entry.get(name) is True}
     return kept
 
 
 def _with_reasoning(field: str, thought: str, text: str) -> Json:
-    """No field means that the text is in `reasoning_details`."""
+    """No field means that the text is in one of `ENTRY_FIELDS`."""
     if field == "think_tags":
         return {"content": f"<think>{thought}</think>{text}"}
     if field == "thinking_part":
@@ -183,7 +185,7 @@ def _locate(items: list[Json], steps: list[str]) -> tuple[int, list[str]]:
     kind, skipped = "message", 0
     if steps[:1] == ["tool_calls"]:
         kind, skipped, steps = "function_call", int(steps[1]) if steps[1:] and steps[1].isdecimal() else 0, steps[2:]
-    elif steps and steps[0] in (*REASONING_FIELDS, "reasoning_details"):
+    elif steps and steps[0] in (*REASONING_FIELDS, *ENTRY_FIELDS):
         kind = "reasoning"
     found = [index for index, item in enumerate(items) if type_of(item) == kind]
     return found[skipped] if skipped < len(found) else 0, steps

@@ -1,112 +1,16 @@
 """A Chat Completions answer, as Responses events."""
 
-from dataclasses import dataclass, field
-
 from relaycore.dialects import answers
-from relaycore.dialects.answers import REASONING, TEXT, count, is_whole
-from relaycore.wire.items import Json, json_text, text_of
+from relaycore.dialects.answers import REASONING, TEXT, count
+from relaycore.dialects.chat_pieces import ENTRY_FIELDS, Calls, Entries
+from relaycore.wire.items import Json, parts_of, text_of
 from relaycore.wire.signatures import Signer
 
 REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_text")
 _OPAQUE_FIELDS = ("reasoning_opaque", "extra_content")
-_WORDS_OF_DETAIL = {"reasoning.text": "text", "reasoning.summary": "summary"}
 _AT_THE_LIMIT = {"length", "max_tokens", "max_output_tokens", "model_length", "model_context_window_exceeded"}
 _FILTERED = {"content_filter", "sensitive", "refusal", "safety", "prohibited_content", "recitation"}
 _BROKEN_OFF = {"error", "network_error", "insufficient_system_resource", "abort", "malformed_function_call"}
-
-
-@dataclass
-class _Call:
-    id: str = ""
-    name: str = ""
-    pieces: list[str] = field(default_factory=list)
-    extra: Json | None = None
-
-    @property
-    def arguments(self) -> str:
-        return "".join(self.pieces)
-
-    @property
-    def is_whole(self) -> bool:
-        return bool(self.pieces) and self.pieces[-1].rstrip().endswith("}") and is_whole(self.arguments)
-
-
-class _Calls:
-    """Servers leave out, repeat, reuse and renumber both ids and indexes, so neither is trusted alone."""
-
-    def __init__(self) -> None:
-        self.all: list[_Call] = []
-        self._by_index: dict[object, _Call] = {}
-
-    def add(self, piece: Json, stands_alone: bool) -> None:
-        function = piece.get("function") or {}
-        call_id, name, arguments = piece.get("id") or "", function.get("name") or "", function.get("arguments")
-        if not isinstance(arguments, str):
-            arguments = "" if arguments is None else json_text(arguments)
-        call = None if stands_alone else self._continued(piece.get("index"), call_id, name, arguments)
-        if call is None:
-            if not (call_id or name or arguments):
-                return
-            self.all.append(call := _Call())
-        self._by_index[piece.get("index")] = call
-        call.id = call.id or call_id
-        if name != call.name:
-            call.name += name
-        if arguments.lstrip().startswith("{") and call.is_whole:
-            call.pieces.clear()  # `{}` and then the real arguments, or the same ones again.
-        if arguments:
-            call.pieces.append(arguments)
-        call.extra = piece.get("extra_content") or call.extra
-
-    def _continued(self, index: object, call_id: str, name: str, arguments: str) -> _Call | None:
-        call = None if index is None else self._by_index.get(index)
-        if call is None and index is not None and (name or call_id):
-            return None
-        if call_id and not (call and call.id == call_id):
-            call = next((one for one in reversed(self.all) if one.id == call_id), call)
-        if not self.all:
-            return None
-        call = call or self.all[-1]
-        if call_id and call.id and call_id != call.id:
-            is_new = bool(name) or call.is_whole
-        elif name and call.name and name != call.name:
-            is_new = bool(call.pieces or arguments)
-        else:
-            is_new = bool(name and not call_id and arguments) and call.is_whole
-        return None if is_new else call
-
-
-class _Details:
-    """OpenRouter's `reasoning_details`, whose entries come in pieces."""
-
-    def __init__(self) -> None:
-        self._entries: list[tuple[Json, list[str]]] = []
-
-    def add(self, piece: Json) -> str:
-        """Gives the text that is new."""
-        name = _WORDS_OF_DETAIL.get(piece.get("type") or "")
-        last, words = self._entries[-1] if self._entries else ({}, [])
-        text = (piece.get(name) or "") if name else ""
-        is_same = name and all(last.get(key) == piece.get(key) for key in ("type", "index"))
-        if not is_same or (text and last.get("signature")):
-            self._entries.append((dict(piece), [text] if text else []))
-            return text
-        last |= {key: value for key, value in piece.items() if value}
-        # MiniMax repeats all so far. A first piece of a letter or two may well open the next by chance.
-        is_known_to_repeat = str(last.get("format")).startswith("MiniMax")
-        if len(words) == 1 and text.startswith(words[0]) and (is_known_to_repeat or len(words[0].strip()) > 3):
-            words[0], text = text, text[len(words[0]) :]
-        elif text:
-            words.append(text)
-        return text
-
-    def whole(self, shown: str) -> list[Json]:
-        """`True` stands for the text that the reasoning item holds anyway."""
-        entries = []
-        for entry, words in self._entries:
-            text = "".join(words)
-            entries.append(entry | {_WORDS_OF_DETAIL[entry["type"]]: text == shown or text} if text else entry)
-        return entries
 
 
 class ChatDecoder:
@@ -121,7 +25,8 @@ class ChatDecoder:
         self._kept: Json = {}
         """What must go back with this answer."""
         self._sealed: Json = {}
-        self._calls, self._details = _Calls(), _Details()
+        self._calls = Calls()
+        self._entries = {name: Entries() for name in ENTRY_FIELDS}
         self._reasons: list[str] = []
         self._usage: Json = {}
 
@@ -195,22 +100,22 @@ class ChatDecoder:
     def _read(self, delta: Json, events: list[Json], is_piece: bool) -> None:
         # Some servers send the same reasoning under several names.
         name = next((name for name in REASONING_FIELDS if delta.get(name) and isinstance(delta[name], str)), None)
-        detailed = "".join(map(self._details.add, delta.get("reasoning_details") or ()))
+        listed = ["".join(map(entries.add, delta[one])) for one, entries in self._entries.items() if delta.get(one)]
         if name:
             self._kept.setdefault("field", name)
             self._say(REASONING, delta[name], events)
-        elif "field" not in self._kept:
-            self._say(REASONING, detailed, events)
+        elif listed and "field" not in self._kept:
+            self._say(REASONING, listed[0], events)
         for name in _OPAQUE_FIELDS:
             if delta.get(name):
                 self._kept[name] = delta[name]
         content = delta.get("content")
         for part in content if isinstance(content, list) else [{"text": content}]:
             if part.get("type") == "thinking":
-                self._kept.setdefault("field", "thinking_part")
-                thinking = part.get("thinking")
-                for inner in thinking if isinstance(thinking, list) else [{"text": thinking}]:
-                    self._say(REASONING, text_of([inner]), events)
+                thinking = part.get("thinking") or part.get("text")
+                if text := "".join(text_of([one]) for one in parts_of(thinking)):
+                    self._kept.setdefault("field", "thinking_part")
+                    self._say(REASONING, text, events)
             else:
                 self._say(TEXT, part.get("text") or part.get("refusal"), events)
         self._say(TEXT, delta.get("refusal"), events)
@@ -240,9 +145,8 @@ class ChatDecoder:
         self._open = ""
 
     def _to_keep(self) -> Json:
-        details = self._details.whole("".join(self._thought))
-        kept = self._kept | ({"reasoning_details": details} if details else {})
-        return kept if self._thought else {name: value for name, value in kept.items() if name != "field"}
+        lists = {name: entries.whole("".join(self._thought)) for name, entries in self._entries.items()}
+        return self._kept | {name: entries for name, entries in lists.items() if entries}
 
     def _ending(self) -> Json:
         counted = _usage(self._usage) if self._usage else None

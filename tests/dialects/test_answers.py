@@ -217,6 +217,7 @@ def part(text):
 
 
 SEALED = {"type": "reasoning.encrypted", "data": "opaque", "index": 0}
+SIGNED = {"type": "thinking", "thinking": "Look first", "signature": "sig"}
 THINKING = {
     "reasoning_content": (
         [{"reasoning_content": "Look "}, {"reasoning_content": "first"}],
@@ -235,7 +236,7 @@ THINKING = {
         {"reasoning_text": "Look first", "reasoning_opaque": "sig"},
     ),
     "details": (
-        [{"reasoning_details": [one]} for one in (detail("Look "), detail("first"), detail(signature="sig"), SEALED)],
+        [{"reasoning_details": [one]} for one in (detail("Look "), detail("first"), SEALED, detail(signature="sig"))],
         {"reasoning_details": [detail("Look first", signature="sig"), SEALED]},
     ),
     "details and a name": (
@@ -245,6 +246,16 @@ THINKING = {
     "snapshots": (
         [{"reasoning_details": [detail(text, format="MiniMax-response-v1")]} for text in ("L", "Look ", "Look first")],
         {"reasoning_details": [detail("Look first", format="MiniMax-response-v1")]},
+    ),
+    "blocks": (
+        [
+            *(
+                {"reasoning_content": text, "thinking_blocks": [{"type": "thinking", "thinking": text}]}
+                for text in ("Look ", "first")
+            ),
+            {"thinking_blocks": [SIGNED]},
+        ],
+        {"reasoning_content": "Look first", "thinking_blocks": [SIGNED]},
     ),
     "parts": (
         [{"content": part("Look ")}, {"content": part("first")}],
