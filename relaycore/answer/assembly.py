@@ -10,8 +10,8 @@ from relaycore.answer.mends import Mends
 from relaycore.answer.part import Part
 from relaycore.answer.required import ID_PREFIXES
 from relaycore.answer.spelling import PART_EVENTS, STRAND_OF_EVENT
-from relaycore.repair.rules.answers import CHANGING_ID, FULLEST_ITEM, REPEATED_EVENT
-from relaycore.wire.events import ITEM_ADDED, ITEM_DONE, STRAND_OF_PART, TEXT, THOUGHT, Strand
+from relaycore.repair.rules.answers import CHANGING_ID, FULLEST_ITEM, REPEATED_EVENT, SLOPPY_EVENT
+from relaycore.wire.events import ITEM_ADDED, ITEM_DONE, STRAND_OF_CALL, STRAND_OF_PART, TEXT, THOUGHT, Strand
 from relaycore.wire.items import Json
 from relaycore.wire.sse import BrokenStream
 
@@ -31,6 +31,9 @@ class Assembly:
         self._overdue: set[Draft] = set()
         """Those in the queue that the upstream has not closed, though it has closed a later one."""
         self._passed_over: set[Draft] = set()
+        """Empty items that later text has come after."""
+        self._doubtful: set[Draft] = set()
+        """Closed calls that only the ending can prove whole."""
         self._taken_ids: set[str] = set()
         self._last: Draft | None = None
 
@@ -68,7 +71,7 @@ class Assembly:
                 self._add_what_follows(draft, item, len(output) == len(self.drafts))
             elif draft:
                 draft.final = item
-            else:
+            elif not any(matching.is_other_form(other, item) for other in self.drafts):
                 self._add_late(item, next(filter(None, found[position:]), None))
         self._queue += [draft for draft in self.drafts if not draft.is_closed and draft not in self._queue]
         events: list[Json] = []
@@ -77,7 +80,7 @@ class Assembly:
                 events += [] if self.unfinished and status == "completed" else [entry]
                 continue
             deltas = entry.settle()
-            if entry.is_call and not entry.is_whole_call(status == "completed"):
+            if entry.is_unfinished(status == "completed"):
                 self.unfinished.append(entry)
             elif not (self.unfinished and status == "completed"):
                 events += self._closed(entry, deltas, status if entry is self.drafts[-1] else "completed")
@@ -115,6 +118,10 @@ class Assembly:
 
     def _take_text(self, event: Json, follows_gap: bool) -> None:
         strand = self._strand_of(event)
+        if (named := STRAND_OF_EVENT.get(event["type"], strand)) is not strand:
+            self._mends.need(SLOPPY_EVENT)
+            event = {strand.key if key == named.key else key: value for key, value in event.items()}
+            event["type"] = event["type"].replace(named.stem, strand.stem)
         draft = matching.for_text(self.drafts, strand.item_type, event)
         is_delta = event["type"].endswith(".delta")
         if draft and (draft.is_closed or (draft.closing and substance(draft.closing))):
@@ -141,6 +148,14 @@ class Assembly:
     def _strand_of(self, event: Json) -> Strand:
         strand = STRAND_OF_EVENT.get(event["type"]) or STRAND_OF_PART[event["part"]["type"]]
         last = self._last
+        if (
+            last
+            and last.is_call
+            and not strand.part_type
+            and event.get("item_id") in last.their_ids
+            and not last.closing
+        ):
+            return STRAND_OF_CALL[last.kind]
         if strand is TEXT and "part" in event and last and last.kind == "reasoning" and not last.closing:
             # Some servers call the part of a reasoning item `output_text`.
             is_its_own = event.get("item_id") in last.their_ids and event.get("output_index") == last.their_index
@@ -158,6 +173,7 @@ class Assembly:
         self._note(draft, item.get("id"), index)
         draft.their_ids += [item["call_id"]] if item.get("call_id") else []
         draft.take_closing(event)
+        self._drop_other_forms(draft)
         if (twin := self._twin_of(draft)) and substance(twin.item()) == substance(draft.item()):
             self._mends.need(REPEATED_EVENT)
             self.drafts.remove(draft)
@@ -168,6 +184,18 @@ class Assembly:
         overdue = [other for other in earlier if not other.closing and other not in self._overdue]
         self._overdue.update(overdue)
         self._queue += [*overdue, draft]
+
+    def _drop_other_forms(self, call: Draft) -> None:
+        """A gateway may open a call as a function's, and close it as a custom tool's. It must run once."""
+        for other in self.drafts[:]:
+            if not other.closing and matching.is_other_form(other, call.closing):
+                self._stop_waiting_for(other)
+                self.drafts.remove(other)
+
+    def _stop_waiting_for(self, draft: Draft) -> None:
+        if draft in self._overdue:
+            self._overdue.remove(draft)
+            self._queue.remove(draft)
 
     def _twin_of(self, draft: Draft) -> Draft | None:
         """A closed item that this one may repeat from its opening on."""
@@ -187,9 +215,7 @@ class Assembly:
     def _note(self, draft: Draft, item_id: str | None, index: int | None) -> None:
         """An event has come for this item, which therefore is not one that the upstream forgot to close."""
         self._last = draft
-        if draft in self._overdue:
-            self._overdue.remove(draft)
-            self._queue.remove(draft)
+        self._stop_waiting_for(draft)
         if item_id and item_id not in draft.their_ids:
             draft.their_ids[2:] = [item_id]
         if (item_id and item_id != draft.their_ids[0]) or index not in (None, draft.index):
@@ -221,7 +247,9 @@ class Assembly:
         if not draft.closing:
             return False
         if draft.is_call:
-            return draft.is_whole_call(is_completed=False)
+            if draft not in self._doubtful and not draft.is_whole_call(is_completed=False):
+                self._doubtful.add(draft)
+            return draft not in self._doubtful
         item = draft.item()
         is_empty = draft.kind in ("message", "reasoning") and not (substance(item) or item.get("encrypted_content"))
         return not is_empty or draft in self._passed_over or self._mends.is_lean

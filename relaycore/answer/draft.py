@@ -162,6 +162,12 @@ class Draft:
                 best = parts
         return best
 
+    def is_unfinished(self, is_completed: bool) -> bool:
+        """At the response's end: whether it is a call that the client must not run."""
+        if self.is_call:
+            return not self.is_whole_call(is_completed)
+        return self.kind.endswith("_call") and bool(self.stated("call_id")) and not (self.closing or self.final)
+
     def is_whole_call(self, is_completed: bool) -> bool:
         """`is_completed` is said of the response. Before its end, only a call that leaves no doubt is whole."""
         item = self.item()

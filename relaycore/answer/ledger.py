@@ -63,6 +63,8 @@ class Ledger:
 
     def send(self, event: Json) -> bytes:
         """Takes a well-formed event. Until the model's first output, it is held."""
+        if not self.has_output or event["type"] == ITEM_DONE:
+            orjson.dumps(event)  # What cannot be written must fail before it is kept.
         if event["type"] == ITEM_DONE:
             self.items.append(event["item"])
         if self.has_output:
@@ -98,10 +100,7 @@ class Ledger:
         self._held = [event for event in self._held if event["type"] not in (*OPENINGS, *_NEWS)]
         first = next((event for event in events if event["type"] in OPENINGS), {})
         if not self.response and first.get("type") != "response.created":
-            known = first.get("response") or {
-                name: (response or {}).get(name) for name in ("id", "model", "created_at")
-            }
-            created = self.completed({**known, "status": "in_progress"})
+            created = self._bare(first.get("response") or response or {}) | {"status": "in_progress"}
             events.insert(0, {"type": "response.created", "response": created})
         return b"".join(map(self._write, events))
 
@@ -118,8 +117,11 @@ class Ledger:
 
     def fail(self, error: ApiError) -> bytes:
         opening = self.open()
-        response = self.completed({**self.response, "output": self.items if self.has_output else []})
+        response = self._bare(self.response) | {"output": self.items if self.has_output else []}
         return opening + self._write(failure_of(response, error.message, error.code or "server_error"))
+
+    def _bare(self, response: Json) -> Json:
+        return self.completed({name: response.get(name) for name in ("id", "model", "created_at")})
 
     def _release(self) -> bytes:
         events, self._held = self._held, []

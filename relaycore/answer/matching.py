@@ -96,6 +96,12 @@ def for_final(drafts: list[Draft], output: list[Json]) -> list[Draft | None]:
     return found
 
 
+def is_other_form(draft: Draft, call: Json) -> bool:
+    """Of the same call, under another type."""
+    is_retyped = draft.kind != call["type"] and draft.kind.endswith("_call") and call["type"].endswith("_call")
+    return is_retyped and bool(call.get("call_id")) and draft.stated("call_id") == call["call_id"]
+
+
 def _has_passed_on_its_id(draft: Draft, event: Json) -> bool:
     """Some servers give every item the same id."""
     if not draft.closing:

@@ -8,11 +8,11 @@ from relaycore.wire.sse import BrokenStream
 
 
 class Mends:
-    def __init__(self, profile: Profile) -> None:
+    def __init__(self, profile: Profile, is_lean: bool = False) -> None:
         self.profile = profile
         self.counts: Counter[str] = Counter()
         self.warnings: list[str] = []
-        self.is_lean = False
+        self.is_lean = is_lean
         """The events were made from a document or by a decoder, so what they leave out is nobody's fault."""
 
     def use(self, mend: Mend) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 from relaycore.wire.exact import has_long_integer, loads_exactly, whole_characters
 from relaycore.wire.items import Json, json_or_none
-from relaycore.wire.limits import MAX_EVENT_BYTES, MIB
+from relaycore.wire.limits import MAX_BODY_BYTES, MAX_EVENT_BYTES, MIB
 from relaycore.wire.sse import BrokenStream
 
 type Frame = tuple[str, Json, bytes]
@@ -33,7 +33,7 @@ class Scanner:
         self.stray = b""
         """How the text begins that is no event, such as a page of HTML."""
         self._has_fields = self._has_lone_cr = self._omits_blank_lines = False
-        self._line = bytearray()
+        self._line, self._size = bytearray(), 0
         self._halves: dict[str, str] = {}
         self._begin_frame()
 
@@ -43,11 +43,14 @@ class Scanner:
 
     def feed(self, chunk: bytes) -> Iterator[Frame]:
         position, size = 0, len(chunk)
+        self._size += size
+        if self._size > MAX_BODY_BYTES:
+            raise BrokenStream(f"it is larger than the limit of {MAX_BODY_BYTES // MIB} MiB")
         if chunk and self._line.endswith(b"\r"):
             position = 1 if chunk.startswith(b"\n") else 0
             yield from self._end_line(chunk[:position])
         while position < size:
-            if not (self._line or self._raw) and (usual := _USUAL_FRAME.match(chunk, position)):
+            if not (self._line or self._raw or self._has_lone_cr) and (usual := _USUAL_FRAME.match(chunk, position)):
                 data = json_or_none(usual[2])
                 if data is not None and (type(data.get("delta")) is str or not has_long_integer(usual[2])):
                     position, self._has_fields = usual.end(), True

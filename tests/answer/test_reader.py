@@ -300,3 +300,28 @@ def test_a_mend_that_the_profile_ignores_is_not_made():
     bare = {"type": "response.completed", "response": {"id": "resp_1", "status": "completed", "output": []}}
     chunks = frames([*EVENTS[:-1], bare])
     assert through(chunks, ignore=["final-output", "estimated-usage"]).sent == b"".join(chunks)
+
+
+def test_a_call_that_changes_its_type_runs_once():
+    opened, closed = sound(called('{"input": "1"}', "exec")), sound(scripted("1"))
+    assert gist(through([*opened[:-2], closed[-2], opened[-1]]).answer.items) == [("exec", "1")]
+
+
+def test_deltas_of_the_wrong_kind_of_call_go_to_their_item():
+    events = without_events(sound(scripted("text(1 + 1)")), ".done")
+    events[-1]["response"]["output"] = []
+    renamed = b"".join(frames(events)).replace(b"custom_tool_call_input", b"function_call_arguments")
+    assert items_of(through([renamed])) == [("exec", "text(1 + 1)")]
+
+
+def test_a_search_that_was_only_opened_is_not_run():
+    search = {"type": "tool_search_call", "id": "tsc_1", "call_id": "c", "execution": "client", "arguments": {}}
+    reader = through([EVENTS[2] | {"item": search}, {"type": "response.completed", "response": {}}])
+    assert (items_of(reader), reader.failure.kind) == ([], "cut")
+
+
+@pytest.mark.parametrize("at", [0, 2, -2, -1])
+def test_json_too_deep_to_write_fails_the_stream(at):
+    events = json.loads(json.dumps(EVENTS))
+    (events[at].get("item") or events[at]["response"])["deep"] = json.loads("[" * 300 + "]" * 300)
+    assert through(events, "generic").failure.kind == "broken"

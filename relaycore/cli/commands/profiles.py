@@ -4,6 +4,7 @@ from relaycore.cli.common import chosen_settings, json_flag, settings_flags
 from relaycore.cli.output import print_json, print_table, print_yaml
 from relaycore.profiles.layers import for_model
 from relaycore.repair import RULES
+from relaycore.repair.rules.answers import MENDS
 from relaycore.wire.items import without
 
 
@@ -18,6 +19,7 @@ def profiles(name: str | None, model: str | None, as_json: bool) -> None:
     if name:
         profile = for_model(library.get(name), model) if model else library.get(name)
         rules = [rule.name for rule in RULES.values() if rule.is_on(profile)]
+        rules += [mend.name for mend in MENDS.values() if mend.is_on(profile)]
         if as_json:
             print_json({**profile.document, "file": library.source(profile.name), "rules": rules})
         else:

@@ -7,7 +7,8 @@ from relaycore.cli.failure import Failure
 from relaycore.cli.output import print_field, print_json, print_table
 from relaycore.debug.conversation import LEGEND, row
 from relaycore.debug.rulebook import differences, profiles_with, run_example
-from relaycore.repair import RULES, Rule
+from relaycore.repair import RULE_NAMES, RULES, Rule
+from relaycore.repair.rules.answers import MENDS, Mend
 from relaycore.wire.items import input_items, json_text
 from relaycore.wire.text import printable, suggestion
 
@@ -19,13 +20,18 @@ from relaycore.wire.text import printable, suggestion
 def rules(name: str | None, as_json: bool) -> None:
     """List the repairs, or explain one with its example before and after. A profile can `ignore` any by name."""
     if name is None:
+        rows = [*map(_described, RULES.values()), *map(_described_mend, MENDS.values())]
         if as_json:
-            print_json(list(map(_described, RULES.values())))
+            print_json(rows)
         else:
-            print_table(("rule", "effect", "repair"), ((rule.name, rule.effect, rule.fix) for rule in RULES.values()))
+            print_table(("rule", "effect", "repair"), ((one["name"], one["effect"], one["fix"]) for one in rows))
         return
-    if not (rule := RULES.get(name.lower().replace("_", "-"))):
-        raise Failure(f"Unknown rule {name!r}; {suggestion(name, RULES, '`relaycore rules` lists them')}")
+    key = name.lower().replace("_", "-")
+    if key in MENDS:
+        _explain_mend(_described_mend(MENDS[key]), as_json)
+        return
+    if not (rule := RULES.get(key)):
+        raise Failure(f"Unknown rule {name!r}; {suggestion(name, RULE_NAMES, '`relaycore rules` lists them')}")
     before, after = rule.example.body, run_example(rule.example).body
     if as_json:
         print_json(_described(rule) | {"example": {"profile": rule.example.profile, "before": before, "after": after}})
@@ -46,6 +52,21 @@ def rules(name: str | None, as_json: bool) -> None:
     for sign, line in differences(before, after):
         click.secho(f"    {sign} {printable(line, 240)}", fg="red" if sign == "-" else "green")
     click.secho(f"\n{LEGEND}", dim=True)
+
+
+def _explain_mend(mend: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        print_json(mend)
+        return
+    click.secho(mend["name"], bold=True)
+    print_field("fix", mend["fix"])
+    print_field("effect", mend["effect"])
+    print_field("on for", ", ".join(mend["profiles"]) or "profiles that ask for it")
+
+
+def _described_mend(mend: Mend) -> dict[str, Any]:
+    fields = {"name": mend.name, "effect": "mended", "fix": mend.fix, "evidence": "reports", "symptoms": {}}
+    return fields | {"profiles": profiles_with(mend)}
 
 
 def _described(rule: type[Rule]) -> dict[str, Any]:

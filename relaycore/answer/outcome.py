@@ -1,0 +1,136 @@
+"""What one attempt's response amounts to: its id, its usage, and whether it ends as an answer or as a failure."""
+
+from typing import Literal, NamedTuple
+
+import orjson
+
+from relaycore.answer.draft import changed, substance
+from relaycore.answer.ledger import Ledger, is_blank
+from relaycore.answer.mends import Mends
+from relaycore.answer.required import complete_usage
+from relaycore.answer.usage import FULL, estimated, with_counts
+from relaycore.repair import Repaired
+from relaycore.repair.rules.answers import CHANGING_ID, ESTIMATED_USAGE, FINAL_OUTPUT
+from relaycore.wire.errors import ApiError
+from relaycore.wire.events import ENDINGS, Answer, failure_of
+from relaycore.wire.items import Json
+
+type FailureKind = Literal["reported", "cut", "broken", "empty", "no_summary"]
+
+_IDENTITY = ("type", "id", "call_id", "name", "namespace", "encrypted_function_args")
+
+
+class Failure(NamedTuple):
+    kind: FailureKind
+    error: ApiError
+
+
+class Outcome:
+    def __init__(self, ledger: Ledger, repaired: Repaired, mends: Mends, full_from: int | None) -> None:
+        self._ledger, self._repaired, self._mends, self._full_from = ledger, repaired, mends, full_from
+        self._fills = not mends.profile.complete_answers
+        self.answer = Answer(items=ledger.items)
+        self.failure: Failure | None = None
+        self.ending: Json | None = None
+        """The terminal event, unless the failure is the relay's own finding."""
+        self.model = ""
+        self.their_ids: set[str] = set()
+
+    def note(self, response: Json) -> None:
+        self.model = str(response.get("model") or self.model)
+        if response.get("id"):
+            self.their_ids.add(response["id"])
+            if len(self.their_ids) > 1:
+                self._mends.need(CHANGING_ID)
+
+    def opened(self, opening: Json) -> Json:
+        """The event as the client gets it."""
+        response = opening["response"]
+        self.note(response)
+        response = {**response, "output": []} if response.get("output") else response
+        if self._fills:
+            response = self._ledger.completed({**response, "status": response.get("status") or "in_progress"})
+        self.answer.response = self.answer.response or self._ledger.identified(response)
+        return changed(opening, {"response": response})
+
+    def end(self, ending: Json, streamed: list[Json], unfinished: list[str]) -> None:
+        """`streamed` are the upstream's items, before any stage. `unfinished` names the calls that were withheld."""
+        status, items = ENDINGS[ending["type"]], self.answer.items
+        response = self.answer.response = self._ended(ending["response"], status)
+        output = response.get("output") or []
+        may_change = _agree(output, streamed) or self._mends.use(FINAL_OUTPUT)
+        if may_change and (self._fills or not output or not _agree(output, items)):
+            response["output"] = items
+        if unfinished and status == "completed":
+            self.fail("cut", f"the upstream's answer holds an unfinished call of {', '.join(unfinished)}")
+        elif status == "completed" and not any(map(self._is_answer, items)):
+            self._fail_as_empty()
+        else:
+            self._mends.warnings += [f"an unfinished call of {name} was left out" for name in unfinished]
+            self._count_tokens()
+            self._keep(changed(ending, {"response": self.answer.response}))
+            self.answer.ending = status
+
+    def report(self, error: ApiError, ending: Json) -> None:
+        """The upstream's own error, with its `response.failed` if it sent one."""
+        given = ending.get("response") or {}
+        self.note(given)
+        response = self.answer.response = self._ended(given, "failed")
+        code = "server_error" if error.code in ("", "error") else error.code
+        failure = failure_of({**response, "output": self.answer.items}, error.message, code)
+        if isinstance(given.get("error"), dict):
+            failure["response"]["error"] = given["error"] | failure["response"]["error"]
+        self._record(Failure("reported", error))
+        self._keep(changed(ending, failure))
+
+    def fail(self, kind: FailureKind, reason: str) -> None:
+        self._record(Failure(kind, ApiError("server_error", f"relaycore: {reason}")))
+
+    def _keep(self, ending: Json) -> None:
+        orjson.dumps(ending)  # What cannot be written must fail now, while that is still caught.
+        self.ending = ending
+
+    def _ended(self, given: Json, status: str) -> Json:
+        response = {**self.answer.response, **given} if self._mends.is_lean or not given.get("id") else given
+        response = self._ledger.identified({**response, "status": status})
+        if response.get("usage") is not None:
+            response["usage"] = with_counts(response["usage"] if isinstance(response["usage"], dict) else {})
+        return self._ledger.completed(response) if self._fills or not given else response
+
+    def _is_answer(self, item: Json) -> bool:
+        if item["type"] == "message":  # GPT may end a turn with an empty one.
+            return self._mends.profile.reads_ciphertext or not is_blank(item)
+        return bool(item["type"] != "reasoning")
+
+    def _count_tokens(self) -> None:
+        usage = self.answer.response.get("usage") or with_counts({})
+        if not usage["input_tokens"] and self._mends.use(ESTIMATED_USAGE):
+            usage = complete_usage(estimated(usage, self._repaired.content, self.answer.items))
+            self.answer.response["usage"], self.answer.is_estimated = usage, True
+        if self._full_from and usage["input_tokens"] >= self._full_from:
+            usage["total_tokens"] = FULL
+
+    def _fail_as_empty(self) -> None:
+        if self._repaired.summary:
+            self.fail("no_summary", "the model wrote no summary")
+        elif any(item["type"] == "reasoning" for item in self.answer.items):
+            self._mends.warnings.append("the model thought, but gave no answer")
+            self.fail("empty", "the model thought, but gave no answer")
+        else:
+            self.fail("empty", "the upstream's answer is empty")
+
+    def _record(self, failure: Failure) -> None:
+        answer, error, self.failure = self.answer, failure.error, failure
+        if not self._ledger.has_output:
+            answer.items.clear()
+        answer.ending, answer.error = "failed", error
+        answer.response = failure_of(answer.response, error.message, error.code)["response"]
+
+
+def _agree(output: list[Json], items: list[Json]) -> bool:
+    """A sound final output may differ from the closings in its order, its ciphertext and its trimmings."""
+
+    def essence(item: Json) -> str:
+        return repr([*(item.get(name) for name in _IDENTITY), substance(item)])
+
+    return sorted(map(essence, output)) == sorted(map(essence, items))
