@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from relaycore.answer.ledger import Ledger
 from relaycore.answer.usage import FULL
 from relaycore.repair.examples import PIXEL
+from relaycore.repair.rules.answers import MENDS
 from relaycore.wire import framing
 from relaycore.wire.errors import ApiError
 from tests.answer.streams import (
@@ -25,7 +26,7 @@ from tests.answer.streams import (
     through,
     without_events,
 )
-from tests.build import message, user
+from tests.build import ROOT, message, user
 from tests.harness import events_of
 from tests.strategies import json_values
 
@@ -325,3 +326,8 @@ def test_json_too_deep_to_write_fails_the_stream(at):
     events = json.loads(json.dumps(EVENTS))
     (events[at].get("item") or events[at]["response"])["deep"] = json.loads("[" * 300 + "]" * 300)
     assert through(events, "generic").failure.kind == "broken"
+
+
+def test_the_page_about_answers_lists_every_mend():
+    page = (ROOT / "docs/answers.md").read_text()
+    assert [mend.name for mend in MENDS.values() if f"| `{mend.name}` | {mend.fix} |" not in page] == []
