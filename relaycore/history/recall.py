@@ -16,6 +16,7 @@ from relaycore.wire.ciphertext import ciphertext_of
 from relaycore.wire.codex_context import is_from_codex
 from relaycore.wire.envelope import is_envelope
 from relaycore.wire.items import COMPACTION_TYPES, Json, input_items, text_of, type_of, without
+from relaycore.wire.outline import goes_on
 from storage import Header, SessionLog
 
 
@@ -33,13 +34,41 @@ class Recalled:
     warnings: list[str] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class DroppedReasoning:
+    """What the log has for the gaps of a history. It holds while the history only grows; a retry begins anew."""
+
+    items: list[Json] = field(default_factory=list)
+    gaps: int = 0
+    """How many the log has been asked about."""
+    found: list[tuple[int, int, list[Json]]] = field(default_factory=list)
+    """A gap, and the reasoning that belongs there."""
+
+    def still_known(self, items: list[Json]) -> "DroppedReasoning":
+        return self if goes_on(self.items, items) else DroppedReasoning()
+
+    def put_back(self, result: Recalled) -> None:
+        if not self.found or not goes_on(self.items, items := input_items(result.body)):
+            return
+        restored: list[Json] = []
+        copied = 0
+        for start, first, thoughts in self.found:
+            restored += items[copied:start] + thoughts
+            copied = first
+            result.changes.append(Change(RecalledReasoning, None, f"before item {first}"))
+        result.body = {**result.body, "input": restored + items[copied:]}
+
+
 @dataclass
 class RecallCache:
     """What is known of one thread, so that the log is asked only about what is new."""
 
     survey: Survey | None = None
+    resurvey: Survey | None = None
+    """That of the history with what was recalled."""
+    dropped: DroppedReasoning = field(default_factory=DroppedReasoning)
     outputs: dict[str, list[Json]] = field(default_factory=dict)
-    """By response id. Which response wrote an item is always asked anew, since a retry can change it."""
+    """By response id."""
     is_own: dict[str, dict[str, bool | None]] = field(default_factory=dict)
     """By account, whether it can open each ciphertext; None where the log does not know."""
     last: LastTurn | None = None
@@ -104,25 +133,22 @@ class Recall:
             is_own[one] = False if refusal in facts else facts[maker] == self._account if maker in facts else None
         return is_own
 
-    def reasoning(self, survey: Survey, cache: RecallCache) -> None:
+    def find_reasoning(self, survey: Survey, cache: RecallCache) -> None:
         items, thread = survey.outline.items, self.result.thread
+        known = cache.dropped.still_known(items)
         anchors = Anchors(items)
-        gaps = [(start, first, anchors.keys(first)) for start, first in survey.gaps]
+        gaps = [(start, first, anchors.keys(first)) for start, first in survey.gaps[known.gaps :]]
         made_by = self._log.marks((key for _, _, keys in gaps for key in keys), self._owner, thread)
-        restored: list[Json] = []
-        copied = 0
-        for start, first, keys in gaps:
+        found = known.found.copy()
+        for start, first, keys in gaps if made_by else ():
             if (response_id := next((made_by[key] for key in keys if key in made_by), None)) is None:
                 continue
             header = None if response_id in cache.outputs else self._log.header(self._owner, response_id, thread)
             output = self._outputs(header, cache) if header else cache.outputs.get(response_id, [])
             thoughts = [one for one in output if one.get("type") == "reasoning" and text_of(one.get("content"))]
             if thoughts and not _continues_answer(items, start, first, output):
-                restored += items[copied:start] + thoughts
-                copied = first
-                self.result.changes.append(Change(RecalledReasoning, None, f"before item {first}"))
-        if restored:
-            self.result.body = {**self.result.body, "input": restored + items[copied:]}
+                found.append((start, first, thoughts))
+        cache.dropped = DroppedReasoning(items, len(survey.gaps), found)
 
     def _can_resolve(self, header: Header) -> bool:
         is_there = bool(header.details.get("resolvable")) and header.details["account"] == self._account
@@ -157,10 +183,12 @@ class Recall:
         return self.learn_origins(frozenset([ciphertext]), cache)[ciphertext] is not False
 
 
-def resurveyed(result: Recalled, survey: Survey) -> Survey:
+def resurveyed(result: Recalled, survey: Survey, cache: RecallCache) -> Survey:
     """After a step that may have changed the history."""
-    items = input_items(result.body)
-    return survey if items is survey.outline.items else survey_of(items, survey)
+    if (items := input_items(result.body)) is survey.outline.items:
+        return survey
+    cache.resurvey = survey_of(items, survey.with_ids, cache.resurvey)
+    return cache.resurvey
 
 
 def _is_reference(item: Json) -> bool:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from cachetools import LRUCache
 
 from relaycore.history import record as recording
-from relaycore.history.recall import Recall, RecallCache, Recalled, resurveyed
+from relaycore.history.recall import DroppedReasoning, Recall, RecallCache, Recalled, resurveyed
 from relaycore.history.survey import Survey, survey_of
 from relaycore.history.tools import LastTurn, late_names, with_late_tools
 from relaycore.profiles import Profile
@@ -52,6 +52,8 @@ class Asker(NamedTuple):
     names_thread: bool
     profile: Profile
     account: str
+    sealed: frozenset[str] = frozenset()
+    """Ciphertexts that a remedy leaves out of this one attempt."""
 
 
 class HistoryStore:
@@ -90,21 +92,23 @@ class HistoryStore:
     async def recall_the_rest(self, result: Recalled, asker: Asker, cache: RecallCache, repairs: bool) -> Survey:
         """Gives the survey of the history as it then is. Most turns need nothing, and do not wait for the disk."""
         profile, account = asker.profile, asker.account
-        survey = cache.survey = survey_of(input_items(result.body), cache.survey)
-        result.foreign = self.refused(result.thread, account)
+        survey = cache.survey = survey_of(input_items(result.body), profile.takes_own_reasoning, cache.survey)
+        result.foreign = self.refused(result.thread, account) | asker.sealed
         has_references = RecalledItem.is_on(profile) and survey.outline.positions_of("item_reference", None)
         is_own = cache.is_own.setdefault(account, {})
         unreadable = [
             one for one in survey.encrypted_compactions if not (is_own.get(one) and one not in result.foreign)
         ]
-        has_unknown = not is_own.keys() >= survey.of_unclear_origin(profile)
+        has_unknown = profile.api == "responses" and not is_own.keys() >= survey.marks
         has_compactions = RecalledCompaction.is_on(profile) and (
             unreadable or (survey.encrypted_compactions and not profile.accepts("items", "compaction"))
         )
-        if self.log and (
-            has_references or has_compactions or has_unknown or (survey.gaps and RecalledReasoning.is_on(profile))
-        ):
-            await self._written((asker.owner, result.thread), _PATIENCE_SECONDS)
+        wants_reasoning = RecalledReasoning.is_on(profile) and not profile.reads_ciphertext
+        cache.dropped = cache.dropped.still_known(survey.outline.items)
+        has_gaps = wants_reasoning and len(survey.gaps) > cache.dropped.gaps
+        is_current = True
+        if self.log and (has_references or has_compactions or has_unknown or has_gaps):
+            is_current = await self._written((asker.owner, result.thread), _PATIENCE_SECONDS)
             recall = Recall(self.log, asker.owner, profile, account, result)
 
             def read() -> None:
@@ -112,17 +116,21 @@ class HistoryStore:
                     recall.references(cache)
                 if has_compactions:
                     recall.compactions(cache)
-                current = resurveyed(result, survey)
-                recall.learn_origins(current.of_unclear_origin(profile), cache)
-                if RecalledReasoning.is_on(profile) and not profile.reads_ciphertext:
-                    recall.reasoning(current, cache)
+                current = resurveyed(result, survey, cache)
+                recall.learn_origins(current.marks, cache)
+                if wants_reasoning:
+                    recall.find_reasoning(current, cache)
 
             await self._try(read)
+        if wants_reasoning:
+            cache.dropped.put_back(result)
+        if not is_current:
+            cache.dropped = DroppedReasoning()  # The last turn's reasoning is yet to reach the log.
         if repairs:
             await self._recall_tools(result, asker, cache)
-        survey = resurveyed(result, survey) if isinstance(result.body.get("input"), list) else survey
+        survey = resurveyed(result, survey, cache) if isinstance(result.body.get("input"), list) else survey
         if False in is_own.values():
-            result.foreign |= {one for one in survey.of_unclear_origin(profile) if is_own.get(one) is False}
+            result.foreign |= {one for one in survey.marks if is_own.get(one) is False}
         if has_references and not profile.stores_responses:
             for position in survey.outline.positions_of("item_reference", None):
                 message = f"Item with id '{survey.outline.items[position].get('id')}' not found."
@@ -222,8 +230,9 @@ class HistoryStore:
             result.body = body
             result.changes.append(Change(RecalledTools, None))
 
-    async def _written(self, key: _Key, patience: float) -> None:
-        await wait_for_write(self._unwritten.get(key), patience)
+    async def _written(self, key: _Key, patience: float) -> bool:
+        await wait_for_write(write := self._unwritten.get(key), patience)
+        return write is None or write.done()
 
     async def _try[T](self, read: Callable[[], T]) -> T | None:
         try:

@@ -1,30 +1,24 @@
 """What in a history the log might know more about. A turn extends the last turn's survey."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from relaycore.profiles import Profile
 from relaycore.wire.ciphertext import ciphertext_of, ciphertexts_in, marks_in
 from relaycore.wire.envelope import is_envelope
 from relaycore.wire.items import COMPACTION_TYPES, OUTPUT_TYPES, Json, is_from_model
-from relaycore.wire.outline import Outline, extended, shared_length
+from relaycore.wire.outline import Outline, extended, goes_on
 
 
 @dataclass(frozen=True)
 class Survey:
+    with_ids: bool = False
+    """Whether `marks` has the ids of readable reasoning, which only some upstreams are sent."""
     outline: Outline = field(default_factory=Outline)
-    ciphertexts: frozenset[str] = frozenset()
     marks: frozenset[str] = frozenset()
+    """What ties items to their makers."""
     gaps: tuple[tuple[int, int], ...] = ()
     """For each round without reasoning: where it starts, and where its first message or call is."""
     round_start: int | None = None
     round_is_judged: bool = False
-
-    def of_unclear_origin(self, profile: Profile) -> frozenset[str]:
-        """What this upstream would be sent, unless the log says that another made it."""
-        if profile.api != "responses":
-            return frozenset()
-        return self.marks if profile.takes_own_reasoning else self.ciphertexts
 
     @property
     def encrypted_compactions(self) -> list[str]:
@@ -33,8 +27,8 @@ class Survey:
         return [ciphertext for ciphertext in found if not is_envelope(ciphertext)]
 
 
-def survey_of(items: list[Json], earlier: Survey | None = None) -> Survey:
-    if not earlier or shared_length(earlier.outline.items, items) < len(earlier.outline.items):
+def survey_of(items: list[Json], with_ids: bool, earlier: Survey | None = None) -> Survey:
+    if not (earlier and earlier.with_ids == with_ids and goes_on(earlier.outline.items, items)):
         earlier = Survey()
     first_new, gaps = len(earlier.outline.items), []
     start, is_judged = earlier.round_start, earlier.round_is_judged
@@ -50,10 +44,6 @@ def survey_of(items: list[Json], earlier: Survey | None = None) -> Survey:
         elif not is_judged:
             gaps.append((index if start is None else start, index))
             is_judged = True
-    ciphertexts = _with(earlier.ciphertexts, ciphertexts_in(items[first_new:]))
-    marks = _with(earlier.marks, marks_in(items[first_new:]))
-    return Survey(extended(earlier.outline, items), ciphertexts, marks, (*earlier.gaps, *gaps), start, is_judged)
-
-
-def _with(known: frozenset[str], found: Iterator[str]) -> frozenset[str]:
-    return known.union(new) if (new := list(found)) else known
+    found = list((marks_in if with_ids else ciphertexts_in)(items[first_new:]))
+    marks = earlier.marks.union(found) if found else earlier.marks
+    return Survey(with_ids, extended(earlier.outline, items), marks, (*earlier.gaps, *gaps), start, is_judged)

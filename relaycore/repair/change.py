@@ -42,6 +42,11 @@ class RuleFacts:
         return False
 
     @classmethod
+    def acts_on(cls, kind: str, profile: Profile) -> bool:
+        """Whether its `item` hook is called for this type of item."""
+        return kind in cls.item_types or not cls.item_types
+
+    @classmethod
     def is_on(cls, profile: Profile) -> bool:
         is_allowed = profile.api in cls.apis and cls.name not in profile.ignore
         return is_allowed and (cls.name in profile.select or cls.is_needed(profile))

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from relaycore.profiles import Profile
 from relaycore.repair.rules import RULES
+from relaycore.repair.rules.items import is_own_notice
 from relaycore.repair.rules.pairing import pair
 from relaycore.repair.rules.placeholders import graded
-from relaycore.repair.rules.reasoning import keeps_reasoning, reasoning_text
 from relaycore.repair.rules.rounds import arrange
 from relaycore.repair.rules.settings import is_thinking
 from relaycore.repair.rules.summary import profile_for_summary
@@ -16,7 +16,7 @@ from relaycore.repair.run import ItemNormalizer, RuleSet, Run
 from relaycore.repair.segments import RepairCache, RepairedSegment, mend_in_segments
 from relaycore.repair.target import Repaired, Target
 from relaycore.wire.codex_context import is_from_codex
-from relaycore.wire.items import Json, input_items
+from relaycore.wire.items import CALL_TYPES, Json, input_items, text_of, type_of
 from relaycore.wire.outline import outline_of
 
 _BODY_SHARES = (1, 7 / 8, 3 / 4, 1 / 2, 1 / 4, 1 / 8)
@@ -69,8 +69,16 @@ def _mend_history(items: list[Json], run: Run, cache: RepairCache) -> tuple[Repa
         run.changes = of_request
         return segment
 
-    def opens_round(reasoning: Json) -> bool:
-        return not in_rounds or (keeps_reasoning(run.profile) and bool(reasoning_text(reasoning, run)))
+    def opens_round(item: Json) -> bool:
+        if item.get("type") in CALL_TYPES:
+            return run.profile.reads_calls
+        is_kept = item.get("role") == "assistant" and run.profile.accepts("roles", "assistant")
+        return (
+            is_kept
+            and type_of(item) == "message"
+            and not is_own_notice(item)
+            and bool(text_of(item.get("content")).strip())
+        )
 
     settings = [bool(run.given.get(name)) for name in ("previous_response_id", "conversation")]
     settings += [run.given.get("store") is False, is_from_codex(run.given), run.thinking, bool(run.tools)]

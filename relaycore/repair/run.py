@@ -27,6 +27,7 @@ class RuleSet:
 
     def __init__(self, rules: Sequence[type[RuleFacts]], profile: Profile) -> None:
         self._rules = [rule for rule in rules if rule.is_on(profile)]
+        self._profile = profile
         self.on = frozenset(self._rules)
         self.hooks = functools.cache(self._hooks)
         self.item_hooks = functools.lru_cache(256)(self._item_hooks)
@@ -34,11 +35,11 @@ class RuleSet:
     def _hooks(self, name: str) -> list[Callable[[Any, "Run"], Any]]:
         return [hook for rule in self._rules if (hook := _own_hook(rule, name))]
 
-    def _item_hooks(self, kind: str, after: int = -1) -> list[_ItemHook]:
+    def _item_hooks(self, kind: str, after: int) -> list[_ItemHook]:
         return [
             (index, hook)
             for index, rule in enumerate(self._rules)
-            if index > after and (kind in rule.item_types or not rule.item_types) and (hook := _own_hook(rule, "item"))
+            if index > after and rule.acts_on(kind, self._profile) and (hook := _own_hook(rule, "item"))
         ]
 
 
@@ -152,7 +153,7 @@ class ItemNormalizer:
         run, kind = self._run, item.get("type") or type_of(item)
         for index, apply in run.rules.item_hooks(kind, after):
             if (new := apply(item, run)) is not item:
-                if new is None or type_of(new) != kind:
+                if new is None or (new.get("type") != kind and type_of(new) != kind):
                     return new and self._apply(new, index)
                 item = new
         return item

@@ -1,18 +1,29 @@
 """Repair only what is new.
 
-Where the model starts to think after a result or a user message, later items cannot change how all before it is
-repaired. A caller that hands back the last turn's `RepairCache` gets the same result for the work of one round.
+Where the model starts an answer after a result or a user message, and no call waits for its result, later items cannot
+change how all before it is repaired. A caller that hands back the last turn's `RepairCache` gets the same result for
+the work of one round.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import orjson
 
 from relaycore.repair.change import Change
 from relaycore.repair.images import Picture
-from relaycore.wire.items import OUTPUT_TYPES, Json, type_of
-from relaycore.wire.outline import Outline, shared_length
+from relaycore.wire.items import OUTPUT_TYPES, Json, text_of, type_of
+from relaycore.wire.outline import Outline, goes_on
+
+
+class ToolLoop(NamedTuple):
+    """What has happened since the user last spoke, as far as it decides whether a round needs reasoning."""
+
+    follows_result: bool = False
+    follows_given_result: bool = False
+    """That of one of the client's calls, and not of a search that repair made up."""
+    had_reasoning: bool = False
 
 
 @dataclass(frozen=True)
@@ -22,7 +33,7 @@ class RepairedSegment:
     items: list[Json] = field(default_factory=list)
     changes: list[Change] = field(default_factory=list)
     calls: frozenset[object] = frozenset()
-    follows_result: bool = False
+    loop: ToolLoop = field(default_factory=ToolLoop)
     is_final: bool = True
 
 
@@ -46,7 +57,7 @@ class RepairCache:
     def serialise(self, body: Json) -> bytes:
         """As `orjson.dumps`, reusing the bytes of the repaired items that the body opens with."""
         items, known = body.get("input"), self.repaired.items
-        if not self.written or not isinstance(items, list) or shared_length(known, items) < len(known):
+        if not self.written or not isinstance(items, list) or not goes_on(known, items):
             return orjson.dumps(body)
         # JSON has no raw NUL, so this marks the place.
         head, tail = orjson.dumps({**body, "input": [orjson.Fragment(b"\0"), *items[len(known) :]]}).split(b"\0")
@@ -67,19 +78,19 @@ type Mend = Callable[[range, RepairedSegment], RepairedSegment]
 
 
 def mend_in_segments(
-    items: list[Json], context: object, mend: Mend, cache: RepairCache, opens_round: Callable[[Json], object]
+    items: list[Json], context: object, mend: Mend, cache: RepairCache, opens_round: Callable[[Json], bool]
 ) -> tuple[RepairedSegment, RepairCache]:
-    """`opens_round` says whether a reasoning item does so for this upstream."""
+    """`opens_round` says whether an item of the model's, other than reasoning, still does so once it is repaired."""
 
     def is_round_boundary(at: int) -> bool:
-        if not 0 < at < len(items) or items[at].get("type") != "reasoning":
+        if not (0 < at < len(items) and _ends_round(items[at - 1])):
             return False
-        before = items[at - 1]
-        is_users = before.get("role") == "user" and type_of(before) == "message"
-        return (is_users or before.get("type") in OUTPUT_TYPES) and bool(opens_round(items[at]))
+        while at + 1 < len(items) and items[at].get("type") == "reasoning":
+            at += 1
+        return opens_round(items[at])
 
     start = len(cache.given)
-    if cache.context != context or not is_round_boundary(start) or shared_length(cache.given, items) < start:
+    if cache.context != context or not is_round_boundary(start) or not goes_on(cache.given, items):
         cache, start = RepairCache(cache.outline, cache.pictures, context), 0
     boundary = next(filter(is_round_boundary, reversed(range(start + 1, len(items)))), None)
     if boundary and (new := mend(range(start, boundary), cache.repaired)).is_final:
@@ -89,7 +100,16 @@ def mend_in_segments(
     return _joined(cache.repaired, mend(range(start, len(items)), cache.repaired)), cache
 
 
+def _ends_round(item: Json) -> bool:
+    if item.get("role") == "user" and type_of(item) == "message":
+        return bool(text_of(item.get("content")).strip())  # An empty one may be left out.
+    return item.get("type") in OUTPUT_TYPES
+
+
 def _joined(earlier: RepairedSegment, later: RepairedSegment) -> RepairedSegment:
-    return RepairedSegment(
-        earlier.items + later.items, earlier.changes + later.changes, later.calls, later.follows_result
-    )
+    changes = earlier.changes.copy()
+    for change in later.changes:
+        # One that has no position speaks of the whole history, and does so once.
+        if change.position is not None or change not in changes:
+            changes.append(change)
+    return RepairedSegment(earlier.items + later.items, changes, later.calls, later.loop)

@@ -71,8 +71,13 @@ def parts_of(content: str | list[Json | None] | None) -> list[Json]:
 def text_of(content: Any) -> str:
     """The text in a string or in a list of parts; anything else has none."""
     if isinstance(content, list):
-        texts = (part.get("text") for part in content if isinstance(part, dict))
-        return "\n".join(text for text in texts if text and isinstance(text, str))
+        return "\n".join(
+            [
+                text
+                for part in content
+                if isinstance(part, dict) and (text := part.get("text")) and isinstance(text, str)
+            ]
+        )
     return content if isinstance(content, str) else ""
 
 

@@ -37,10 +37,15 @@ def shared_length(old: list[Json], new: list[Json]) -> int:
     return min(len(old), len(new))
 
 
+def goes_on(old: list[Json], new: list[Json]) -> bool:
+    """Whether the new list opens with all of the old one."""
+    return old is new or shared_length(old, new) == len(old)
+
+
 def outline_of(items: list[Json], earlier: Outline | None = None) -> Outline:
     if earlier and earlier.items is items:
         return earlier
-    if not earlier or shared_length(earlier.items, items) < len(earlier.items):
+    if not (earlier and goes_on(earlier.items, items)):
         earlier = Outline()
     return extended(earlier, items)
 

@@ -1,21 +1,12 @@
 """Only what is known to be refused is removed, and reasoning goes back to its maker and to no other."""
 
-import asyncio
-from dataclasses import replace
-
 import pytest
 
-from relaycore.history.recall import RecallCache
-from relaycore.history.record import Record
-from relaycore.history.store import Asker, HistoryStore, wait_for_write
 from relaycore.profiles.library import BUILT_IN_NAMES, Library, built_in
 from relaycore.repair import RULES, Target, repair
-from relaycore.routing.routes import Destination
-from relaycore.settings import load_settings
-from relaycore.wire.events import Answer
-from storage import SessionLog
 from tests.build import CODE_MODE, EXEC, SHELL, call, message, output, reasoning, request, target_for, user
 from tests.profiles.test_sdk_types import KINDS, valid_request
+from tests.repair.recalling import Thread
 
 HOSTED = ["generic", "openrouter", "xai", "kimi"]
 SUMMARY = [{"type": "summary_text", "text": "Look first."}]
@@ -137,22 +128,9 @@ def test_a_compaction_of_codexs_cannot_be_a_generic_servers_own():
 
 
 def after_an_answer(home, answer, later, profile, account):
-    """What `account` is sent of the later history, by a relay that knows of the account `maker` only from its log."""
-
-    async def recalled():
-        settings = load_settings(None, [f"relay_home={home}"])
-        store, target = HistoryStore(SessionLog(settings.storage)), target_for(profile)
-        destination = Destination(settings.router.channels["deepseek"], target.model)
-        made = Answer({"id": "resp_1"}, answer, "completed")
-        record = Record("me", "t", request("U"), None, made, destination, "maker", False, frozenset(), bytes, [], False)
-        await wait_for_write(store.record(record, RecallCache()), 10)
-        asker = Asker("me", "t", True, target.profile, account)
-        result = await store.recall_by_id(request(later), asker)
-        await store.recall_the_rest(result, asker, RecallCache(), True)
-        store.close()
-        return repair(result.body, replace(target, foreign=result.foreign)).body["input"]
-
-    return asyncio.run(recalled())
+    with Thread(home) as thread:
+        thread.answered(request("U"), answer)
+        return thread.sent(request(later), profile, account)
 
 
 @pytest.mark.parametrize("profile", ["generic", "xai", "qwen", "deepseek", "openai", "ollama"])

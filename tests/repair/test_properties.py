@@ -4,12 +4,15 @@ import copy
 import json
 import re
 from collections import Counter
+from dataclasses import replace
 
 import orjson
+import pytest
 from hypothesis import assume, example, given
 from hypothesis import strategies as st
 
 from relaycore.repair import RepairCache, repair
+from relaycore.repair.examples import image, user_with
 from relaycore.repair.schema import mend_schema
 from relaycore.sim import OpenAI, Request
 from tests.build import (
@@ -17,9 +20,13 @@ from tests.build import (
     FLASH,
     PRO,
     SHELL,
+    WAIT,
+    call,
     for_deepseek,
     for_openai,
     history,
+    namespace,
+    output,
     prompt_of,
     reasoning,
     request,
@@ -97,6 +104,9 @@ TARGETS = [
     target_for("deepseek", PRO),
     target_for("openai", FLASH),
     target_for("chatgpt", FLASH),
+    *(target_for(name, FLASH) for name in ("generic", "xai", "ark", "ollama", "mistral", "anthropic")),
+    target_for("openai", FLASH, select=["reused-call-id"]),
+    target_for("deepseek", FLASH, select=["empty-content"], refuses={"roles": ["assistant"]}),
 ]
 
 
@@ -118,3 +128,44 @@ def test_settled_rounds_are_not_repaired_again():
     second = repair(request("U C1 O1 R C2 O2 R A"), TARGETS[0], first.cache)
     assert (len(first.cache.given), len(second.cache.given)) == (3, 6)
     assert second.cache.written[0] is first.cache.written[0]
+
+
+@pytest.mark.parametrize("target", TARGETS[:5], ids=str)
+@pytest.mark.parametrize("row", ["U C1 O1 C2 O2", "U A U A U", "U C1 O1 r C2 O2"])
+def test_rounds_settle_without_readable_reasoning(target, row):
+    assert len(repair(request(row), target).cache.given) == 3
+
+
+SEALED = {"type": "reasoning", "summary": [], "encrypted_content": "gAAAAAx"}
+CLOCK = {**CODE_MODE, "tools": [namespace("clock", {**SHELL, "name": "sleep"})]}
+DEEPSEEK, OPENAI = TARGETS[0], TARGETS[2]
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        pytest.param((OPENAI, {}), (replace(OPENAI, foreign=frozenset(["gAAAAAx"])), {}), id="foreign"),
+        pytest.param((DEEPSEEK, {}), (DEEPSEEK, {"reasoning": {"effort": "none"}}), id="thinking"),
+        pytest.param((DEEPSEEK, {}), (DEEPSEEK, {"tools": [SHELL, namespace("functions", WAIT)]}), id="tools' names"),
+        pytest.param((OPENAI, {}), (OPENAI, {"tools": [namespace("clock", WAIT)]}), id="tools' namespaces"),
+        pytest.param((DEEPSEEK, {}), (TARGETS[1], {}), id="profile"),
+    ],
+)
+def test_settled_rounds_are_repaired_again_when_what_they_depend_on_changes(first, second):
+    items = [user_with(image()), SEALED, call(name="wait"), output(), *history("R C2 O2")]
+    earlier = repair(request(items, **first[1]), first[0])
+    target, body = second[0], request(items, **second[1])
+    whole = repair(body, target).body["input"]
+    assert (len(earlier.cache.given), whole[:3] != earlier.body["input"][:3]) == (4, True)
+    assert repair(body, target, earlier.cache).body["input"] == whole
+
+
+def test_and_when_the_tools_go_or_the_late_ones_change():
+    spoken = history("U A D R C1 O1 U R C2 O2")
+    late = [*history("U R A"), CLOCK, *history("U R C1 O1")]
+    for items, tools in ((spoken, []), (late, [SHELL, *CLOCK["tools"]])):
+        earlier = repair(request(items, tools=[{"type": "web_search"}] if not tools else [SHELL]), DEEPSEEK)
+        body = request(items, tools=tools)
+        whole = repair(body, DEEPSEEK).body["input"]
+        assert earlier.cache.given and whole != earlier.body["input"]
+        assert repair(body, DEEPSEEK, earlier.cache).body["input"] == whole

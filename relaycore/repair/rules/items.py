@@ -76,6 +76,12 @@ class UnreadItem(Rule):
         return profile.restricts("items")
 
     @classmethod
+    def acts_on(cls, kind: str, profile: Profile) -> bool:
+        if kind in CALL_TYPES or kind in OUTPUT_TYPES:
+            return not profile.reads_calls
+        return not (kind in _WITH_RULES_OF_THEIR_OWN or profile.accepts("items", kind))
+
+    @classmethod
     def request(cls, body: Json, run: Run) -> Json:
         for position in run.outline.positions_of("configuration_update"):
             if "reasoning" in (item := run.items[position]) and not run.profile.accepts("items", item["type"]):
@@ -85,12 +91,7 @@ class UnreadItem(Rule):
 
     @classmethod
     def item(cls, item: Json, run: Run) -> Json | None:
-        kind, profile = item.get("type") or type_of(item), run.profile
-        if kind in CALL_TYPES or kind in OUTPUT_TYPES:
-            if profile.reads_calls:
-                return item
-        elif kind in _WITH_RULES_OF_THEIR_OWN or profile.accepts("items", kind):
-            return item
+        kind, profile = type_of(item), run.profile
         run.note(cls, kind, is_precaution=bool(run.summary) and not profile.reads_calls, loss=_loss_as_message(item))
         if kind == "configuration_update":
             return None  # It reaches the request as `reasoning`.

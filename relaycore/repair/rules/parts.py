@@ -13,18 +13,19 @@ from relaycore.repair.rule import BEHIND_200, WRONG_SHAPE, Rule
 from relaycore.repair.rules.ciphertext import Sealed
 from relaycore.repair.run import Run
 from relaycore.wire.exact import loads_exactly
-from relaycore.wire.items import Json, json_text, text_of, text_part, without
+from relaycore.wire.items import OUTPUT_TYPES, Json, json_text, text_of, text_part, without
 
 WITH_PARTS = ("message", "function_call_output", "custom_tool_call_output")
 _TEXT_FILE = re.compile(r"data:(text/[\w.+-]+|application/(json|xml))[^,]*;base64,")
 _DETAILS = (None, "low", "high", "original", "auto")
 _ROLES = ("user", "assistant", "developer", "system")
+_PAYLOADS: dict[object, str] = {"function_call": "arguments", "custom_tool_call": "input"}
 _MEDIA = ("input_image", "input_file")
 
 
 def content_field(item: Json) -> tuple[str, str]:
     """The field that holds an item's parts, and its role, which for an output is "tool"."""
-    return ("output", "tool") if (item.get("type") or "").endswith("_output") else ("content", item["role"])
+    return ("output", "tool") if item.get("type") in OUTPUT_TYPES else ("content", item["role"])
 
 
 def _restricts_parts(profile: Profile) -> bool:
@@ -34,7 +35,10 @@ def _restricts_parts(profile: Profile) -> bool:
 def _is_text_only(content: Any) -> bool:
     if type(content) is not list:
         return type(content) is str
-    return all(part and part.get("type") == "input_text" and part.get("text") is not None for part in content)
+    for part in content:  # noqa: SIM110 (thrice as quick, for every item of a history)
+        if not (part and part.get("type") == "input_text" and part.get("text") is not None):
+            return False
+    return True
 
 
 class UnreadPart(Rule):
@@ -60,7 +64,7 @@ class UnreadPart(Rule):
     def item(cls, item: Json, run: Run) -> Json:
         name, role = content_field(item)
         content = item.get(name)
-        if type(content) is not list or not any(part and part.get("type") in _MEDIA for part in content):
+        if type(content) is not list or _is_text_only(content):
             return item
         parts = [cls._part(part, role, run) if part and part.get("type") in _MEDIA else part for part in content]
         return item if parts == content else {**item, name: parts}
@@ -108,7 +112,7 @@ class BadPart(Rule):
 
     @classmethod
     def item(cls, item: Json, run: Run) -> Json:
-        if payload := {"function_call": "arguments", "custom_tool_call": "input"}.get(item.get("type") or ""):
+        if payload := _PAYLOADS.get(item.get("type")):
             if item.get(payload) is not None:
                 return item
             run.note(cls, f"a call without {payload}")
@@ -238,7 +242,10 @@ class SpecialToken(Rule):
     @classmethod
     def item(cls, item: Json, run: Run) -> Json:
         # Arguments are JSON of their own, which may spell a token with escapes.
-        if not (_quotes(item.values(), run.profile.special_tokens) or "\\u" in str(item.get("arguments"))):
+        if not (
+            _quotes(item.values(), run.profile.special_tokens)
+            or ("arguments" in item and "\\u" in str(item["arguments"]))
+        ):
             return item
         text = given = json_text(item)
         for token in run.profile.special_tokens:

@@ -39,7 +39,7 @@ def reasoning_text(item: Json, run: Run) -> str:
 def is_anothers(item: Json, run: Run) -> bool:
     """Whether the log, or its form, shows that its id and ciphertext mean nothing to this upstream."""
     profile, ciphertext = run.profile, item.get("encrypted_content") or ""
-    if ciphertext_of(item) in run.foreign:
+    if run.foreign and ciphertext_of(item) in run.foreign:
         return True
     if ciphertext and (is_signed(item) or profile.api != "responses"):
         return profile.api == "responses" or not is_signed(item)

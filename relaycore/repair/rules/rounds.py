@@ -14,7 +14,7 @@ from relaycore.repair.rules.pairing import MissingOutput, OrphanOutput, ReusedCa
 from relaycore.repair.rules.placeholders import KeptPlaceholder, MissingReasoning, SplitTurn
 from relaycore.repair.rules.reasoning import EmptyReasoning, goes_as_it_came
 from relaycore.repair.run import ItemNormalizer, Normalized, Run
-from relaycore.repair.segments import RepairedSegment
+from relaycore.repair.segments import RepairedSegment, ToolLoop
 from relaycore.wire.items import CALL_TYPES, OUTPUT_TYPE_OF_CALL, OUTPUT_TYPES, Json, parts_of, type_of
 
 MADE_WITHOUT_THINKING = "_ET_"
@@ -98,12 +98,15 @@ def arrange(entries: Iterable[Normalized], before: RepairedSegment, run: Run) ->
     history = _History(before.calls, run)
     history.read(entries)
     items: list[Json] = []
-    follows_result = follows_given_result = before.follows_result
-    had_reasoning = False
+    follows_result, follows_given_result, had_reasoning = before.loop
     is_checked = run.thinking and run.profile.needs_reasoning and run.profile.accepts("items", "reasoning")
     has_tools = bool(run.tools) or any(late.added for late in run.late_tools.values())
     for round_ in history.rounds:
-        is_needed = is_checked and _needs_reasoning(round_, follows_result, has_tools)
+        is_needed = (
+            is_checked
+            and (not round_.reasoning or round_.split_at is not None)
+            and _needs_reasoning(round_, follows_result, has_tools)
+        )
         # A search that repair made up cannot be why the client's own request is refused.
         has_given_calls = len(round_.calls) > round_.made_calls
         is_required = is_needed and (has_given_calls or follows_given_result)
@@ -116,7 +119,8 @@ def arrange(entries: Iterable[Normalized], before: RepairedSegment, run: Run) ->
         elif is_needed:
             is_made = round_.position in run.late_tools
             rule = MissingReasoning if is_required else KeptPlaceholder
-            items += [PLACEHOLDER] * run.use(rule, round_.position, is_precaution=had_reasoning or is_made)
+            if run.use(rule, round_.position, is_precaution=had_reasoning or is_made):
+                items.append(PLACEHOLDER)
         items += round_.preamble
         items += round_.calls
         items += round_.results
@@ -124,7 +128,8 @@ def arrange(entries: Iterable[Normalized], before: RepairedSegment, run: Run) ->
         follows_result = (follows_result or bool(round_.calls)) and not round_.user_replied
         follows_given_result = (follows_given_result or has_given_calls) and not round_.user_replied
         had_reasoning = bool(had_reasoning or round_.reasoning) and not (round_.calls or round_.was_interrupted)
-    return RepairedSegment(items, run.changes, frozenset(history.used_ids), follows_result)
+    loop = ToolLoop(follows_result, follows_given_result, had_reasoning)
+    return RepairedSegment(items, run.changes, frozenset(history.used_ids), loop, history.is_answered)
 
 
 def _needs_reasoning(round_: _Round, follows_result: bool, has_tools: bool) -> bool:
@@ -142,6 +147,8 @@ class _History:
         self._waiting: dict[str, list[_Call]] = {}
         self._just_answered: dict[str, _Call] = {}
         self.used_ids = set(used_ids)
+        self.is_answered = True
+        """Whether it ends with no call waiting."""
 
     def read(self, entries: Iterable[Normalized]) -> None:
         handlers: dict[object, Callable[[int, Json], None]] = {
@@ -155,6 +162,7 @@ class _History:
                 (handlers.get(item.get("type")) or self._handler_of_message(given, item))(position, item)
             elif given.get("type") == "reasoning":
                 self._may_pass(SplitBatch, position)  # As given, it would have cut a call off from its result.
+        self.is_answered = not self._waiting
         self._give_up_waiting()
 
     def _handler_of_message(self, given: Json, item: Json) -> Callable[[int, Json], None]:

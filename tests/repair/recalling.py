@@ -1,0 +1,41 @@
+"""Recall and repair over a real session log, with no relay around them."""
+
+import asyncio
+from dataclasses import replace
+
+from relaycore.history.recall import RecallCache
+from relaycore.history.record import Record
+from relaycore.history.store import Asker, HistoryStore, wait_for_write
+from relaycore.repair import repair
+from relaycore.routing.routes import Destination
+from relaycore.settings import load_settings
+from relaycore.wire.events import Answer
+from storage import SessionLog
+from tests.build import FLASH, target_for
+
+
+class Thread:
+    def __init__(self, home):
+        self.settings = load_settings(None, [f"relay_home={home}"])
+        self.store, self.cache, self.answers = HistoryStore(SessionLog(self.settings.storage)), RecallCache(), 0
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.store.close()
+
+    def answered(self, body, items):
+        """By the account `maker`, through another relay, so that only the log knows."""
+        self.answers += 1
+        answer = Answer({"id": f"resp_{self.answers}"}, items, "completed")
+        destination = Destination(self.settings.router.channels["deepseek"], FLASH)
+        record = Record("me", "t", body, None, answer, destination, "maker", False, frozenset(), bytes, [], False)
+        asyncio.run(wait_for_write(self.store.record(record, RecallCache()), 10))
+
+    def sent(self, body, profile="deepseek", account="maker"):
+        target = target_for(profile, body["model"])
+        asker = Asker("me", "t", True, target.profile, account)
+        result = asyncio.run(self.store.recall_by_id(body, asker))
+        asyncio.run(self.store.recall_the_rest(result, asker, self.cache, True))
+        return repair(result.body, replace(target, foreign=result.foreign)).body["input"]
