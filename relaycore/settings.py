@@ -1,7 +1,9 @@
 """The relay's options: one table for mitmproxy, the command line and the docs."""
 
 import os
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,6 +13,7 @@ import platformdirs
 from relaycore.profiles.files import parse_yaml
 from relaycore.profiles.library import Library
 from relaycore.repair import RULES
+from relaycore.routing.channels import Channel
 from relaycore.routing.prices import parse_prices
 from relaycore.routing.routes import Router
 from relaycore.wire.errors import SettingError
@@ -19,6 +22,7 @@ from storage import Config
 
 CONF_NAME = "mitm.conf"
 _SESSION = "relay_session_"
+_PLACES = ("relay_home", "mode", "listen_host", "listen_port")
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
 
@@ -48,7 +52,11 @@ OPTIONS = {
         Option("relay_lesson_seconds", 604_800, "A lesson that holds for a whole channel expires after this long."),
         Option("relay_retry_seconds", 30, "How long a turn may wait in all for an overload or a rate limit to pass."),
         Option("relay_outage_failover", False, "Let a route's later targets answer while the thread's own is down."),
-        Option("relay_keep_alive_seconds", 5, "A client that has heard nothing for this long gets a keep-alive."),
+        Option(
+            "relay_keep_alive_seconds",
+            2,
+            "Once its stream is open, a client that has heard nothing for this long gets a keep-alive.",
+        ),
         Option("relay_silence_seconds", 1800, "A turn fails when its upstream has sent nothing for this long."),
         Option("relay_search", "", "The channel that answers Codex's web searches, which costs money; empty is off."),
         Option("relay_websocket", True, "Serve clients over WebSocket. Off, an upgrade gets 426 and Codex uses HTTP."),
@@ -80,12 +88,19 @@ class Settings:
     sources: dict[str, str] = field(default_factory=dict)
     mitmproxy: dict[str, Any] = field(default_factory=dict)
     """mitmproxy's own options, as given: typed if from the file, lists of strings if from flags."""
+    conf: Path = Path(CONF_NAME)
+    """The file of settings, which need not exist if it is the usual one."""
+    arguments: tuple[Path | None, Sequence[str]] = (None, ())
+    """With which `load_settings` reads them again."""
+    reads_profiles: bool = True
 
     def __post_init__(self) -> None:
         self.home = home_folder(self["relay_home"])
-        self.profiles = Library(self.home / "profiles", RULES)
+        self.profiles = Library(self.home / "profiles" if self.reads_profiles else None, RULES)
         self.router = Router(self["relay_channel"], self["relay_route"], self.profiles)
         self.prices = parse_prices(self["relay_price"])
+        if self["relay_search"]:
+            self._check_search(self["relay_search"])
         for name, value in self.values.items():
             if type(value) is int and value < 0:
                 raise SettingError(f"{name} cannot be negative")
@@ -100,6 +115,18 @@ class Settings:
     def __getitem__(self, name: str) -> Any:
         return self.values[name]
 
+    def channels_in_use(self, has_key: Callable[[Channel], bool]) -> list[Channel]:
+        searcher = [self.router.channels[self["relay_search"]]] if self["relay_search"] else []
+        return list(dict.fromkeys([*self.router.channels_in_use(has_key), *searcher]))
+
+    def _check_search(self, name: str) -> None:
+        if not (channel := self.router.channels.get(name)):
+            raise SettingError(f"relay_search: unknown channel {name!r}; {suggestion(name, self.router.channels)}")
+        if channel.profile.web is None:
+            raise SettingError(
+                f"relay_search: the profile {channel.profile.name} describes no search; see docs/search.md"
+            )
+
 
 def home_folder(given: str) -> Path:
     return Path(given).expanduser().absolute() if given else platformdirs.user_data_path("relaycore", appauthor=False)
@@ -110,20 +137,17 @@ def default_of(option: Option, environment: Mapping[str, str]) -> Any:
     return _typed(option, given, f"${option.variable}") if given else option.default
 
 
-def load_settings(conf: Path | None = None, flags: Sequence[str] = ()) -> Settings:
-    """Defaults, then the environment, then the file, then flags of the form `name=value`."""
+def load_settings(conf: Path | None = None, flags: Sequence[str] = (), options: Mapping[str, Any] = {}) -> Settings:
+    """Defaults, then the environment, the file, flags of the form `name=value`, and options set inside mitmproxy."""
     values = {name: default_of(option, os.environ) for name, option in OPTIONS.items()}
     sources = {name: f"${option.variable}" for name, option in OPTIONS.items() if os.environ.get(option.variable)}
-    from_flags: dict[str, Any] = {}
-    for flag in flags:
-        name, equals, value = flag.partition("=")
-        from_flags.setdefault(name.strip(), []).append(value if equals else "true")
-    if conf is None:
-        conf = home_folder(from_flags.get("relay_home", [values["relay_home"]])[-1]) / CONF_NAME
-        conf = conf if conf.exists() else None
+    from_flags = _by_name(flags)
+    home = options.get("relay_home", from_flags.get("relay_home", [values["relay_home"]])[-1])
+    path = conf or home_folder(home) / CONF_NAME
+    from_file = read_conf(path) if conf or path.exists() else {}
 
     others = {}
-    for source, given in ((str(conf), read_conf(conf) if conf else {}), ("--set", from_flags)):
+    for source, given in ((str(path), from_file), ("--set", from_flags), ("mitmproxy's options", options)):
         for name, value in given.items():
             if name in OPTIONS:
                 is_list = isinstance(OPTIONS[name].default, tuple)
@@ -135,7 +159,33 @@ def load_settings(conf: Path | None = None, flags: Sequence[str] = ()) -> Settin
             else:
                 others[name] = value
             sources[name] = source
-    return Settings(values, sources, others)
+    return Settings(values, sources, others, path, (conf, flags))
+
+
+def load_places(conf: Path | None, flags: Sequence[str]) -> Settings:
+    """Where a relay listens and keeps its state, from settings that are wrong elsewhere. The rest are defaults."""
+    values = {name: option.default for name, option in OPTIONS.items()}
+    from_flags = {name: given for name, given in _by_name(flags).items() if name in _PLACES}
+    flagged_home = from_flags.pop("relay_home", [""])[-1]
+    home = default_of(OPTIONS["relay_home"], os.environ)
+    path = conf or home_folder(flagged_home or home) / CONF_NAME
+    places: dict[str, Any] = {}
+    with suppress(OSError, SettingError):
+        text = path.read_text(encoding="utf-8-sig", errors="replace")
+        for entry in re.findall(rf"^(?:{'|'.join(_PLACES)}): .*|^mode:(?:\s+[-#].*)*", text, re.MULTILINE):
+            places |= parse_yaml(path, entry.encode())
+    places = {name: value for name, value in (places | from_flags).items() if value is not None}
+    home = str(places.pop("relay_home", home))
+    values["relay_home"] = flagged_home or home
+    return Settings(values, dict.fromkeys(places, str(path)), places, path, reads_profiles=False)
+
+
+def _by_name(flags: Sequence[str]) -> dict[str, Any]:
+    given: dict[str, list[str]] = {}
+    for flag in flags:
+        name, equals, value = flag.partition("=")
+        given.setdefault(name.strip(), []).append(value if equals else "true")
+    return given
 
 
 def unknown_option(name: str, source: str, known: Mapping[str, object] | set[str]) -> SettingError:

@@ -1,5 +1,6 @@
 """The flags that every command shares. Imported by `--help`, so it imports little."""
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -47,3 +48,20 @@ def settings_arguments(*more_flags: str) -> list[str]:
     meta = click.get_current_context().meta
     conf = ["--conf", str(meta["conf"])] if meta.get("conf") else []
     return conf + [word for flag in (*meta.get("flags", ()), *more_flags) for word in ("--set", flag)]
+
+
+def without_passwords(text: str) -> str:
+    return re.sub(r"(?<=://)\S*@(?!\d+$)", "***@", re.sub(r"^(\w*(?:auth|pass)\w*=).*", r"\1***", text))
+
+
+def settings_despite_errors(check: Callable[["Settings"], object] = lambda _: None) -> tuple["Settings", str]:
+    """With what is wrong, if anything is. They then say only where the relay listens and keeps its state."""
+    from relaycore.settings import load_places
+    from relaycore.wire.errors import SettingError
+
+    try:
+        check(settings := chosen_settings())
+        return settings, ""
+    except SettingError as error:
+        meta = click.get_current_context().meta
+        return load_places(meta.get("conf"), meta.get("flags", ())), str(error)

@@ -6,7 +6,11 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
+from relaycore.codex import installation
+from relaycore.mitm import launch
 from relaycore.routing.credentials import PROBE_HEADER
+from relaycore.routing.environment import codex_home
+from relaycore.settings import Settings
 
 
 class RunningRelay(BaseModel):
@@ -14,10 +18,19 @@ class RunningRelay(BaseModel):
     home: Path
     missing_keys: dict[str, str]
     """Channels, each with the place where its key should be."""
+    settings_problem: str = ""
+    """Why it has not taken up an edit."""
+    needs_restart: list[str] = []
 
 
 def origin_of(host: str, port: int) -> str:
     return f"http://{'127.0.0.1' if host in ('', '0.0.0.0', '::') else f'[{host}]' if ':' in host else host}:{port}"
+
+
+def relay_address(settings: Settings) -> tuple[str, int]:
+    """That of the installed relay, else where `serve` would listen."""
+    record = installation.load(codex_home())
+    return (record.host, record.port) if record else launch.listeners_of(settings)[0][1:]
 
 
 def relay_at(host: str, port: int) -> RunningRelay | None:

@@ -5,7 +5,6 @@ from pathlib import Path
 import tomlkit
 from tomlkit.exceptions import ParseError, TOMLKitError
 
-from relaycore.files import replace_file as replace_file
 from relaycore.wire.errors import SettingError
 
 BOM = "\ufeff"
@@ -28,3 +27,7 @@ def parse(text: str, path: Path) -> tomlkit.TOMLDocument:
         raise SettingError(f"{path} is not valid TOML (at line {error.line}, column {error.col + 1})") from None
     except TOMLKitError as error:
         raise SettingError(f"{path} is not valid TOML: {error}") from None
+
+
+def is_same_file(one: Path, other: Path) -> bool:
+    return one.resolve() == other.resolve() or (one.exists() and other.exists() and one.samefile(other))

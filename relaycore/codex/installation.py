@@ -6,7 +6,8 @@ from pathlib import Path
 from pydantic import BaseModel, ValidationError
 
 from relaycore.codex.changes import Change, Layout, undone
-from relaycore.codex.files import read_text
+from relaycore.codex.direct import DotenvBefore
+from relaycore.codex.files import is_same_file, read_text
 from relaycore.files import replace_file
 from relaycore.routing import providers
 from relaycore.wire.errors import SettingError
@@ -14,6 +15,7 @@ from relaycore.wire.items import digest
 
 RECORD_NAME = "relaycore-install.json"
 CATALOG_NAME = "catalog.json"
+RESTART_CODEX = "Restart Codex's app and IDE extension, and run `codex app-server daemon restart`."
 
 
 class FileChanges(BaseModel):
@@ -32,6 +34,7 @@ class Installation(BaseModel):
     login: str = ""
     """The kind that Codex had, since the settings depend on it."""
     files: dict[str, FileChanges] = {}
+    dotenv: DotenvBefore | None = None
     own_models: list[str] = []
     routed_models: list[str] = []
     """Those that the catalog adds to Codex's."""
@@ -41,7 +44,8 @@ class Installation(BaseModel):
 
     def original_text(self, path: Path) -> str:
         """The file without these changes, and with the user's later ones."""
-        done = self.files.get(path.name, FileChanges())
+        names = (name for name in self.files if is_same_file(path.with_name(name), path))
+        done = self.files.get(next(names, path.name), FileChanges())
         return done.layout.restored(undone(read_text(path), path, done.changes))
 
     def save(self, codex_home: Path) -> None:

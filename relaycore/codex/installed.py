@@ -1,6 +1,8 @@
 """The user's Codex and its configuration, as they would be without the relay."""
 
 import os
+import platform
+import re
 import shutil
 import subprocess
 from collections.abc import Sequence
@@ -9,6 +11,7 @@ from pathlib import Path
 from typing import Literal
 
 from relaycore.codex import files, installation
+from relaycore.routing.environment import codex_home as codex_home
 from relaycore.wire.errors import SettingError
 from relaycore.wire.items import Json, json_or_none
 
@@ -17,10 +20,7 @@ type Login = Literal["chatgpt", "key", ""]
 BUILT_IN_PROVIDER = "openai"
 SYSTEM_FILE = Path("/etc/codex/config.toml")
 _ANSWER_SECONDS = 60
-
-
-def codex_home() -> Path:
-    return Path(os.environ.get("CODEX_HOME") or Path.home() / ".codex").absolute()
+_BATCH_FILES = (".cmd", ".bat")
 
 
 def layered(*layers: Json) -> Json:
@@ -67,11 +67,28 @@ def provider_urls(configuration: Json) -> dict[str, str]:
     return {name: str(url or "").strip().rstrip("/") for name, url in given.items()}
 
 
+def _behind_batch_file(program: str) -> str:
+    """On Windows npm puts `codex.cmd` on PATH, and cmd.exe would run what follows a `&` in a prompt."""
+    if not program.lower().endswith(_BATCH_FILES):
+        return program
+    folder = Path(program).parent
+    places = (folder / "node_modules/@openai", folder.parent / "@openai")  # Installed globally, or in a project.
+    found = [path for place in places for path in place.glob("codex*/**/vendor/*/*/codex.exe")]
+    processor = "aarch64" if platform.machine().lower() == "arm64" else "x86_64"
+    return str(next((path for path in found if path.parts[-3].startswith(processor)), program))
+
+
+def check_arguments(program: str, arguments: Sequence[str]) -> None:
+    if program.lower().endswith(_BATCH_FILES) and (found := re.search(r"[&|<>^%!\r\n]", " ".join(arguments))):
+        advice = "Put the folder of codex.exe first on PATH, or give the prompt on standard input"
+        raise SettingError(f"{program} is run by cmd.exe, which would act on {found[0]!r} in an argument. {advice}.")
+
+
 class InstalledCodex:
     def __init__(self, program: str | None = None, home: Path | None = None) -> None:
         if not (program := program or shutil.which("codex")):
             raise SettingError("codex is not on PATH; install it with: npm install -g @openai/codex")
-        self.program = program
+        self.program = _behind_batch_file(program)
         self.home = home or codex_home()
 
     def version(self) -> str:

@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping, Sequence
 
 from relaycore.codex.changes import Key, Value
+from relaycore.routing.proxies import value_of
 
 PROFILE = "relaycore"
 """Codex saves a choice made with `/model`. Under a profile, it goes to the profile's file instead of config.toml."""
@@ -21,7 +22,7 @@ def flags(values: Mapping[Key, Value], users_settings: Sequence[str] = ()) -> li
 
 def environment() -> dict[str, str]:
     """A company proxy cannot reach this machine's loopback."""
-    direct = ",".join(filter(None, (os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), "127.0.0.1")))
+    direct = ",".join(filter(None, (value_of("NO_PROXY", os.environ), "127.0.0.1")))
     return {**os.environ, "NO_PROXY": direct, "no_proxy": direct}
 
 

@@ -3,14 +3,17 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from relaycore.codex import changes, files, installation, overrides
 from relaycore.codex.changes import Change, Key, Layout, Value
+from relaycore.codex.direct import Dotenv, proxy_problem
 from relaycore.codex.installation import CATALOG_NAME, FileChanges, Installation
 from relaycore.codex.installed import InstalledCodex, configuration
 from relaycore.codex.pointing import Pointing
 from relaycore.codex.upkeep import SOURCE_NAME, CatalogSource
 from relaycore.files import remove_drafts, replace_file
+from relaycore.models import RoutedModels
 from relaycore.routing import providers
 from relaycore.wire.errors import SettingError
 from relaycore.wire.items import json_or_none
@@ -20,9 +23,13 @@ EFFORT_KEY = "model_reasoning_effort"
 
 
 def config_files(codex_home: Path) -> list[Path]:
-    """config.toml and the user's profiles. The launcher's own profile is never read by plain Codex."""
+    """config.toml and the user's profiles, a linked file once. Plain Codex never reads the launcher's own profile."""
     profiles = [path for path in codex_home.glob("*.config.toml") if path.name != f"{overrides.PROFILE}.config.toml"]
-    return [codex_home / "config.toml", *sorted(profiles)]
+    found = [codex_home / "config.toml"]
+    for path in sorted(profiles):
+        if not any(files.is_same_file(path, other) for other in found):
+            found.append(path)
+    return found
 
 
 @dataclass
@@ -34,6 +41,11 @@ class Plan:
     read: dict[Path, str]
     for_relay: dict[str, str]
     """The files in the state folder."""
+    direct_host: str
+
+    def adds_direct_line(self) -> bool:
+        dotenv = Dotenv()
+        return dotenv.differs_from(dotenv.text_for(self.direct_host))
 
     def changed_files(self) -> list[Path]:
         return [path for path, text in self.texts.items() if text != self.read[path]]
@@ -50,6 +62,8 @@ class Plan:
             replace_file(self.record.folder(self.codex_home) / name, text)
 
     def write_configuration(self) -> None:
+        dotenv = Dotenv()
+        dotenv.write(dotenv.text_for(self.direct_host))  # First, so that no Codex meets the relay's address without it.
         for path in self.changed_files():
             if files.read_text(path) != self.read[path]:
                 raise SettingError(f"{path} has changed meanwhile; run this again")
@@ -65,12 +79,17 @@ def make_plan(
     source = CatalogSource(
         codex_home=codex.home, program=codex.program, as_default=not pointing.has_gpt, port=record.port
     )
-    catalog = source.catalog_text(pointing.settings.router)
+    catalog = source.catalog_text(RoutedModels.of(pointing.settings))
     own = {model["slug"] for model in codex.models(pointing.configuration)}
     record.own_models = sorted(own)
     record.routed_models = [one["slug"] for one in json_or_none(catalog)["models"] if one["slug"] not in own]
 
-    plan, relayed = Plan(codex.home, record, {}, {}, {}), dict.fromkeys(pointing.providers.values())
+    dotenv, host = Dotenv(), urlsplit(origin).hostname or ""
+    if problem := proxy_problem(host, os.environ, dotenv.text_for(host)):
+        raise SettingError(problem)
+    record.dotenv = (earlier and earlier.dotenv) or dotenv.before()
+
+    plan, relayed = Plan(codex.home, record, {}, {}, {}, host), dict.fromkeys(pointing.providers.values())
     for path in config_files(codex.home):
         plan.read[path] = files.read_text(path)
         original = earlier.original_text(path) if earlier else plan.read[path]

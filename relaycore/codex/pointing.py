@@ -1,6 +1,5 @@
 """The settings that point Codex at a relay. Codex ties a thread to its provider, so only addresses change."""
 
-import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,8 +11,10 @@ from relaycore.codex.changes import Key, Value
 from relaycore.codex.installed import BUILT_IN_PROVIDER, Login, default_provider, provider_tables, provider_urls
 from relaycore.codex.workspace import Workspace, ask_for_workspace
 from relaycore.profiles.library import built_in
-from relaycore.routing.channels import Channel, address_of, checked_url
+from relaycore.routing.channels import Channel, checked_url
+from relaycore.routing.environment import plain_codex_environment, relay_environment
 from relaycore.routing.providers import PREFIX, Provider
+from relaycore.routing.routes import is_same_place
 from relaycore.settings import Settings
 from relaycore.wire.errors import SettingError
 from relaycore.wire.items import Json, digest, without
@@ -21,6 +22,7 @@ from relaycore.wire.items import Json, digest, without
 OWN_PROVIDER = "relaycore"
 """For a user with no login, for whom the built-in one would open on the sign-in screen."""
 _NO_WORKSPACE = "Warning: Codex could not look up your ChatGPT workspace, so GPT requests are not kept to its region."
+_SEARCH = "standalone_web_search"
 _CHATGPT_PATH = "/backend-api/codex"
 
 
@@ -86,15 +88,16 @@ class Pointing:
 
     def key_of(self, name: str) -> str:
         table = self.tables.get(name, {})
-        return os.environ.get(str(table.get("env_key")), "") or str(table.get("experimental_bearer_token") or "")
+        from_variable = plain_codex_environment().get(str(table.get("env_key")))
+        return from_variable or str(table.get("experimental_bearer_token") or "")
 
     def keys_for_channels(self) -> dict[str, str]:
         """Variables that give a channel the key of a provider at its own address, for threads of other providers."""
-        found = {}
+        found, environment = {}, relay_environment()
         for name, provider in self.providers.items():
             channel = self.settings.router.channel_at(provider.url)
             if channel and channel.key_variables and urlsplit(channel.url).scheme == urlsplit(provider.url).scheme:
-                is_set = any(os.environ.get(variable, "").strip() for variable in channel.key_variables)
+                is_set = any(environment.get(variable, "").strip() for variable in channel.key_variables)
                 if not is_set and (key := self.key_of(name)):
                     found[channel.key_variables[0]] = key
         return found
@@ -115,6 +118,13 @@ class Pointing:
             if self.login:  # So that threads begun without a login can go on with one.
                 values["model_providers", OWN_PROVIDER, "requires_openai_auth"] = True
         given = self.configuration
+        features = given.get("features")
+        if self.settings["relay_search"] and not (isinstance(features, dict) and features.get(_SEARCH) is False):
+            relayed = [key[:2] for key in values if key[0] == "model_providers"]
+            values |= {(*table, f"supports_{_SEARCH}"): True for table in relayed}
+            values["features", _SEARCH] = True
+            if "suppress_unstable_features_warning" not in given:
+                values["suppress_unstable_features_warning",] = True
         is_hidden = given.get("hide_agent_reasoning") or given.get("model_reasoning_summary") == "none"
         if "show_raw_agent_reasoning" not in given and not is_hidden:
             values["show_raw_agent_reasoning",] = True  # DeepSeek's thinking has no summary.
@@ -134,12 +144,11 @@ class Pointing:
     def _kind(self, name: str, url: str) -> str:
         """The profile that has this address, else the one that the provider's name, key or default model implies."""
         library, table = self.settings.profiles, self.tables.get(name, {})
-        profiles = {kind: library.get(kind) for kind in library.names}
-        for kind, profile in sorted(profiles.items(), key=lambda one: library.is_own(one[0])):
-            if profile.url and is_same_place(profile.url, url):
-                return kind
+        if at_address := self.settings.router.kind_at(url):
+            return at_address
         if name == BUILT_IN_PROVIDER:
             return name
+        profiles = {kind: library.get(kind) for kind in library.names}
         words = re.findall(r"[a-z]+", f"{name} {table.get('name', '')}".lower())
         model = self.configuration.get("model") if name == self.chosen else None
         implied = [
@@ -177,11 +186,3 @@ def _why_not(url: str, table: Json) -> str:
     except SettingError as error:
         return str(error)
     return "its base URL has a user, a query or a fragment" if parts.username or parts.query or parts.fragment else ""
-
-
-def is_same_place(url: str, other: str) -> bool:
-    try:
-        places = [address_of(urlsplit(one)) for one in (url, other)]
-    except ValueError:
-        return False
-    return len({(host.replace("localhost", "127.0.0.1"), port) for host, port in places}) == 1

@@ -23,9 +23,11 @@ class ServiceError(Exception):
 class ServiceManager(ABC):
     name: str
     path: Path
+    advice = ""
 
     @abstractmethod
-    def text(self, command: Sequence[str], environment: Mapping[str, str]) -> str: ...
+    def text(self, command: Sequence[str], environment: Mapping[str, str], log: Path) -> str:
+        """`log` is for what the relay prints before it keeps its own, where the manager has no place for that."""
 
     @abstractmethod
     def runs_with(self, argument: str) -> bool: ...
@@ -51,12 +53,13 @@ class ServiceManager(ABC):
 
 class Systemd(ServiceManager):
     name = "systemd"
+    advice = "systemd stops the relay when you log out. To keep it, as on a server, run `loginctl enable-linger`."
 
     def __init__(self) -> None:
         folder = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
         self.path = folder / "systemd/user/relaycore.service"
 
-    def text(self, command: Sequence[str], environment: Mapping[str, str]) -> str:
+    def text(self, command: Sequence[str], environment: Mapping[str, str], log: Path) -> str:
         lines = [
             "[Unit]",
             "Description=relaycore, the relay for Codex",
@@ -95,9 +98,11 @@ class Launchd(ServiceManager):
         self.path = Path.home() / f"Library/LaunchAgents/{self._LABEL}.plist"
         self._domain = f"gui/{os.getuid()}"
 
-    def text(self, command: Sequence[str], environment: Mapping[str, str]) -> str:
+    def text(self, command: Sequence[str], environment: Mapping[str, str], log: Path) -> str:
         agent = {"Label": self._LABEL, "ProgramArguments": list(command), "EnvironmentVariables": dict(environment)}
-        return plistlib.dumps(agent | {"RunAtLoad": True, "KeepAlive": True}).decode()
+        # launchd throttles the processor and the disk for any other type.
+        running = {"RunAtLoad": True, "KeepAlive": True, "ProcessType": "Interactive", "StandardErrorPath": str(log)}
+        return plistlib.dumps(agent | running).decode()
 
     def runs_with(self, argument: str) -> bool:
         return f"<string>{escape(argument)}</string>" in self.read()

@@ -12,11 +12,17 @@ from mitmproxy.addonmanager import Loader
 from relaycore.codex.upkeep import CatalogKeeper
 from relaycore.mitm import memory, options, output
 from relaycore.mitm.flows import Flows
+from relaycore.mitm.listeners import Listeners
 from relaycore.mitm.probe import Probe
 from relaycore.mitm.recorder import TurnRecorder
+from relaycore.mitm.reload import Reloader
 from relaycore.mitm.service import Service
+from relaycore.mitm.uncovered import UncoveredHosts
 from relaycore.mitm.view import ConversationView
+from relaycore.models import RoutedModels
+from relaycore.routing.environment import relay_environment
 from relaycore.routing.providers import ProviderBook
+from relaycore.settings import Settings, load_settings
 from relaycore.sources.codex_home import home_holding
 from relaycore.sources.threads import list_threads
 from relaycore.turn import Engine
@@ -29,10 +35,14 @@ _CATALOG_SECONDS = 5
 
 
 class Relay:
-    def __init__(self) -> None:
+    def __init__(self, started_with: Settings | None = None) -> None:
+        """As a script it reads the usual mitm.conf. A command gives the settings that it has read."""
         self.flows = Flows()
-        self.addons = [self.flows, Probe(lambda: self.flows.service.engine if self.flows.service else None)]
+        self._reloader = Reloader(self._apply_settings)
+        self.addons = [self._reloader, self.flows, UncoveredHosts(self._engine), Probe(self._engine, self._reloader)]
+        self._arguments = started_with.arguments if started_with else (None, ())
         self._problem = ""
+        self._listeners: Listeners | None = None
         self._housekeeping: asyncio.Task[None] | None = None
 
     def load(self, loader: Loader) -> None:
@@ -43,14 +53,13 @@ class Relay:
         contentviews.add(ConversationView())
 
     def configure(self, updated: set[str]) -> None:
-        if not any(name.startswith("relay_") or name == "stream_large_bodies" for name in updated):
-            return
-        try:
-            self._apply_settings()
-        except SettingError as error:
-            if self._housekeeping:
+        if not self._listeners:
+            self._start()
+        elif self.flows.service and any(name.startswith("relay_") or name == "stream_large_bodies" for name in updated):
+            try:
+                self._apply_settings()
+            except SettingError as error:
                 raise exceptions.OptionsError(str(error)) from None
-            self._problem = str(error)  # At start, an OptionsError would come with a traceback.
 
     def running(self) -> None:
         if self._problem:
@@ -75,28 +84,54 @@ class Relay:
         if self.flows.service:
             self.flows.service.close()
 
-    def _apply_settings(self) -> None:
-        settings = options.current_settings()
-        token = os.environ.get(settings["relay_token_env"], "").strip()
+    def _engine(self) -> Engine | None:
+        return self.flows.service.engine if self.flows.service else None
+
+    def _start(self) -> None:
+        self._listeners = Listeners()
+        try:
+            self._reloader.watch(self._apply_settings())
+        except SettingError as error:
+            self._problem = str(error)  # At start, an OptionsError would come with a traceback.
+        self._listeners.check()
+
+    def _apply_settings(self) -> Settings:
+        settings, earlier = load_settings(*self._arguments, options.given_to_relay()), self._engine()
+        for_mitmproxy = options.typed_options(ctx.options, settings)
+        if not earlier:
+            options.fill_in(for_mitmproxy)
+        if ctx.options.stream_large_bodies or for_mitmproxy.get("stream_large_bodies"):
+            raise SettingError(f"unset stream_large_bodies: {options.HARMFUL['stream_large_bodies']}")
+        environment = relay_environment()
+        token = environment.get(settings["relay_token_env"], "").strip()
         if settings["relay_token_env"] and not token:
             raise SettingError("relay_token_env must name a variable that is set")
-        self._problem, self.flows.gate.token = "", token
-        engine = Engine(settings, os.environ)
-        settings.router.serve_providers(ProviderBook(settings.home, os.environ), engine.keys.has_key)
+        engine = Engine(settings, environment)
+        settings.router.serve_providers(ProviderBook(settings.home, environment), engine.keys.has_key)
         engine.affinity.saved_model = _saved_model
+        if earlier:
+            engine.affinity = earlier.affinity  # Side jobs must still find their threads.
+            engine.keys.take_over(earlier.keys)
+        self.flows.gate.token = token
         self.flows.replace_service(Service(engine, TurnRecorder(settings)))
+        return settings
 
     async def _keep_house(self) -> None:
-        await options.move_listeners_to_loopback()
+        if self._listeners:
+            await self._listeners.move()
         while service := self.flows.service:
             service.engine.history.clean_up()
             service.recorder.clean_up()
             ports = [address[1] for address in ctx.master.addons.get("proxyserver").listen_addrs()]
-            catalogs = CatalogKeeper(service.engine.settings.home, service.engine.router, ports)
+            catalogs = CatalogKeeper(service.engine.settings.home, RoutedModels.of(service.engine.settings), ports)
             for _ in range(_HOUSEKEEPING_SECONDS // _CATALOG_SECONDS):
                 await asyncio.to_thread(catalogs.refresh)
                 await asyncio.sleep(_CATALOG_SECONDS)
-            self._log_status()
+                await self._reloader.refresh()
+                if service is not self.flows.service:
+                    break
+            else:
+                self._log_status()
 
     def _log_status(self) -> None:
         if self.flows.service and (log := self.flows.service.engine.history.log):

@@ -7,6 +7,7 @@ import re
 from contextlib import suppress
 
 from mitmproxy import connection, http
+from mitmproxy.net.http.url import hostport
 from mitmproxy.proxy.mode_specs import ReverseMode
 
 from relaycore.routing.channels import Channel
@@ -15,7 +16,11 @@ from relaycore.routing.providers import PREFIX
 from relaycore.routing.routes import Router
 from relaycore.wire.errors import RelayError
 
-_CLIENT_BASE = re.compile(rf"(?:{PREFIX}(?P<provider>[^/?]+))?(?:(?:/backend-api/codex|/v1)(?=/))?")
+_CLIENT_BASE = re.compile(
+    rf"""(?:{PREFIX}(?P<provider>[^/?]+))?
+    (?: [^?]*? (?=/responses(?:[/?]|$)) | (?:/backend-api/codex | [^?]*?/v\d\w*) (?=/) )?""",
+    re.VERBOSE,
+)
 
 
 def is_reverse(client: connection.Client) -> bool:
@@ -51,16 +56,26 @@ def is_probe(flow: http.HTTPFlow) -> bool:
 def addressed_channels(router: Router, flow: http.HTTPFlow) -> list[Channel] | None:
     """The channels that the client itself asked for. None for other people's traffic.
 
-    In reverse mode they are those of the provider that the base URL names. An unknown one is a `RelayError`.
+    In reverse mode they are those of the provider that the base URL names, else those of the reverse target.
+    An unknown provider is a `RelayError`.
     """
     if is_probe(flow):
         return None  # The addon `Probe` answers it.
-    if is_reverse(flow.client_conn):
+    if isinstance(mode := flow.client_conn.proxy_mode, ReverseMode):
         base = _CLIENT_BASE.match(flow.request.path)
-        return router.channels_via(base["provider"]) if base and base["provider"] else []
+        assert base  # All its parts are optional.
+        if base["provider"]:
+            return router.channels_via(base["provider"])
+        return router.channels_behind(_target_of(mode), base[0], flow.request.path)
     at_host = router.channels_at(flow.request.host, flow.request.port)
     under = [channel for channel in at_host if f"{path_of(flow.request)}/".startswith(f"{channel.path}/")]
     return under or (at_host if is_turn(flow.request) or opens_socket(flow.request) else None) or None
+
+
+def _target_of(mode: ReverseMode) -> str:
+    scheme, (host, port) = "http" if mode.scheme in ("http", "tcp") else "https", mode.address
+    name = f"[{host}]" if ":" in host else host
+    return f"{scheme}://{hostport(scheme, name, port)}"
 
 
 def is_loopback(host: str) -> bool:

@@ -11,11 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from mitmproxy import certs, ctx, exceptions, options
+from mitmproxy.master import Master
 from mitmproxy.proxy.mode_specs import ProxyMode
 from mitmproxy.tools.dump import DumpMaster
 
 from relaycore.mitm.addon import Relay
-from relaycore.settings import OPTIONS, Settings, unknown_option
+from relaycore.mitm.options import typed_options
+from relaycore.routing.routes import NO_TARGET
+from relaycore.settings import Settings
 from relaycore.wire.errors import SettingError
 
 DEFAULT_PORT = 8787
@@ -33,7 +36,7 @@ def check_options(settings: Settings) -> dict[str, Any]:
         chosen = options.Options()
         master = DumpMaster(chosen, with_termlog=False, with_dumper=False)
         try:
-            return _typed_options(chosen, settings)
+            return typed_options(chosen, settings)
         finally:
             master.addons.get("errorcheck").finish()
             await master.done()  # Its log handler would raise once this loop is closed.
@@ -49,11 +52,9 @@ def certificate_folder(settings: Settings) -> Path:
 def modes_of(settings: Settings, port: int | None = None) -> list[str]:
     if port is None and (given := settings.mitmproxy.get("mode")):
         return [given] if isinstance(given, str) else list(given)
-    # Routes pick the upstream, so this one is never dialled. It only tells mitmproxy to expect HTTP.
-    listen_port = (
-        "" if port is None and "listen_port" in settings.mitmproxy else f"@{DEFAULT_PORT if port is None else port}"
-    )
-    return [f"reverse:http://127.0.0.1:9{listen_port}"]
+    if port is None and "listen_port" in settings.mitmproxy:
+        return [f"reverse:{NO_TARGET}"]
+    return [f"reverse:{NO_TARGET}@{DEFAULT_PORT if port is None else port}"]
 
 
 def listeners_of(settings: Settings, port: int | None = None) -> list[Listener]:
@@ -67,12 +68,21 @@ def listeners_of(settings: Settings, port: int | None = None) -> list[Listener]:
     return [(mode.type_name, mode.listen_host(host), mode.listen_port(usual_port) or 0) for mode in modes]
 
 
-def serve(settings: Settings, modes: list[str], on_ready: OnReady) -> None:
+def _quiet_master(chosen: options.Options) -> Master:
+    return DumpMaster(chosen, with_dumper=False)
+
+
+def serve(
+    settings: Settings,
+    modes: list[str],
+    on_ready: OnReady,
+    master_of: Callable[[options.Options], Master] = _quiet_master,
+) -> None:
     """Blocks until it is stopped, or gets SIGINT or SIGTERM."""
     for name in ("relaycore", "storage"):
         logging.getLogger(name).setLevel(logging.INFO)
     with _usable_certificate_folder(settings) as folder:
-        asyncio.run(_run(settings, modes, on_ready, folder))
+        asyncio.run(_run(settings, modes, on_ready, folder, master_of))
 
 
 @contextmanager
@@ -107,16 +117,22 @@ class _Announcer:
             self._on_ready(listeners, ctx.master.shutdown)
 
 
-async def _run(settings: Settings, modes: list[str], on_ready: OnReady, certificates: Path) -> None:
+async def _run(
+    settings: Settings,
+    modes: list[str],
+    on_ready: OnReady,
+    certificates: Path,
+    master_of: Callable[[options.Options], Master],
+) -> None:
     chosen = options.Options(confdir=str(certificates))
-    master = DumpMaster(chosen, with_dumper=False)
-    relay = Relay()
+    master = master_of(chosen)
+    relay = Relay(settings)
     master.addons.register(relay)
     # Where a script would stand: before the addons that replay and save.
     master.addons.chain.insert(master.addons.chain.index(master.addons.get("scriptloader")), relay)
     master.addons.add(_Announcer(on_ready))
     try:
-        chosen.update(**{**settings.values, **_typed_options(chosen, settings), "mode": modes})
+        chosen.update(**{**typed_options(chosen, settings), "mode": modes})
     except exceptions.OptionsError as error:
         raise SettingError(str(error)) from None
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -125,22 +141,3 @@ async def _run(settings: Settings, modes: list[str], on_ready: OnReady, certific
         else:  # Unlike `signal.signal`, this wakes an idle loop whichever thread the signal lands on.
             asyncio.get_running_loop().add_signal_handler(number, master.shutdown)
     await master.run()
-
-
-def _typed_options(known: options.Options, settings: Settings) -> dict[str, Any]:
-    typed = {}
-    for name, value in settings.mitmproxy.items():
-        source = settings.sources[name]
-        if name not in known:
-            raise unknown_option(name, source, {*known.keys(), *OPTIONS})
-        scratch = options.Options()
-        scratch.add_option(name, known._options[name].typespec, known.default(name), "")
-        try:
-            if isinstance(value, bool | int):
-                scratch.update(**{name: value})
-            else:
-                scratch.set(*(f"{name}={one}" for one in (value if isinstance(value, list) else [value])))
-        except (exceptions.OptionsError, TypeError) as error:
-            raise SettingError(f"{name} in {source}: {error}") from None
-        typed[name] = getattr(scratch, name)
-    return typed

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from mitmproxy import ctx
+from mitmproxy import ctx, exceptions, options, optmanager
 from mitmproxy.addonmanager import Loader
 
 from relaycore.settings import OPTIONS, Settings, default_of, unknown_option
@@ -26,6 +26,8 @@ HARMFUL = {
     "allow_hosts": "hosts that do not match are tunnelled past the relay, on the reverse port too",
     "ignore_hosts": "hosts that match are tunnelled past the relay, on the reverse port too",
 }
+_OF_INTERFACES = ("web_", "console_")
+"""Options that only mitmweb or mitmproxy has. All three programs read the one file."""
 
 
 def declare(loader: Loader) -> None:
@@ -34,35 +36,60 @@ def declare(loader: Loader) -> None:
         loader.add_option(
             option.name, Sequence[str] if is_list else type(option.default), _default(option.name), option.help
         )
-    ctx.options.update(**{name: value for name, value in SAFER_DEFAULTS.items() if not ctx.options.has_changed(name)})
-
-
-async def move_listeners_to_loopback() -> None:
-    """mitmproxy opens its ports a moment before it loads a script, and so before our `listen_host` applies."""
-    for server in ctx.master.addons.get("proxyserver").servers:
-        is_open_to_all = any(address[0] in ("0.0.0.0", "::") for address in server.listen_addrs)
-        if is_open_to_all and server.mode.listen_host(ctx.options.listen_host) == SAFER_DEFAULTS["listen_host"]:
-            await server.stop()
-            await server.start()
 
 
 def _default(name: str) -> Any:
     try:
         default = default_of(OPTIONS[name], os.environ)
     except ValueError:
-        default = OPTIONS[name].default  # `current_settings` reports it, in one line.
+        default = OPTIONS[name].default  # Loading the settings reports it, in one line.
     return list(default) if isinstance(default, tuple) else default
 
 
-def current_settings() -> Settings:
-    for option in OPTIONS.values():
-        default_of(option, os.environ)
-    if ctx.options.stream_large_bodies:
-        raise SettingError(f"unset stream_large_bodies: {HARMFUL['stream_large_bodies']}")
+def given_to_relay() -> dict[str, Any]:
+    """The relay's options that were set inside mitmproxy: by its flags, its config.yaml or its interface."""
     for name in ctx.options.deferred:
         if name.startswith("relay"):
             raise unknown_option(name, "the options", OPTIONS)
-    return Settings({name: getattr(ctx.options, name) for name in OPTIONS})
+    return {name: getattr(ctx.options, name) for name in OPTIONS if _is_given(name)}
+
+
+def fill_in(from_settings: Mapping[str, Any]) -> None:
+    """Give mitmproxy's own options the values from the settings, or safer defaults, unless they are set already."""
+    safer = {name: value for name, value in SAFER_DEFAULTS.items() if not ctx.options.has_changed(name)}
+    values = {name: value for name, value in safer.items() if name not in from_settings}
+    values |= {name: value for name, value in from_settings.items() if not _is_given(name)}
+    try:
+        ctx.options.update(**values)
+    except exceptions.OptionsError as error:
+        raise SettingError(str(error)) from None
+
+
+def _is_given(name: str) -> bool:
+    """`has_changed` would miss an option that is set to its default in order to overrule the file."""
+    return ctx.options._options[name].value is not optmanager.unset
+
+
+def typed_options(known: options.Options, settings: Settings) -> dict[str, Any]:
+    """mitmproxy's own options among the settings."""
+    typed = {}
+    for name, value in settings.mitmproxy.items():
+        source = settings.sources[name]
+        if name not in known:
+            if name.startswith(_OF_INTERFACES):
+                continue
+            raise unknown_option(name, source, {*known.keys(), *OPTIONS})
+        scratch = options.Options()
+        scratch.add_option(name, known._options[name].typespec, known.default(name), "")
+        try:
+            if isinstance(value, bool | int):
+                scratch.update(**{name: value})
+            else:
+                scratch.set(*(f"{name}={one}" for one in (value if isinstance(value, list) else [value])))
+        except (exceptions.OptionsError, TypeError) as error:
+            raise SettingError(f"{name} in {source}: {error}") from None
+        typed[name] = getattr(scratch, name)
+    return typed
 
 
 def harmful_options(values: Mapping[str, Any]) -> dict[str, str]:

@@ -1,76 +1,91 @@
 """The channels' own secrets, from variables, files and commands. They are held in memory and nowhere else."""
 
-import shlex
-import subprocess
-from collections.abc import Iterable, Mapping, Sequence
+import asyncio
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
-from threading import Lock
 
+from relaycore.routing import key_sources
 from relaycore.routing.channels import VARIABLE, Channel, Pairs
 from relaycore.routing.credentials import REDACTED, Client, Credential, Redactor, account_of
+from relaycore.routing.environment import relay_environment
+from relaycore.routing.proxies import proxy_passwords
 from relaycore.wire.errors import RelayError
 from relaycore.wire.items import digest
 
-_COMMAND_SECONDS = 60
+type _Source = tuple[str | None, str | None]
+"""A file and a command, of which a channel has one at most."""
 
 
 class Keys:
-    def __init__(self, channels: Iterable[Channel], environment: Mapping[str, str]) -> None:
-        self._keys: dict[Channel, str] = {}
-        self._variables: dict[str, str] = {}
-        self._secrets: set[str] = set()
-        self._fetching = Lock()
-        for channel in channels:
-            if channel.key_variables:
-                values = (environment.get(name, "").strip() for name in channel.key_variables)
-                self._keys[channel] = next(filter(None, values), "")
-            for _, value in (*channel.headers, *channel.query):
-                for name in map("".join, VARIABLE.findall(value)):
-                    self._variables[name] = environment.get(name, "").strip()
-        self._secrets.update(self._keys.values(), self._variables.values())
+    def __init__(self, channels: Iterable[Channel], environment: Mapping[str, str] | None = None) -> None:
+        self._channels = list(channels)
+        self._environment = relay_environment() if environment is None else dict(environment)
+        self._fetched: dict[_Source, str] = {}
+        self._fetching: dict[_Source, Future[str]] = {}
+        values = (value for channel in self._channels for _, value in (*channel.headers, *channel.query))
+        self._secrets = {self._variable("".join(name)) for value in values for name in VARIABLE.findall(value)}
+        self._secrets |= {*map(self._key, self._channels), *proxy_passwords(self._channels, self._environment)}
+
+    def take_over(self, earlier: "Keys") -> None:
+        """So that new settings do not make a password manager ask again."""
+        self._fetched, self._fetching = dict(earlier._fetched), earlier._fetching
+        self._secrets = self._secrets | earlier._secrets
 
     def has_key(self, channel: Channel) -> bool:
         """A file or a command is trusted to give one until it is asked."""
-        return bool(self._keys.get(channel) or channel.key_file or channel.key_command)
+        return bool(self._key(channel) or channel.key_file or channel.key_command)
 
     def needs_fetching(self, channel: Channel) -> bool:
-        return bool(channel.key_file or channel.key_command) and channel not in self._keys
+        return self.has_key(channel) and not self._key(channel)
+
+    async def credential_when_ready(
+        self, channel: Channel, client: Client, addressed: Sequence[Channel] = ()
+    ) -> Credential:
+        """For an event loop. Only the turns that need a key wait for it, and they share one run of its command."""
+        if self.needs_fetching(holder := self._key_holder(channel, client, addressed)):
+            with self._run_for(holder) as future:
+                self._keep(holder, await asyncio.wait_for(asyncio.wrap_future(future), key_sources.SECONDS))
+        return self.credential(channel, client, addressed)
 
     def fetch(self, channel: Channel) -> None:
-        """Blocks: a password manager may be waiting for the user."""
-        with self._fetching:
-            if self.needs_fetching(channel):
-                key = _fetched(channel)
-                self._secrets = self._secrets | {key}
-                self._keys = {**self._keys, channel: key}
+        if self.needs_fetching(channel):
+            with self._run_for(channel) as future:
+                self._keep(channel, future.result(key_sources.SECONDS))
 
     def forget(self, channel: Channel) -> None:
         """After the upstream has refused it, since the file or the command may have a new one."""
-        if channel.key_file or channel.key_command:
-            self._keys = {one: key for one, key in self._keys.items() if one != channel}
+        for one in (channel, *(one for one in self._channels if one.name == channel.name)):
+            self._fetched.pop(_source_of(one), None)
 
     def channel_of(self, key: str) -> Channel | None:
-        return next((channel for channel, its_key in self._keys.items() if key and key == its_key), None)
+        return next((channel for channel in self._channels if key and key == self._key(channel)), None)
 
     def credential(self, channel: Channel, client: Client, addressed: Sequence[Channel] = ()) -> Credential:
-        """`addressed` are the channels at the host that the client asked for."""
-        credential = self._credential(channel, client, addressed)
+        """`addressed` are the channels at the host that the client asked for. Blocks while a key is fetched."""
+        self.fetch(holder := self._key_holder(channel, client, addressed))
+        credential = self._credential(holder, client, addressed)
         if addressed and (provider := addressed[0].provider) and addressed[0].address != channel.address:
             return replace(credential, withheld=provider.own_names)
         return credential
 
-    def _credential(self, channel: Channel, client: Client, addressed: Sequence[Channel]) -> Credential:
+    def redactor(self, *others: str) -> Redactor:
+        """It also knows the keys that are fetched later."""
+        return Redactor(others, lambda: self._secrets)
+
+    def _key_holder(self, channel: Channel, client: Client, addressed: Sequence[Channel]) -> Channel:
+        """A provider that sends no key gets that of the channel at its address."""
         if channel.provider and channel.provider.account not in ("", digest(client.chatgpt_account)):
             message = "Codex's login has changed, and with it the workspace's address and region."
             raise RelayError(f"{message} Run `relaycore codex` or `relaycore install` again.", "login_changed")
         if channel.provider and not client.key:
-            keyed = (one for one in addressed if one.name == channel.name and self.has_key(one))
-            channel = next(keyed, channel)
-        if self.needs_fetching(channel):
-            self.fetch(channel)
+            return next((one for one in addressed if one.name == channel.name and self.has_key(one)), channel)
+        return channel
+
+    def _credential(self, channel: Channel, client: Client, addressed: Sequence[Channel]) -> Credential:
         extras = self._filled(channel, channel.headers), self._filled(channel, channel.query)
-        if key := self._keys.get(channel):
+        if key := self._key(channel):
             if not (key.isascii() and key.isprintable()):
                 raise RelayError(f"{channel.key_source} holds characters that no key has.", "invalid_key")
             return Credential(key, account_of(channel, Client(key)), *extras)
@@ -85,10 +100,11 @@ class Keys:
             return Credential("", account_of(channel, Client()), *extras)
         if client.key == REDACTED:
             raise RelayError(f"A replay has no key for channel {channel.name}; give it a key_env.", "missing_key")
-        if addressed and (provider := addressed[0].provider) and client.key:
-            if not channel.profile.serves_codex_models:
+        is_at_home = client.chatgpt_account and channel.profile.name == "chatgpt"
+        if addressed and (provider := addressed[0].provider) and not is_at_home:
+            if not (client.key and channel.profile.serves_codex_models):
                 return Credential("", account_of(channel, Client()), *extras)
-            message = f"The client sent the key of its provider {provider.id}, which must not go to {channel.name}."
+            message = f"The client sent its key for {provider.id}, which must not go to {channel.name}."
             raise RelayError(f"{message} Choose another model, or give {channel.name} a key_env.", "wrong_key")
         rightful = self.channel_of(client.key)
         if channel not in addressed:
@@ -98,13 +114,9 @@ class Keys:
             raise RelayError(f"{message} Choose another model, or give {channel.name} a key_env.", "wrong_key")
         return Credential(None, account_of(channel, client), *extras)
 
-    def redactor(self, *others: str) -> Redactor:
-        """It also knows the keys that are fetched later."""
-        return Redactor(others, lambda: self._secrets)
-
     def _filled(self, channel: Channel, pairs: Pairs) -> Pairs:
         def value_of(name: str) -> str:
-            if not (value := self._variables[name]):
+            if not (value := self._variable(name)):
                 raise RelayError(f"Channel {channel.name} needs {name}, which is not set for the relay.", "missing_key")
             if not (value.isascii() and value.isprintable()):
                 raise RelayError(f"{name} holds characters that no header or query can.", "invalid_key")
@@ -112,31 +124,32 @@ class Keys:
 
         return tuple((name, VARIABLE.sub(lambda one: value_of(one[1] or one[2]), value)) for name, value in pairs)
 
+    def _variable(self, name: str) -> str:
+        return self._environment.get(name, "").strip()
 
-def _fetched(channel: Channel) -> str:
-    """The first line, as password managers print it. Their other output is never shown, since it may be secret."""
-    try:
-        if channel.key_file:
-            text = Path(channel.key_file).expanduser().read_text(encoding="utf-8-sig")
-        else:
-            words = [
-                str(Path(one).expanduser()) if one[:2] == "~/" else one
-                for one in shlex.split(channel.key_command or "")
-            ]
-            done = subprocess.run(
-                words, stdin=subprocess.DEVNULL, capture_output=True, timeout=_COMMAND_SECONDS, check=True
-            )
-            text = done.stdout.decode("utf-8-sig")
-    except subprocess.CalledProcessError as error:
-        reason = f"it ended with status {error.returncode}"
-    except subprocess.TimeoutExpired:
-        reason = f"it did not end in {_COMMAND_SECONDS} seconds"
-    except OSError as error:
-        reason = str(error.strerror)
-    except ValueError as error:
-        reason = "it is not UTF-8 text" if isinstance(error, UnicodeError) else str(error)
-    else:
-        if key := text.strip().partition("\n")[0].strip():
-            return key
-        reason = "it is empty"
-    raise RelayError(f"Channel {channel.name} gets no key from {channel.key_source}: {reason}.", "missing_key")
+    def _key(self, channel: Channel) -> str:
+        from_variables = filter(None, map(self._variable, channel.key_variables))
+        return next(from_variables, self._fetched.get(_source_of(channel), ""))
+
+    def _keep(self, channel: Channel, key: str) -> None:
+        self._secrets = self._secrets | {key}  # Other threads read it.
+        self._fetched[_source_of(channel)] = key
+
+    @contextmanager
+    def _run_for(self, channel: Channel) -> Iterator[Future[str]]:
+        """The run that is under way, or a new one."""
+        source = _source_of(channel)
+        future = self._fetching.get(source)
+        if future is None or (future.done() and future.exception()):
+            future = self._fetching[source] = key_sources.start_fetching(channel)
+        try:
+            yield future
+        except (key_sources.NoKey, TimeoutError) as error:
+            reason = str(error) or key_sources.too_slow()
+            message = f"Channel {channel.name} gets no key from {channel.key_source}: {reason}."
+            raise RelayError(message, "missing_key") from None
+        self._fetching.pop(source, None)
+
+
+def _source_of(channel: Channel) -> _Source:
+    return channel.key_file, channel.key_command

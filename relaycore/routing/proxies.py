@@ -1,18 +1,55 @@
-"""The company or regional proxy, if any, through which a channel is reached."""
+"""The company or regional proxy, if any, through which a channel is reached. Variables are read as Codex reads them."""
 
-import urllib.request
-from urllib.parse import SplitResult, urlsplit
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from ipaddress import ip_address, ip_network
+from urllib.parse import SplitResult, unquote, urlsplit
 
-from relaycore.routing.channels import Channel, checked_url
+from relaycore.routing.channels import Channel, address_of, checked_url
+from relaycore.routing.environment import PROXY_VARIABLES, plain_codex_environment
+
+_LOGIN = re.compile(r"^(?P<scheme>\w+://)?[^:]*(?::(?P<password>.*))?@")
 
 
 def proxy_for(channel: Channel) -> SplitResult | None:
-    """The channel's own `proxy`, else the one in `HTTPS_PROXY`, `HTTP_PROXY` or `ALL_PROXY`, minding `NO_PROXY`."""
+    """The channel's own `proxy`, else the one that plain Codex would take to its address."""
     if channel.proxy:
         return None if channel.proxy == "none" else urlsplit(channel.proxy)
-    proxies, url = urllib.request.getproxies_environment(), urlsplit(channel.url)
-    scheme = url.scheme if url.scheme in proxies else "all"
-    if scheme not in proxies or urllib.request.proxy_bypass(url.netloc):
+    environment = plain_codex_environment()
+    if not (name := proxy_variable_for(channel.url, environment)):
         return None
-    proxy = proxies[scheme] if "://" in proxies[scheme] else f"http://{proxies[scheme]}"
-    return checked_url(proxy, f"{scheme.upper()}_PROXY (SOCKS is not supported)")
+    proxy = value_of(name, environment)
+    return checked_url(proxy if "://" in proxy else f"http://{proxy}", f"{name} (SOCKS is not supported)")
+
+
+def proxy_variable_for(url: str, environment: Mapping[str, str]) -> str | None:
+    """The one that names the proxy for this URL. None if it is reached directly."""
+    parts = urlsplit(url)
+    if any(_covers(entry, *address_of(parts)) for entry in value_of("NO_PROXY", environment).split(",")):
+        return None
+    return next((name for name in (f"{parts.scheme.upper()}_PROXY", "ALL_PROXY") if value_of(name, environment)), None)
+
+
+def value_of(name: str, environment: Mapping[str, str]) -> str:
+    """Capitals win, even when they are set to nothing."""
+    return environment.get(name, environment.get(name.lower(), "")).strip()
+
+
+def without_login(proxy: str) -> str:
+    return _LOGIN.sub(r"\g<scheme>", proxy)
+
+
+def proxy_passwords(channels: Iterable[Channel], environment: Mapping[str, str]) -> set[str]:
+    proxies = [channel.proxy or "" for channel in channels]
+    proxies += [value for name, value in environment.items() if name.upper() in PROXY_VARIABLES]
+    written = {found["password"] for found in map(_LOGIN.match, proxies) if found and found["password"]}
+    return written | set(map(unquote, written))
+
+
+def _covers(entry: str, host: str, port: int) -> bool:
+    entry = entry.strip().lower()
+    with suppress(ValueError):
+        return ip_address(host) in ip_network(entry, strict=False)
+    domain = entry.removesuffix(f":{port}").removeprefix(".")
+    return entry == "*" or (bool(domain) and f".{host}".endswith(f".{domain}"))

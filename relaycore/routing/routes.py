@@ -6,9 +6,9 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from relaycore.profiles.library import Library
+from relaycore.profiles.library import Library, built_in
 from relaycore.repair import Target
-from relaycore.routing.channels import Channel, address_of, parse_channels
+from relaycore.routing.channels import Channel, address_of, parse_channel, parse_channels
 from relaycore.routing.credentials import Client
 from relaycore.routing.providers import REGION_HEADER, Provider, ProviderBook
 from relaycore.wire.errors import SettingError
@@ -16,6 +16,9 @@ from relaycore.wire.text import suggestion
 
 DEFAULT_DEEPSEEK_MODEL = "deepseek-flash"
 BUILT_IN_ROUTES = ("deepseek-*=deepseek", f"ds/*=deepseek:{DEFAULT_DEEPSEEK_MODEL}")
+NO_TARGET = "http://127.0.0.1:9"
+"""The reverse target of a relay whose routes and channels decide alone. It is never dialled."""
+_USUAL_BASES = ("/v1", "/backend-api/codex")
 
 
 class Destination(NamedTuple):
@@ -45,6 +48,7 @@ class Router:
         self._has_key: Callable[[Channel], bool] = lambda _: True
         self._via: dict[str, list[Channel]] = {}
         self.channels = parse_channels(channel_specs, self._library)
+        self.own_channels = {parse_channel(spec, self._library) for spec in channel_specs}
         self.own_routes = [parse_route(spec, self.channels) for spec in route_specs]
         self.routes = self.own_routes + [parse_route(spec, self.channels) for spec in BUILT_IN_ROUTES]
         # A channel serves the models that its profile lists, so that it needs no route of its own.
@@ -83,10 +87,37 @@ class Router:
             self._via[key] = [self.channel_for(provider), *at_host]
         return self._via.get(key, [])
 
+    def channels_behind(self, origin: str, base: str, path: str) -> list[Channel]:
+        """Like `channels_via`, for a reverse proxy to `origin` that is asked for `path`, which begins with `base`.
+
+        None stand behind OpenAI's address, since its channels are the default, each for its kind of login.
+        """
+        parts, url = urlsplit(origin), origin + base
+        usual = (NO_TARGET, self.channels["openai"].url, built_in("openai").url or "")
+        if any(address_of(parts) == address_of(urlsplit(one)) for one in usual):
+            return []
+        at_host, known = self.channels_at(*address_of(parts)), self.channel_at(url)
+        if not known and at_host and base in _USUAL_BASES:
+            known = at_host[0]
+        if known:
+            url = known.url
+        else:
+            known = next((one for one in at_host if one.path and path.startswith(f"{one.path}/")), None)
+        provider = Provider(parts.netloc, url, "" if known else self.kind_at(url))
+        return [replace(known, url=url, provider=provider) if known else self.channel_for(provider), *at_host]
+
+    def kind_at(self, url: str) -> str:
+        """The profile that has this address, if any. A built-in one comes before those that extend it."""
+        for kind in sorted(self._library.names, key=self._library.is_own):
+            if (its_url := self._library.get(kind).url) and is_same_place(its_url, url):
+                return kind
+        return ""
+
     def channel_for(self, provider: Provider) -> Channel:
         """It has no key of its own, since Codex sends the provider's."""
         if provider.account:
-            usual, region = self.channels["chatgpt"], ((REGION_HEADER, provider.region),) * bool(provider.region)
+            usual = self.channels["chatgpt"]
+            region = ((REGION_HEADER, provider.region),) if provider.region else ()
             return replace(usual, url=provider.url, headers=usual.headers + region, provider=provider)
         if same := self.channel_at(provider.url):
             return replace(same, url=provider.url, key_variables=(), key_file=None, key_command=None, provider=provider)
@@ -129,6 +160,22 @@ class Router:
 
     def channels_at(self, host: str, port: int) -> list[Channel]:
         return [channel for channel in self.channels.values() if channel.address == (host.lower(), port)]
+
+    def channels_in_use(self, has_key: Callable[[Channel], bool]) -> list[Channel]:
+        """Those that the user has routed to or defined. A built-in one counts if it has its key, or is all there is."""
+        reached = [route for route in self.routes if self.route_for(route.pattern) in (route, None)]
+        routed = {channel: None for route in reached for channel, _ in route.targets}
+        chosen = {channel for route in self.own_routes for channel, _ in route.targets}
+        chosen |= self.own_channels & routed.keys()
+        return [channel for channel in routed if channel in chosen or has_key(channel) or not chosen]
+
+
+def is_same_place(url: str, other: str) -> bool:
+    try:
+        places = [address_of(urlsplit(one)) for one in (url, other)]
+    except ValueError:
+        return False
+    return len({(host.replace("localhost", "127.0.0.1"), port) for host, port in places}) == 1
 
 
 def is_one_model(pattern: str) -> bool:

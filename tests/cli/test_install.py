@@ -71,7 +71,7 @@ def user(world, tmp_path, monkeypatch):
 
 
 def files_in(folder):
-    return {path.name: path.read_bytes() for path in folder.glob("*.*") if path.suffix in (".toml", ".json")}
+    return {path.name: path.read_bytes() for path in folder.glob("*.*") if path.suffix in (".toml", ".json", "")}
 
 
 @pytest.mark.parametrize("manager", ["systemctl", pytest.param("launchctl", marks=pytest.mark.slow)])
@@ -222,7 +222,9 @@ def test_a_provider_of_the_whole_machine_is_relayed_too(world, user, tmp_path, m
 @pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd-analyze")
 def test_systemd_reads_the_unit_and_its_words_stay_words(tmp_path):
     odd = 'a "b" %h $HOME \\n;\nExecStartPre=/bin/false'
-    (unit := tmp_path / "relaycore.service").write_text(Systemd().text([sys.executable, odd, ";"], {"PATH": "/a b:%h"}))
+    (unit := tmp_path / "relaycore.service").write_text(
+        Systemd().text([sys.executable, odd, ";"], {"PATH": "/a b:%h"}, tmp_path)
+    )
     environment = {"SYSTEMD_LOG_LEVEL": "debug", "XDG_RUNTIME_DIR": str(tmp_path), "PATH": os.defpath}
     run = subprocess.run(["systemd-analyze", "--user", "verify", unit], env=environment, capture_output=True, text=True)
     lines = [line.strip() for line in run.stdout.splitlines()]

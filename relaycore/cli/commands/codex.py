@@ -9,16 +9,17 @@ from pathlib import Path
 import click
 
 from relaycore.cli.attached import Attached, attached_relay
-from relaycore.cli.commands.config import without_passwords
-from relaycore.cli.common import chosen_settings, settings_arguments
+from relaycore.cli.common import chosen_settings, settings_arguments, without_passwords
+from relaycore.cli.failure import Failure
 from relaycore.cli.output import warn, write_json
-from relaycore.codex import installation, overrides
+from relaycore.codex import direct, installation, overrides
 from relaycore.codex.arguments import Arguments
 from relaycore.codex.catalog import with_routed_models
-from relaycore.codex.installed import BUILT_IN_PROVIDER, InstalledCodex, configuration
+from relaycore.codex.installed import BUILT_IN_PROVIDER, InstalledCodex, check_arguments, configuration
 from relaycore.codex.pointing import OWN_PROVIDER, Pointing
 from relaycore.models import RoutedModels
 from relaycore.routing import providers
+from relaycore.routing.environment import relay_environment
 from relaycore.routing.keys import Keys
 from relaycore.routing.routes import DEFAULT_DEEPSEEK_MODEL
 from relaycore.sources.codex_home import THREAD_ID
@@ -49,6 +50,8 @@ def codex(arguments: list[str]) -> None:
 
 
 def _run_relayed(installed: InstalledCodex, given: Arguments) -> int:
+    if problem := direct.proxy_problem("127.0.0.1", overrides.environment()):
+        raise Failure(problem)
     settings = chosen_settings()
     own_profile = overrides.PROFILE if given.takes_profile and not given.has("--profile") else None
     chosen = configuration(installed.home, given.options.get("--profile", own_profile), given.overrides)
@@ -92,7 +95,7 @@ def _missing_key(pointing: Pointing, environment: Json) -> list[str]:
         return []
     routed = RoutedModels.of(pointing.settings)
     channel = next(iter(routed.listed()), routed.get(DEFAULT_DEEPSEEK_MODEL)).destinations[0].channel
-    if channel.key_source and not Keys([channel], {**os.environ, **environment}).has_key(channel):
+    if channel.key_source and not Keys([channel], relay_environment() | environment).has_key(channel):
         return [f"relaycore: {channel.key_source} is not set, and Codex has no login; no model will answer."]
     return []
 
@@ -133,6 +136,7 @@ def _resume_command(given: Arguments, thread: str) -> str:
 
 
 def _run_in_foreground(command: list[str]) -> int:
+    check_arguments(command[0], command[1:])
     process = subprocess.Popen(command, env=overrides.environment())
 
     def pass_on(number: int, frame: object) -> None:

@@ -1,5 +1,4 @@
 import json
-import os
 import shlex
 import shutil
 import sys
@@ -9,27 +8,26 @@ from pathlib import Path
 
 import click
 
-from relaycore.cli.commands.config import without_passwords
-from relaycore.cli.commands.doctor import channels_in_use
-from relaycore.cli.common import chosen_settings, settings_arguments, settings_flags
+from relaycore.cli.common import chosen_settings, settings_arguments, settings_flags, without_passwords
 from relaycore.cli.failure import Failure
 from relaycore.cli.output import warn
 from relaycore.cli.running import RunningRelay, origin_of, relay_at, why_taken
-from relaycore.codex import installation
-from relaycore.codex.installation import Installation
+from relaycore.codex import direct, installation
+from relaycore.codex.installation import RESTART_CODEX, Installation
 from relaycore.codex.installed import InstalledCodex, configuration
 from relaycore.codex.plan import Plan, make_plan
 from relaycore.codex.pointing import OWN_PROVIDER, Pointing
 from relaycore.codex.service import ServiceError, ServiceManager, service_manager
+from relaycore.codex.service_variables import service_variables
+from relaycore.files import make_private_folder
 from relaycore.mitm import launch
+from relaycore.routing.environment import dotenv_path
 from relaycore.routing.keys import Keys
 from relaycore.settings import OPTIONS, Settings
 from relaycore.sources.threads import list_threads
 from relaycore.wire.text import printable
 
-RESTART_CODEX = "Restart Codex's app and IDE extension, and run `codex app-server daemon restart`."
 _START_SECONDS = 30
-_PROXY_VARIABLES = ("HTTPS_PROXY", "HTTP_PROXY", "ALL_PROXY", "NO_PROXY")
 
 
 @click.command()
@@ -60,7 +58,7 @@ def install(yes: bool, dry_run: bool, no_service: bool, port: int | None) -> Non
     has_own_threads = any(thread.provider == OWN_PROVIDER for thread in list_threads(codex.home))
     plan = make_plan(codex, pointing, record, origin_of(host, port), has_own_threads)
     command = _serve_command(settings, port)
-    unit = _unit(manager, command, settings) if manager else ""
+    unit = _unit(manager, command, pointing) if manager else ""
 
     is_new = _show(plan, manager, unit, command)
     for line in warnings:
@@ -83,6 +81,8 @@ def install(yes: bool, dry_run: bool, no_service: bool, port: int | None) -> Non
     if earlier and earlier.folder(codex.home) != record.folder(codex.home):
         shutil.rmtree(earlier.folder(codex.home), ignore_errors=True)
     _warn_of_keys(running, pointing)
+    if manager and manager.advice:
+        click.echo(manager.advice)
     click.echo(f"Codex now goes through the relay on {host}:{port}. {RESTART_CODEX}")
 
 
@@ -115,21 +115,16 @@ def _shown(command: list[str]) -> str:
     return shlex.join(["relaycore", *map(without_passwords, command[command.index("serve") :])])
 
 
-def _unit(manager: ServiceManager, command: list[str], settings: Settings) -> str:
-    redactor = Keys(settings.router.channels.values(), os.environ).redactor()
+def _unit(manager: ServiceManager, command: list[str], pointing: Pointing) -> str:
+    settings = pointing.settings
+    redactor = Keys(settings.router.channels.values()).redactor()
     if any(without_passwords(word) != word or redactor.text(word) != word for word in command):
         raise Failure("A setting given with --set holds a password or a key. Move it to mitm.conf.")
     for channel in settings.router.channels.values():
         if channel.key_file and not Path(channel.key_file).expanduser().is_absolute():
             raise Failure(f"A service starts in another folder, so channel {channel.name} needs a full key_file path.")
-    environment = {"PATH": os.environ.get("PATH", os.defpath)}
-    for name in _PROXY_VARIABLES:
-        value = os.environ.get(name.lower()) or os.environ.get(name, "")
-        if "@" in value:
-            warn(f"{name} holds a password, so the service does not get it. Give the channels proxy= in mitm.conf.")
-        elif value:
-            environment[name] = value
-    return manager.text([*command, "--log", str(_log(settings.home))], environment)
+    log = _log(settings.home)
+    return manager.text([*command, "--log", str(log)], service_variables(pointing), log)
 
 
 def _log(state: Path) -> Path:
@@ -143,6 +138,9 @@ def _show(plan: Plan, manager: ServiceManager | None, unit: str, command: list[s
         for change in plan.record.files[path.name].changes:
             was = f"   (was {change.old})" if change.old else ""
             click.echo(printable(f"  {'.'.join(change.key)} = {json.dumps(change.new, ensure_ascii=False)}{was}"))
+    if has_new_line := plan.adds_direct_line():
+        click.echo(printable(f"In {dotenv_path()}, so that no proxy comes between Codex and the relay:"))
+        click.echo(printable(f"  {direct.direct_line(plan.direct_host)}"))
     has_new_unit = bool(manager and manager.read() != unit)
     if manager and has_new_unit:
         click.echo(printable(f"{manager.path} has {manager.name} run this at log-in:"))
@@ -150,7 +148,7 @@ def _show(plan: Plan, manager: ServiceManager | None, unit: str, command: list[s
         click.echo("No service is set up, so keep this running yourself:")
     if has_new_unit or not manager:
         click.echo(printable(f"  {_shown(command)}"))
-    if not (is_new := has_new_unit or bool(plan.changed_files())):
+    if not (is_new := has_new_unit or has_new_line or bool(plan.changed_files())):
         click.echo("Codex's configuration needs no change.")
     return is_new
 
@@ -158,7 +156,7 @@ def _show(plan: Plan, manager: ServiceManager | None, unit: str, command: list[s
 def _start_service(manager: ServiceManager, unit: str, record: Installation) -> None:
     """If no relay answers, the service is put back as it was, since Codex may be using it."""
     before = manager.read()
-    record.state.mkdir(mode=0o700, parents=True, exist_ok=True)
+    make_private_folder(_log(record.state).parent)
     manager.write(unit)
     try:
         manager.restart()  # Even an unchanged one, so that it reads the settings again.
@@ -180,10 +178,10 @@ def _start_service(manager: ServiceManager, unit: str, record: Installation) -> 
 
 def _warn_of_keys(running: RunningRelay, pointing: Pointing) -> None:
     settings = pointing.settings
-    for channel in channels_in_use(settings, Keys(settings.router.channels.values(), os.environ)):
+    for channel in settings.channels_in_use(Keys(settings.router.channels.values()).has_key):
         own = pointing.chosen_channel
         if channel.name in running.missing_keys and not (own and own.name == channel.name):
             warn(
                 f"The relay has no {running.missing_keys[channel.name]} for channel {channel.name}: a service has no "
-                f"shell variables. Give the channel key_file= or key_command= in mitm.conf, and run this again."
+                f"shell variables. Set it in {dotenv_path()}, or give the channel key_file= or key_command=."
             )

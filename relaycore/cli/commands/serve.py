@@ -6,9 +6,9 @@ from pathlib import Path
 
 import click
 
-from relaycore.cli.commands.config import print_pointers
 from relaycore.cli.common import chosen_settings, settings_flags
 from relaycore.cli.log_file import LogFile
+from relaycore.cli.pointers import print_pointers
 from relaycore.cli.running import why_taken
 from relaycore.mitm import launch, output
 

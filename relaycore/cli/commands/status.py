@@ -1,14 +1,17 @@
+import os
 import sys
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import click
 
-from relaycore.cli.common import chosen_settings, json_flag, settings_flags
+from relaycore.cli.common import json_flag, settings_despite_errors, settings_flags
 from relaycore.cli.output import local_time, print_field, print_json
-from relaycore.cli.running import origin_of, relay_at
+from relaycore.cli.running import RunningRelay, origin_of, relay_address, relay_at
 from relaycore.codex import installation
+from relaycore.codex.direct import proxy_problem
 from relaycore.codex.installed import (
     InstalledCodex,
     codex_home,
@@ -16,12 +19,13 @@ from relaycore.codex.installed import (
     default_provider,
     provider_urls,
 )
-from relaycore.codex.pointing import is_same_place
 from relaycore.codex.service import service_manager
 from relaycore.healing.lessons import LessonBook
 from relaycore.journal import Journal
 from relaycore.mitm import launch
+from relaycore.routing.routes import is_same_place
 from relaycore.settings import Settings
+from relaycore.sources.in_flight import turns_in_flight
 from relaycore.wire.errors import SettingError
 from relaycore.wire.items import Json
 
@@ -32,15 +36,19 @@ from relaycore.wire.items import Json
 def status(as_json: bool) -> None:
     """Say whether the relay is up and Codex goes through it, and show the last failure and lesson.
 
-    Exits 1 unless both hold.
+    Exits 1 unless both hold and there is no problem.
     """
-    settings, home = chosen_settings(), codex_home()
+    (settings, error), home = settings_despite_errors(launch.check_options), codex_home()
     record = installation.load(home)
-    host, port = (record.host, record.port) if record else launch.listeners_of(settings)[0][1:]
+    host, port = relay_address(settings)
     running, origin, manager = relay_at(host, port), origin_of(host, port), service_manager()
     state = running.home if running else record.state if record else settings.home
+    if error and not (running or record):
+        raise SettingError(error)
     chosen, relayed = _providers(home, origin)
-    problems = []
+    problems = _settings_problems(running, error)
+    if any(relayed.values()) and (problem := proxy_problem(urlsplit(origin).hostname or "", os.environ)):
+        problems.append(problem)
     if record and not (record.folder(home) / installation.CATALOG_NAME).exists():
         problems.append("Codex's catalog is gone from the state folder; run `relaycore install` again")
     if record and running and running.home != record.state:
@@ -58,6 +66,7 @@ def status(as_json: bool) -> None:
         "providers": relayed,
         "missing_keys": running.missing_keys if running else {},
         "problems": problems,
+        "running": [turn.report() for turn in turns_in_flight(state)],
         "last_failure": _last_failure(state),
         "last_lesson": _last_lesson(state, settings),
     }
@@ -66,6 +75,17 @@ def status(as_json: bool) -> None:
     else:
         _print(report, chosen)
     sys.exit(not (running and report["codex_uses_relay"] and not problems))
+
+
+def _settings_problems(running: RunningRelay | None, error: str) -> list[str]:
+    problems = []
+    if running and running.settings_problem:
+        problems.append(f"the relay keeps its earlier settings: {running.settings_problem}")
+    elif error:
+        problems.append(f"a relay cannot start with these settings: {error}")
+    if running and running.needs_restart:
+        problems.append(f"{', '.join(running.needs_restart)} will change only when the relay is started again")
+    return problems
 
 
 def _providers(home: Path, origin: str) -> tuple[str, dict[str, bool]]:
@@ -111,6 +131,13 @@ def _print(report: Json, chosen: str) -> None:
         field("key", f"the relay has no {source} for channel {channel}")
     for problem in report["problems"]:
         field("problem", problem, False)
+    for turn in report["running"]:
+        silence = f"nothing from the upstream for {turn['silent_seconds']:.0f} s"
+        line = f"{turn['id']} on {turn['channel']}:{turn['upstream_model']}: {silence} | relaycore log -f"
+        if turn["stalled"]:
+            field("stalled", line, False)
+        else:
+            field("running", line)
     for label, command in (("failure", "explain"), ("lesson", "lessons")):
         if last := report[f"last_{label}"]:
             target = f" {last['id']}" if label == "failure" else ""

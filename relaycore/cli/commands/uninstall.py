@@ -7,20 +7,19 @@ from typing import Any
 import click
 import tomlkit
 
-from relaycore.cli.commands.install import RESTART_CODEX
-from relaycore.cli.commands.threads import judged_threads
-from relaycore.cli.common import chosen_settings, settings_flags
+from relaycore.cli.common import settings_despite_errors, settings_flags
 from relaycore.cli.output import print_table, warn
 from relaycore.codex import changes, files, installation
-from relaycore.codex.installation import RECORD_NAME, FileChanges, Installation
+from relaycore.codex.direct import Dotenv, DotenvBefore
+from relaycore.codex.installation import RECORD_NAME, RESTART_CODEX, FileChanges, Installation
 from relaycore.codex.installed import BUILT_IN_PROVIDER, codex_home, configuration
 from relaycore.codex.plan import EFFORT_KEY, MODEL_KEYS, config_files
 from relaycore.codex.pointing import OWN_PROVIDER, Pointing
 from relaycore.codex.service import ServiceError, service_manager
 from relaycore.files import remove_drafts, replace_file
+from relaycore.rescue.verdict import judged_threads
 from relaycore.routing import providers
-from relaycore.settings import Settings, load_settings
-from relaycore.wire.errors import SettingError
+from relaycore.settings import Settings
 from relaycore.wire.text import printable
 
 
@@ -31,11 +30,15 @@ from relaycore.wire.text import printable
 def uninstall(dry_run: bool) -> None:
     """Point Codex back where it was, and remove the service. Your later edits stay, and so does the session log."""
     home = codex_home()
-    record, settings = installation.load(home), _settings()
+    record = installation.load(home)
+    settings, problem = settings_despite_errors()  # Settings that no longer load are one reason to uninstall.
+    if problem:
+        warn(f"The settings are not used: {problem}")
     state = record.state if record else settings.home
     if record:
         for path in config_files(home):
             _restore(path, record, settings, dry_run)
+        _restore_dotenv(record.dotenv or DotenvBefore(), dry_run)
         _list_threads(home, record, settings)
     else:
         click.echo(printable(f"relaycore is not installed in {home}."))
@@ -63,13 +66,10 @@ def uninstall(dry_run: bool) -> None:
     sys.exit(status)
 
 
-def _settings() -> Settings:
-    """Settings that no longer load are one reason to uninstall."""
-    try:
-        return chosen_settings()
-    except SettingError as error:
-        warn(f"The settings are not used: {error}")
-        return load_settings(Path(__file__).parents[2] / "mitm.conf.example")
+def _restore_dotenv(before: DotenvBefore, dry_run: bool) -> None:
+    dotenv = Dotenv()
+    if dotenv.differs_from(text := dotenv.original_text(before)):
+        _put_back(dotenv.path, text, before.existed, dry_run)
 
 
 def _restore(path: Path, record: Installation, settings: Settings, dry_run: bool) -> None:
@@ -79,13 +79,16 @@ def _restore(path: Path, record: Installation, settings: Settings, dry_run: bool
     text = done.layout.restored(text)  # Exact again, if the choice of a model was the only change.
     if not dry_run:
         remove_drafts(path)
-    if text == files.read_text(path):
-        return
+    if text != files.read_text(path):
+        _put_back(path, text, done.existed, dry_run)
+
+
+def _put_back(path: Path, text: str, existed: bool, dry_run: bool) -> None:
     click.echo(printable(f"{'Would restore' if dry_run else 'Restoring'} {path}."))
     if dry_run:
         return
-    if text.strip() or done.existed:
-        replace_file(path, text)
+    if text.strip() or existed:
+        replace_file(path, text.encode(errors="surrogateescape"))
     else:
         path.resolve().unlink(missing_ok=True)
 

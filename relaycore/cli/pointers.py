@@ -1,0 +1,40 @@
+"""What to paste into Codex, or into its shell, for a relay that stays running."""
+
+import json
+import shlex
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import click
+
+from relaycore.cli.running import origin_of
+from relaycore.codex.direct import direct_line
+from relaycore.codex.pointing import OWN_PROVIDER
+from relaycore.mitm import launch
+from relaycore.settings import Settings
+from relaycore.wire.text import printable
+
+
+def print_pointers(settings: Settings, listeners: list[launch.Listener], catalog: Path | None = None) -> None:
+    for mode, host, port in listeners:
+        url = origin_of(host, port)
+        if mode != "reverse":
+            click.echo("# In the shell that starts Codex:")
+            print_proxy_variables(settings, url)
+            continue
+        click.echo("# `relaycore install` sets Codex up for this relay. By hand, at the top of Codex's config.toml:")
+        click.echo(f'openai_base_url = "{url}/v1"')
+        if catalog:
+            click.echo(printable(f"model_catalog_json = {json.dumps(str(catalog.absolute()), ensure_ascii=False)}"))
+        else:
+            click.echo("# `relaycore config --catalog FILE` adds the routed models to /model.")
+        click.echo("# With no OpenAI login, also:")
+        click.echo(f'# model = "deepseek-flash"\n# model_provider = "{OWN_PROVIDER}"')
+        click.echo(f'# model_providers.{OWN_PROVIDER} = {{ name = "{OWN_PROVIDER}", base_url = "{url}/v1" }}')
+        click.echo(f"# Behind a proxy, end the .env in Codex's home with: {direct_line(urlsplit(url).hostname or '')}")
+        click.echo("# Then run `codex app-server daemon restart`. Providers of your own need `relaycore install`.")
+
+
+def print_proxy_variables(settings: Settings, url: str) -> None:
+    certificate = launch.certificate_folder(settings) / "mitmproxy-ca-cert.pem"
+    click.echo(printable(f"export HTTPS_PROXY={url} CODEX_CA_CERTIFICATE={shlex.quote(str(certificate))}"))

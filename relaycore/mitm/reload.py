@@ -1,0 +1,83 @@
+"""Edits to the settings take effect before the next request is routed."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from mitmproxy import http
+
+from relaycore.routing.environment import dotenv_path
+from relaycore.settings import Settings
+from relaycore.wire.errors import SettingError
+from relaycore.wire.text import printable
+
+logger = logging.getLogger("relaycore")
+
+# While an editor saves, a file is missing or empty. Those are valid settings, which send every model to OpenAI.
+_SETTLE_SECONDS = 0.1
+_SETTLE_ROUNDS = 20
+
+
+class Reloader:
+    """An addon that stands before the one that routes. `apply` reads the settings and puts them in force, or raises."""
+
+    def __init__(self, apply: Callable[[], Settings]) -> None:
+        self.problem = ""
+        """Why the files as they are now are not in force."""
+        self.needs_restart: list[str] = []
+        """mitmproxy's own options that were edited. A port that moved would be lost to Codex."""
+        self._apply, self._lock = apply, asyncio.Lock()
+        self._first: Settings | None = None
+        self._files: list[Path] = []
+        self._profiles = Path()
+        self._seen: object = None
+
+    def watch(self, settings: Settings) -> None:
+        self._first = settings
+        self._follow(settings)
+        self._seen = self._stamp()
+
+    async def http_connect(self, flow: http.HTTPFlow) -> None:
+        await self.refresh()  # Whether a tunnel is decrypted depends on the channels.
+
+    async def requestheaders(self, flow: http.HTTPFlow) -> None:
+        await self.refresh()
+
+    async def refresh(self) -> None:
+        async with self._lock:
+            if not self._first or (stamp := self._stamp()) == self._seen:
+                return
+            for _ in range(_SETTLE_ROUNDS):
+                await asyncio.sleep(_SETTLE_SECONDS)
+                before, stamp = stamp, self._stamp()
+                if stamp == before:
+                    break
+            self._seen = stamp
+            try:
+                settings = self._apply()
+            except (SettingError, OSError) as error:
+                self.problem = str(error)
+                logger.warning("warning: the earlier settings stay in force: %s", printable(error))
+                return
+            self._follow(settings)
+            old, new = self._first.mitmproxy, settings.mitmproxy
+            self.needs_restart = sorted(name for name in {*old, *new} if old.get(name) != new.get(name))
+            logger.info("the new settings are in force")
+            if self.needs_restart:
+                logger.warning("warning: %s will change only at the next start", ", ".join(self.needs_restart))
+
+    def _follow(self, settings: Settings) -> None:
+        self.problem, self._files, self._profiles = "", [settings.conf, dotenv_path()], settings.home / "profiles"
+
+    def _stamp(self) -> object:
+        paths, stamps = list(self._files), {}
+        with suppress(OSError):
+            # Editors keep files of their own beside the profiles.
+            paths += (path for path in self._profiles.iterdir() if path.suffix.lower() in (".yaml", ".yml"))
+        for path in paths:
+            with suppress(OSError):
+                status = path.stat()
+                stamps[path] = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        return stamps

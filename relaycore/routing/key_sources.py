@@ -1,0 +1,92 @@
+"""Keys from files and commands, which can be slow, stuck or endless."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import time
+from concurrent.futures import Future
+from pathlib import Path
+from threading import Thread
+
+from relaycore.routing.channels import Channel
+
+SECONDS = 60
+"""A password manager may be waiting for the user."""
+_MAX_BYTES = 64 * 1024
+_POLL_SECONDS = 0.01
+
+
+class NoKey(Exception):
+    """Says why. It never quotes the output, which may be secret."""
+
+
+def start_fetching(channel: Channel) -> Future[str]:
+    """In a thread of its own, so that a source that hangs takes nothing from other channels."""
+    future: Future[str] = Future()
+    future.set_running_or_notify_cancel()  # A turn that stops waiting must not cancel it for the others.
+
+    def fetch() -> None:
+        try:
+            future.set_result(_first_line(_read(channel)))
+        except OSError as error:
+            future.set_exception(NoKey(error.strerror))
+        except Exception as error:
+            future.set_exception(NoKey(error))
+
+    Thread(target=fetch, name="relaycore-key", daemon=True).start()
+    return future
+
+
+def too_slow() -> str:
+    return f"it did not end in {SECONDS} seconds"
+
+
+def command_words(command: str) -> list[str]:
+    words = shlex.shlex(command, posix=True)
+    words.whitespace_split, words.commenters = True, ""
+    if sys.platform == "win32":
+        words.escape = ""  # There a backslash is part of a path.
+    return [str(Path(word).expanduser()) if word[:2] in ("~/", "~\\") else word for word in words]
+
+
+def _read(channel: Channel) -> bytes:
+    if channel.key_command:
+        return _output_of(*command_words(channel.key_command))
+    with Path(channel.key_file or "").expanduser().open("rb") as file:
+        return file.read(_MAX_BYTES + 1)
+
+
+def _output_of(program: str = "", *arguments: str) -> bytes:
+    """Up to the command's end, and not the pipe's: an agent that it has started may keep that open."""
+    command, output, deadline = [shutil.which(program) or program, *arguments], b"", time.monotonic() + SECONDS
+    with subprocess.Popen(
+        command, bufsize=0, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+    ) as process:
+        assert process.stdout
+        os.set_blocking(process.stdout.fileno(), False)
+        status = None
+        while status is None and len(output) <= _MAX_BYTES and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+            status = process.poll()
+            output += process.stdout.read(_MAX_BYTES) or b""
+        process.kill()
+    if status:
+        raise NoKey(f"it ended with status {status}")
+    if status is None and len(output) <= _MAX_BYTES:
+        raise NoKey(too_slow())
+    return output
+
+
+def _first_line(content: bytes) -> str:
+    """As password managers print it."""
+    if len(content) > _MAX_BYTES:
+        raise NoKey(f"it gives more than {_MAX_BYTES // 1024} KiB")
+    try:
+        key = content.decode("utf-8-sig").strip().partition("\n")[0].strip()
+    except UnicodeError:
+        raise NoKey("it is not UTF-8 text") from None
+    if not key:
+        raise NoKey("it is empty")
+    return key
