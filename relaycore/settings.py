@@ -12,7 +12,7 @@ import platformdirs
 
 from relaycore.profiles.files import parse_yaml
 from relaycore.profiles.library import Library
-from relaycore.repair import RULES
+from relaycore.repair import RULE_NAMES
 from relaycore.routing.channels import Channel
 from relaycore.routing.prices import parse_prices
 from relaycore.routing.routes import Router
@@ -96,7 +96,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         self.home = home_folder(self["relay_home"])
-        self.profiles = Library(self.home / "profiles" if self.reads_profiles else None, RULES)
+        self.profiles = Library(self.home / "profiles" if self.reads_profiles else None, RULE_NAMES)
         self.router = Router(self["relay_channel"], self["relay_route"], self.profiles)
         self.prices = parse_prices(self["relay_price"])
         if self["relay_search"]:

@@ -1,6 +1,19 @@
 """An incremental log of conversation turns on SQLite. It knows nothing of HTTP or of what the items mean."""
 
-from storage.log import SessionLog
+from typing import TYPE_CHECKING, Any
+
 from storage.model import Config, Corrupt, Header, NewerFormat, StorageError, TooLarge, Turn
 
 __all__ = ["Config", "Corrupt", "Header", "NewerFormat", "SessionLog", "StorageError", "TooLarge", "Turn"]
+
+if TYPE_CHECKING:
+    from storage.log import SessionLog
+else:
+
+    def __getattr__(name: str) -> Any:
+        """SQLite's libraries are slow to import, and most callers want only `Config` or the errors."""
+        if name != "SessionLog":
+            raise AttributeError(name)
+        from storage.log import SessionLog
+
+        return SessionLog

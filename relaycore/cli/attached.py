@@ -1,8 +1,12 @@
-"""A relay that runs beside a command, on a free loopback port, and ends with it."""
+"""A relay that runs beside a command, on a free loopback port, and ends with it.
 
-import os
+The command holds the port. A client can therefore connect at once, and waits while the relay starts or restarts.
+"""
+
+import json
 import re
 import secrets
+import socket
 import subprocess
 import sys
 import threading
@@ -11,11 +15,13 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Self
 
 from relaycore.cli.failure import Failure
 from relaycore.cli.log_file import LogFile
-from relaycore.routing.affinity import THREAD_NOTE
+from relaycore.wire.errors import error_body
 
+READY = "relaycore listens on "
 _KEPT_LOGS = 20
 _START_SECONDS = 60
 _STOP_SECONDS = 15
@@ -25,51 +31,65 @@ _LONGEST_PAUSE_SECONDS = 5
 class Attached:
     """Its output comes through a pipe, so nothing here depends on the log being written."""
 
-    def __init__(self, log: Path, arguments: Sequence[str], environment: Mapping[str, str]) -> None:
-        self.log = log
-        self.port = 0
+    def __init__(self, arguments: Sequence[str]) -> None:
+        """It loads its code now, and its settings after `begin`."""
+        self.log = Path()
         self.thread = ""
         """The one in which the user last had a turn."""
         self.warnings: deque[str] = deque(maxlen=100)
-        self._arguments, self._environment, self._file = arguments, environment, LogFile(log)
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self._listener.set_inheritable(True)
+        self.origin = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
+        self.url = f"{self.origin}/v1"
+        self._arguments, self._variables = arguments, b""
+        self._was_ready, self._problem = False, ""
         self._last_lines: deque[str] = deque(maxlen=20)
         self._settled, self._stopping, self._spawning = threading.Event(), threading.Event(), threading.Lock()
-        self._process = self._spawn()
         self._watcher = threading.Thread(target=self._keep_running, daemon=True)
+        self._process = self._spawn()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        self.stop()
+        self._listener.close()
+
+    def begin(self, home: Path, variables: Mapping[str, str]) -> None:
+        with suppress(OSError):
+            for old in sorted((home / "logs").glob("relay-*.log"))[: 1 - _KEPT_LOGS]:
+                LogFile(old).remove()
+        self.log = home / "logs" / f"relay-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}.log"
+        self._variables = json.dumps(dict(variables)).encode() + b"\n"
         self._watcher.start()
-
-    @property
-    def origin(self) -> str:
-        return f"http://127.0.0.1:{self.port}"
-
-    @property
-    def url(self) -> str:
-        return f"{self.origin}/v1"
 
     def wait_until_ready(self) -> None:
         if not self._settled.wait(_START_SECONDS):
             raise Failure(f"The relay did not start in {_START_SECONDS} seconds; see {self.log}.")
-        if not self.port:
-            reason = " ".join(" ".join(self._last_lines).split()).removeprefix("Error: ")
-            raise Failure(f"The relay did not start: {reason[-400:]}")
+        self.check_started()
+
+    def check_started(self) -> None:
+        if self._problem:
+            raise Failure(self._problem)
 
     def stop(self) -> None:
         with self._spawning:
             self._stopping.set()
-        if self._process.stdin:
+        if self._was_ready and self._process.stdin:  # Before that, it has nothing to save.
             self._process.stdin.close()
-        self._watcher.join(_STOP_SECONDS)
+            self._watcher.join(_STOP_SECONDS)
         self._process.kill()
+        self._process.wait()
 
     def _spawn(self) -> subprocess.Popen[bytes]:
         # -P keeps the user's project, which may have a `storage` of its own, off the import path.
-        command = [sys.executable, "-P", "-u", "-m", "relaycore", "serve", "--attached", "--port", str(self.port)]
+        command = [sys.executable, "-P", "-u", "-m", "relaycore", "serve", "--attached", str(self._listener.fileno())]
         return subprocess.Popen(
             [*command, *self._arguments],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            env={**os.environ, **self._environment},
+            close_fds=False,  # For the listener. Windows has no `pass_fds`.
             start_new_session=True,  # Ctrl-C meant for Codex must not stop it.
         )
 
@@ -77,19 +97,29 @@ class Attached:
         pause = 0.0
         while True:
             started = time.monotonic()
-            with self._process as process:
-                for line in process.stdout or ():
-                    self._read(line)
-            self._settled.set()
-            if self._stopping.is_set() or not self.port:
+            status = self._follow(self._process)
+            if self._stopping.is_set():
                 return
-            self._read(f"warning: the relay ended with status {process.returncode}, and is started again\n".encode())
+            if not self._was_ready:
+                self._refuse_clients()
+                return
+            self._read(f"warning: the relay ended with status {status}, and is started again\n".encode())
             is_stable = time.monotonic() - started > _LONGEST_PAUSE_SECONDS
             pause = 0 if is_stable else min(2 * pause + 0.1, _LONGEST_PAUSE_SECONDS)
             while not self._spawn_again(pause):
                 if self._stopping.is_set():
                     return
                 pause = _LONGEST_PAUSE_SECONDS
+
+    def _follow(self, process: subprocess.Popen[bytes]) -> int:
+        assert process.stdin and process.stdout
+        with suppress(OSError), process:
+            with suppress(OSError):  # If it has ended, its output says why.
+                process.stdin.write(self._variables)
+                process.stdin.flush()
+            for line in process.stdout:
+                self._read(line)
+        return process.wait()
 
     def _spawn_again(self, pause: float) -> bool:
         self._stopping.wait(pause)
@@ -100,29 +130,40 @@ class Attached:
         return False
 
     def _read(self, raw: bytes) -> None:
-        self._file.write(raw)
+        from relaycore.routing.affinity import THREAD_NOTE  # Slow to import before the relay is on its way.
+
+        LogFile(self.log).write(raw)
         line = raw.decode(errors="replace").rstrip()
         self._last_lines.append(line)
-        if not self.port and (found := re.search(r"listens on \S+:(\d+) ", line)):
-            self.port = int(found[1])
+        if line.startswith(READY):
+            self._was_ready = True
             self._settled.set()
         elif found := re.search(rf"{THREAD_NOTE}([0-9a-f-]{{36}})$", line):
             self.thread = found[1]
         elif "warning: " in line or "relaycore explain " in line:
             self.warnings.append(line)
 
+    def _refuse_clients(self) -> None:
+        """Codex is running by now. It shows a 400, and does not try again."""
+        reason = " ".join(" ".join(self._last_lines).split()).removeprefix("Error: ")
+        self._problem = f"The relay did not start: {reason[-400:]}"
+        self._settled.set()
+        body = error_body(self._problem, "bad_settings")
+        reply = b"HTTP/1.1 400 Bad Request\r\nconnection: close\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body)
+        with suppress(OSError):
+            self._listener.setblocking(True)
+            while True:
+                with self._listener.accept()[0] as client, suppress(OSError):
+                    client.settimeout(1)
+                    client.recv(1 << 16)
+                    client.sendall(reply)
+                    while client.recv(1 << 16):  # Closing on an unread request would reset the connection.
+                        pass
+
 
 @contextmanager
-def attached_relay(
-    home: Path, arguments: Sequence[str], environment: Mapping[str, str] | None = None
-) -> Iterator[Attached]:
-    with suppress(OSError):
-        for old in sorted((home / "logs").glob("relay-*.log"))[: 1 - _KEPT_LOGS]:
-            LogFile(old).remove()
-    name = f"relay-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}.log"
-    relay = Attached(home / "logs" / name, arguments, environment or {})
-    try:
+def attached_relay(home: Path, arguments: Sequence[str]) -> Iterator[Attached]:
+    with Attached(arguments) as relay:
+        relay.begin(home, {})
         relay.wait_until_ready()
         yield relay
-    finally:
-        relay.stop()

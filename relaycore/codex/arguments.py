@@ -1,11 +1,9 @@
 """Codex's command line, read by the options and commands that its own help lists."""
 
 import re
+import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-
-import tomlkit
-from tomlkit.exceptions import TOMLKitError
 
 from relaycore.wire.items import Json
 
@@ -88,8 +86,8 @@ class Arguments:
 def _as_table(setting: str) -> Json:
     key, _, text = (part.strip() for part in setting.partition("="))
     try:
-        value = tomlkit.parse(f"value = {text}").unwrap()["value"]
-    except TOMLKitError:
+        value = tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
         value = text.strip("'\"")
     for name in reversed(key.split(".")):
         value = {name: value}

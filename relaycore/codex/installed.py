@@ -1,16 +1,12 @@
 """The user's Codex and its configuration, as they would be without the relay."""
 
 import os
-import platform
-import re
-import shutil
-import subprocess
 from collections.abc import Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
 from relaycore.codex import files, installation
+from relaycore.codex.program import LOGIN, MODELS, Program
 from relaycore.routing.environment import codex_home as codex_home
 from relaycore.wire.errors import SettingError
 from relaycore.wire.items import Json, json_or_none
@@ -19,8 +15,6 @@ type Login = Literal["chatgpt", "key", ""]
 
 BUILT_IN_PROVIDER = "openai"
 SYSTEM_FILE = Path("/etc/codex/config.toml")
-_ANSWER_SECONDS = 60
-_BATCH_FILES = (".cmd", ".bat")
 
 
 def layered(*layers: Json) -> Json:
@@ -67,46 +61,24 @@ def provider_urls(configuration: Json) -> dict[str, str]:
     return {name: str(url or "").strip().rstrip("/") for name, url in given.items()}
 
 
-def _behind_batch_file(program: str) -> str:
-    """On Windows npm puts `codex.cmd` on PATH, and cmd.exe would run what follows a `&` in a prompt."""
-    if not program.lower().endswith(_BATCH_FILES):
-        return program
-    folder = Path(program).parent
-    places = (folder / "node_modules/@openai", folder.parent / "@openai")  # Installed globally, or in a project.
-    found = [path for place in places for path in place.glob("codex*/**/vendor/*/*/codex.exe")]
-    processor = "aarch64" if platform.machine().lower() == "arm64" else "x86_64"
-    return str(next((path for path in found if path.parts[-3].startswith(processor)), program))
-
-
-def check_arguments(program: str, arguments: Sequence[str]) -> None:
-    if program.lower().endswith(_BATCH_FILES) and (found := re.search(r"[&|<>^%!\r\n]", " ".join(arguments))):
-        advice = "Put the folder of codex.exe first on PATH, or give the prompt on standard input"
-        raise SettingError(f"{program} is run by cmd.exe, which would act on {found[0]!r} in an argument. {advice}.")
-
-
 class InstalledCodex:
-    def __init__(self, program: str | None = None, home: Path | None = None) -> None:
-        if not (program := program or shutil.which("codex")):
-            raise SettingError("codex is not on PATH; install it with: npm install -g @openai/codex")
-        self.program = _behind_batch_file(program)
+    def __init__(self, program: Program | str | None = None, home: Path | None = None) -> None:
+        self._program = program if isinstance(program, Program) else Program(program)
+        self.program = self._program.path
         self.home = home or codex_home()
 
     def version(self) -> str:
-        return self._ask("--version").stdout.strip().rpartition(" ")[2]
+        return self._program.ask(("--version",)).stdout.strip().rpartition(" ")[2]
 
     def login(self, reads_variable: bool = False) -> Login:
         """`codex exec` prefers the key in `CODEX_API_KEY` to a stored login."""
         from_variable: Login = "key" if os.environ.get("CODEX_API_KEY") else ""
         if from_variable and reads_variable:
             return from_variable
-        status = self._ask("login", "status")
+        status = self._program.ask(LOGIN)
         if status.returncode:
             return from_variable
         return "chatgpt" if "using ChatGPT" in status.stdout + status.stderr else "key"
-
-    @cached_property
-    def usage(self) -> str:
-        return self._ask("--help").stdout
 
     def own_catalog(self, configuration: Json) -> Path | None:
         own = configuration.get("model_catalog_json")
@@ -117,22 +89,9 @@ class InstalledCodex:
         if own := self.own_catalog(configuration):
             catalog = json_or_none(files.read_text(own).removeprefix(files.BOM))
         else:
-            catalog = json_or_none(self._ask("debug", "models", "--bundled").stdout)
+            catalog = json_or_none(self._program.ask(MODELS).stdout)
         models = catalog.get("models") if isinstance(catalog, dict) else None
         if not (models and isinstance(models, list) and all(isinstance(one, dict) and "slug" in one for one in models)):
             advice = "" if own else "; is Codex up to date?"
             raise SettingError(f"{own or '`codex debug models --bundled`'} gives no model catalog{advice}")
         return models
-
-    def _ask(self, *arguments: str) -> subprocess.CompletedProcess[str]:
-        try:
-            return subprocess.run(
-                [self.program, *arguments],
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                encoding="utf-8",
-                errors="replace",
-                timeout=_ANSWER_SECONDS,
-            )
-        except subprocess.TimeoutExpired:
-            raise SettingError(f"`codex {' '.join(arguments)}` did not end in {_ANSWER_SECONDS} seconds") from None

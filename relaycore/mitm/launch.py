@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import signal
+import socket
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -12,9 +13,11 @@ from typing import Any
 
 from mitmproxy import certs, ctx, exceptions, options
 from mitmproxy.master import Master
+from mitmproxy.proxy.mode_servers import ReverseInstance
 from mitmproxy.proxy.mode_specs import ProxyMode
 from mitmproxy.tools.dump import DumpMaster
 
+from relaycore.files import make_private_folder
 from relaycore.mitm.addon import Relay
 from relaycore.mitm.options import typed_options
 from relaycore.routing.routes import NO_TARGET
@@ -74,15 +77,15 @@ def _quiet_master(chosen: options.Options) -> Master:
 
 def serve(
     settings: Settings,
-    modes: list[str],
+    where: list[str] | socket.socket,
     on_ready: OnReady,
     master_of: Callable[[options.Options], Master] = _quiet_master,
 ) -> None:
-    """Blocks until it is stopped, or gets SIGINT or SIGTERM."""
+    """Blocks until it is stopped, or gets SIGINT or SIGTERM. `where` is modes, or a socket that listens already."""
     for name in ("relaycore", "storage"):
         logging.getLogger(name).setLevel(logging.INFO)
     with _usable_certificate_folder(settings) as folder:
-        asyncio.run(_run(settings, modes, on_ready, folder, master_of))
+        asyncio.run(_run(settings, where, on_ready, folder, master_of))
 
 
 @contextmanager
@@ -91,8 +94,7 @@ def _usable_certificate_folder(settings: Settings) -> Iterator[Path]:
     folder = certificate_folder(settings)
     try:
         if not folder.exists() and "key_size" not in settings.mitmproxy:
-            settings.home.mkdir(mode=0o700, parents=True, exist_ok=True)
-            folder.parent.mkdir(parents=True, exist_ok=True)
+            make_private_folder(folder.parent)
             with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
                 certs.CertStore.from_store(Path(scratch, "new"), options.CONF_BASENAME, options.KEY_SIZE)
                 Path(scratch, "new").rename(folder)
@@ -107,19 +109,26 @@ def _usable_certificate_folder(settings: Settings) -> Iterator[Path]:
 
 
 class _Announcer:
-    def __init__(self, on_ready: OnReady) -> None:
-        self._on_ready = on_ready
+    def __init__(self, on_ready: OnReady, given: socket.socket | None) -> None:
+        self._on_ready, self._given = on_ready, given
 
-    def running(self) -> None:
-        if not ctx.master.addons.get("errorcheck").logger.has_errored:
-            servers = ctx.master.addons.get("proxyserver").servers
-            listeners = [(one.mode.type_name, *one.listen_addrs[0][:2]) for one in servers if one.listen_addrs]
-            self._on_ready(listeners, ctx.master.shutdown)
+    async def running(self) -> None:
+        if ctx.master.addons.get("errorcheck").logger.has_errored:
+            return
+        proxyserver = ctx.master.addons.get("proxyserver")
+        if self._given:
+            host, port = self._given.getsockname()
+            self._on_ready([("reverse", host, port)], ctx.master.shutdown)
+            instance = ReverseInstance.make(f"reverse:{NO_TARGET}", proxyserver)
+            self._server = await asyncio.start_server(instance.handle_stream, sock=self._given)
+        else:
+            listening = [one for one in proxyserver.servers if one.listen_addrs]
+            self._on_ready([(one.mode.type_name, *one.listen_addrs[0][:2]) for one in listening], ctx.master.shutdown)
 
 
 async def _run(
     settings: Settings,
-    modes: list[str],
+    where: list[str] | socket.socket,
     on_ready: OnReady,
     certificates: Path,
     master_of: Callable[[options.Options], Master],
@@ -130,9 +139,10 @@ async def _run(
     master.addons.register(relay)
     # Where a script would stand: before the addons that replay and save.
     master.addons.chain.insert(master.addons.chain.index(master.addons.get("scriptloader")), relay)
-    master.addons.add(_Announcer(on_ready))
+    modes, given = ([], where) if isinstance(where, socket.socket) else (where, None)
+    master.addons.add(_Announcer(on_ready, given))
     try:
-        chosen.update(**{**typed_options(chosen, settings), "mode": modes})
+        chosen.update(**typed_options(chosen, settings) | {"mode": modes})
     except exceptions.OptionsError as error:
         raise SettingError(str(error)) from None
     for number in (signal.SIGINT, signal.SIGTERM):

@@ -1,6 +1,5 @@
 """The channels' own secrets, from variables, files and commands. They are held in memory and nowhere else."""
 
-import asyncio
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -44,6 +43,8 @@ class Keys:
         self, channel: Channel, client: Client, addressed: Sequence[Channel] = ()
     ) -> Credential:
         """For an event loop. Only the turns that need a key wait for it, and they share one run of its command."""
+        import asyncio  # Slow to import, and `relaycore codex` has no loop.
+
         if self.needs_fetching(holder := self._key_holder(channel, client, addressed)):
             with self._run_for(holder) as future:
                 self._keep(holder, await asyncio.wait_for(asyncio.wrap_future(future), key_sources.SECONDS))

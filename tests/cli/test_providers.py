@@ -6,8 +6,8 @@ import subprocess
 import pytest
 
 from relaycore.codex.arguments import Arguments
-from relaycore.codex.installed import InstalledCodex
 from relaycore.codex.pointing import Pointing
+from relaycore.codex.program import HELP, Program
 from relaycore.codex.workspace import Workspace
 from relaycore.routing import providers
 from relaycore.routing.credentials import Client
@@ -88,7 +88,7 @@ def test_thinking_is_shown_unless_the_user_turned_it_off(tmp_path, given):
 
 
 def test_codexs_command_line_is_read_by_its_own_help():
-    usage = InstalledCodex(CODEX).usage
+    usage = Program(CODEX).ask(HELP).stdout
 
     def read(line):
         given = Arguments.read(line.split(), usage)

@@ -1,0 +1,123 @@
+"""One run of Codex, pointed at an attached relay."""
+
+import shlex
+import tempfile
+from pathlib import Path
+
+import orjson
+
+from relaycore.cli.attached import Attached
+from relaycore.cli.common import chosen_settings, settings_arguments, without_passwords
+from relaycore.cli.failure import Failure
+from relaycore.cli.foreground import run_in_foreground
+from relaycore.cli.output import warn
+from relaycore.codex import direct, overrides
+from relaycore.codex.arguments import Arguments
+from relaycore.codex.catalog import with_routed_models
+from relaycore.codex.installed import BUILT_IN_PROVIDER, InstalledCodex, configuration
+from relaycore.codex.pointing import OWN_PROVIDER, Pointing
+from relaycore.codex.program import Program
+from relaycore.models import RoutedModels
+from relaycore.routing import providers
+from relaycore.routing.environment import relay_environment
+from relaycore.routing.keys import Keys
+from relaycore.routing.routes import DEFAULT_DEEPSEEK_MODEL
+from relaycore.wire.items import Json
+
+_SHOWN_WARNINGS = 3
+
+
+def run_relayed(program: Program, given: Arguments, relay: Attached, has_daemon: bool) -> int:
+    installed = InstalledCodex(program)
+    if problem := direct.proxy_problem("127.0.0.1", overrides.environment()):
+        raise Failure(problem)
+    settings = chosen_settings()
+    own_profile = overrides.PROFILE if given.takes_profile and not given.has("--profile") else None
+    chosen = configuration(installed.home, given.options.get("--profile", own_profile), given.overrides)
+    pointing = Pointing(settings, chosen, installed.login(reads_variable=given.command in ("exec", "review")))
+    warnings = pointing.warnings()
+    if given.has("--oss"):
+        warnings.append("relaycore: --oss is NOT relayed; route the model to a channel of kind ollama or lmstudio.")
+    warnings += pointing.look_up_workspace(installed.program, given.settings)
+    environment = pointing.keys_for_channels() | {providers.VARIABLE: providers.as_text(pointing.providers.values())}
+    routed = RoutedModels.of(settings)
+    warnings += _missing_key(pointing, routed, environment)
+    for line in warnings:
+        warn(line)
+
+    relay.begin(settings.home, environment)
+    with tempfile.TemporaryDirectory(prefix="relaycore-") as folder:
+        catalog = Path(folder, "catalog.json")
+        models = installed.models(chosen)
+        catalog.write_bytes(orjson.dumps(with_routed_models(models, routed, as_default=not pointing.has_gpt)))
+        values = pointing.values(relay.origin, catalog)
+        if provider := _provider_to_resume(installed.home, given, pointing):
+            values["model_provider",] = provider
+        flags = overrides.flags(values, given.settings)
+        flags += ["--profile", own_profile] if own_profile else []
+        if given.is_interactive and has_daemon and not given.has("--no-daemon"):
+            flags.append("--no-daemon")
+        status = run_in_foreground(program.command([*flags, *given.words]), overrides.environment())
+    relay.stop()
+    relay.check_started()
+
+    covered_by_codex = warnings if given.is_interactive else []
+    for line in (*covered_by_codex, *_last_warnings(relay)):
+        warn(line)
+    if given.is_interactive and (hint := _resume_command(given, relay.thread)):
+        warn("To continue through the relay, run:")
+        warn(f"  {hint}")
+    return status
+
+
+def _missing_key(pointing: Pointing, routed: RoutedModels, environment: Json) -> list[str]:
+    if pointing.chosen != OWN_PROVIDER or pointing.login:
+        return []
+    channel = next(iter(routed.listed()), routed.get(DEFAULT_DEEPSEEK_MODEL)).destinations[0].channel
+    if channel.key_source and not Keys([channel], relay_environment() | environment).has_key(channel):
+        return [f"relaycore: {channel.key_source} is not set, and Codex has no login; no model will answer."]
+    return []
+
+
+def _provider_to_resume(home: Path, given: Arguments, pointing: Pointing) -> str | None:
+    """`exec resume` refuses or skips a thread of any provider but the configured one, which a login changes."""
+    if given.positional[:2] != ["exec", "resume"] or any("model_provider" in one for one in given.overrides):
+        return None
+    from relaycore.sources.codex_home import THREAD_ID  # Slow to import, and seldom needed.
+    from relaycore.sources.threads import Thread, list_threads
+
+    thread: Thread | None
+    if given.has("--last"):
+        ours = (BUILT_IN_PROVIDER, OWN_PROVIDER) if pointing.chosen == BUILT_IN_PROVIDER else ()
+        folder = Path(given.options.get("--cd", ".")).resolve()
+        listed = (one for one in list_threads(home) if one.provider in ours and "archived_sessions" not in one.file)
+        thread = (
+            next((one for one in listed if given.has("--all") or Path(one.folder) == folder), None) if ours else None
+        )
+    else:
+        thread = next(iter(list_threads(home, filter(THREAD_ID.fullmatch, given.positional[2:3]))), None)
+    known = (*pointing.tables, OWN_PROVIDER, BUILT_IN_PROVIDER)
+    return thread.provider if thread and thread.provider in known else None
+
+
+def _last_warnings(relay: Attached) -> list[str]:
+    lines = [f"relaycore: {line}" for line in relay.warnings]
+    if len(lines) > _SHOWN_WARNINGS:
+        return [*lines[-_SHOWN_WARNINGS:], f"relaycore: more in {relay.log}"]
+    return lines
+
+
+def _resume_command(given: Arguments, thread: str) -> str:
+    """The command that Codex prints would bypass the relay."""
+    if not (thread or given.command):
+        return ""
+    profile = ["--profile", given.options["--profile"]] if given.has("--profile") else []
+    if thread:
+        target = [thread]
+    elif given.has("--last"):
+        target = ["--last"]
+    else:
+        target = given.positional[1:2] if given.command == "resume" else []
+    return shlex.join(
+        ["relaycore", *map(without_passwords, settings_arguments()), "codex", *profile, "resume", *target]
+    )
