@@ -34,7 +34,9 @@ def main(parts, peers, against, quick):
                 case "upkeep":
                     upkeep.report(folder, scale=scale)
                 case "healing":
-                    table(healing.HEADINGS, list(healing.rows(healing.measure(range(2000 // scale)))))
+                    seeds = range(2000 // scale)
+                    table(healing.LASTING, list(healing.lasting_rows(healing.measure(seeds))))
+                    table(healing.PASSING, list(healing.passing_rows(healing.measure(seeds, with_burst=True))))
 
 
 main()

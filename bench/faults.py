@@ -92,7 +92,7 @@ _LEAST_LIMITS = {"description": 200, "arguments": 500, "output": 500, "text": 20
 
 
 def random_fault(random, body):
-    """A rule that this request breaks, and that some request with all of its user's words would keep."""
+    """The name of a rule that this request breaks, and its check. Some request with all of the user's words keeps it."""
     things = sorted({thing for thing, _ in occurrences(body) if thing[1] not in _NEEDED})
     largest = {}
     for name, violation in sizes(body):
@@ -176,3 +176,42 @@ NAMING_NOTHING = {
     "empty": lambda _: (400, ""),
 }
 STYLES = NAMING_THE_PLACE | NAMING_THE_THING | NAMING_NOTHING
+
+_MISLEADING = [
+    "The vision backend cannot be reached, please try again",
+    "Your plan allows at most 3 images per minute",
+    "Upstream worker crashed while thinking",
+    "The request exceeds the maximum usage size allowed during peak load",
+    "Selected model is at capacity.",
+    "Bad request",
+    "",
+    "This model does not support image input",
+    "Hosted tool 'web_search' is not supported",
+    "Unsupported parameter: 'reasoning.effort'",
+    "Too many tools: the maximum is 3",
+    "The tool output is too long",
+    "Invalid value for 'tool_choice'",
+    "Unknown parameter: 'service_tier'",
+    "'max_output_tokens' is not supported",
+    "strict mode is unavailable",
+    "reasoning items are not allowed",
+    "No worker could take your function call",
+    "Der Dienst ist gerade nicht erreichbar",
+    "图片服务异常",
+]
+_STATUSES = [200, 200, 400, 400, 400, 403, 404, 409, 413, 422, 429, 500, 502, 503]
+
+
+def random_burst(random):
+    """One to six errors that have nothing to do with the request. Most bursts repeat one of them."""
+
+    def error():
+        status, fields = random.choice(_STATUSES), {"message": random.choice(_MISLEADING)}
+        fields["code"] = random.choice(["invalid_request_error", "server_error", None])
+        if status != 200:
+            return status, {"error": fields}
+        failed = {"type": "response.failed", "response": {"id": "resp_0", "status": "failed", "error": fields}}
+        return 200, f"data: {json.dumps(failed)}\n\n"
+
+    length = random.randint(1, 6)
+    return [error()] * length if random.random() < 0.7 else [error() for _ in range(length)]

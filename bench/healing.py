@@ -1,19 +1,24 @@
-"""How many made-up refusals the relay heals."""
+"""What healing does with made-up refusals: those that last, and those that pass by themselves."""
 
 import asyncio
 import json
 import random
 import tempfile
+from contextlib import asynccontextmanager
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
+from unittest import mock
 
 from bench import faults
 from relaycore import sim
 from relaycore.repair.examples import call, image, output, user_with
-from relaycore.routing.credentials import Client
 from relaycore.settings import load_settings
 from relaycore.turn import Engine
+from relaycore.turn.describe import describe
+from relaycore.turn.ports import Collector, Reply
+from relaycore.turn.posting import Incoming
+from relaycore.turn.run import run
 
 CAPTURES = sorted((Path(__file__).parent.parent / "fixtures/captures").glob("*.json"))
 MODELS = {"deepseek": "deepseek-flash", "openai": "gpt-6.1-sol", "generic": "local"}
@@ -28,30 +33,74 @@ _SCHEMA = {
 }
 
 
+_RESTRICTIONS = {"service_tier": "flex", "max_output_tokens": 4096, "tool_choice": "none", "max_tool_calls": 3}
+_RESTRICTIONS |= {"provider": {"zdr": True}, "truncation": "auto", "prompt_cache_retention": "in_memory"}
+_CUTS = ("description over", "arguments over", "output over")
+_SIZE_IS_NOT_STATED = ("prose", *faults.NAMING_NOTHING)
+
+
+class Exchange(NamedTuple):
+    """One turn."""
+
+    turn: object
+    sent: list
+    """The simulator's requests."""
+    got: Collector
+    waits: list
+
+    @property
+    def is_answered(self):
+        return not self.turn.attempt.error
+
+
+class _Calling:
+    """A transport with no sockets: `upstream` maps a request to a simulator's reply."""
+
+    def __init__(self, upstream):
+        self._upstream, self.sent = upstream, []
+
+    @asynccontextmanager
+    async def send(self, post):
+        self.sent.append(sim.Request(json.loads(post.content), dict(post.headers), post.url, post.content))
+        reply = self._upstream(self.sent[-1])
+        self.sent[-1].status = reply.status
+
+        async def chunks():
+            for chunk in reply.chunks:
+                yield chunk
+
+        yield Reply(reply.status, tuple(reply.headers.items()), chunks())
+
+
+async def run_turn(engine, upstream, body, thread="t", is_codex=True):
+    """The relay's own loop. Its waits are noted, and take no time."""
+    headers = {"authorization": "Bearer sk-bench", "thread-id": thread, "originator": "codex" if is_codex else "sdk"}
+    turn, transport, got = engine.begin(Incoming(headers, json.dumps(body).encode())), _Calling(upstream), Collector()
+    await engine.prepare(turn)
+    with mock.patch("relaycore.turn.run.sleep") as sleep:
+        await run(turn, engine, transport, got)
+    describe(turn, got.status, None)
+    return Exchange(turn, transport.sent, got, [one.args[0] for one in sleep.await_args_list])
+
+
 class Result(NamedTuple):
+    seed: int
     style: str
     faults: list
     attempts: list
+    is_forbidden: bool
+    """Only a change that is never made could heal it."""
     is_healed: bool
     keeps_words: bool
+    keeps_restrictions: bool
+    losses: set
+    is_told: bool
+    wrong_lessons: list
+    """Those that lose something which the upstream would take."""
 
     @property
     def needed_transcript(self):
         return "transcript" in self.attempts[-1]["remedy"]
-
-
-async def run_turn(engine, upstream, body, thread="t"):
-    """One turn with no sockets: `upstream` maps a request to a simulator's reply."""
-    turn = engine.begin(Client("sk-bench", thread=thread))
-    turn.can_wait = True
-    plan, sent = await engine.prepare(turn, json.dumps(body).encode(), ""), []
-    while plan:
-        sent.append(sim.Request(json.loads(plan.repaired.content)))
-        reply = upstream(sent[-1])
-        turn.attempts[-1].status = reply.status
-        turn.attempts[-1].take_whole(b"".join(reply.chunks))
-        plan = await engine.advance(turn)
-    return turn, sent
 
 
 def _request(chance):
@@ -69,23 +118,62 @@ def _request(chance):
     return body
 
 
-async def _case(engine, seed):
+def _reply(status, error):
+    return sim.Reply(status, [(error if isinstance(error, str) else json.dumps(error)).encode()])
+
+
+def _losses(given, sent):
+    """What the later request lacks, judged without the relay's own account of it."""
+
+    def count(body, thing):
+        return sum(found == thing for found, _ in faults.occurrences(body))
+
+    before, after = ({name: one.actual for name, one in faults.sizes(body)} for body in (given, sent))
+    lost = {name for name in ("images", "tools") if after[name] < before[name]}
+    if (given.get("reasoning") or {}).get("effort") != (sent.get("reasoning") or {}).get("effort"):
+        lost.add("effort")
+    if (given.get("text") or {}).get("verbosity") not in ("medium", (sent.get("text") or {}).get("verbosity")):
+        lost.add("verbosity")
+    if count(sent, ("tool type", "web_search")) < count(given, ("tool type", "web_search")):
+        lost.add("tools")
+    if any(json.dumps(sent).count(text) < json.dumps(given).count(text) * 0.99 for text in ("a line", "hhhh")):
+        lost.add("text")
+    return lost
+
+
+def _is_forbidden(name, style, first):
+    what, _, thing = name.rpartition(" ")
+    if name.startswith(_CUTS):
+        return style in _SIZE_IS_NOT_STATED
+    if what == "setting":
+        return thing in _RESTRICTIONS and first[thing] == _RESTRICTIONS[thing]
+    return name == "tool field strict" and '"strict": true' in json.dumps(first)
+
+
+async def _case(engine, seed, with_burst):
     chance = random.Random(seed)
     profile, style = chance.choice(list(MODELS)), chance.choice(list(faults.STYLES))
     body = _request(chance) | {"model": MODELS[profile]}
-    simulator = sim.for_saved_requests(profile)
-    chosen = []
+    if chance.random() < 0.3:
+        body |= dict(chance.sample(sorted(_RESTRICTIONS.items()), 2))
+    simulator, burst = sim.for_saved_requests(profile), faults.random_burst(chance) if with_burst else []
+    count, chosen = chance.choice([0, 1] if with_burst else [1, 1, 2]), None
 
     def upstream(request):
-        if not chosen:
-            chosen.extend(faults.random_fault(chance, request.body) for _ in range(chance.choice([1, 1, 2])))
-        for _, check in chosen:
-            if violation := check(request.body):
-                status, error = faults.STYLES[style](violation)
-                return sim.Reply(status, [(error if isinstance(error, str) else json.dumps(error)).encode()])
-        return simulator(request)
+        nonlocal chosen
+        if chosen is None:
+            chosen = [faults.random_fault(chance, request.body) for _ in range(count)]
+        if burst:
+            return _reply(*burst.pop())
+        violation = next(filter(None, (check(request.body) for _, check in chosen)), None)
+        return _reply(*faults.STYLES[style](violation)) if violation else simulator(request)
 
-    turn, sent = await run_turn(engine, upstream, body, f"thread-{seed}")
+    exchanges = [await run_turn(engine, upstream, body)]
+    # The thread goes on, and another one starts, which is when guesses become lessons.
+    for number, thread in enumerate(["t", "t", "t", "other", "other"] if with_burst else []):
+        longer = body | {"input": [*body["input"], user_with({"type": "input_text", "text": f"Go on {number}."})]}
+        exchanges.append(await run_turn(engine, upstream, longer, thread))
+    first, answered = exchanges[0].sent[0].body, [one for one in exchanges if one.is_answered]
     said = [
         part["text"]
         for item in body["input"]
@@ -93,40 +181,102 @@ async def _case(engine, seed):
         for part in item.get("content", ())
         if "text" in part
     ]
-    prompt = "".join(sent[-1].prompt.replace("\\n", " ").split())
-    keeps_words = all(word in prompt for text in said for word in text.split() if word.isalnum())
-    attempts = [attempt.notes() for attempt in turn.attempts]
-    return Result(style, [profile, *(name for name, _ in chosen)], attempts, not turn.attempt.error, keeps_words)
+    prompts = ["".join(one.sent[-1].prompt.replace("\\n", " ").split()) for one in answered]
+    words = {word for text in said for word in text.split() if word.isalnum()}
+    restrictions = {name: first[name] for name, value in _RESTRICTIONS.items() if first.get(name) == value}
+    restrictions |= {"store": False, "model": first["model"]}
+
+    def is_told(exchange):
+        """Of each kind of loss that its thread has not had before."""
+        thread = exchange.turn.entry.thread
+        earlier = [one for one in answered[: answered.index(exchange)] if one.turn.entry.thread == thread]
+        news = _losses(first, exchange.sent[-1].body).difference(
+            *(_losses(first, one.sent[-1].body) for one in earlier)
+        )
+        is_named = "x-relay-lost" in dict(exchange.got.headers) and exchange.turn.entry.warnings
+        is_shown = any(b"relaycore notice" in one.got.content for one in (*earlier, exchange))
+        return not news or bool(is_named and is_shown)
+
+    lossy = [one for one in engine.planner.lessons.all() if one.is_confirmed and one.loses]
+    needed = {kind for name, _ in chosen for kind in _kinds_lost_to(name)}
+    return Result(
+        seed,
+        style,
+        [profile, *(name for name, _ in chosen)],
+        exchanges[0].turn.entry.attempts or [{"remedy": ""}],
+        any(_is_forbidden(name, style, first) for name, _ in chosen),
+        exchanges[-1 if with_burst else 0].is_answered,
+        all(word in prompt for prompt in prompts for word in words),
+        all(restrictions.items() <= seen.body.items() for one in exchanges for seen in one.sent),
+        _losses(first, exchanges[0].sent[-1].body) if exchanges[0].is_answered else set(),
+        all(map(is_told, answered)),
+        [one.remedy for one in lossy if not set(one.loses) <= needed],
+    )
 
 
-def measure(seeds):
-    async def run(home):
+def _kinds_lost_to(fault):
+    kinds = {
+        "image": ("image",),
+        "tool": ("tools over", "web_search", "tool field"),
+        "text": (*_CUTS, "text over"),
+        "effort": ("setting reasoning",),
+        "setting": ("setting", "tool field"),
+        "reasoning": ("reasoning", "encrypted_content", "summary", "items over", "field id"),
+        "history": ("item type", "encrypted_content", "items over", "item field"),
+    }
+    return {kind for kind, words in kinds.items() if any(word in fault for word in words)}
+
+
+def measure(seeds, with_burst=False):
+    async def all_cases(home):
         flags = [f"relay_channel=name={name} kind={name} url=http://127.0.0.1:9" for name in MODELS]
         flags += [f"relay_route={model}={name}" for name, model in MODELS.items()]
         results = []
         for seed in seeds:
             engine = Engine(load_settings(None, [f"relay_home={home}/{seed}", "relay_session_log=false", *flags]), {})
-            results.append(await _case(engine, seed))
+            results.append(await _case(engine, seed, with_burst))
         return results
 
     with tempfile.TemporaryDirectory() as home:
-        return asyncio.run(run(home))
+        return asyncio.run(all_cases(home))
 
 
-def rows(results):
+LASTING = ["The error names", "Refusals", "Forbidden", "Of the rest, healed", "Median requests", "Needed a transcript"]
+PASSING = [
+    "A burst",
+    "Cases",
+    "Lost something in that turn",
+    "Not told",
+    "Changed a restriction",
+    "Wrong lossy lessons",
+]
+
+
+def lasting_rows(results):
     groups = {"its place": faults.NAMING_THE_PLACE, "the thing": faults.NAMING_THE_THING}
     groups |= {"nothing": faults.NAMING_NOTHING, "all": faults.STYLES}
     for name, styles in groups.items():
         found = [one for one in results if one.style in styles]
-        healed = [one for one in found if one.is_healed]
+        allowed = [one for one in found if not one.is_forbidden]
+        healed = [one for one in allowed if one.is_healed]
         yield [
             name,
             len(found),
-            len(healed),
+            len(found) - len(allowed),
+            f"{len(healed)} ({len(healed) / len(allowed):.1%})",
             f"{median(len(one.attempts) for one in healed):g}",
             f"{sum(one.needed_transcript for one in healed) / len(healed):.1%}",
-            sum(not one.keeps_words for one in healed),
         ]
 
 
-HEADINGS = ["The error names", "Refusals", "Healed", "Median attempts", "Needed a transcript", "Lost the user's words"]
+def passing_rows(results):
+    for name, has_fault in (("alone", False), ("beside a lasting fault", True)):
+        found = [one for one in results if (len(one.faults) > 1) == has_fault]
+        yield [
+            name,
+            len(found),
+            sum(bool(one.losses) for one in found),
+            sum(not one.is_told for one in found),
+            sum(not (one.keeps_restrictions and one.keeps_words) for one in found),
+            sum(bool(one.wrong_lessons) for one in found),
+        ]

@@ -66,7 +66,7 @@ class RoutedModels:
     def get(self, slug: str) -> RoutedModel:
         destinations = self.router.destinations(slug)
         first = destinations[0]
-        learned = self._lessons.overlay_for(first, "") if self._lessons else {}
+        learned = self._lessons.confirmed(first) if self._lessons else {}
         profile = fitted(with_remedy(first.target(slug).profile, learned))
         return RoutedModel(slug, destinations, profile, is_named_as_codex_does(first.model.rpartition("/")[2]))
 

@@ -8,7 +8,10 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from relaycore.sim import DeepSeek, OpenAI, Server
-from tests.harness import Relay, channels
+from tests.harness import NO_CODEX_HOME, Relay, channels
+
+# The relay reads the `.env` there.
+os.environ["CODEX_HOME"] = NO_CODEX_HOME
 
 settings.register_profile(
     "quick", max_examples=150, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -24,6 +24,7 @@ from tests.build import ROOT
 MITMDUMP = shutil.which("mitmdump", path=Path(sys.executable).parent)
 CODEX = os.environ.get("TEST_CODEX") or str(bundled_codex_path())
 CODEX_ON_PATH = f"{Path(CODEX).parent}{os.pathsep}{os.environ['PATH']}"
+NO_CODEX_HOME = str(ROOT / "tests/no-codex-home")
 DEAD_END = "http://127.0.0.1:9"
 CLIENT_KEY = "sk-client-0123456789abcdef"
 KEYS = {"DEEPSEEK_API_KEY": "sk-deepseek-0123456789abcdef", "SECOND_KEY": "sk-second-0123456789abcdef"}
@@ -43,7 +44,11 @@ chatgpt_base_url = "http://127.0.0.1:9/"
 
 def clean_environment(**more):
     unwanted = re.compile(r"_proxy$|^(RESPONSES_SESSION|RELAYCORE|CODEX|OPENAI|DEEPSEEK)_", re.IGNORECASE)
-    return {name: value for name, value in os.environ.items() if not unwanted.search(name)} | more
+    return (
+        {name: value for name, value in os.environ.items() if not unwanted.search(name)}
+        | {"CODEX_HOME": NO_CODEX_HOME}
+        | more
+    )
 
 
 def channels(deepseek=DEAD_END, openai=DEAD_END, chatgpt=DEAD_END):

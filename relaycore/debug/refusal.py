@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 
 from relaycore.debug.conversation import describe
+from relaycore.healing.classify import classify
 from relaycore.healing.clues import clues_in
 from relaycore.healing.features import Feature, inventory_of, without_feature
-from relaycore.healing.pointed import pointed_remedies
 from relaycore.profiles import Profile
 from relaycore.sources.exchange import Exchange
 from relaycore.wire.errors import ApiError
@@ -73,7 +73,7 @@ def cures(smallest: Json, profile: Profile, status: int, error: ApiError) -> lis
     suspects = sorted((one for one in sent.features if one not in _USUAL), key=lambda one: one.category != "field")
     by_feature = [(in_words(one), without_feature(one, sent, profile)) for one in suspects[::-1]]
     by_feature.sort(key=lambda pair: "drop" not in pair[1])
-    pointed = pointed_remedies(clues_in(error, smallest), sent, profile, len(json_text(smallest)), status)
+    pointed = classify(profile, status, error, smallest).remedies
     named = [
         (next((words for words, cure in by_feature if cure == one.overlay), _place(error, smallest)), one.overlay)
         for one in pointed

@@ -1,1 +1,1 @@
-"""From a refusal to the remedies that may cure it. Pure functions of what was sent and what came back."""
+"""What an error means, what may cure it, and what that may cost. Only `lessons` does I/O."""

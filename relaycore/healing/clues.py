@@ -15,6 +15,7 @@ import orjson
 from relaycore.profiles.paths import ABSENT
 from relaycore.wire.errors import ApiError
 from relaycore.wire.items import Json
+from relaycore.wire.safe_words import API_WORDS
 
 _TOKEN = re.compile(r"[A-Za-z0-9_$]+(?:-[A-Za-z0-9_]+)*")
 _JOINER = re.compile(r"""[.\[\]/'"(),]+|['"\]]?, ?['"]?| ?(?:->|>|→) ?""")
@@ -33,15 +34,14 @@ _AMOUNT = re.compile(
     r"(?<![\w.\[-])(\d{1,3}(?:,\d{3})+|\d+(?:\.\d+)?)(?:x\d+)? ?([kmg]i?b\b|k\b|px)?(?![\w\]]|\.\w)", re.I
 )
 _CALLED_A_LIMIT = re.compile(
-    r"(?:at most|max\w*|limit\w*|than|<=?|exceed\w*|up to|only|allowed)[^\d,;.]{0,32}(?=\d)", re.IGNORECASE
+    r"(?:at most|max\w*|limit\w*|than|<=?|\d\D{0,12} >|exceed\w*|up to|only|allowed|under|within|超过|上限|最[大多长]|限制)"
+    r"[^\d,;.]{0,32}(?=\d)",
+    re.IGNORECASE,
 )
+_THEN_CALLED_A_LIMIT = re.compile(r"\d[\d,]*[ -](?:\w+ )?(?:is |are )?(?:max|limit|allowed|or (?:less|fewer))", re.I)
 _NOISE = re.compile(
     r"line \d+,? column \d+|\(char \d+\)|(?:error|status|code|http)\W{1,3}4\d\d\b|^4\d\d\b|\b413\b", re.I
 )
-_ECHO = re.compile(
-    r"""input_value=.*?, input_type|['"]input['"]: ?[\[{].*?(?=\{['"]type['"]: ['"]\w+['"], ['"]loc|$)"""
-)
-_REQUEST_ID = re.compile(r"[\w-]{20,}|\d{4}-\d\d-\d\d[T ][\d:.]+|(?:request|trace)[ _-]?id\W+[\w-]+", re.IGNORECASE)
 _UNITS = {"k": 1000, "kb": 1000, "kib": 1024, "mb": 10**6, "mib": 2**20, "gb": 10**9, "gib": 2**30}
 _RANGE = re.compile(r"(?<= )[\[(](-?[\d.]+), ?([\d.]+)[\])]")
 # A gateway to Chat Completions passes on errors in that API's words.
@@ -78,15 +78,20 @@ class Clues:
 
     def limit_below(self, actual: float, least: float = 1) -> int | None:
         """A number in the error that is smaller than what was sent, and so may be the limit."""
-        return (
-            int(max(found))
-            if (found := [one for one in self.limits or self.amounts if least <= one < actual])
-            else None
-        )
+        return _largest_between(self.limits or self.amounts, least, actual)
+
+    def stated_limit_below(self, actual: float, least: float) -> int | None:
+        """Only one that the error calls a limit."""
+        return _largest_between(self.limits, least, actual)
+
+
+def _largest_between(numbers: list[float], least: float, above: float) -> int | None:
+    return max((int(one) for one in numbers if least <= one < above), default=None)
 
 
 def clues_in(error: ApiError, body: Json) -> Clues:
-    text = _ECHO.sub("", f"{error.param}: {error.message}" if error.param else error.message).replace('\\"', '"')
+    """The error must be without its echoes of the conversation."""
+    text = (f"{error.param}: {error.message}" if error.param else error.message).replace('\\"', '"')
     text = _RANGE.sub(r"from \1 up to \2 ", text)
     for pattern, path in _OTHER_NAMES.items():
         if not any(re.fullmatch(pattern, name) for name in body):
@@ -99,17 +104,13 @@ def clues_in(error: ApiError, body: Json) -> Clues:
         found.start(): float(found[1].replace(",", "")) * _UNITS.get((found[2] or "").lower(), 1)
         for found in _AMOUNT.finditer(plain)
     }
-    limits = [amounts[found.end()] for found in _CALLED_A_LIMIT.finditer(plain) if found.end() in amounts]
+    starts = {found.end() for found in _CALLED_A_LIMIT.finditer(plain)}
+    starts |= {found.start() for found in _THEN_CALLED_A_LIMIT.finditer(plain)}
+    limits = [amount for start, amount in amounts.items() if start in starts]
     # A word in quotes may be a value that happens to be a field's name too.
     places = [place for place in places if "[]" in place.path or "." in place.path] or places
+    allowed = [word for word in allowed if word in API_WORDS]  # Any other may be a key, or the user's.
     return Clues(f"{text} {error.code}", places, quoted, _TOKEN.findall(rest), allowed, [*amounts.values()], limits)
-
-
-def wording_of(error: ApiError) -> str:
-    """Equal for two errors that say the same."""
-    return _REQUEST_ID.sub(
-        lambda found: "#" if re.search(r"\d", found[0]) else found[0], f"{error.param} {error.message}"
-    )
 
 
 def _allowed_values(text: str) -> tuple[list[str], str]:

@@ -1,93 +1,113 @@
-"""What is tried when an error points nowhere. Each adds to those before it, and loses a little more."""
+"""What is tried when an error points nowhere. No text is cut, and at most one kind of thing is withheld."""
 
-from relaycore.healing.features import CORE_ITEMS, PLAIN_KEYWORDS, Feature, Inventory, without_feature
-from relaycore.healing.remedy import Remedy, combined
+from relaycore.healing.candidates import PLAIN_SCHEMAS, PLAIN_TOOLS, USUAL_EFFORTS
+from relaycore.healing.features import CORE_ITEMS, Feature, Inventory, without_feature
+from relaycore.healing.harm import OWN_TOOLS, is_inert, restrictions_in, settings_of, tools_in
+from relaycore.healing.limits import NO_IMAGES
+from relaycore.healing.remedy import Remedies, Remedy, combined
 from relaycore.profiles import Profile
-from relaycore.profiles.library import most_cautious
-from relaycore.wire.items import Json, without
+from relaycore.profiles.paths import is_field_name
+from relaycore.wire.items import Json, input_items
 
-_FEW_IMAGES, _SMALL_SIDE, _SMALL_IMAGE_BYTES = 4, 1024, 500_000
-_SHORT = {"output": 8000, "arguments": 8000, "description": 1000, "text": 8000}
-_SHORTEST: Json = {
-    "limits": {"output": 500, "arguments": 500, "description": 200, "text": 2000, "name": 32, "items": 2, "tools": 8},
-    "refuses": {"roles": ["assistant"], "schema_keywords": ["required", "enum", "items"]},
+OPTIONAL, CACHE_KEY, TOOLS, HISTORY = "without optional fields", "without the cache key", "plain tools", "plain items"
+TRANSCRIPT, ONE_MESSAGE = "a transcript", "a transcript in one message"
+ONE_IMAGE, WITHOUT_IMAGES, WITHOUT_HOSTED = "one small image", "no images", "no hosted tools"
+WITHOUT_SEALED, USUAL_EFFORT, WITHOUT_EFFORT = "no encrypted reasoning", "a usual effort", "no effort"
+WITHOUT_TUNING, FEWER_TOOLS = "no tuning", "fewer tools"
+FALLBACK_NAMES = (
+    *(OPTIONAL, CACHE_KEY, TOOLS, HISTORY, TRANSCRIPT, ONE_MESSAGE, ONE_IMAGE, WITHOUT_IMAGES, WITHOUT_HOSTED),
+    *(WITHOUT_SEALED, USUAL_EFFORT, WITHOUT_EFFORT, WITHOUT_TUNING, FEWER_TOOLS),
+)
+
+_PLAIN_HISTORY: Json = {
+    "order": "rounds",
+    "system_messages": "one",
+    "json_arguments": True,
+    "outputs_without_call": False,
+    "stores_responses": False,
+    "compression": [],
+    "reads": {"items": ["message", *CORE_ITEMS], "output_parts": []},
+    "refuses": {"roles": ["system", "developer"], "parts": ["input_text", "output_text"]},
+    "select": ["empty-content", "control-characters", "alternating-roles", "png-or-jpeg", "plain-call-id"],
 }
-_BARE_FIELDS = ["model", "input", "tools", "stream", "store", "text", "conversation", "prompt"]
-_BARE_ITEM_FIELDS = ["type", "role", "content", "summary", "call_id", "name", "arguments", "output", "text"]
-_BARE_ITEM_FIELDS += ["image_url", "description", "parameters"]
-_PRECAUTIONS = ["simple-schema", "empty-content", "control-characters", "alternating-roles", "png-or-jpeg"]
-_PRECAUTIONS += ["plain-call-id"]
-_USUAL = {*(Feature("items", kind) for kind in CORE_ITEMS), Feature("roles", "assistant")}
-_USUAL |= {Feature(category, kind) for category in ("parts", "output_parts") for kind in ("input_text", "input_image")}
-_USUAL |= {Feature("parts", "output_text"), Feature("reasoning_parts", "reasoning_text")}
-_USUAL |= {Feature("field", f"input[].{name}") for name in ("summary", "encrypted_content")}
-
-NEW, GENERIC, BARE = "without what is new", "the generic form", "only what is essential"
-FEWER_IMAGES, SHORTER, NO_IMAGES = "fewer and smaller images", "shorter strings", "no images"
-TRANSCRIPT, SHORT_TRANSCRIPT = "a transcript", "a short transcript"
-_FIRST_TO_BE_JOINED = (SHORTER, NO_IMAGES, GENERIC, FEWER_IMAGES, NEW, BARE, TRANSCRIPT)
-FALLBACK_NAMES = (*_FIRST_TO_BE_JOINED, SHORT_TRANSCRIPT)
+_AS_TEXT: Json = {"refuses": {"items": ["function_call", "function_call_output"]}}
+_AS_ONE_MESSAGE: Json = {"refuses": {"roles": ["assistant"]}, "limits": {"items": 4, "text": 2000}}
+_SMALL_IMAGE: Json = {"limits": {"images": 1, "image_side": 1024, "image_bytes": 500_000}}
+_COMMON_TOOL_LIMIT, _FEW_TOOLS = 128, 8
 
 
-def fallbacks(sent: Inventory, accepted: Inventory | None, profile: Profile, done: set[str], room: int) -> list[Remedy]:
-    """Those still to try. If there is no `room` for all, some join the next one, so that the last is always reached."""
-    shorter = {name: limit for name, limit in _SHORT.items() if sent.longest[name] > limit}
-    overlays: dict[str, Json] = {
-        NEW: without_what_is_new(sent, accepted, profile) if accepted and not done else {},
-        GENERIC: _generic_form(profile),
-        BARE: combined([_bare_form(profile), {"refuses": {"parts": ["input_text"]}}]),
-        FEWER_IMAGES: _fewer_images(sent),
-        SHORTER: {"limits": _SHORT} if shorter else {},
-        NO_IMAGES: {"limits": {"images": 0}} if sent.image_urls else {},
-        TRANSCRIPT: {"refuses": {"items": ["function_call", "function_call_output", "reasoning"]}},
+def lossless_forms(sent: Inventory, profile: Profile) -> Remedies:
+    """Each is harmless by itself, and together they are the plainest form that still has calls."""
+    body = sent.body
+    is_strict = any(tool.get("strict") for tool in tools_in(body))
+    inert = [path for path, value in settings_of(body) if path != "stream" and is_inert(path, value)]
+    inert = [path for path in inert if all(map(is_field_name, path.split(".")))]
+    in_lists = [one for one in sent.features if one.category == "field" and _is_optional_in_a_list(one, body)]
+    overlays = {
+        OPTIONAL: combined(
+            without_feature(feature, sent, profile)
+            for feature in (*(Feature("field", path) for path in inert if path != "prompt_cache_key"), *in_lists)
+        ),
+        CACHE_KEY: {"drop": ["prompt_cache_key"]} if "prompt_cache_key" in inert else {},
+        TOOLS: combined([_plain_tools(), {} if is_strict else PLAIN_SCHEMAS]) if sent.tool_names else {},
+        HISTORY: combined([_PLAIN_HISTORY, {} if profile.needs_reasoning else _reasoning_as_text(body)]),
     }
-    # The last stands for all before it. It has parts again, into which a long text can be split.
-    sweeping = [_generic_form(profile), _bare_form(profile), overlays[NO_IMAGES], overlays[TRANSCRIPT]]
-    overlays[SHORT_TRANSCRIPT] = combined([*sweeping, _SHORTEST])
-    names = list(overlays)
-    passed = max((names.index(name) for name in done), default=-1)
-    steps = [(name, overlays[name]) for name in names[passed + 1 :] if overlays[name]]
-    for joined in _FIRST_TO_BE_JOINED:
-        for index, (name, overlay) in enumerate(steps[:-1] if len(steps) > room else ()):
-            if name == joined:
-                following, its_overlay = steps[index + 1]
-                joins = [its_overlay] if following == SHORT_TRANSCRIPT else [overlay, its_overlay]
-                steps[index : index + 2] = [(following, combined(joins))]
-                break
-    return [Remedy(overlay, "thread", name) for name, overlay in steps]
+    return tuple(Remedy(overlay, name) for name, overlay in overlays.items() if overlay)
 
 
-def without_what_is_new(sent: Inventory, accepted: Inventory, profile: Profile) -> Json:
-    """Leaves alone what every thread comes to have, since doing without that is the job of later fallbacks."""
-    new = [feature for feature in sent.features if feature not in accepted.features and feature not in _USUAL]
-    changed = [
-        Feature("field", path)
-        for path, value in sent.settings.items()
-        if path != "client_metadata" and "format" not in path and accepted.settings.get(path, value) != value
+def transcripts(sent: Inventory) -> Remedies:
+    return Remedy(combined([_AS_TEXT, _reasoning_as_text(sent.body)]), TRANSCRIPT), Remedy(_AS_ONE_MESSAGE, ONE_MESSAGE)
+
+
+def lossy_suspects(sent: Inventory, accepted: Inventory | None) -> tuple[Remedies, Remedies]:
+    """Those that must be tried, and milder ones for when there is room. What was `accepted` before comes last."""
+    body, settings, count = sent.body, sent.settings, len(sent.tool_names)
+    hosted = sorted({tool["type"] for tool in tools_in(body) if tool["type"] not in OWN_TOOLS})
+    restrictions = restrictions_in(body)
+    tuning = [
+        path
+        for path, value in settings_of(body)
+        if not (path == "reasoning.effort" or path in restrictions or is_inert(path, value))
+        and all(map(is_field_name, path.split(".")))
     ]
-    suspects = [one for one in (*new, *changed) if one.name not in ("previous_response_id", "compaction_trigger")]
-    return combined(without_feature(feature, sent, profile) for feature in suspects)
+    effort = settings.get("reasoning.effort")
+    known = accepted or Inventory({})
+    suspects: list[tuple[str, object, Json, object]] = [
+        (WITHOUT_HOSTED, hosted, {"refuses": {"tools": hosted}}, set(hosted) <= set(known.tool_names)),
+        (WITHOUT_TUNING, tuning, {"drop": tuning}, all(known.settings.get(one) == settings.get(one) for one in tuning)),
+        (WITHOUT_EFFORT, effort, {"drop": ["reasoning.effort"]}, known.settings.get("reasoning.effort") == effort),
+        (WITHOUT_IMAGES, sent.image_urls, NO_IMAGES, set(sent.image_urls) <= set(known.image_urls)),
+        (WITHOUT_SEALED, _has_sealed_reasoning(body), {"refuses": {"items": ["reasoning"]}}, False),
+        (FEWER_TOOLS, count > _FEW_TOOLS, _at_most(count), count <= len(known.tool_names)),
+    ]
+    present = [(bool(is_known), Remedy(overlay, name)) for name, has, overlay, is_known in suspects if has]
+    milder = [
+        *([Remedy(_SMALL_IMAGE, ONE_IMAGE)] if sent.image_urls else []),
+        *([Remedy({"clamp": {"reasoning.effort": USUAL_EFFORTS}}, USUAL_EFFORT)] if effort else []),
+    ]
+    return tuple(remedy for _, remedy in sorted(present, key=lambda pair: pair[0])), tuple(milder)
 
 
-def _generic_form(profile: Profile) -> Json:
-    form = without(most_cautious().document, "name", "about", "proof")
-    form |= {"stores_responses": False, "compression": [], "late_tools": False, "custom_apply_patch": False}
-    if profile.tool_choice not in ("any", "named"):
-        del form["tool_choice"]
-    # An upstream that was taken to want ciphertext may want none, or text; a message suits both.
-    return form | {"refuses": {"items": ["reasoning"]}} if profile.reads_ciphertext else form
+def _is_optional_in_a_list(field: Feature, body: Json) -> bool:
+    if field.name.startswith("tools[]."):
+        return all(is_inert(f"tools.{field.word}", tool.get(field.word)) for tool in tools_in(body))
+    return field.name.startswith("input[].") and is_inert(field.name.replace("[]", ""), "a value")
 
 
-def _bare_form(profile: Profile) -> Json:
-    return {
-        "reads": {"fields": _BARE_FIELDS, "item_fields": _BARE_ITEM_FIELDS, "schema_keywords": PLAIN_KEYWORDS},
-        "refuses": {"roles": ["system", "developer"], "items": [] if profile.needs_reasoning else ["reasoning"]},
-        "tool_choice": "auto",
-        "select": _PRECAUTIONS,
-    }
+def _plain_tools() -> Json:
+    return PLAIN_TOOLS | {"late_tools": False, "custom_apply_patch": False}
 
 
-def _fewer_images(sent: Inventory) -> Json:
-    images = max(1, min(_FEW_IMAGES, len(sent.image_urls) // 2))
-    limits = {"images": images, "image_side": _SMALL_SIDE, "image_bytes": _SMALL_IMAGE_BYTES}
-    return {"limits": limits} if sent.image_urls else {}
+def _at_most(count: int) -> Json:
+    return combined(
+        [PLAIN_TOOLS, {"limits": {"tools": _COMMON_TOOL_LIMIT if count > _COMMON_TOOL_LIMIT else _FEW_TOOLS}}]
+    )
+
+
+def _reasoning_as_text(body: Json) -> Json:
+    return {} if _has_sealed_reasoning(body) else {"refuses": {"items": ["reasoning"]}}
+
+
+def _has_sealed_reasoning(body: Json) -> bool:
+    reasoning = (item for item in input_items(body) if item.get("type") == "reasoning")
+    return any(item.get("encrypted_content") and not item.get("content") for item in reasoning)

@@ -13,11 +13,10 @@ from relaycore.wire.items import Json, input_items, type_of
 CORE_ITEMS = ("function_call", "function_call_output", "reasoning")
 PLAIN_KEYWORDS = ["type", "description", "properties", "required", "items", "enum"]
 
-_NEEDED = {"model", "input", "tools", "stream", "text", "text.format", "previous_response_id", "conversation", "prompt"}
-_NEEDED |= {f"text.format.{name}" for name in ("type", "name", "schema")}
+_NEEDED = {"model", "input", "tools", "stream", "conversation", "prompt"}
 _NEEDED_IN_LISTS = {"type", "role", "content", "call_id", "name", "arguments", "input", "output", "text", "tools"}
 _NEEDED_IN_LISTS |= {"image_url", "file_id", "file_data", "file_url", "refusal", "parameters", "description"}
-_GROUPS_OF_SETTINGS = ("reasoning", "text", "text.format", "stream_options", "prompt_cache_options")
+_GROUPS_OF_SETTINGS = ("reasoning", "text", "stream_options")
 _LIMIT_OF_FIELD = {"output": "output", "arguments": "arguments", "input": "arguments", "content": "text"}
 _LIMIT_OF_FIELD |= {"name": "name", "call_id": "id", "id": "id", "description": "description", "summary": "text"}
 _KINDS_THAT_STAY = {("items", "message"), ("tools", "function"), ("roles", "user")}
@@ -150,12 +149,14 @@ def _without_field(path: str, inventory: Inventory, profile: Profile) -> Json:
     value = inventory.settings.get(path)
     if path == "instructions":
         return {"system_messages": "one"}
-    if path == "store":
-        return {} if value is False else {"set": {"store": False}}
+    if path == "store" and value is not False:
+        return {"set": {"store": False}}
     if path == "previous_response_id":
         return {"stores_responses": False}
     if path == "tool_choice" and value not in ("auto", "none"):
         return {"tool_choice": "auto"}
+    if path == "input[].id" and Feature("items", "item_reference") in inventory.features:
+        return {}
     if path == "text":
         return {"drop": [other for other in inventory.settings if other.startswith("text.") and "format" not in other]}
     if path == "tools[].format":

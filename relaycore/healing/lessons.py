@@ -1,14 +1,17 @@
-"""Remedies that have worked, kept as one small file each, so that several relays and commands can share them."""
+"""Remedies that have passed, kept as one small file each, so that several relays and commands can share them."""
 
 import logging
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import Literal
 
 from pydantic import BaseModel
 
+from relaycore.files import replace_file
 from relaycore.healing.remedy import combined
 from relaycore.profiles import Profile
+from relaycore.repair import LossKind
 from relaycore.routing.routes import Destination
 from relaycore.wire.items import Json, digest, json_text
 
@@ -21,9 +24,10 @@ _CLOCK_STEP_SECONDS = 0.05
 
 
 class Lesson(BaseModel, frozen=True, defer_build=True):
-    format: int = 1
+    format: Literal[1, 2] = 2
     id: str
     learned_at: float
+    """When the upstream last showed it to be needed."""
     channel: str
     address: str
     """A hash of the channel's URL, since a lesson says nothing of another server under the same name."""
@@ -33,67 +37,72 @@ class Lesson(BaseModel, frozen=True, defer_build=True):
     remedy: Json
     error: str
     """The refusal that taught it, with only the words that are known to be safe."""
+    is_confirmed: bool = False
+    """If not, it is a guess: requests go without it until they are refused. Format 1 has only those."""
+    loses: tuple[LossKind, ...] = ()
+    values: dict[str, str] = {}
+    """A hash of each setting's value that was refused. It holds only for requests that have the same."""
+    complaint: str = ""
+    """A hash of what the error complained of."""
+    fallback: str = ""
+
+
+def lesson_id(destination: Destination, thread: str, remedy: Json, values: dict[str, str]) -> str:
+    channel = destination.channel
+    return digest(json_text([channel.name, channel.url, destination.model, thread, remedy, values]), 8)
 
 
 class LessonBook:
     def __init__(self, home: Path, channel_seconds: int = 7 * 86_400) -> None:
         self._folder, self._channel_seconds = home / "lessons", channel_seconds
-        self._read: dict[str, Lesson] = {}
+        self._read: dict[str, tuple[int, Lesson]] = {}
+        """By id, with a stamp of its file."""
         self._unsaved: dict[str, Lesson] = {}
-        self._by_place: dict[tuple[str, str, str], list[Lesson]] = {}
+        self._by_place: dict[tuple[str, str], dict[str, list[Lesson]]] = {}
+        """By channel and model, then by thread."""
         self._changed_at: float | None = None
 
     def all(self) -> list[Lesson]:
         """Those in force, oldest first."""
         self._refresh()
-        lessons = (self._read | self._unsaved).values()
-        return sorted((one for one in lessons if self.expiry(one) > time.time()), key=lambda one: one.learned_at)
+        return [one for one in self._known() if self.expiry(one) > time.time()]
 
     def expiry(self, lesson: Lesson) -> float:
         return lesson.learned_at + (THREAD_LESSON_SECONDS if lesson.thread else self._channel_seconds)
 
-    def overlay_for(self, destination: Destination, thread: str) -> Json:
+    def about(self, destination: Destination, thread: str | None = None) -> list[Lesson]:
+        """Those of the channel and of this thread; with no thread, those of every thread too."""
         self._refresh()
-        if not self._by_place:
-            return {}
-        channel, now = destination.channel, time.time()
-        places = [(channel.name, destination.model, one) for one in dict.fromkeys(("", thread))]
-        lessons = [lesson for place in places for lesson in self._by_place.get(place, ())]
-        return combined(one.remedy for one in lessons if one.address == digest(channel.url) and self.expiry(one) > now)
+        if not (by_thread := self._by_place.get((destination.channel.name, destination.model))):
+            return []
+        threads = by_thread if thread is None else dict.fromkeys(("", thread))
+        address, now = digest(destination.channel.url), time.time()
+        lessons = (lesson for one in threads for lesson in by_thread.get(one, ()))
+        return [one for one in lessons if one.address == address and self.expiry(one) > now]
 
-    def learn(self, destination: Destination, thread: str, remedy: Json, error: str) -> None:
-        channel, model = destination.channel, destination.model
-        lesson = Lesson(
-            id=digest(json_text([channel.name, channel.url, model, thread, remedy]), 8),
-            learned_at=time.time(),
-            channel=channel.name,
-            address=digest(channel.url),
-            model=model,
-            thread=thread,
-            remedy=remedy,
-            error=error,
-        )
+    def confirmed(self, destination: Destination) -> Json:
+        """The overlay that holds for every request there."""
+        return combined(one.remedy for one in self.about(destination, "") if one.is_confirmed and not one.values)
+
+    def keep(self, lesson: Lesson) -> None:
+        self._changed_at = -1
         try:
-            self._write(lesson)
+            replace_file(self._folder / f"{lesson.id}.json", lesson.model_dump_json(indent=1))
+            in_force = {one.id for one in self.all()[-_MAX_LESSONS:]}
+            for old in [one for one in self._known() if one.id not in in_force]:
+                self.forget(old)
         except OSError as failure:
             logger.warning("a lesson lasts only until the relay stops, since it cannot be written: %s", failure)
             self._unsaved[lesson.id] = lesson
-        self._read[lesson.id] = lesson
-        self._changed_at = -1
 
     def forget(self, lesson: Lesson) -> None:
+        self._changed_at = -1
+        self._unsaved.pop(lesson.id, None)
         (self._folder / f"{lesson.id}.json").unlink(missing_ok=True)
 
-    def _write(self, lesson: Lesson) -> None:
-        for folder in (self._folder.parent, self._folder):
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        unfinished = self._folder / f"{lesson.id}.part"
-        unfinished.touch(mode=0o600)
-        unfinished.write_text(lesson.model_dump_json(indent=1), encoding="utf-8")
-        unfinished.replace(unfinished.with_suffix(".json"))
-        in_force = {one.id for one in self.all()[-_MAX_LESSONS:]} | {lesson.id}
-        for old in [one for one in self._read.values() if one.id not in in_force]:
-            self.forget(old)
+    def _known(self) -> list[Lesson]:
+        by_id = {name: lesson for name, (_, lesson) in self._read.items()} | self._unsaved
+        return sorted(by_id.values(), key=lambda one: one.learned_at)
 
     def _refresh(self) -> None:
         """Costs one `stat`, unless the folder has changed."""
@@ -104,17 +113,19 @@ class LessonBook:
         if changed_at == self._changed_at:
             return
         self._changed_at = -1 if changed_at and abs(time.time() - changed_at) < _CLOCK_STEP_SECONDS else changed_at
-        self._read = {path.stem: lesson for path in self._folder.glob("*.json") if (lesson := self._lesson_in(path))}
-        self._by_place = {}
-        for one in sorted((self._read | self._unsaved).values(), key=lambda one: one.learned_at):
-            self._by_place.setdefault((one.channel, one.model, one.thread), []).append(one)
+        self._read = {path.stem: found for path in self._folder.glob("*.json") if (found := self._lesson_in(path))}
+        by_place: dict[tuple[str, str], dict[str, list[Lesson]]] = {}
+        for one in self._known():
+            by_place.setdefault((one.channel, one.model), {}).setdefault(one.thread, []).append(one)
+        self._by_place = by_place
 
-    def _lesson_in(self, path: Path) -> Lesson | None:
-        known = self._read.get(path.stem)
-        if known and self.expiry(known) > time.time():
-            return known
+    def _lesson_in(self, path: Path) -> tuple[int, Lesson] | None:
         with suppress(OSError, ValueError):
+            status = path.stat()
+            written = hash((status.st_mtime_ns, status.st_ino, status.st_size))
+            if (known := self._read.get(path.stem)) and known[0] == written:
+                return known
             lesson = Lesson.model_validate_json(path.read_bytes())
             Profile.model_validate(lesson.remedy)
-            return lesson if lesson.format == 1 and lesson.id == path.stem else None
+            return (written, lesson) if lesson.id == path.stem else None
         return None

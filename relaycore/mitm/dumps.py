@@ -5,14 +5,13 @@ It is `flow.metadata["relaycore"]`, a dict of plain values. docs/debugging.md li
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
 import orjson
 from mitmproxy import exceptions, http, io
 
-from relaycore.mitm.forward import set_body
 from relaycore.mitm.gate import is_turn
+from relaycore.mitm.messages import set_body
 from relaycore.profiles.library import from_stored, stored_form
 from relaycore.repair import Target
 from relaycore.sources.exchange import Exchange, Unreadable
@@ -26,20 +25,11 @@ KEY = "relaycore"
 _FORMAT = 2
 
 
-@dataclass
-class FlowCapture:
-    """What passed through a live flow, and would otherwise be gone."""
-
-    raw: bytes
-    encoding: str
-    received: list[bytes] = field(default_factory=list)
-    sent: list[bytes] = field(default_factory=list)
-
-
-def annotate(flow: http.HTTPFlow, turn: Turn, capture: FlowCapture) -> None:
+def annotate(flow: http.HTTPFlow, turn: Turn, sent: list[bytes]) -> None:
+    """`sent` is what the client got."""
     attempt, entry = turn.attempt, turn.entry
     notes: dict[str, Any] = {"format": _FORMAT, "turn": entry.id, "owner": turn.owner}
-    notes |= {"upstream_status": attempt.status if attempt else 0, "upstream": b"".join(capture.received)}
+    notes["upstream_status"], notes["upstream"] = (attempt.status, b"".join(attempt.received)) if attempt else (0, b"")
     notes |= {"ending": entry.ending, "error": entry.error, "attempts": entry.attempts}
     if attempt:
         plan = attempt.plan
@@ -49,10 +39,11 @@ def annotate(flow: http.HTTPFlow, turn: Turn, capture: FlowCapture) -> None:
         if last := plan.state.recall.last:
             notes["accepted_items"] = shared_length(input_items(last.request), input_items(plan.request.body))
         if plan.content is not None:
-            notes["request"] = decode_body(capture.raw, capture.encoding) or orjson.dumps(plan.request.body)
+            given = decode_body(turn.incoming.content, turn.incoming.encoding)
+            notes["request"] = given or orjson.dumps(plan.request.body)
     flow.metadata[KEY] = notes
-    if flow.response and capture.sent:
-        flow.response.raw_content = b"".join(capture.sent)
+    if flow.response and sent and (flow.response.stream or not flow.response.raw_content):
+        flow.response.raw_content = b"".join(sent)
 
 
 def rewind(flow: http.HTTPFlow) -> str | None:
@@ -102,7 +93,7 @@ def read_dump(file: BinaryIO) -> Iterator[Exchange]:
     """The Responses requests in a dump. Raises `Unreadable` where it is cut off or damaged."""
     try:
         for number, flow in enumerate(io.FlowReader(file).stream(), 1):
-            if isinstance(flow, http.HTTPFlow) and is_turn(flow.request):
+            if isinstance(flow, http.HTTPFlow) and (KEY in flow.metadata or is_turn(flow.request)):
                 yield exchange_of(flow, f"flow {number}")
     except (exceptions.FlowReadException, ValueError, LookupError, TypeError, AssertionError, MemoryError) as error:
         raise Unreadable("the dump is cut off or damaged") from error

@@ -6,18 +6,20 @@ the bytes on, to a port on loopback that serves nobody without a ticket from an 
 
 import asyncio
 import secrets
-from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 
 from aiohttp import WSMsgType, web
-from cachetools import TTLCache
+from cachetools import LRUCache, TTLCache
 from mitmproxy import connection, http
 
-from relaycore.mitm import resend
-from relaycore.mitm.own_flows import FlowPoster, OwnFlows
+from relaycore.mitm import front
+from relaycore.mitm.made_up import MadeUpFlows
 from relaycore.routing.credentials import Client
 from relaycore.socket.histories import new_histories
 from relaycore.socket.session import Session
+from relaycore.turn import Turn
+from relaycore.wire.codex_headers import REASONING_INCLUDED
 from relaycore.wire.errors import RelayError
 from relaycore.wire.items import digest
 from relaycore.wire.limits import MAX_BODY_BYTES
@@ -31,19 +33,26 @@ _OF_A_BODY = ("content-", "transfer-encoding", "expect")
 
 
 class SocketServer:
-    def __init__(self, drivers: Mapping[str, resend.Driver]) -> None:
-        self.own_flows: OwnFlows = {}
-        self._drivers, self._histories = drivers, new_histories()
+    def __init__(self, flows: MadeUpFlows) -> None:
+        self._flows, self._histories = flows, new_histories()
         self._tickets: TTLCache[str, http.HTTPFlow] = TTLCache(1024, _TICKET_SECONDS)
         self._expired: TTLCache[str, bool] = TTLCache(1024, _EXPIRED_SECONDS)
+        self._counts_reasoning: LRUCache[str, bool] = LRUCache(1024)
+        """By owner, whether its last answer said that the usage includes earlier reasoning."""
         self._listener: asyncio.Server | None = None
         self._starting = asyncio.Lock()
         self._serving: set[asyncio.Task[object]] = set()
 
-    def note_status(self, client: Client, status: int) -> None:
-        """Codex refreshes a login's token when an upgrade gets 401, but not when a turn on the socket does."""
-        if status == 401 and client.chatgpt_account:
-            self._expired[digest(client.key)] = True
+    def note_turn(self, turn: Turn, response: http.Response | None) -> None:
+        """For what Codex reads only in the answer to an upgrade: that its token has expired, for one."""
+        if response and response.status_code == 401 and turn.client.chatgpt_account:
+            self._expired[digest(turn.client.key)] = True
+        elif response and turn.entry.ending == "completed":
+            self._counts_reasoning[turn.owner] = REASONING_INCLUDED in response.headers
+
+    def note_response(self, flow: http.HTTPFlow) -> None:
+        if _TICKET_HEADER in flow.request.headers:
+            flow.websocket = None  # Or the addons that save and show flows would wait for its messages.
 
     async def take(self, flow: http.HTTPFlow) -> None:
         """Point an admitted upgrade at this server. Its keys stay behind, for the requests that its frames become."""
@@ -62,7 +71,7 @@ class SocketServer:
         request.scheme, (request.host, request.port) = "http", address
         request.headers.update({"host": _HOST, _TICKET_HEADER: ticket})
         flow.server_conn = connection.Server(address=address)
-        flow.metadata[resend.UNREAD] = True
+        front.pass_bytes_on(flow)
 
     def close(self) -> None:
         if self._listener:
@@ -75,18 +84,16 @@ class SocketServer:
             raise web.HTTPForbidden
         # Compression would cost more time than it saves between programs on one machine.
         socket = web.WebSocketResponse(compress=False, max_msg_size=MAX_BODY_BYTES, decode_text=False)
+        headers = _headers_of_turns(upgrade.request)
+        if self._counts_reasoning.get(Client.from_headers(headers).owner):
+            socket.headers[REASONING_INCLUDED] = "true"
         await socket.prepare(request)
 
         async def send(event: bytes) -> None:
             with suppress(ConnectionError):  # The loop below ends too.
                 await socket.send_frame(event, WSMsgType.TEXT)
 
-        session = Session(
-            _headers_of_turns(upgrade.request),
-            send,
-            lambda: FlowPoster(upgrade, self._drivers, self.own_flows),
-            self._histories,
-        )
+        session = Session(headers, send, partial(self._flows.post, upgrade), self._histories)
         self._serving.add(request.task)
         try:
             while await _pass_on_frame(socket, session):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from cachetools import LRUCache, TTLCache
 
 from relaycore.routing.routes import Destination
+from relaycore.wire.items import Json
 from relaycore.wire.text import printable
 
 logger = logging.getLogger("relaycore")
@@ -23,6 +24,8 @@ class ThreadRoute(NamedTuple):
     client_model: str
     channel: str
     upstream_model: str
+    detour: Json | None = None
+    """If that is not its first target: `why`, and `until` when, in seconds of the epoch, where the upstream said so."""
 
 
 class SeenTurn(NamedTuple):
@@ -44,8 +47,8 @@ class Affinity:
     def route_of(self, owner: str, thread: str) -> ThreadRoute | None:
         return self._routes.get((owner, thread))
 
-    def keep(self, owner: str, thread: str, client_model: str, destination: Destination) -> None:
-        self._routes[owner, thread] = ThreadRoute(client_model, destination.channel.name, destination.model)
+    def keep(self, owner: str, thread: str, client_model: str, destination: Destination, detour: Json | None) -> None:
+        self._routes[owner, thread] = ThreadRoute(client_model, destination.channel.name, destination.model, detour)
 
     def see(self, owner: str, thread: str, route: ThreadRoute, typed: tuple[str, ...], is_users: bool) -> None:
         """Note a turn as it arrives, for the side jobs that come with it."""
@@ -70,5 +73,5 @@ class Affinity:
 
 def choose(model: str, options: list[Destination], last: ThreadRoute) -> Destination:
     if last.client_model == model:
-        return next((option for option in options if (option.channel.name, option.model) == last[1:]), options[0])
+        return next((option for option in options if (option.channel.name, option.model) == last[1:3]), options[0])
     return options[0]

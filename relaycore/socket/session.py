@@ -19,14 +19,10 @@ _INLINE_BYTES = MIB
 
 class Session:
     def __init__(
-        self,
-        headers: Mapping[str, str],
-        send: Callable[[bytes], Awaitable[None]],
-        new_poster: Callable[[], Poster],
-        histories: Histories,
+        self, headers: Mapping[str, str], send: Callable[[bytes], Awaitable[None]], post: Poster, histories: Histories
     ) -> None:
         """`headers` are those that every request carries."""
-        self._peer, self._new_poster = Peer(headers, send, histories, self._history_of), new_poster
+        self._peer = Peer(headers, send, post, histories, self._history_of)
         self._lanes: dict[str | None, Lane] = {}
 
     async def receive(self, raw: bytes) -> None:
@@ -62,14 +58,14 @@ class Session:
             if len(self._lanes) >= MAX_LANES:
                 message = f"A socket has at most {MAX_LANES} values of 'stream_id'; use one again."
                 raise RelayError(message, "websocket_stream_limit_reached", param="stream_id")
-            self._lanes[name] = Lane(name, self._peer, self._new_poster())
+            self._lanes[name] = Lane(name, self._peer)
         return self._lanes[name]
 
     async def _interrupt(self, response_id: object) -> None:
         for name, lane in self._lanes.items():
             if lane.is_writing(response_id):
                 await self._send(frames.interrupt_answered(response_id, True), name)
-                return await lane.interrupt(response_id)
+                return lane.interrupt(response_id)
         return await self._send(frames.interrupt_answered(response_id, False), None)
 
     def _history_of(self, response_id: object) -> History | None:

@@ -1,118 +1,121 @@
 """One request to an upstream, and what came of it."""
 
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
-import orjson
-
-from relaycore.answer.chain import Chain
-from relaycore.answer.endings import OVERFLOW_CODE, with_counts
-from relaycore.answer.required import complete_usage, listed
-from relaycore.answer.stream import AnswerStream
-from relaycore.answer.summary import NO_SUMMARY
-from relaycore.healing.next_step import Refused
-from relaycore.profiles.refusals import Cause, cause_of
+from relaycore.answer.reader import Reader
+from relaycore.dialects import DIALECTS
+from relaycore.healing.classify import classify
+from relaycore.routing.channels import Pairs
+from relaycore.turn.outcome import Completed, Cut, Outcome, Refused, Unreachable
 from relaycore.turn.plan import Plan
-from relaycore.wire.errors import ApiError, error_body, read_error
-from relaycore.wire.items import Json, input_items, json_or_none
+from relaycore.turn.ports import Post, Reply, Silence, Transport, TransportError, read_at_most
+from relaycore.wire.errors import ApiError, read_error
+from relaycore.wire.events import Answer
+from relaycore.wire.limits import MAX_BODY_BYTES, MIB
 
-JSON, EVENT_STREAM = "application/json", "text/event-stream"
+_LONGEST_ERROR_BYTES = MIB
+_LONGEST_ANSWER_BYTES = 2 * MAX_BODY_BYTES
 
 
-class ClientReply(NamedTuple):
-    status: int
-    content_type: str
-    content: bytes
+@dataclass
+class Timing:
+    """In seconds from `start`, which is on the monotonic clock."""
+
+    waited: float = 0
+    """Before the start."""
+    start: float = field(default_factory=time.monotonic)
+    first_byte: float | None = None
+    last_byte: float = 0
+    longest_silence: float = 0
+
+    def hear(self) -> None:
+        now = time.monotonic() - self.start
+        if self.first_byte is None:
+            self.first_byte = now
+        elif now - self.last_byte > self.longest_silence:
+            self.longest_silence = now - self.last_byte
+        self.last_byte = now
+
+    @property
+    def silent_for(self) -> float:
+        return time.monotonic() - self.start - self.last_byte
 
 
 @dataclass
 class Attempt:
     plan: Plan
-    chain: Chain
-    stream: AnswerStream
+    post: Post
+    reader: Reader
+    timing: Timing = field(default_factory=Timing)
     status: int = 0
     """0 until the upstream answers."""
-    error: ApiError | None = None
-    is_unreachable: bool = False
-    unsent: list[bytes] = field(default_factory=list)
-    """Events that the client has not had."""
-    reply: ClientReply | None = None
-    """For an answer that came in one piece, what the client gets instead of it."""
+    headers: Pairs = ()
+    received: list[bytes] = field(default_factory=list)
+    outcome: Outcome | None = None
+    """None while it is under way, and for good if the client leaves meanwhile."""
 
     @property
-    def cause(self) -> Cause | None:
-        """Of a refusal that came before any output."""
-        if not self.error or not self.status or self.stream.has_output or self.error.message.startswith("relaycore:"):
-            return None
-        return cause_of(self.plan.target.profile, self.status, self.error)
+    def answer(self) -> Answer:
+        return self.reader.answer
 
     @property
-    def lacks_summary(self) -> bool:
-        return bool(self.error and self.error.message == NO_SUMMARY)
+    def error(self) -> ApiError | None:
+        return None if isinstance(self.outcome, Completed | None) else self.outcome.error
 
-    def as_refused(self) -> Refused:
-        plan, error = self.plan, self.error or ApiError("", "")
-        return Refused(
-            plan.remedies, plan.target.profile, plan.repaired.body, len(plan.repaired.content), self.status, error
-        )
-
-    def notes(self) -> Json:
-        """For the journal and dumps."""
-        plan = self.plan
-        return {
-            "channel": plan.destination.channel.name,
-            "model": plan.destination.model,
-            "remedy": "; ".join(map(str, plan.remedies)),
-            "status": self.status,
-            "error": self.error.message[:500] if self.error else "",
-        }
-
-    def take_whole(self, body: bytes) -> None:
-        """An answer that was not streamed to the client as it came."""
+    async def make(self, transport: Transport, pass_on: Callable[[bytes], Awaitable[None]]) -> None:
+        """`pass_on` gets the events of each piece of the answer, but never its last event."""
+        self.timing.start = time.monotonic()
+        broke = None
+        try:
+            async with transport.send(self.post) as reply:
+                self.status, self.headers = reply.status, reply.headers
+                if reply.status >= 300:
+                    self.received = [await read_at_most(reply, _LONGEST_ERROR_BYTES)]
+                    self.timing.hear()
+                else:
+                    await self._read(reply, pass_on)
+        except TransportError as error:
+            broke = error
         if self.status >= 300:
-            self.error = read_error(body)
-            self.reply = self._error_reply(self.error)
+            self.outcome = await self._refused(read_error(b"".join(self.received)))
             return
-        stream, document = self.stream, json_or_none(body)
-        if isinstance(document, dict) and (isinstance(document.get("output"), list) or document.get("error")):
-            events = stream.feed_document(document)
-        elif body.lstrip().startswith((b"data:", b"event:", b":")):
-            events, document = stream.feed(body) + stream.close(), None
-        else:
-            self.fail(f"the upstream answered {self.status} with no response: {read_error(body).message[:200]}")
-            return
-        self.error, self.unsent = stream.answer.error, [events]
-        if self.plan.request.body.get("stream"):
-            self.reply = ClientReply(200, EVENT_STREAM, events)
-        elif self.error and (
-            self.error.message.startswith("relaycore:") or (not (document or {}).get("id") and not stream.answer.id)
-        ):
-            self.reply = _bad_gateway(self.error.message.removeprefix("relaycore: "), "bad_upstream_answer")
-        elif self.plan.request.endpoint and not self.plan.endpoint and not self.error:
-            self.reply = ClientReply(200, JSON, orjson.dumps(self._as_compacted(stream.answer.whole())))
-        elif document is None or (stream.is_changed and stream.answer.ending and stream.answer.whole() != document):
-            self.reply = ClientReply(200, JSON, orjson.dumps(stream.answer.whole()))
+        if self.status and not self.reader.is_over and (rest := self.reader.close(is_cut=bool(broke))):
+            await pass_on(rest)
+        self.outcome = await self._judged(broke)
 
-    def fail(self, reason: str, code: str = "bad_upstream_answer") -> None:
-        self.error, self.reply = ApiError(code, f"relaycore: {reason}"), _bad_gateway(reason, code)
-        self.unsent = [self.stream.fail(reason)]
+    async def _read(self, reply: Reply, pass_on: Callable[[bytes], Awaitable[None]]) -> None:
+        size = 0
+        async for chunk in reply.chunks:
+            self.timing.hear()
+            self.received.append(chunk)
+            await pass_on(self.reader.feed(chunk))
+            if self.reader.is_over:
+                return
+            if (size := size + len(chunk)) > _LONGEST_ANSWER_BYTES:
+                raise TransportError(f"its answer is larger than the limit of {_LONGEST_ANSWER_BYTES // MIB} MiB", True)
 
-    def _error_reply(self, error: ApiError) -> ClientReply | None:
-        if self.cause is Cause.OVERFLOW and error.code != OVERFLOW_CODE:
-            return ClientReply(400, JSON, error_body(error.message, OVERFLOW_CODE, "input"))
-        if self.status == 404:
-            message = f"{error.message} (relaycore sent this to {self.plan.url})".lstrip()
-            return ClientReply(404, JSON, error_body(message, error.code or "not_found", error.param or None))
-        return None
+    async def _judged(self, broke: TransportError | None) -> Outcome:
+        failure = self.reader.failure
+        if self.status and not failure:
+            return Completed()
+        if failure and failure.kind == "reported":
+            return await self._refused(failure.error)
+        if failure and failure.kind != "reported" and not broke:
+            return Cut(failure.error, failure.kind)
+        assert broke
+        where = f"channel {self.plan.destination.channel.name} at {self.plan.url}"
+        if not broke.was_reached:
+            return Unreachable(ApiError("upstream_unreachable", f"relaycore: {where} cannot be reached: {broke}"))
+        error = ApiError("upstream_cut", f"relaycore: the connection to {where} broke: {broke}")
+        return Cut(error, "silence" if isinstance(broke, Silence) else "connection")
 
-    def _as_compacted(self, response: Json) -> Json:
-        """As `/responses/compact` answers: the user's messages, then the compaction."""
-        kept = [item for item in input_items(self.plan.recalled.whole) if item.get("role") == "user"]
-        messages = [listed(item, f"{response['id']} {index}") for index, item in enumerate(kept)]
-        fields = {name: response.get(name) for name in ("id", "created_at")}
-        usage = complete_usage(with_counts(response.get("usage") or {}))
-        return fields | {"object": "response.compaction", "output": [*messages, *response["output"]], "usage": usage}
-
-
-def _bad_gateway(reason: str, code: str) -> ClientReply:
-    return ClientReply(502, JSON, error_body(f"relaycore: {reason}", code, status=502))
+    async def _refused(self, error: ApiError) -> Refused:
+        plan, profile = self.plan, self.plan.target.profile
+        placed = DIALECTS[profile.api].in_responses_terms(error, plan.encoded)
+        verdict = await asyncio.to_thread(
+            classify, profile, self.status, placed, plan.repaired.body, dict(self.headers), time.time()
+        )
+        return Refused(error, verdict)

@@ -3,15 +3,17 @@
 import asyncio
 import time
 from collections.abc import Callable
+from itertools import takewhile
 
 from relaycore.history.store import HistoryStore
+from relaycore.repair.rules.summary import summary_wanted
 from relaycore.routing import side_jobs
 from relaycore.routing.affinity import Affinity, SeenTurn, ThreadRoute, choose
 from relaycore.routing.credentials import Client
 from relaycore.routing.routes import Destination, Router
 from relaycore.turn.plan import ClientRequest
 from relaycore.wire.errors import RelayError
-from relaycore.wire.items import Json
+from relaycore.wire.items import Json, input_items, is_from_model
 
 # Codex starts a title or a consolidation at the same moment as the turn that causes it, and either can arrive first.
 _WAIT_SECONDS = 4
@@ -22,7 +24,13 @@ _OF_MEMORIES = "-memories"
 def own_thread(request: ClientRequest) -> str:
     """An extraction comes under the id of whichever thread is open, whose route and history it must not replace."""
     job = request.client.labels.with_those_of(request.body).side_job(request.body["model"])
-    return request.thread + _OF_MEMORIES * (job == "extraction")
+    return request.thread + _OF_MEMORIES if job == "extraction" else request.thread
+
+
+def is_users_turn(body: Json) -> bool:
+    """Whether the user has said something since the model last did."""
+    since = takewhile(lambda item: not is_from_model(item) and "call_id" not in item, reversed(input_items(body)))
+    return any(item.get("role") == "user" for item in since) and not summary_wanted(body, input_items(body))
 
 
 async def choose_destination(
@@ -54,12 +62,19 @@ async def choose_destination(
     chosen: tuple[Destination, ThreadRoute | None] = options[0], None
     for candidate in filter(None, threads):
         if last := affinity.route_of(owner, candidate) or await history.route_of(owner, candidate):
-            chosen = choose(model, options, last), last if last.client_model == model else None
+            if not _may_go_back(last, body):
+                chosen = choose(model, options, last), last if last.client_model == model else None
             break
     if client.thread and not job and not labels.parent:
         route = ThreadRoute(model, chosen[0].channel.name, chosen[0].model)
         affinity.see(owner, thread, route, side_jobs.typed_texts(body), is_users=labels.source == "user")
     return chosen
+
+
+def _may_go_back(last: ThreadRoute, body: Json) -> bool:
+    """In the middle of a task another model would not know what this one had in mind."""
+    until = (last.detour or {}).get("until")
+    return until is not None and time.time() >= until and is_users_turn(body)
 
 
 class _ServedThread:

@@ -9,15 +9,15 @@ from urllib.parse import unquote
 
 import orjson
 
-from relaycore.answer.endings import with_counts
 from relaycore.answer.required import complete_response, listed
+from relaycore.answer.usage import with_counts
 from relaycore.history.record import request_of
 from relaycore.routing.channels import Channel
 from relaycore.routing.credentials import Client, Credential
 from relaycore.routing.routes import Destination
-from relaycore.turn.attempt import EVENT_STREAM, JSON, ClientReply
 from relaycore.turn.engine import Engine
 from relaycore.turn.plan import ClientRequest
+from relaycore.turn.ports import EVENT_STREAM, JSON, ClientReply
 from relaycore.wire.errors import RelayError
 from relaycore.wire.events import response_events
 from relaycore.wire.items import Json, exact_json_or_none, input_items

@@ -2,10 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
-from relaycore.healing.next_step import Remedies
+from relaycore.dialects import DIALECTS, Encoded
+from relaycore.healing.evidence import Knowledge
+from relaycore.healing.remedy import Remedies
 from relaycore.history.recall import RecallCache, Recalled
 from relaycore.repair import Change, RepairCache, Repaired, Target
+from relaycore.repair.rules.summary import summary_wanted
 from relaycore.routing.channels import Channel
 from relaycore.routing.credentials import Client, Credential
 from relaycore.routing.routes import Destination
@@ -23,9 +27,12 @@ class ThreadState:
     repair: RepairCache = field(default_factory=RepairCache)
     accepted: Json | None = None
     """The last request that an upstream took, as it was sent."""
+    accepted_at: float = 0
     input_tokens: int = 0
-    warnings: set[tuple[str, int | None]] = field(default_factory=set)
-    """Those already given, since the same repairs are made on every turn."""
+    encoded: tuple[str, Encoded] | None = None
+    """The last request's protocol, and what its dialect made of it."""
+    suspected: frozenset[str] = frozenset()
+    """Ciphertexts of the upstream's own that it refused in the last turn."""
 
 
 @dataclass(frozen=True)
@@ -52,13 +59,16 @@ class Plan:
     credential: Credential
     recalled: Recalled
     repaired: Repaired
-    remedies: Remedies = ()
-    endpoint: str = ""
+    encoded: Encoded
+    is_repaired: bool
+    knowledge: Knowledge
+    remedies: Remedies
+    endpoint: str
     """The upstream's. A compaction that the relay writes goes to `/responses` itself."""
 
     @property
     def path(self) -> str:
-        return f"/responses/{self.endpoint}".rstrip("/")
+        return f"{DIALECTS[self.target.profile.api].path}/{self.endpoint}".rstrip("/")
 
     @property
     def url(self) -> str:
@@ -67,9 +77,7 @@ class Plan:
     @property
     def content(self) -> bytes | None:
         """None forwards the client's own bytes."""
-        encoding = self.request.encoding
-        is_readable = encoding == "" or encoding in self.target.profile.compression
-        return None if is_readable and self.repaired.body is self.request.body else self.repaired.content
+        return None if is_as_given(self.request, self.repaired, self.target) else self.encoded.content
 
     @property
     def is_to_be_compressed(self) -> bool:
@@ -78,13 +86,33 @@ class Plan:
         return has_login and self.request.encoding is None and "zstd" in self.target.profile.compression
 
     @property
+    def is_summary(self) -> bool:
+        return self.request.endpoint == "compact" or bool(
+            summary_wanted(self.request.body, input_items(self.request.body))
+        )
+
+    @cached_property
+    def losses(self) -> list[Change]:
+        """The changes by which the model misses something."""
+        return [change for change in (*self.recalled.changes, *self.repaired.changes) if change.loss]
+
+    @property
     def changes(self) -> list[Change]:
-        """Recall shifts items, so repair's positions are mapped back to the client's."""
-        if self.recalled.body is self.request.body:
-            return self.repaired.changes
-        given = {id(item): position for position, item in enumerate(input_items(self.request.body))}
-        origins = dict(enumerate(given.get(id(item)) for item in input_items(self.recalled.body)))
-        return self.recalled.changes + [
-            change if change.position is None else change._replace(position=origins.get(change.position))
-            for change in self.repaired.changes
-        ]
+        return client_changes(self.request.body, self.recalled, self.repaired)
+
+
+def is_as_given(request: ClientRequest, repaired: Repaired, target: Target) -> bool:
+    is_readable = request.encoding == "" or request.encoding in target.profile.compression
+    return is_readable and repaired.body is request.body and target.profile.api == "responses"
+
+
+def client_changes(given: Json, recalled: Recalled, repaired: Repaired) -> list[Change]:
+    """Recall shifts items, so repair's positions are mapped back to the client's."""
+    if recalled.body is given:
+        return repaired.changes
+    positions = {id(item): position for position, item in enumerate(input_items(given))}
+    origins = dict(enumerate(positions.get(id(item)) for item in input_items(recalled.body)))
+    return recalled.changes + [
+        change if change.position is None else change._replace(position=origins.get(change.position))
+        for change in repaired.changes
+    ]

@@ -1,17 +1,20 @@
 """Recall and repair: what one attempt sends. The relay and the commands share this, so both see the same."""
 
 import asyncio
+import time
 from collections.abc import Mapping
 from dataclasses import replace
 from operator import attrgetter
 
 from cachetools import LRUCache
 
+from relaycore.dialects import DIALECTS, Encoded
+from relaycore.healing.evidence import RECHECK_SECONDS, Knowledge, knowledge_for
+from relaycore.healing.harm import keeps_the_essentials
 from relaycore.healing.lessons import LessonBook
-from relaycore.healing.next_step import Remedies
-from relaycore.healing.remedy import combined, keeps_the_essentials
+from relaycore.healing.remedy import Remedies, combined
 from relaycore.history.store import Asker, HistoryStore
-from relaycore.profiles.layers import with_remedy
+from relaycore.profiles.layers import for_model, with_remedy
 from relaycore.repair import Repaired, Target, repair
 from relaycore.repair.rules.images import url_of
 from relaycore.repair.rules.settings import ChatgptBackend
@@ -19,7 +22,7 @@ from relaycore.routing.credentials import Client, Credential, account_of
 from relaycore.routing.keys import Keys
 from relaycore.routing.routes import Destination
 from relaycore.settings import Settings
-from relaycore.turn.plan import ClientRequest, Plan, ThreadState
+from relaycore.turn.plan import ClientRequest, Plan, ThreadState, is_as_given
 from relaycore.wire.items import TRIGGER, Json, digest, input_items, json_text, without
 from relaycore.wire.limits import MIB, decode_body
 from relaycore.wire.outline import Outline
@@ -67,57 +70,82 @@ class Planner:
         channel = destination.channel
         if is_offline and (self.keys.needs_fetching(channel) or not self.keys.has_key(channel)):
             return Credential(None, account_of(channel, request.client))
-        if self.keys.needs_fetching(channel):
-            await asyncio.to_thread(self.keys.fetch, channel)
-        return self.keys.credential(channel, request.client, request.addressed)
+        return await self.keys.credential_when_ready(channel, request.client, request.addressed)
 
     async def plan(
-        self, request: ClientRequest, destination: Destination, credential: Credential, remedies: Remedies = ()
+        self, request: ClientRequest, destination: Destination, credential: Credential, may_recheck: bool = False
     ) -> Plan:
-        """Raises a `RelayError` for a request that must not go there."""
-        overlay = combined(remedy.overlay for remedy in remedies)
-        plan = await self._plan(request, destination, credential, overlay, self.heals)
-        if plan is None:  # A lesson from other requests would take something that this one cannot do without.
-            plan = await self._plan(request, destination, credential, overlay, False)
-        assert plan
-        return replace(plan, remedies=remedies) if remedies else plan
+        """A turn's first attempt there. Raises a `RelayError` for a request that must not go there."""
+        body, thread = request.body, request.thread
+        if self.heals and body.get("previous_response_id") and not request.client.thread:
+            thread = await self.history.thread_of(request.owner, body["previous_response_id"]) or thread
+        request = request if thread == request.thread else replace(request, thread=thread)
+        known = knowledge_for(self.lessons, destination, thread, body) if self.heals else Knowledge()
+        plan = await self._plan(request, destination, credential, known)
+        if not known.lessons:
+            return plan
+        if not plan.repaired.summary and not keeps_the_essentials(
+            {**body, "model": destination.model}, plan.repaired.body
+        ):
+            # Lessons from other requests must not lift this one's restrictions. Its profile may.
+            plain = await self._plan(request, destination, credential, Knowledge())
+            if not keeps_the_essentials(plain.repaired.body, plan.repaired.body):
+                return plain
+        lost = {change.loss for change in plan.losses}
+        if may_recheck and _is_cache_cold(plan) and (due := [one for one in known.due if lost & {*one.loses}]):
+            return await self._plan(request, destination, credential, known.doubting(due))
+        return plan
+
+    async def amended(self, plan: Plan, remedies: Remedies) -> Plan:
+        """Raises a `RelayError` if the remedies do not fit the request, or `ValueError` if they make no profile."""
+        return await self._plan(plan.request, plan.destination, plan.credential, plan.knowledge, remedies)
 
     async def _plan(
         self,
         request: ClientRequest,
         destination: Destination,
         credential: Credential,
-        overlay: Json,
-        with_lessons: bool,
-    ) -> Plan | None:
-        body, client = request.body, request.client
-        thread = request.thread
-        if with_lessons and body.get("previous_response_id") and not client.thread:
-            thread = await self.history.thread_of(request.owner, body["previous_response_id"]) or thread
-        learned = self.lessons.overlay_for(destination, thread) if with_lessons else {}
-        profile = with_remedy(destination.target(body["model"]).profile, combined([learned, overlay]))
-        endpoint = request.endpoint
+        knowledge: Knowledge,
+        remedies: Remedies = (),
+    ) -> Plan:
+        body, endpoint = request.body, request.endpoint
+        overlay = combined([*(one.remedy for one in knowledge.lessons), *(one.overlay for one in remedies)])
+        profile = for_model(destination.channel.profile, destination.model, body["model"])
+        profile = Target(with_remedy(profile, overlay), destination.model).profile
         if endpoint == "compact" and self.repairs and "compact" not in profile.endpoints:
             endpoint, profile = "", with_remedy(profile, {"refuses": {"items": [TRIGGER]}})
             body = {**without(body, "stream"), "input": [*input_items(body), {"type": TRIGGER}]}
         elif endpoint and ChatgptBackend.is_on(profile):
             profile = with_remedy(profile, _NO_STREAM_OR_STORE)
 
-        asker = Asker(request.owner, thread, bool(client.thread), profile, credential.account)
+        sealed = frozenset[str]().union(*(one.sealed for one in remedies))
+        asker = Asker(request.owner, request.thread, bool(request.client.thread), profile, credential.account, sealed)
         recalled = await self.history.recall_by_id(body, asker)
         state = self._state_of(request.owner, recalled.thread, request.size, adds=recalled.whole is not body)
         survey = await self.history.recall_the_rest(recalled, asker, state.recall, self.repairs)
         target = Target(profile, destination.model, recalled.foreign, digest(destination.channel.url, 8))
-        if self.repairs:
-            repaired = await self._repaired(recalled.body, target, state, survey.outline, bool(overlay))
-            if learned and not (
-                repaired.summary or keeps_the_essentials({**recalled.body, "model": target.model}, repaired.body)
-            ):
-                return None
+        # No other protocol can carry a request that has not been repaired for it.
+        is_repaired = self.repairs or profile.api != "responses"
+        if is_repaired:
+            repaired = await self._repaired(recalled.body, target, state, survey.outline, bool(remedies))
         else:
             routed = recalled.body["model"] == target.model
             repaired = Repaired(recalled.body if routed else {**recalled.body, "model": target.model}, [])
-        return Plan(request, state, destination, target, credential, recalled, repaired, endpoint=endpoint)
+        encoded = Encoded(b"") if is_as_given(request, repaired, target) else _encoded(repaired, target, state)
+        return Plan(
+            request,
+            state,
+            destination,
+            target,
+            credential,
+            recalled,
+            repaired,
+            encoded,
+            is_repaired,
+            knowledge,
+            remedies,
+            endpoint,
+        )
 
     async def _repaired(
         self, body: Json, target: Target, state: ThreadState, outline: Outline, is_new: bool
@@ -140,9 +168,26 @@ class Planner:
         """A request that `adds` to a stored history is only the end of its thread."""
         state = self._states.pop((owner, thread), None) or ThreadState()
         # A single thread that is larger than the budget is remembered alone.
-        state.size = int(min(max(size + state.size * adds, _BYTES_FOR_AN_IDLE_THREAD), self._states.maxsize))
+        state.size = int(min(max(size + (state.size if adds else 0), _BYTES_FOR_AN_IDLE_THREAD), self._states.maxsize))
         self._states[owner, thread] = state
         return state
+
+
+def _encoded(repaired: Repaired, target: Target, state: ThreadState) -> Encoded:
+    api = target.profile.api
+    encoded = DIALECTS[api].encode(
+        repaired, target, state.encoded[1] if state.encoded and state.encoded[0] == api else None
+    )
+    state.encoded = (api, encoded) if encoded.memory else None
+    return encoded
+
+
+def _is_cache_cold(plan: Plan) -> bool:
+    """A new thread, one that has been idle, or one that has just been compacted."""
+    state = plan.state
+    if not state.accepted or time.time() - state.accepted_at > RECHECK_SECONDS:
+        return True
+    return len(input_items(plan.repaired.body)) < len(input_items(state.accepted))
 
 
 def unnamed_thread(body: Json) -> str:

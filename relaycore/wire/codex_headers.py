@@ -5,6 +5,8 @@ from collections.abc import Mapping
 
 from relaycore.wire.items import LITE_HEADER, Json, json_or_none
 
+REASONING_INCLUDED = "x-reasoning-included"
+
 _AS_HEADER = "ws_request_header_"
 _OF_EACH_TURN = ("x-codex-turn-metadata", "x-codex-window-id", "x-codex-parent-thread-id", "x-openai-subagent")
 _TURN_STATE = "x-codex-turn-state"
@@ -37,7 +39,7 @@ def header_events(headers: Mapping[str, str]) -> list[Json]:
     """What Codex would have read from an answer's headers: its turn's state, the model list's version, its quota."""
     events: list[Json] = []
     for kind, names in (
-        ("response.metadata", (_TURN_STATE, "openai-model")),
+        ("response.metadata", (_TURN_STATE, "openai-model", REASONING_INCLUDED)),
         ("codex.response.metadata", ("x-models-etag",)),
     ):
         if found := {name: headers[name] for name in names if name in headers}:

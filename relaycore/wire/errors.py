@@ -1,13 +1,19 @@
 """Error bodies: ours, in the API's shape, and the many shapes that upstreams use."""
 
+import ast
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import orjson
 
-from relaycore.wire.items import json_or_none
+from relaycore.wire.items import json_or_none, json_text
+
+OVERFLOW_CODE = "context_length_exceeded"
 
 _EXCERPT = 2000
 _LISTED_ERRORS = 12
+_HOLDERS = ("error", "detail", "errors", "base_resp")
+_ABOUT_WAITING = ("resets_at", "resets_in_seconds", "reset_at", "reset_after", "retry_after", "details", "metadata")
 
 
 class SettingError(ValueError):
@@ -31,6 +37,8 @@ class ApiError(NamedTuple):
     kind: str = ""
     """Its `type`."""
     param: str = ""
+    rest: str = ""
+    """Its other fields, as JSON. They may say when a limit is reset."""
 
 
 def error_body(message: str, code: str, param: str | None = None, status: int = 400) -> bytes:
@@ -41,7 +49,7 @@ def error_body(message: str, code: str, param: str | None = None, status: int = 
 def error_in(document: Any) -> ApiError:
     """Read `{"error": {...}}`, `{"detail": ...}`, a list of validation errors, or a bare error."""
     error = document
-    while isinstance(error, dict) and (inner := error.get("error") or error.get("detail") or error.get("errors")):
+    while isinstance(error, dict) and (inner := next(filter(None, map(error.get, _HOLDERS)), None)):
         if isinstance(inner, str):
             error = {**error, "message": " ".join(filter(None, (inner, _text(error.get("message")))))}
             break
@@ -51,15 +59,29 @@ def error_in(document: Any) -> ApiError:
         return parts[0]._replace(message="; ".join(part.message for part in parts)[:_EXCERPT])
     if not isinstance(error, dict):
         return ApiError("", str(error)[:_EXCERPT])
-    kind, place = _text(error.get("type")), error.get("loc") or error.get("path")
+    if isinstance(error.get("message"), dict | list):  # Mistral wraps a validator's errors so.
+        return error_in(error["message"])
+    kind, place = _text(error.get("type") or error.get("status")), error.get("loc") or error.get("path")
     # A validation error also repeats the input, which is left out here.
-    message = str(error.get("message") or error.get("msg") or error)
+    message = str(error.get("message") or error.get("msg") or error.get("status_msg") or error)
     if isinstance(place, list):
         message = f"{'.'.join(map(str, place))}: {message}"
     if isinstance(details := error.get("metadata"), dict) and isinstance(details.get("raw"), str):
         message = f"{message}: {read_error(details['raw'].encode()).message}"  # A gateway quotes its provider.
     param = _text(error.get("param") or error.get("field") or error.get("path"))
-    return ApiError(str(error.get("code") or kind), message[:_EXCERPT], kind, param)
+    rest = {name: value for name, value in error.items() if name in _ABOUT_WAITING}
+    return ApiError(str(error.get("code") or kind), message[:_EXCERPT], kind, param, json_text(rest) if rest else "")
+
+
+def inner_error(error: ApiError) -> ApiError | None:
+    """The error that a gateway quotes in its own, as JSON or as Python prints it."""
+    text = error.message[max(0, error.message.find("{")) : error.message.rfind("}") + 1]
+    document = json_or_none(text)
+    if document is None and text.startswith("{'"):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            document = ast.literal_eval(text)
+    is_error = isinstance(document, dict) and document.keys() & {"error", "message", "detail"}
+    return error_in(document) if is_error else None
 
 
 def read_error(body: bytes) -> ApiError:

@@ -7,7 +7,7 @@ import orjson
 
 from relaycore import sim
 from relaycore.cli.attached import attached_relay
-from relaycore.cli.commands.explain import print_explanation
+from relaycore.cli.explanation import print_explanation
 from relaycore.cli.output import print_field
 from relaycore.debug.conversation import LEGEND, describe
 from relaycore.debug.explain import explain

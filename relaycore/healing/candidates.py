@@ -1,0 +1,246 @@
+"""Remedies for what an error points at, the likeliest first: rules whose symptom fits, then fields and limits."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from relaycore.healing.clues import Clues, Place
+from relaycore.healing.features import (
+    CORE_ITEMS,
+    PLAIN_KEYWORDS,
+    Feature,
+    Inventory,
+    in_item,
+    without_feature,
+)
+from relaycore.healing.harm import OWN_TOOLS, is_restriction, tools_in
+from relaycore.healing.limits import TOO_MUCH, for_images, for_size_at, for_size_in_words
+from relaycore.healing.remedy import Remedy, combined
+from relaycore.profiles import Profile
+from relaycore.profiles.paths import ABSENT, is_field_name
+from relaycore.repair.symptoms import rules_for
+from relaycore.wire.items import Json, type_of
+
+USUAL_EFFORTS = ["low", "medium", "high"]
+PLAIN_SCHEMAS: Json = {"select": ["tool-schema", "simple-schema"], "reads": {"schema_keywords": PLAIN_KEYWORDS}}
+PLAIN_TOOLS: Json = {"refuses": {"tools": ["namespace"]}, "limits": {"name": 64}}
+
+_USUAL_VALUES = {"status": "completed", "summary": [], "annotations": [], "logprobs": [], "strict": False}
+_USUAL_VALUES |= {"detail": "auto", "store": False, "parallel_tool_calls": True, "partial": False}
+_USUAL_VALUES |= {"description": "(no description)", "instructions": "Follow the messages."}
+# These are also plain English, so only quotes or a word beside them make them a name.
+_ORDINARY_WORDS = {"type", "text", "message", "function", "user", "description", "required", "properties", "items"}
+_ORDINARY_WORDS |= {"input", "tools", "model", "stream", "id", "default", "format", "not", "if", "then", "maximum"}
+_ORDINARY_WORDS |= {"minimum", "pattern", "status", "detail", "include", "context", "title", "enum", "contains"}
+_ORDINARY_WORDS |= {"action", "provider", "route", "stop", "system", "prompt"}
+_CATEGORY_NAMED_BY = {
+    "roles": r"\brole",
+    "tools": r"\btools?\b.{0,12}\btype|\btype.{0,30}\btools?\b|\btools? ['\"`]|['\"`] tools?\b",
+    "items": r"\bitem",
+    "schema_keywords": r"schema|keyword",
+    "output_parts": r"\boutputs?\b",
+    "parts": r"\bpart\b|content",
+    "field": r"field|parameter|argument|property|\bkey\b",
+}
+_CATEGORY_AT = {"input[]": "items", "tools[]": "tools", "input[].output[]": "output_parts"}
+_ABOUT_THE_ENCODING = r"content.?encoding|zstd|gzip|utf-?8|(decod|pars)\w+ (the )?(request |json )?body|invalid json"
+
+
+class Pointer:
+    def __init__(self, clues: Clues, sent: Inventory, profile: Profile) -> None:
+        self._clues, self._sent, self._profile = clues, sent, profile
+        self._exact = [place for place in clues.places if not self._is_container(place)]
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether the error names a place, or a thing in a way that prose never would."""
+        by_word = self._sent.by_word()
+        return bool(self._exact) or any(word.rpartition(".")[2] in by_word for word in self._names())
+
+    def remedies(self) -> list[Remedy]:
+        found: list[Remedy] = []
+        for remedy in self._likeliest_first():
+            if remedy.overlay and remedy not in found:
+                found.append(remedy)
+        return found
+
+    def _likeliest_first(self) -> Iterator[Remedy]:
+        clues, sent, exact = self._clues, self._sent, self._exact
+        containers = [place for place in clues.places if place not in exact]
+        is_too_much = clues.say(TOO_MUCH)
+        yield from for_images(clues, sent)
+        if is_too_much:
+            yield from (remedy for place in exact[:3] for remedy in for_size_at(place, clues, sent))
+        yield from (Remedy({"select": [rule.name]}) for rule in rules_for(clues.text))
+        # A validator lists every fault at once. Under a union it also lists faults that are none, so few are trusted.
+        if 1 < len(exact) <= 6 and clues.say("extra|unknown|unexpected|unrecognized|additional"):
+            firsts = [next(filter(None, self._at(place)), {}) for place in exact]
+            yield Remedy(combined(overlay for overlay in firsts if "drop" in overlay))
+        yield from (Remedy(overlay) for place in exact[:3] for overlay in self._at(place))
+        # A number that is too large is no string that is too long.
+        yield from self._named(word for word in clues.words if type(sent.settings.get(word)) in (int, float))
+        if is_too_much and not exact:
+            yield from (remedy for place in containers for remedy in for_size_at(place, clues, sent))
+            yield from for_size_in_words(clues, sent)
+        if not (is_too_much and exact):
+            yield from self._named(self._names())
+            yield from self._named(word.lower() for word in clues.words if self._is_meant(word.lower()))
+            yield from (Remedy(overlay) for place in containers[:2] for overlay in self._within(place))
+        yield from map(Remedy, self._by_topic())
+
+    def _names(self) -> list[str]:
+        clues = self._clues
+        return [*clues.quoted, *(one for one in clues.words if "_" in one or "$" in one or not one[1:].islower())]
+
+    def _by_topic(self) -> Iterator[Json]:
+        clues, sent = self._clues, self._sent
+        names_a_tool = not set(sent.tool_names).isdisjoint(clues.quoted)
+        if sent.tool_names and (names_a_tool or clues.say("schema|function.declaration|function.{0,20}parameters")):
+            yield from (PLAIN_SCHEMAS, combined([PLAIN_TOOLS, PLAIN_SCHEMAS]))
+        if clues.say(r"instructions\W+(\w+ )?(required|missing)|(missing|required)[^.]{0,24}instructions"):
+            yield {"fill": {"instructions": _USUAL_VALUES["instructions"]}}
+        if clues.say(_ABOUT_THE_ENCODING) and self._profile.compression:
+            yield {"compression": []}
+        if clues.say(r"\bthinking\b") and "reasoning.effort" in sent.settings:
+            yield from ({"drop": ["reasoning.effort"]}, {"drop": ["reasoning"]})
+
+    def _is_container(self, place: Place) -> bool:
+        """Such a place says less than a name in the error does."""
+        last = place.path.rpartition(".")[2]
+        if "parameters" in place.path:
+            return Feature("schema_keywords", last) not in self._sent.features or last in ("type", "properties")
+        is_list_or_element = last.endswith("[]") or last in ("input", "tools", "content", "output")
+        return is_list_or_element and isinstance(place.value, dict | list)
+
+    def _is_meant(self, word: str) -> bool:
+        nouns = "field|parameter|keyword|property|key|role|type"
+        is_called_a_name = rf"({nouns}):? {word}\b|\b{word} ({nouns})\b|\b{word} is (\w+ ){{0,5}}(not|un)"
+        return word not in _ORDINARY_WORDS or self._clues.say(is_called_a_name)
+
+    def _without(self, features: Iterable[Feature]) -> Json:
+        return combined(without_feature(feature, self._sent, self._profile) for feature in features)
+
+    def _named(self, words: Iterable[str]) -> Iterator[Remedy]:
+        by_word, settings = self._sent.by_word(), self._sent.settings
+        for word in dict.fromkeys(words):
+            features = by_word.get(word) or by_word.get(word.rpartition(".")[2]) or self._tools_like(word)
+            for category in sorted({feature.category for feature in features}, key=self._unlikeliness):
+                found = [feature for feature in features if feature.category == category]
+                if found[0].name in settings:
+                    yield from map(Remedy, self._for_setting(found[0].name, settings[found[0].name]))
+                elif category == "field":
+                    yield from map(Remedy, self._for_field(found))
+                else:
+                    yield Remedy(self._without([*found, *self._not_allowed(category)]))
+            for path, value in settings.items():
+                if path != "client_metadata" and (value == word or (isinstance(value, list) and word in value)):
+                    yield from map(Remedy, self._for_setting(path, value))
+
+    def _unlikeliness(self, category: str) -> tuple[bool, bool, str]:
+        return not self._clues.say(_CATEGORY_NAMED_BY.get(category, "$^")), category == "schema_keywords", category
+
+    def _tools_like(self, word: str) -> list[Feature]:
+        """A hosted tool has older and newer names, such as `web_search_preview`."""
+        hosted = [one for one in self._sent.features if one.category == "tools" and one.name not in OWN_TOOLS]
+        return [one for one in hosted if "_" in word and (word.startswith(one.name) or one.name.startswith(word))]
+
+    def _not_allowed(self, category: str) -> list[Feature]:
+        """By a list of allowed kinds, if the request has one of them and so the list is of this category."""
+        present, allowed = [one for one in self._sent.features if one.category == category], self._clues.allowed
+        is_such_a_list = category in ("items", "tools", "roles") and any(one.name in allowed for one in present)
+        return [one for one in present if one.name not in allowed] if is_such_a_list else []
+
+    def _at(self, place: Place) -> Iterator[Json]:
+        path, value, holders = place
+        name = path.rpartition(".")[2].removesuffix("[]")
+        if "tools[]" in path:  # Tools are the same to a profile wherever they are declared.
+            path = "tools[]" + path.rpartition("tools[]")[2]
+        if "parameters" in path:
+            yield self._without([Feature("schema_keywords", name)])
+            yield from self._within(place)
+        elif not all(is_field_name(step.removesuffix("[]")) for step in path.split(".")):
+            return
+        elif value is ABSENT or (value == "" and name in _USUAL_VALUES):
+            is_of_one_item = path.count("[]") == 1 and len(holders) > 1
+            typed = path.replace("input[]", f"input[{type_of(holders[-1])}]") if is_of_one_item else path
+            yield {"fill": {typed: _USUAL_VALUES[name]}} if name in _USUAL_VALUES else {}
+        elif name in ("type", "role") and path.startswith(("input[]", "tools[]")) and isinstance(value, str):
+            category = self._category_at(path, holders)
+            yield self._without([Feature(category, value), *self._not_allowed(category)])
+        elif not path.startswith(("input[]", "tools[]")):
+            yield from self._for_setting(path.partition("[]")[0], value)
+        elif field := self._field_around(path):
+            if self._clues.allowed and isinstance(value, str) and field.name == path:
+                yield {"clamp": {path: self._clues.allowed}}
+            yield from self._for_field([field])
+        elif name == "arguments":
+            yield {"json_arguments": True}
+        elif name == "name":
+            yield PLAIN_TOOLS
+        elif not self._clues.say(TOO_MUCH):
+            yield from self._within(Place(path.rpartition(".")[0], holders[-1], holders[:-1]))
+
+    def _category_at(self, path: str, holders: tuple[Json, ...]) -> str:
+        holder, _, name = path.rpartition(".")
+        if name == "role":
+            return "roles"
+        return _CATEGORY_AT.get(holder, "reasoning_parts" if holders[1].get("type") == "reasoning" else "parts")
+
+    def _field_around(self, path: str) -> Feature | None:
+        while path and Feature("field", path) not in self._sent.features:
+            path = path.rpartition(".")[0].removesuffix("[]")
+        return Feature("field", path) if path and path not in ("input", "tools") else None
+
+    def _for_field(self, fields: list[Feature]) -> Iterator[Json]:
+        """A hosted tool that cannot have its restriction does not go without it, but stays behind."""
+        names = {field.word for field in fields if field.name.startswith("tools[].")}
+        restricted = [
+            Feature("tools", tool["type"])
+            for tool in tools_in(self._sent.body)
+            if tool["type"] not in OWN_TOOLS and any(is_restriction(f"tools.{one}", tool.get(one)) for one in names)
+        ]
+        yield self._without(restricted or fields)
+
+    def _for_setting(self, path: str, value: Any) -> Iterator[Json]:
+        clues = self._clues
+        if type(value) in (int, float) and clues.say(
+            r"[<>]|between|range|at (least|most)|than|max|min|limit|exceed|too"
+        ):
+            above, below = [one for one in clues.amounts if one > value], [one for one in clues.amounts if one < value]
+            if below:
+                yield {"clamp": {path: type(value)(max(below))}}
+            elif above:
+                yield {"clamp": {path: {"min": type(value)(min(above))}}}
+        if type(value) is bool and clues.say(rf"be (set to )?\W?{not value}") and path != "stream":
+            yield {"set": {path: not value}}
+        if isinstance(value, str) and clues.allowed and value not in clues.allowed and path != "tool_choice":
+            yield {"clamp": {path: clues.allowed}}
+        if path == "reasoning.effort" and value not in USUAL_EFFORTS and (value in clues.words or clues.say("value")):
+            yield {"clamp": {path: USUAL_EFFORTS}}
+        # The error may name a group, and mean one setting in it.
+        inner = [f"{path}.{word}" for word in clues.quoted if f"{path}.{word}" in self._sent.settings]
+        yield from (self._without([Feature("field", one)]) for one in inner)
+        if field := self._field_around(path):
+            yield self._without([field])
+
+    def _within(self, place: Place) -> Iterator[Json]:
+        """The error names an item, a tool or a list, and not what is wrong there."""
+        path, value, holders = place
+        if "parameters" in path:
+            steps = [step.removesuffix("[]") for step in path.partition("parameters")[2].split(".")]
+            keywords = [Feature("schema_keywords", step) for step in steps if step not in PLAIN_KEYWORDS]
+            yield self._without([one for one in keywords if one in self._sent.features][-1:])
+            yield from (PLAIN_SCHEMAS, combined([PLAIN_TOOLS, PLAIN_SCHEMAS]))
+        elif path.endswith("tools[]") and isinstance(value, dict):
+            yield self._without([Feature("tools", value["type"])]) or PLAIN_SCHEMAS
+        elif path.startswith("input[]") and isinstance(item := value if path == "input[]" else holders[1], dict):
+            kind, features = type_of(item), list(in_item(item, Inventory({})))
+            parts = [one for one in features if one.category in ("parts", "output_parts")]
+            if path.endswith(("content[]", "output[]")) and isinstance(value, dict):
+                parts = [one for one in parts if one.name == value.get("type")]
+            if kind not in ("message", *CORE_ITEMS):
+                yield self._without([Feature("items", kind)])
+            if path == "input[]":
+                yield self._without(one for one in features if one.category == "field" or one == ("roles", "developer"))
+            yield self._without([one for one in parts if one.name not in ("input_text", "output_text")] or parts)
+            yield {"json_arguments": True} if kind == "function_call" else {}
+            yield self._without(one for one in features if one.category in ("items", "roles"))

@@ -1,0 +1,131 @@
+"""Answer a flow from this process, piece by piece. mitmproxy has no public way, so its private names are used here.
+
+The answer comes from the far end of a server connection that has no socket. mitmproxy's own stream runs the flow, with
+every hook, HTTP version and kind of tunnel.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
+
+from mitmproxy import connection, ctx, http
+from mitmproxy.proxy import events, layer
+from mitmproxy.proxy.layers import http as layers
+from mitmproxy.proxy.layers import tcp
+
+from relaycore.routing.channels import Pairs
+
+_WITHOUT_A_BODY = (204, 304)
+
+
+@dataclass
+class _Carried(events.ConnectionEvent):
+    """Takes an HTTP event down mitmproxy's layers."""
+
+    event: layers.HttpEvent
+
+
+class _End(layers.HttpConnection):
+    """Stands where an HTTP parser and its socket would."""
+
+    def _handle_event(self, event: events.Event) -> layer.CommandGenerator[None]:
+        if isinstance(event, _Carried):
+            yield layers.ReceiveHttp(event.event)
+
+
+class FlowReceiver:
+    def __init__(self, stream: layers.HttpStream, end: connection.Server) -> None:
+        self._end, self._stream_id = end, stream.stream_id
+        self._handler = ctx.master.addons.get("proxyserver").connections[stream.context.client.id]
+        self._is_chunked = stream.flow.request.is_http11 and stream.flow.request.method != "HEAD"
+
+    async def begin(self, status: int, headers: Pairs) -> None:
+        response = response_of(status, headers)
+        # Chunked framing also lets the client tell a cut from an end.
+        if self._is_chunked and "content-length" not in response.headers and status not in _WITHOUT_A_BODY:
+            response.headers["transfer-encoding"] = "chunked"
+        await self._tell(layers.ResponseHeaders(self._stream_id, response, False))
+
+    async def send(self, data: bytes) -> None:
+        if data:  # An empty chunk would end an HTTP/1 body.
+            await self._handler.server_event(_Carried(self._end, layers.ResponseData(self._stream_id, data)))
+            await self._handler.drain_writers()
+
+    async def end(self) -> None:
+        await self._tell(layers.ResponseEndOfMessage(self._stream_id))
+
+    async def abort(self, reason: str) -> None:
+        await self._tell(layers.ResponseProtocolError(self._stream_id, reason, layers.ErrorCode.GENERIC_SERVER_ERROR))
+
+    async def _tell(self, event: layers.HttpEvent) -> None:
+        await self._handler.server_event(_Carried(self._end, event))
+
+
+def response_of(status: int, headers: Pairs) -> http.Response:
+    """With no body yet, and no header but those given."""
+    response = http.Response.make(status)
+    response.headers = http.Headers(
+        [(name.encode(), value.encode(errors="surrogateescape")) for name, value in headers]
+    )
+    return response
+
+
+_ends: WeakKeyDictionary[layer.Layer, connection.Server] = WeakKeyDictionary()
+
+
+def take_over(flow: http.HTTPFlow, start: Callable[[FlowReceiver], None]) -> bool:
+    """`start` is called where mitmproxy would dial: after every addon, and only if none has answered the flow."""
+    if not (stream := _stream_of(flow)):
+        return False
+
+    def make_server_connection() -> layer.CommandGenerator[bool]:
+        del stream.make_server_connection
+        stream.context.server = end = _end_for(stream)
+        start(FlowReceiver(stream, end))
+        yield from ()
+        return True
+
+    stream.make_server_connection = make_server_connection  # type: ignore[method-assign]
+    return True
+
+
+def pass_bytes_on(upgrade: http.HTTPFlow) -> None:
+    """After its 101, mitmproxy is neither to parse this flow's frames nor to keep them."""
+    if not (stream := _stream_of(upgrade)):
+        return
+
+    def flow_done() -> layer.CommandGenerator[None]:
+        del stream.flow_done
+        if not (upgrade.response and upgrade.response.status_code == 101):
+            yield from stream.flow_done()
+            return
+        upgrade.live, stream.child_layer = False, tcp.TCPLayer(stream.context, ignore=True)
+        stream._handle_event = stream.passthrough
+        yield from stream.child_layer.handle_event(events.Start())
+        yield layers.SendHttp(layers.ResponseEndOfMessage(stream.stream_id), stream.context.client)
+
+    stream.flow_done = flow_done  # type: ignore[method-assign]
+
+
+def _stream_of(flow: http.HTTPFlow) -> layers.HttpStream | None:
+    """None if the client has left. Inside a CONNECT tunnel it lies below that request's own stream."""
+    handler = ctx.master.addons.get("proxyserver").connections.get(flow.client_conn.id)
+    innermost = [handler.layer.context.layers[-1]] if handler else []
+    for found in innermost:
+        for stream in found.streams.values() if isinstance(found, layers.HttpLayer) else ():
+            if getattr(stream, "flow", None) is flow:
+                return stream
+            innermost.append(stream.context.layers[-1])
+    return None
+
+
+def _end_for(stream: layers.HttpStream) -> connection.Server:
+    """One for all the requests of a client's connection."""
+    above = stream.context.layers[: stream.context.layers.index(stream)]
+    if above[-1] not in _ends:
+        end = _ends[above[-1]] = connection.Server(address=None)
+        # In a tunnel there are two HTTP layers, and the outer one must know the way to the inner.
+        for one, below in zip(above, [*above[1:], _End(stream.context.fork(), end)], strict=True):
+            if isinstance(one, layers.HttpLayer):
+                one.connections[end] = below
+    return _ends[above[-1]]

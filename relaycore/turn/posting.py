@@ -1,0 +1,73 @@
+"""The request that goes to a channel: the client's headers and query, with only that channel's credential."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+from urllib.parse import unquote_plus, urlencode
+
+import zstandard
+
+from relaycore.dialects import DIALECTS
+from relaycore.routing.channels import Channel, Pairs, is_sensitive
+from relaycore.routing.credentials import TOKEN_HEADER, Credential
+from relaycore.turn.plan import Plan
+from relaycore.turn.ports import JSON, Post
+from relaycore.wire.items import LITE_HEADER
+
+_FOR_THE_RELAY = {TOKEN_HEADER, "host", "content-length", "transfer-encoding", "expect", "te", "trailer"}
+_FOR_THE_RELAY |= {"connection", "keep-alive", "proxy-connection", "proxy-authorization", "upgrade", "http2-settings"}
+
+
+class Incoming(NamedTuple):
+    """A request as the client made it."""
+
+    headers: Mapping[str, str] = {}
+    """With names in lower case."""
+    content: bytes = b""
+    query: str = ""
+    method: str = "POST"
+
+    @property
+    def encoding(self) -> str:
+        return self.headers.get("content-encoding", "")
+
+
+def post_to(
+    channel: Channel, credential: Credential, path: str, incoming: Incoming, content: bytes | None = None
+) -> Post:
+    """`path` starts at the channel's host. Without `content`, the client's own bytes go, in their encoding."""
+    withheld = {name.lower() for name in credential.withheld}
+
+    def may_go(name: str) -> bool:
+        return name.lower() not in withheld and (credential.key is None or not is_sensitive(name))
+
+    headers = {name: value for name, value in incoming.headers.items() if name not in _FOR_THE_RELAY and may_go(name)}
+    headers |= credential.all_headers(channel) | {"accept-encoding": "identity"}
+    if content is not None:
+        headers.pop("content-encoding", None)
+        headers.setdefault("content-type", JSON)
+
+    own = dict(credential.query)
+    given = [(unquote_plus(field.partition("=")[0]), field) for field in incoming.query.split("&") if field]
+    fields = [field for name, field in given if may_go(name) and name not in own]
+    query = "&".join([*fields, urlencode(own)] if own else fields)
+    url = channel.url.removesuffix(channel.path) + path + (f"?{query}" if query else "")
+    return Post(channel, url, headers, incoming.content if content is None else content, incoming.method)
+
+
+def post_of(plan: Plan, incoming: Incoming) -> Post:
+    """Each attempt starts from the client's own request, so that nothing of another target's stays in it."""
+    channel, profile = plan.destination.channel, plan.target.profile
+    post = post_to(channel, plan.credential, channel.path + plan.path, incoming, plan.content)
+    headers = DIALECTS[profile.api].headers(post.headers, plan.target)
+    if profile.lowers_tools and plan.is_repaired:
+        headers.pop(LITE_HEADER, None)
+    if plan.is_to_be_compressed:
+        return post._replace(
+            headers=headers | {"content-encoding": "zstd"}, content=zstandard.compress(post.content, 1)
+        )
+    return post._replace(headers=headers)
+
+
+def for_the_client(headers: Pairs, credential: Credential) -> Pairs:
+    """An upstream's headers, without those that belong to the channel's account and not the client's."""
+    return tuple(pair for pair in headers if not is_sensitive(pair[0])) if credential.key else headers

@@ -1,0 +1,31 @@
+"""One turn, one loop."""
+
+from asyncio import sleep
+
+from relaycore.turn.ending import end_in_answer, end_in_error
+from relaycore.turn.engine import Engine
+from relaycore.turn.outlet import Outlet
+from relaycore.turn.policy import Finish, GiveUp
+from relaycore.turn.ports import Receiver, Transport
+from relaycore.turn.turn import Turn
+
+
+async def run(turn: Turn, engine: Engine, transport: Transport, receiver: Receiver) -> None:
+    """`engine.prepare` has planned the first attempt. Cancelling this ends the upstream's request."""
+    budget = engine.budget_for(turn)
+    outlet = Outlet(turn, receiver, engine.settings["relay_keep_alive_seconds"])
+    async with outlet.kept_alive():
+        while True:
+            await turn.attempts[-1].make(transport, outlet.pass_on)
+            step, plan = await engine.next_step(turn, budget)
+            if isinstance(step, Finish | GiveUp):
+                break
+            await sleep(step.wait)
+            engine.begin_attempt(turn, plan, step.wait)
+            budget = budget.after(step)
+        # Before the last event, so that the client's next request finds this turn.
+        await engine.conclude(turn)
+    if isinstance(step, Finish):
+        await end_in_answer(turn, outlet)
+    else:
+        await end_in_error(turn, step, engine, outlet)
