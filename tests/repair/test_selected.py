@@ -18,7 +18,7 @@ CURES = [rule for rule in RULES.values() if rule.symptoms and rule.name not in W
 @pytest.mark.parametrize("rule", CURES, ids=lambda rule: rule.name)
 def test_a_rule_works_when_it_is_only_selected(rule):
     body = rule.example.body | ({"input": history("D U")} if rule.name == "unread-role" else {})
-    base = "generic" if rule.name in ON_REASONING_TEXT else "openai"
+    base = "generic" if rule.name in ON_REASONING_TEXT or "responses" not in rule.apis else "openai"
     assert rule.name in rules_of(repair(body, target_for(base, api=rule.apis[0], select=[rule.name])))
 
 
