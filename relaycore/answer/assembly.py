@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable
 
 from relaycore.answer import matching
-from relaycore.answer.draft import Draft, changed, substance
+from relaycore.answer.draft import MAX_ITEMS, Draft, changed, substance
 from relaycore.answer.fullest import fullest
 from relaycore.answer.mends import Mends
 from relaycore.answer.part import Part
@@ -14,8 +14,6 @@ from relaycore.repair.rules.answers import CHANGING_ID, FULLEST_ITEM, REPEATED_E
 from relaycore.wire.events import ITEM_ADDED, ITEM_DONE, STRAND_OF_CALL, STRAND_OF_PART, TEXT, THOUGHT, Strand
 from relaycore.wire.items import Json
 from relaycore.wire.sse import BrokenStream
-
-MAX_ITEMS = 1000
 
 
 class Assembly:

@@ -9,7 +9,9 @@ from relaycore.answer.required import complete_item, complete_part
 from relaycore.repair.rules.answers import FULLEST_ITEM, MISSING_EVENT
 from relaycore.wire.events import ITEM_ADDED, ITEM_DONE, STRAND_OF_CALL, STRAND_OF_PART, Strand, item_events
 from relaycore.wire.items import Json, json_or_none, without
+from relaycore.wire.sse import BrokenStream
 
+MAX_ITEMS = 1000
 _FIELDS_WITH_PARTS = {"message": ("content",), "reasoning": ("summary", "content")}
 
 
@@ -87,6 +89,8 @@ class Draft:
         last = next(reversed(numbered or alike), None)
         if last and (self.is_call or _continues(last, bool(numbered) or theirs is None, step)):
             return last, []
+        if len(self.parts) >= MAX_ITEMS:
+            raise BrokenStream(f"an item has more than the limit of {MAX_ITEMS} parts")
         place = {"item_id": self.ids.get("id"), "output_index": self.index}
         if not self.is_call:
             place[strand.index_name] = sum(part.strand.field == strand.field for part in self.parts)

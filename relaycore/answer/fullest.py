@@ -42,9 +42,9 @@ def is_unfinished(arguments: str) -> bool:
 
 def fullest_arguments(tellings: list[str]) -> str:
     """The first that is a whole object. `{}` is also what servers write before they know, so it comes last."""
-    told = [text for text in tellings if text.strip() and json_or_none(text) != {}]
-    if not told:
-        return next((text for text in tellings if text.strip()), "")
+    told = [text for text in dict.fromkeys(tellings) if text.strip() and json_or_none(text) != {}]
+    if len(told) < 2:
+        return next((text for text in (*told, *tellings) if text.strip()), "")
     return next((text for text in told if isinstance(json_or_none(text), dict)), None) or min(told, key=is_unfinished)
 
 
@@ -53,4 +53,4 @@ def may_be_same(one: str, other: str) -> bool:
     one, other = one.strip(), other.strip()
     if one.startswith(other) or other.startswith(one) or "{}" in (one, other):
         return True
-    return (value := json_or_none(one)) is not None and value == json_or_none(other)
+    return one.startswith("{") and (value := json_or_none(one)) is not None and value == json_or_none(other)

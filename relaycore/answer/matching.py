@@ -1,5 +1,7 @@
 """Which item an event is about, when ids change, repeat or are missing, and indexes are wrong."""
 
+from collections import Counter
+
 from relaycore.answer.draft import Draft, substance
 from relaycore.answer.fullest import may_be_same
 from relaycore.wire.items import Json, json_or_none
@@ -76,24 +78,23 @@ def for_closing(drafts: list[Draft], item: Json, index: int | None) -> Draft | N
 
 def for_final(drafts: list[Draft], output: list[Json]) -> list[Draft | None]:
     """For each item of the final output."""
-    found: list[Draft | None] = [None] * len(output)
-
-    def is_only_reworded(draft: Draft, item: Json) -> bool:
-        kinds = [told["type"] for told in output]
-        return kinds.count(draft.kind) == sum(other.kind == draft.kind for other in drafts)
-
-    def is_named_and_fits(draft: Draft, item: Json) -> bool:
-        return _is_named(draft, item) and _fits(draft, item)
-
-    for is_match in (is_named_and_fits, _is_named, _fits, is_only_reworded):
-        left = [draft for draft in drafts if draft not in found]
+    found: dict[int, Draft] = {}
+    left = {draft: _gist(draft.item()) for draft in drafts}
+    surplus = Counter(item["type"] for item in output)
+    surplus.subtract(draft.kind for draft in drafts)
+    # By id and text, by id, by text; and last by order, if there are as many of a type as were streamed.
+    for by_id, by_text in ((True, True), (True, False), (False, True), (False, False)):
         for position, item in enumerate(output):
-            if not found[position]:
-                found[position] = _first(
-                    [draft for draft in left if draft.kind == item["type"] and is_match(draft, item)]
-                )
-                left = [draft for draft in left if draft is not found[position]]
-    return found
+            if position in found or not (by_id or by_text or surplus[item["type"]] == 0):
+                continue
+            gist = _gist(item)
+            for draft, known in left.items():
+                is_alike = draft.kind == item["type"] and (not by_id or _is_named(draft, item))
+                if is_alike and (not by_text or all(map(may_be_same, known, gist))):
+                    found[position] = draft
+                    del left[draft]
+                    break
+    return [found.get(position) for position in range(len(output))]
 
 
 def is_other_form(draft: Draft, call: Json) -> bool:
@@ -123,11 +124,12 @@ def _is_other_call(draft: Draft, item: Json) -> bool:
     return any(item.get(key) and draft.stated(key) not in ("", item[key]) for key in ("call_id", "name"))
 
 
+def _gist(item: Json) -> tuple[str, str]:
+    return item.get("name") or "", substance(item)
+
+
 def _fits(draft: Draft, item: Json) -> bool:
-    known = draft.item()
-    return may_be_same(known.get("name") or "", item.get("name") or "") and may_be_same(
-        substance(known), substance(item)
-    )
+    return all(map(may_be_same, _gist(draft.item()), _gist(item)))
 
 
 def _is_repeat(draft: Draft, item: Json, index: int | None) -> bool:

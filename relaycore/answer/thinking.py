@@ -14,6 +14,7 @@ from relaycore.wire.items import Json
 _CLOSERS = {f"<{tag}>": f"</{tag}>" for tag in ("think", "thinking", "mm:think", "seed:think")}
 _CLOSERS |= {"[THINK]": "[/THINK]", "◁think▷": "◁/think▷"}
 _OPENER = re.compile(rf"\s*({'|'.join(map(re.escape, _CLOSERS))})")
+_MAX_WAITING = 200
 _LONE_CLOSER = re.compile(r"^</think>\n", re.MULTILINE)
 
 
@@ -138,7 +139,8 @@ class SeparateThinking(Stage):
             whole = ("".join(thought.pieces) + message.text[: closer.start() - 1]).strip()
             return thought.close(thought.item, whole) + answer.write(message.text[closer.end() - 1 :])
         # What may be the closer, with the white space before it, waits.
-        safe = message.text[: -len(message.closer)].rstrip()
+        safe = message.text[: -len(message.closer)]
+        safe = safe.rstrip() if len(safe) < _MAX_WAITING else safe
         message.text = message.text[len(safe) :]
         return thought.write(safe)
 

@@ -16,7 +16,7 @@ type Frame = tuple[str, Json, bytes]
 DONE: Json = {}
 """The data of `[DONE]`."""
 
-_USUAL_FRAME = re.compile(rb"(?:event: ([\w.]+)\n)?data: (\{.*\})\n\n")
+_USUAL_FRAME = re.compile(rb"(?:event: ([\w.]+)\r?\n)?data: (\{.*\})\r?\n\r?\n")
 _LINE_END = re.compile(rb"\r\n|\n|\r")
 _FIELD = re.compile(rb"[ \t]*(data|event|id|retry)[ \t]*: ?", re.IGNORECASE)
 _BETWEEN_VALUES = re.compile(r"(?:[\s,\0\x1e\ufeff]+|data:|event: ?(?P<name>[\w.]+?)(?=\s|data:))*")

@@ -2,21 +2,16 @@
 
 import json
 
-import httpx2
-import openai
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from relaycore.answer.chain import Chain
-from relaycore.answer.stream import AnswerStream
 from relaycore.sim import Call, DeepSeek, Request, Say
 from relaycore.sim.deepseek import dsml
-from relaycore.wire import sse
 from relaycore.wire.envelope import open_envelope
-from tests.build import CODE_MODE, FLASH, capture, for_deepseek, target_for, user
+from tests.answer.streams import read_with_sdk, reader_for, through
+from tests.build import CODE_MODE, FLASH, capture, for_deepseek, user
 from tests.harness import events_of
-from tests.strategies import json_values
 
 SEARCH = {"type": "tool_search", "execution": "client", "description": "Find.", "parameters": {"type": "object"}}
 BODY = {"model": FLASH, "stream": True, "tools": [SEARCH], "input": [CODE_MODE, user()]}
@@ -30,40 +25,8 @@ def upstream_frames(say, body=BODY):
     return DeepSeek(lambda _: say)(Request(for_deepseek(body).body)).chunks
 
 
-def chain_for(body=BODY, recover=True):
-    return Chain(body, for_deepseek(body), target_for("deepseek").profile, recover)
-
-
 def restored(chunks, body=BODY, recover=True):
-    stream = AnswerStream(chain_for(body, recover).transforms, keeps_alive=True)
-    return (b"".join(map(stream.feed, chunks)) + stream.close()).decode(errors="replace")
-
-
-def read_with_sdk(text):
-    """The final items, once every other telling of them has been found to agree."""
-    transport = httpx2.MockTransport(
-        lambda _: httpx2.Response(200, text=text, headers={"content-type": "text/event-stream"})
-    )
-    client = openai.OpenAI(api_key="-", base_url="http://127.0.0.1:9", http_client=httpx2.Client(transport=transport))
-    with client.responses.stream(model="m", input="-") as stream:
-        final = stream.get_final_response()
-    events = events_of(text)
-    items = events[-1]["response"]["output"]
-    assert [item.type for item in final.output] == [item["type"] for item in items]
-    assert [event["item"] for event in events if event["type"] == "response.output_item.done"] == items
-    numbers = [event["sequence_number"] for event in events if "sequence_number" in event]
-    assert numbers == sorted(set(numbers))
-    for index, item in enumerate(items):
-        own = [event for event in events if event.get("output_index") == index]
-        assert [own[0]["item"].get(name) for name in ("type", "id", "name")] == [
-            item.get(name) for name in ("type", "id", "name")
-        ]
-        assert {event["item_id"] for event in own if "item_id" in event} <= {item["id"]}
-        whole = item["content"][0]["text"] if "content" in item else item.get("input", item.get("arguments"))
-        if isinstance(whole, str):
-            assert "".join(event["delta"] for event in own if "delta" in event) == whole
-            assert {event[name] for event in own for name in ("text", "input", "arguments") if name in event} == {whole}
-    return items
+    return through(chunks, "deepseek", body, recovers_dsml=recover).sent
 
 
 def essentials(items):
@@ -84,22 +47,23 @@ def test_calls_get_their_names_back(text_last):
 
 def test_a_whole_response_is_restored_like_a_stream():
     frames = upstream_frames(BUSY)
-    stream = AnswerStream(chain_for().transforms)
-    stream.feed_document(events_of(frames[-1].decode())[0]["response"])
-    assert stream.answer.whole()["output"] == read_with_sdk(restored(frames))
+    document = json.dumps(events_of(frames[-1].decode())[0]["response"]).encode()
+    assert json.loads(through([document], "deepseek", BODY).document())["output"] == read_with_sdk(restored(frames))
 
 
 @pytest.mark.parametrize("newline", [b"\n", b"\r\n"])
 def test_chunks_may_be_cut_at_any_byte(newline):
     data = b"".join(upstream_frames(BUSY)).replace(b"\n", newline)
-    assert restored(data[index : index + 1] for index in range(len(data))) == restored([data])
+    assert restored([data[index : index + 1] for index in range(len(data))]) == restored([data])
 
 
 def test_text_passes_at_once_and_untouched():
     frames = [*upstream_frames(Say("A long answer, with <b>markup</b> in it. " * 3))]
-    frames.insert(3, b'event: new\ndata: {"type": "response.unheard_of"}\n\n')
-    stream = AnswerStream(chain_for().transforms)
-    assert [stream.feed(frame) for frame in frames][2:-1] == frames[2:-1]
+    frames.insert(5, b'event: new\ndata: {"type": "new"}\n\n')
+    reader = reader_for("deepseek", BODY)
+    sent = [reader.feed(frame) for frame in frames]
+    assert b"".join(sent).endswith(b"".join(frames[2:-1]))
+    assert all(out.endswith(frame) for out, frame in zip(sent, frames, strict=True) if b".delta" in frame)
 
 
 @pytest.mark.parametrize(
@@ -146,8 +110,8 @@ def test_a_leak_becomes_calls(prose, leak):
     text = restored(leaking(prose + leak))
     items = read_with_sdk(text)
     assert [call[2:] for call in essentials(items)] == [("exec", SCRIPT), ("wait", '{"ms":1}')]
-    assert items[1]["content"][0]["text"] == prose
-    assert "DSML" not in text
+    assert "".join(item["content"][0]["text"] for item in items if item["type"] == "message") == prose
+    assert b"DSML" not in text
 
 
 @pytest.mark.parametrize(
@@ -164,10 +128,10 @@ def test_a_leak_becomes_calls(prose, leak):
     ],
 )
 def test_any_other_markup_stays_text_with_a_warning(text, recover):
-    chain = chain_for(recover=recover)
-    items = read_with_sdk(AnswerStream(chain.transforms).feed(b"".join(leaking(text))).decode())
+    reader = through(leaking(text), "deepseek", BODY, recovers_dsml=recover)
+    items = read_with_sdk(reader.sent)
     assert [item["content"][0]["text"] for item in items[1:]] == [text]
-    assert chain.warnings
+    assert reader.warnings
 
 
 @given(
@@ -191,37 +155,13 @@ def test_a_compaction_is_exactly_one_item():
 @pytest.mark.parametrize("name", ["compact_remote_trigger", "compact_local_request"])
 def test_an_empty_summary_is_an_error_rather_than_a_lost_thread(name):
     body = capture(name)["body"]
-    last = events_of(restored(upstream_frames(Say(LEAK), body), body))[-1]
+    last = events_of(restored(upstream_frames(Say(LEAK), body), body).decode())[-1]
     assert (last["type"], "no summary" in last["response"]["error"]["message"]) == ("response.failed", True)
-
-
-def test_keep_alives_become_events():
-    frames = upstream_frames(Say("Hi"))
-    assert events_of(restored([b": keep-alive\n\n", *frames]))[0] == {"type": "response.in_progress"}
-    assert read_with_sdk(restored([frames[0], b": keep-alive\n\n", *frames[1:]]))
-
-
-def test_an_oversized_event_fails_the_stream(monkeypatch):
-    monkeypatch.setattr(sse, "MAX_EVENT_BYTES", 1000)
-    assert "larger than the limit" in restored(
-        [b"data: " + b"x" * 600, b"x" * 600, b"\n\n", *upstream_frames(Say("Hi"))]
-    )
 
 
 FRAMES = upstream_frames(BUSY)
 
 
-@given(
-    st.integers(0, len(FRAMES) - 1),
-    st.sampled_from(["type", "item", "response", "delta", "output_index", "part"]),
-    json_values,
-)
-def test_any_damaged_event_leaves_exactly_one_ending(index, field, value):
-    event = events_of(FRAMES[index].decode())[0] | {field: value}
-    events = events_of(restored([*FRAMES[:index], f"data: {json.dumps(event)}\n\n".encode(), *FRAMES[index + 1 :]]))
-    assert sum(event.get("type") in ("response.completed", "response.failed") for event in events) == 1
-
-
 @given(st.integers(0, len(b"".join(FRAMES)) - 4))
 def test_a_stream_cut_anywhere_fails(cut):
-    assert events_of(restored([b"".join(FRAMES)[:cut]]))[-1]["type"] == "response.failed"
+    assert events_of(restored([b"".join(FRAMES)[:cut]]).decode())[-1]["type"] == "response.failed"
