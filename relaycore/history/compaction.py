@@ -2,12 +2,13 @@
 
 import re
 from collections import Counter
+from itertools import takewhile
 
 import orjson
 
 from relaycore.profiles import Profile
 from relaycore.wire.codex_context import without_context
-from relaycore.wire.items import Json, message, split_rounds, text_of, type_of
+from relaycore.wire.items import Json, message, parts_of, split_rounds, text_of, type_of
 
 MAX_NESTED = 8
 """How many compactions are opened, each inside the one before."""
@@ -28,6 +29,45 @@ def without_old_context(replaced: list[Json]) -> list[Json]:
     """After a compaction Codex writes its base prompt and the rest of its context anew, for the model of the day."""
     opening = next((at for at, item in enumerate(replaced) if item.get("role") not in _INSTRUCTING), len(replaced))
     return [kept for item in replaced[opening:] if (kept := without_context(item))]
+
+
+def with_one_base_prompt(items: list[Json], replaced: list[Json]) -> list[Json]:
+    """At each change of model Codex adds the new one's base prompt, and keeps the old. Only the current one stays.
+
+    An opening prompt goes only if such a message has had its very text, so that the user's own are safe.
+    """
+    if not (switches := _switches_in(items)):
+        return items
+    opening = [item for item in takewhile(lambda item: item.get("role") != "user", items) if item.get("role")]
+    texts = [part["text"] for item in opening for part in parts_of(item.get("content")) if part.get("text")]
+    announced = switches + _switches_in(replaced)
+    prompts = [text for text in texts if any(_announces(switch, text) for switch in announced)]
+    current = next((text for text in prompts if _announces(switches[-1], text)), switches[-1])
+    kept, waiting = [], {current}
+    for item in items:
+        if item.get("role") != "developer":
+            kept.append(item)
+            continue
+        parts = []
+        for part in parts_of(item.get("content")):
+            if (text := part.get("text") or "") in waiting or text not in (*prompts, *switches):
+                parts.append(part)
+                waiting.discard(text)
+        if len(parts) == len(parts_of(item.get("content"))):
+            kept.append(item)
+        elif parts:
+            kept.append({**item, "content": parts})
+    return kept
+
+
+def _switches_in(items: list[Json]) -> list[str]:
+    parts = (part for item in items if item.get("role") == "developer" for part in parts_of(item.get("content")))
+    return [text for part in parts if (text := part.get("text") or "").startswith("<model_switch>")]
+
+
+def _announces(switch: str, prompt: str) -> bool:
+    """Whether the prompt is all that the message has after its one line of introduction."""
+    return switch.removesuffix("</model_switch>").partition("\n\n")[2].strip() == prompt.strip()
 
 
 def merge(kept: list[Json], replaced: list[Json], budget: int) -> tuple[list[Json], int]:

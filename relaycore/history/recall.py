@@ -31,7 +31,6 @@ class Recalled:
     foreign: frozenset[str] = frozenset()
     late_tools: LateNames = field(default_factory=list)
     changes: list[Change] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -121,7 +120,10 @@ class Recall:
 
     def compactions(self, cache: RecallCache) -> None:
         items = input_items(self.result.body)
-        if (opened := self._opened(items, compaction.MAX_NESTED, cache)) is not items:
+        read: list[Json] = []
+        if (opened := self._opened(items, compaction.MAX_NESTED, cache, read)) is not items:
+            if is_from_codex(self.result.body):
+                opened = compaction.with_one_base_prompt(opened, read)
             self.result.body = {**self.result.body, "input": opened}
             self.result.changes.append(Change(RecalledCompaction, None))
 
@@ -159,13 +161,15 @@ class Recall:
             cache.outputs[header.response_id] = self._log.last_items(header, header.details["outputs"])
         return cache.outputs[header.response_id]
 
-    def _opened(self, items: list[Json], depth: int, cache: RecallCache) -> list[Json]:
+    def _opened(self, items: list[Json], depth: int, cache: RecallCache, read: list[Json]) -> list[Json]:
+        """`read` gathers all that the log had behind the compactions."""
         for index in reversed([at for at, item in enumerate(items) if item.get("type") in COMPACTION_TYPES]):
             is_wanted = depth and not self._can_read(items[index], cache)
             if is_wanted and (replaced := replaced_by(self._log, self._owner, items[index])):
+                read += replaced
                 if is_from_codex(self.result.body):
                     replaced = compaction.without_old_context(replaced)
-                opened = self._opened(replaced, depth - 1, cache)
+                opened = self._opened(replaced, depth - 1, cache, read)
                 merged, trimmed = compaction.merge(items[:index], opened, compaction.budget_for(self._profile))
                 if trimmed and depth == compaction.MAX_NESTED:
                     self.result.changes.append(

@@ -174,7 +174,9 @@ class HistoryStore:
         if header is None:
             return None
         model: str = header.details["model"]
-        return ThreadRoute(header.details.get("client_model") or model, header.channel, model)
+        return ThreadRoute(
+            header.details.get("client_model") or model, header.channel, model, header.details.get("detour")
+        )
 
     def refused(self, thread: str, account: str) -> frozenset[str]:
         return self._refused.get((thread, account), frozenset())

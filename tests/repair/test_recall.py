@@ -66,3 +66,26 @@ def test_codexs_old_context_stays_behind_a_compaction(thread, is_codex):
     sent = thread.sent(later | ({"client_metadata": {}} if is_codex else {}))
     assert row_of(sent) == ("D U R C1 O1 D U" if is_codex else "D D U U R C1 O1 D D U")
     assert aborted in sent
+
+
+def switch_to(prompt):
+    return message("developer", f"<model_switch>\nAnother model goes on.\n\n{prompt}\n</model_switch>")
+
+
+@pytest.mark.parametrize(
+    ("opening", "left"),
+    [
+        (["Be Pro.", "Be GPT."], [message("developer", "Be Pro.")]),
+        (["Be GPT."], [switch_to("Be Pro.")]),
+        (
+            ["Be GPT. And rhyme.", "Be"],
+            [message("developer", "Be GPT. And rhyme."), message("developer", "Be"), switch_to("Be Pro.")],
+        ),
+    ],
+)
+def test_of_codexs_base_prompts_the_current_one_stays_and_so_do_the_users(thread, opening, left):
+    sealed = {"type": "compaction", "encrypted_content": "gAAAAAx"}
+    thread.answered(request([user(), switch_to("Be GPT."), user(), {"type": "compaction_trigger"}]), [sealed])
+    later = [*(message("developer", text) for text in opening), user(), sealed, switch_to("Be Pro."), user()]
+    sent = thread.sent(request(later, PRO, client_metadata={}))
+    assert [item for item in sent if item["role"] == "developer"] == left
