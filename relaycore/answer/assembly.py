@@ -126,8 +126,8 @@ class Assembly:
             self._mends.need(REPEATED_EVENT)
             return
         if not draft:
-            if event["type"].endswith(".done") and any(other.kind == strand.item_type for other in self.drafts[-1:]):
-                return  # It comes after its item's closing.
+            if matching.is_straggler(self.drafts, strand, event):
+                return
             draft = self._new_draft(strand.item_type, event.get("item_id"), event.get("output_index"))
             if not draft.is_call:
                 self._name(draft)
@@ -144,21 +144,16 @@ class Assembly:
             self.last_part = part if is_delta and part.takes_any_delta else None
 
     def _strand_of(self, event: Json) -> Strand:
+        """Servers mix up the two kinds of call, and name the part of a reasoning item `output_text`."""
         strand = STRAND_OF_EVENT.get(event["type"]) or STRAND_OF_PART[event["part"]["type"]]
         last = self._last
-        if (
-            last
-            and last.is_call
-            and not strand.part_type
-            and event.get("item_id") in last.their_ids
-            and not last.closing
-        ):
+        if not last or last.closing or event.get("item_id") not in last.their_ids:
+            return strand
+        if event.get("output_index") != last.their_index:
+            return strand
+        if last.is_call and not strand.part_type:
             return STRAND_OF_CALL[last.kind]
-        if strand is TEXT and "part" in event and last and last.kind == "reasoning" and not last.closing:
-            # Some servers call the part of a reasoning item `output_text`.
-            is_its_own = event.get("item_id") in last.their_ids and event.get("output_index") == last.their_index
-            return THOUGHT if is_its_own else TEXT
-        return strand
+        return THOUGHT if strand is TEXT and "part" in event and last.kind == "reasoning" else strand
 
     def _take_closing(self, event: Json) -> None:
         item, index = event["item"], event.get("output_index")

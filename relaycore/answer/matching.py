@@ -4,6 +4,7 @@ from collections import Counter
 
 from relaycore.answer.draft import Draft, substance
 from relaycore.answer.fullest import may_be_same
+from relaycore.wire.events import Strand
 from relaycore.wire.items import Json, json_or_none
 
 
@@ -95,6 +96,13 @@ def for_final(drafts: list[Draft], output: list[Json]) -> list[Draft | None]:
                     del left[draft]
                     break
     return [found.get(position) for position in range(len(output))]
+
+
+def is_straggler(drafts: list[Draft], strand: Strand, event: Json) -> bool:
+    """A done event that comes after its item's closing, and has nothing new."""
+    if not (drafts and event["type"].endswith(".done") and drafts[-1].kind == strand.item_type):
+        return False
+    return event.get("part", event).get(strand.key, "") in substance(drafts[-1].item())
 
 
 def is_other_form(draft: Draft, call: Json) -> bool:

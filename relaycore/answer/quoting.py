@@ -10,13 +10,19 @@ _ELEMENTS = ("pre", "code", "blockquote", "example", "think", "thinking")
 _BRACKETS = (*((f"<{name}>", f"</{name}>") for name in _ELEMENTS), ("<!--", "-->"), ("<![CDATA[", "]]>"))
 # A model's own call starts a line, or follows the end of a sentence.
 _SHOWING_LINE = re.compile(r"(?: {4}|\t).*|\s*(?:[-*+#|]|\d+[.)])+ *|.*(?:[\w,] +|['‘(\[\\=])")
-_ANNOUNCEMENT = re.compile(
-    r"\b(?:examples?|for instance|e\.g\.|such as|looks? like|like (?:this|so)|would|syntax|the format|template"
-    r"|verbatim|quot(?:e|es|ed|ing)|says?|said|reads|contains?"
-    r"|(?:do|did|will|must|should)(?: not|n[o'’]t)|won['’]t|never)\b"
-    r"|例如|示例|例子|比如|格式|不要|不会",
+_EXAMPLE = re.compile(
+    r"\b(?:for (?:example|instance)|e\.g\.|an example (?:of|call)|(?:example|sample)(?: [\w-]+){0,2}\W*:\W*$"
+    r"|would (?:be|call|emit|look|run|send|use|write)"
+    r"|(?:not|\w+n['’]t|never|without) (?:actually |be )?(?:run|execut|call))"
+    r"|例如|示例|比如|不[要会](?:运行|执行)",
     re.IGNORECASE,
 )
+_INTRODUCTION = re.compile(
+    r"(?:\b(?:looks? like|like this|such as|syntax|format|template|verbatim|quot\w+|says?|said|wrote|reads|contains?)\b"
+    r"|格式|例子).*[:：]\W*$",
+    re.IGNORECASE,
+)
+_INTENT = re.compile(r"\b(?:let me|let['’]s|I['’]ll|I will|I need to|I['’]m going to)\b|让我|我来", re.IGNORECASE)
 _SENTENCE_END = re.compile(r"(?<!e\.g)[.!?]\s|[。！？\n]")
 
 
@@ -37,7 +43,7 @@ def is_quoted(before: str) -> bool:
 def is_announced_as_quotation(before: str) -> bool:
     """Whether the last sentence says that what follows is an example, or is not to be run."""
     sentence = _SENTENCE_END.split(before.rstrip().rstrip(".!。！")[-300:])[-1]
-    return bool(_ANNOUNCEMENT.search(sentence))
+    return bool(_EXAMPLE.search(sentence) or (_INTRODUCTION.search(sentence) and not _INTENT.search(sentence)))
 
 
 def first_unquoted(markup: re.Pattern[str], text: str) -> int | None:

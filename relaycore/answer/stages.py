@@ -6,8 +6,8 @@ from relaycore.answer import markup
 from relaycore.answer.call_events import RestoreCalls
 from relaycore.answer.ledger import Ledger
 from relaycore.answer.mends import Mends
-from relaycore.answer.one_summary import OneSummary
 from relaycore.answer.stage import Stage
+from relaycore.answer.summary import OneSummary
 from relaycore.answer.thinking import SeparateThinking, without_thinking
 from relaycore.answer.toolbox import Toolbox
 from relaycore.answer.written_calls import RecoverCalls

@@ -133,6 +133,20 @@ def test_a_call_that_is_announced_as_an_example_stays_text_with_a_warning(words)
     )
 
 
+@pytest.mark.parametrize(
+    "words",
+    [
+        "Let me see what the file contains:",
+        "I would like to check the syntax.",
+        "That did not work.",
+        "It looks like the examples folder is missing, so I will look.",
+        "For example, a file may be missing. Checking:",
+    ],
+)
+def test_ordinary_words_before_a_call_do_not_stop_it(words):
+    assert [name for name, _ in items_for(f"{words}\n\n{HERMES}")] == ["message", "run"]
+
+
 @each_form
 def test_a_call_that_the_model_has_only_read_stays_text(form):
     for shown in (
