@@ -137,32 +137,27 @@ def test_every_tool_is_in_the_prompt_that_llama_cpp_renders(local, api):
         assert [name for name in wanted if not any(name[:20] in flat for flat in shown)] == [], path.stem
 
 
-# llama.cpp refuses an image with a 500, and those are never healed.
-@pytest.mark.parametrize(
-    "channel, unhealed", [("ollama", set()), ("llamacpp", {"classic_tool_search_mcp_images", "unknown_tool_loop_mcp"})]
-)
-def test_without_the_profile_the_captures_heal(local, channel, unhealed):
+@pytest.mark.parametrize("channel", ["ollama", "llamacpp"])
+def test_without_the_profile_the_captures_heal(local, channel):
     errors, accepted = errors_by_capture(local, f"unknown-{channel}")
     print(f"{channel}: {len(accepted)} of {len(errors)} accepted, after {sum(map(len, errors.values()))} refusals")
-    assert errors.keys() - accepted == unhealed
-    assert all("image input is not supported" in errors[name][-1] for name in unhealed)
-    assert any(errors[name] for name in accepted)
+    assert errors.keys() == accepted
+    assert any(errors.values())
 
 
-@pytest.mark.parametrize("api", DIALECTS)
-def test_codex_completes_a_turn_on_llama_server(tmp_path, api):
+def test_codex_completes_a_turn_on_llama_server_by_each_protocol(tmp_path):
     (tmp_path / "instructions").write_text("You are a helpful assistant.")
-    # This model takes a token for each byte.
+    # This model takes a token for each byte. One server has the tools in its cache after the first turn.
     brief = f'model_instructions_file = "{tmp_path}/instructions"\ninclude_permissions_instructions = false\n'
     brief += "include_environment_context = false\nskills.include_instructions = false"
     with llama_server(tmp_path, "-c", 32768) as server:
-        settings = [
-            *channels(),
-            f"relay_channel=name=local kind=llamacpp api={api} url={server.url}/v1",
-            "relay_route=small=local",
-        ]
+        settings = channels()
+        for api in DIALECTS:
+            settings.append(f"relay_channel=name={api} kind=llamacpp api={api} url={server.url}/v1")
+            settings.append(f"relay_route={api}={api}:small")
         with Relay(tmp_path, settings) as relay:
             codex = Codex(tmp_path, relay.url, config=brief)
-            assert codex.run("small", "What is the capital of France?") == 0, codex.output
-            assert [(turn.ending, turn.attempts) for turn in relay.entries()] == [("completed", [])]
-    assert re.search(r'"agent_message".*The tiny model answers', codex.output), codex.output
+            for api in DIALECTS:
+                assert codex.run(api, "What is the capital of France?") == 0, codex.output
+                assert re.search(r'"agent_message".*The tiny model answers', codex.output), codex.output
+            assert [(turn.ending, turn.attempts) for turn in relay.entries(at_least=3)] == [("completed", [])] * 3
