@@ -53,7 +53,7 @@ def _check_size(path: Path, root: Node, reader: YAML) -> None:
         where = f"{path}, line {node.start_mark.line + 1}"
         if isinstance(node, ScalarNode):
             characters += len(node.value)
-            if node.tag.endswith(":int") and reader.constructor.construct_yaml_int(node).bit_length() > 63:
+            if str(node.tag).endswith(":int") and reader.constructor.construct_yaml_int(node).bit_length() > 63:
                 raise SettingError(f"{where}: the number {printable(node.value, 40)} has more than 63 bits")
         else:
             children = list(chain.from_iterable(node.value)) if isinstance(node, MappingNode) else node.value

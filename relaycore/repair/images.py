@@ -29,7 +29,7 @@ _NOT_TEXT = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 # Blocks of the usual size stay with the thread that freed them. These go back to the system.
-Image.core.set_block_size(64 * 1024 * 1024)
+Image.core.set_block_size(64 * 1024 * 1024)  # type: ignore[attr-defined]
 
 
 @dataclass

@@ -181,7 +181,7 @@ class UnreadReasoning(Rule):
     effect, evidence = "rejected", "reports"
     symptoms = {
         "refused": "<start>item type<a>reasoning<rest>",
-        "unsupported": "<start>reasoning<a>not supported<rest>",
+        "unsupported": "<start>reasoning item<a>not supported<rest>",
     }
     implies = {"refuses": {"items": ["reasoning"]}}
     example = example("U R A U", profile="ark")
