@@ -16,7 +16,7 @@ from relaycore.sim import OpenAI, Server
 from tests.cli.users import launcher, store_api_key, trusting
 from tests.harness import CODEX, CODEX_ON_PATH, KEYS, Codex, as_flags, channels
 
-_MODEL = "gpt-5.5"
+_MODEL = "gpt-6.1-sol"
 # Codex asks where the cursor is and what the terminal can do, and waits for the answers.
 _ANSWERS = {b"\x1b[6n": b"\x1b[1;1R", b"\x1b[c": b"\x1b[?62c"}
 
@@ -55,7 +55,7 @@ def _until_it_appears(codex, command):
 def rows(folder, scale=1):
     """Medians of runs that take turns, after one that makes the certificates and compiles the code."""
     with Server(OpenAI()) as upstream:
-        plain = Codex(folder / "plain", upstream.url, config=trusting(folder / "plain"))
+        plain = Codex(folder / "plain", upstream.url, provider=trusting(folder / "plain"))
         relayed = Codex(folder / "relayed", config=trusting(folder / "relayed"), PATH=CODEX_ON_PATH, **KEYS)
         store_api_key(relayed)
         ours = launcher(["--home", str(folder / "state"), *as_flags(channels(openai=upstream.url))])

@@ -10,7 +10,6 @@ from mitmproxy import http
 
 from relaycore.routing.environment import dotenv_path
 from relaycore.settings import Settings
-from relaycore.wire.errors import SettingError
 from relaycore.wire.text import printable
 
 logger = logging.getLogger("relaycore")
@@ -57,7 +56,7 @@ class Reloader:
             self._seen = stamp
             try:
                 settings = self._apply()
-            except (SettingError, OSError) as error:
+            except Exception as error:  # If a hook raised, those after it would not run, and keys not be redacted.
                 self.problem = str(error)
                 logger.warning("warning: the earlier settings stay in force: %s", printable(error))
                 return

@@ -93,6 +93,13 @@ def test_a_failure_gives_its_exit_status_and_the_command_that_explains_it(world,
     assert "| relaycore explain " in codex.output.splitlines()[-1]
 
 
+def test_a_relay_that_cannot_start_says_why_in_the_codex_that_is_already_running(flags, tmp_path):
+    codex = Codex(tmp_path, PATH=CODEX_ON_PATH, **KEYS)
+    assert codex.run("deepseek-flash", "hello", command=launcher([*flags, "--set", "lisen_port=1"])) == 2
+    *from_codex, ours = [line for line in codex.output.splitlines() if "did you mean listen_port?" in line]
+    assert (bool(from_codex), ours.startswith("Error: The relay did not start")) == (True, True), codex.output
+
+
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_the_relay_ends_with_the_command(world, flags, tmp_path, number):
     world.deepseek.upstream = lambda _: time.sleep(5) or Rejection("No.").reply()

@@ -8,70 +8,26 @@ import sys
 import tomllib
 from itertools import count
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
-from click.testing import CliRunner
 
-from relaycore.cli import main
 from relaycore.codex import installed
 from relaycore.codex.service import Systemd
 from relaycore.codex.upkeep import CatalogKeeper
+from relaycore.models import RoutedModels
 from relaycore.routing.routes import Router
 from relaycore.sim import DeepSeek, OpenAI
 from relaycore.sim.script import Rejection
-from tests.cli import service_manager
-from tests.cli.users import free_port, store_api_key
-from tests.harness import CLIENT_KEY, CODEX, KEYS, Codex, as_flags, until
+from tests.cli.users import TOKEN, files_in, free_port, script, store_api_key
+from tests.harness import CLIENT_KEY, KEYS, as_flags, until
 from tests.models import errand_runner
 from tests.threads.app_server import AppServer
 
-TOKEN = "sk-from-the-guide-0123456789"
 OWN = f"""[model_providers.own]
 name = "own"
 base_url = 'http://127.0.0.1:9/v1'  # mine
 experimental_bearer_token = "{TOKEN}"
 """
-
-
-def script(path, text):
-    path.write_text(f"#!/bin/sh\n{text}\n")
-    path.chmod(0o755)
-
-
-@pytest.fixture
-def user(world, tmp_path, monkeypatch):
-    """`run` runs a command in this process. PATH has only what a test puts in `bin`, so no real service is touched."""
-    (tools := tmp_path / "bin").mkdir()
-    script(tools / "codex", f'exec "{CODEX}" "$@"')
-    codex = Codex(tmp_path, RELAYCORE_HOME=str(tmp_path / "my state"))
-    codex.env.pop("XDG_CONFIG_HOME", None)
-    store_api_key(codex)
-    for name in os.environ.keys() - codex.env.keys():
-        monkeypatch.delenv(name)
-    for name, value in (codex.env | {"PATH": str(tools)}).items():
-        monkeypatch.setenv(name, value)
-
-    def run(*arguments, status=0, typed=None):
-        result = CliRunner().invoke(main, [*as_flags(world.settings), *map(str, arguments)], input=typed)
-        assert result.exit_code == status, (result.output, result.exception)
-        assert TOKEN not in result.output
-        return result.stdout if "--json" in arguments else result.output
-
-    yield SimpleNamespace(
-        codex=codex,
-        config=codex.home / "config.toml",
-        tools=tools,
-        run=run,
-        install=lambda *more, **options: run("install", "--no-service", "--port", world.relay.port, *more, **options),
-        add_manager=lambda name: script(tools / name, f'exec "{sys.executable}" "{service_manager.__file__}" "$@"'),
-    )
-    service_manager.stop(tmp_path / "service.pid")
-    shutil.rmtree(world.relay.home / "installed", ignore_errors=True)
-
-
-def files_in(folder):
-    return {path.name: path.read_bytes() for path in folder.glob("*.*") if path.suffix in (".toml", ".json", "")}
 
 
 @pytest.mark.parametrize("manager", ["systemctl", pytest.param("launchctl", marks=pytest.mark.slow)])
@@ -142,6 +98,27 @@ def test_later_edits_and_profiles_survive_and_the_model_is_put_back(world, user)
     assert profile.read_text() == 'openai_base_url = "http://127.0.0.1:9/work"'
 
 
+@pytest.mark.parametrize("link", ["symlink_to", "hardlink_to"])
+def test_a_profile_that_links_to_the_configuration_stays_a_link(world, user, link):
+    user.config.write_text(OWN)
+    getattr(profile := user.codex.home / "work.config.toml", link)(user.config)
+    user.install("--yes")
+    assert (world.relay.url in profile.read_text(), "needs no change" in user.install()) == (True, True)
+    assert installed.configuration(user.codex.home, "work") == tomllib.loads(OWN)
+    user.run("uninstall")
+    assert (profile.samefile(user.config), profile.read_text()) == (True, OWN)
+
+
+def test_search_is_switched_on_in_codex_and_off_again(user):
+    user.config.write_text(before := f"features.apps = false\n{OWN}")
+    user.install("--yes", "--set", "relay_search=deepseek")
+    written = tomllib.loads(user.config.read_text())
+    assert written["features"] == {"apps": False, "standalone_web_search": True}
+    assert written["model_providers"]["own"]["supports_standalone_web_search"] is True
+    user.run("uninstall")
+    assert user.config.read_text() == before
+
+
 class Killed(BaseException):
     pass
 
@@ -201,7 +178,9 @@ def test_status_shows_a_new_login_and_the_last_failure_and_lesson(world, user):
 def test_the_installed_relay_and_no_other_follows_an_upgrade_of_codex(world, user):
     user.install("--yes")
     catalog = Path(tomllib.loads(user.config.read_text())["model_catalog_json"])
-    CatalogKeeper(world.relay.home, Router(route_specs=["stray=deepseek:deepseek-flash"]), [1]).refresh()
+    CatalogKeeper(
+        world.relay.home, RoutedModels(Router(route_specs=["stray=deepseek:deepseek-flash"]), None), [1]
+    ).refresh()
     assert '"stray"' not in catalog.read_text()
     newer = json.dumps({"models": [{"slug": "gpt-next", "visibility": "list"}]})
     script(user.tools / "codex", f"echo '{newer}'")

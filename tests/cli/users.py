@@ -11,6 +11,8 @@ import uuid
 from relaycore.sim.script import Reply
 from tests.harness import CLIENT_KEY, log_in_with_chatgpt, until
 
+TOKEN = "sk-from-the-guide-0123456789"
+
 
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
@@ -81,3 +83,14 @@ class Terminal:
     def _tmux(self, *arguments):
         done = subprocess.run([*self._server, *arguments], env=self._env, capture_output=True, text=True, check=True)
         return done.stdout
+
+
+def script(path, text):
+    path.write_text(f"#!/bin/sh\n{text}\n")
+    path.chmod(0o755)
+
+
+def files_in(folder):
+    return {
+        path.name: path.read_bytes() for path in folder.glob("*.*") if path.name.endswith((".toml", ".json", ".env"))
+    }
