@@ -28,7 +28,8 @@ def _responses_frames(number, gpt, deltas, delta_bytes, reasons=True):
     for index, item in enumerate(output):
         events.append({"type": "response.output_item.added", "output_index": index, "item": item})
         events.append({"type": "response.output_item.done", "output_index": index, "item": item})
-    events.append({"type": "response.completed", "response": {**response, "output": output}})
+    usage = {"input_tokens": 100, "output_tokens": 10, "total_tokens": 110}
+    events.append({"type": "response.completed", "response": {**response, "output": output, "usage": usage}})
     return [
         b"event: %b\ndata: %b\n\n" % (event["type"].encode(), orjson.dumps({**event, "sequence_number": number}))
         for number, event in enumerate(events)
