@@ -130,6 +130,11 @@ class JournalEntry:
     losses: list[str] = field(default_factory=list)
     """What the client gave or chose, and the model did not get."""
 
+    @classmethod
+    def of(cls, values: Json) -> "JournalEntry":
+        """A row has more columns, and a later release's dump may have more fields."""
+        return cls(**{name: values[name] for name in _FIELDS if name in values})
+
     @property
     def failed(self) -> bool:
         return self.ending in _FAILED
@@ -253,7 +258,7 @@ class Journal:
 
 
 def _entry(row: sqlite3.Row) -> JournalEntry:
-    return JournalEntry(**{name: orjson.loads(row[name]) if name in _AS_JSON else row[name] for name in _FIELDS})
+    return JournalEntry.of(dict(row) | {name: orjson.loads(row[name]) for name in _AS_JSON})
 
 
 def _contains(columns: tuple[str, ...]) -> str:

@@ -86,7 +86,8 @@ def _print_findings(findings: list[Finding]) -> None:
 
 def _print_refusal(facts: RefusalFacts) -> None:
     if facts.place:
-        print_field("place", facts.place, "red")
+        origin = "" if facts.client_position is None else f"; the client's input[{facts.client_position}]"
+        print_field("place", facts.place + origin, "red")
     images = f"{facts.image_bytes / facts.body_bytes:.0%} of it in {facts.images} images" if facts.images else ""
     address = f", to {facts.url}" if facts.url else ""
     print_field("sent", f"{facts.body_bytes:,} bytes, {images or 'no images'}{address}")

@@ -1,6 +1,5 @@
-"""What the debugging commands read, and where they send it."""
+"""What the debugging commands read."""
 
-import os
 import shlex
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, BinaryIO
@@ -11,20 +10,14 @@ from relaycore.cli.common import settings_flags
 from relaycore.cli.failure import Failure
 from relaycore.cli.output import warn
 from relaycore.debug.advice import Commands
-from relaycore.debug.send import Sender, live_sender, offline_sender
-from relaycore.debug.targets import ReplayTarget
 from relaycore.routing.credentials import Client
-from relaycore.routing.keys import Keys
 from relaycore.settings import Settings, home_folder
 from relaycore.sources.exchange import Exchange
 from relaycore.sources.saved import SavedRequests
 from relaycore.sources.secrets import KeyRemover
-from relaycore.wire.items import LITE_HEADER
 
 source_argument = click.argument("source", required=False, metavar="[FILE | TURN_ID | THREAD_ID]")
 flow_flag = click.option("--flow", type=click.IntRange(1), metavar="N", help="Take only the Nth request in the file.")
-raw_flag = click.option("--raw", is_flag=True, help="Send the request as the client wrote it, with no repair.")
-offline_flag = click.option("--offline", is_flag=True, help="Send to the simulator; needs no key.")
 
 
 def source_flags[F: Callable[..., Any]](command: F) -> F:
@@ -84,15 +77,3 @@ def commands_for(
     if exchange.is_from_rollout:
         thread = thread or words[0]
     return Commands(lambda *words: shlex.join(["relaycore", *words, *home]), tuple(words), thread)
-
-
-def sender_for(settings: Settings, exchange: Exchange, chosen: ReplayTarget, offline: bool) -> Sender:
-    if offline:
-        return offline_sender(chosen.target)
-    if (channel := chosen.channel) is None:
-        raise Failure("The channel of this request is not in the settings; pick one with --channel, or use --offline.")
-    if not channel.key_source and channel.profile.takes_client_key and channel.profile.url:
-        raise Failure(f"Channel {channel.name} has no key of its own: give it a key_env, or use --offline.")
-    return live_sender(
-        channel, Keys(settings.router.channels.values(), os.environ), is_lite=LITE_HEADER in exchange.headers
-    )

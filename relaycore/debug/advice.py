@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from relaycore.profiles.refusals import Cause
+from relaycore.healing.classify import Cause
 from relaycore.wire.errors import ApiError
 
 
@@ -80,7 +80,11 @@ def advice_on(status: int, error: ApiError, cause: Cause, is_compaction: bool, c
             check,
         ),
         (status == 404, "The upstream does not know this path or model: check the channel's url and the route.", check),
-        (status >= 500, "The upstream was unavailable, whatever the request.", again),
+        (
+            cause is Cause.BUSY or (status >= 500 and cause is not Cause.REQUEST),
+            "The upstream was unavailable, whatever the request.",
+            again,
+        ),
         (
             error.code == "interrupted",
             "The connection or the stream broke; nothing in the request was rejected.",

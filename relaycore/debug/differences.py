@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import orjson
 
-from relaycore.debug.align import align
+from relaycore.debug.align import Pair, align
 from relaycore.debug.transcript import history_of, passage_of, tools_in
 from relaycore.wire.items import CALL_TYPES, OUTPUT_TYPES, TOOL_HOLDER_TYPES, Json, json_text, without
 
@@ -47,6 +47,11 @@ def differences(old: Json, new: Json) -> list[Difference]:
     if [name for name in old_tools if name in new_tools] != [name for name in new_tools if name in old_tools]:
         found.append(Difference("moved", "tools", "tools", "their order changed"))
     return [*found, *_of_history(old, new)]
+
+
+def origins_of(old: list[Json], new: list[Json]) -> dict[int, int]:
+    """The old position of each new item that has one."""
+    return {pair.new: pair.old for pair in _aligned(old, new) if pair.new is not None and pair.old is not None}
 
 
 def lines_of_edit(edit: Edit) -> Iterator[Line]:
@@ -106,7 +111,7 @@ def _of_named(old: Json, new: Json) -> Iterator[Difference]:
 
 def _of_history(old_body: Json, new_body: Json) -> Iterator[Difference]:
     (old_name, old), (new_name, new) = history_of(old_body), history_of(new_body)
-    for old_at, new_at, has_moved in align(old, new, [orjson.dumps, _identity, _words], [_kind]):
+    for old_at, new_at, has_moved in _aligned(old, new):
         was, now = f"{old_name}[{old_at}]", f"{new_name}[{new_at}]"
         if old_at is not None and new_at is not None:
             if (edits := list(_edits("", old[old_at], new[new_at]))) or has_moved:
@@ -115,6 +120,10 @@ def _of_history(old_body: Json, new_body: Json) -> Iterator[Difference]:
             yield Difference("removed", was, None, *passage_of(old[old_at]))
         elif new_at is not None:
             yield Difference("added", None, now, *passage_of(new[new_at]))
+
+
+def _aligned(old: list[Any], new: list[Any]) -> list[Pair]:
+    return align(old, new, [orjson.dumps, _identity, _words], [_kind])
 
 
 def _kind(item: Any) -> str:

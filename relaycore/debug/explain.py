@@ -12,10 +12,10 @@ from relaycore.debug.prefix import cache_break
 from relaycore.debug.refusal import RefusalFacts, facts_of
 from relaycore.debug.sent import Proof, Sent, recorded_changes
 from relaycore.debug.story import is_by_another_model
+from relaycore.dialects import DIALECTS
+from relaycore.healing.classify import Cause, classify
 from relaycore.journal import JournalEntry
-from relaycore.profiles import refusals
-from relaycore.profiles.library import most_cautious
-from relaycore.profiles.refusals import Cause
+from relaycore.profiles.library import built_in
 from relaycore.repair import Change, Target, repair
 from relaycore.repair.rules.pairing import MissingOutput
 from relaycore.repair.rules.summary import summary_wanted
@@ -112,7 +112,7 @@ def explain_record(
     explanation.findings = [_finding(change, [], True) for change in dict.fromkeys(problems_in(changes))]
     explanation.adapted = _adapted(changes)
     if error := exchange.failure:
-        cause = refusals.cause_of(most_cautious(), entry.status, error)
+        cause = classify(built_in("generic"), entry.status, error, {}).cause
         explanation.error = error.message
         explanation.verdict = advice_on(entry.status, error, cause, entry.label == "compaction", commands).verdict
     if entry.is_search:
@@ -150,16 +150,24 @@ def _account_for(
     commands: Commands,
 ) -> None:
     refused = sent.client if sent.proof == "foreseen" else sent.body
-    kind = refusals.cause_of(sent.target.profile, exchange.status, error)
-    explanation.error = error.message
+    explanation.error, error = error.message, _in_responses_terms(error, sent)
+    kind = classify(sent.target.profile, exchange.status, error, refused).cause
     if error.code != "relay_refused":
-        explanation.refusal = facts_of(exchange, error, refused)
-    if kind is not Cause.MODERATION and (cause := cause_of(error.message, suspects)):
+        explanation.refusal = facts_of(exchange, error, refused, sent.client)
+    if kind is not Cause.MODERATION and (cause := cause_of(explanation.error, suspects)):
         explanation.cause = _finding(cause, input_items(refused))
         explanation.next_step = _after_a_known_fault(exchange, commands)
     else:
         is_compaction = bool(summary_wanted(sent.client, input_items(sent.client)))
         explanation.verdict, explanation.next_step = advice_on(exchange.status, error, kind, is_compaction, commands)
+
+
+def _in_responses_terms(error: ApiError, sent: Sent) -> ApiError:
+    dialect = DIALECTS[sent.target.profile.api]
+    with suppress(RelayError):
+        if sent.translation:
+            return dialect.in_responses_terms(error, dialect.encode(sent.repaired, sent.target))
+    return error
 
 
 def _after_a_known_fault(exchange: Exchange, commands: Commands) -> str:

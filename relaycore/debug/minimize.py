@@ -20,6 +20,8 @@ _VARYING = re.compile(r"(?<=\[)\d+(?=\])|(?<=line )\d+|(?<=column )\d+|[Rr]eques
 _ESSENTIAL = {"model", "input", "stream", "type", "role", "call_id", "name", "content", "output", "arguments", "text"}
 _UNPAIRED = (MissingOutput, OrphanOutput)
 _LONG_TEXT = 24
+SHORTENED = ("x", "{}")
+"""What stands for a text, and for arguments, that did not matter."""
 
 
 def signature(status: int, error: ApiError, original: Json) -> tuple[int, str]:
@@ -40,6 +42,8 @@ class Shrinker:
     def __init__(self, body: Json, still_fails: Callable[[Json], bool]) -> None:
         """Whatever `still_fails` raises ends the work, and `best` stays valid."""
         self.best, self._still_fails = body, still_fails
+        self.places = list(range(len(input_items(body))))
+        """Where each item of `best` was in the original."""
         self._tried: set[int] = set()
 
     def run(self) -> None:
@@ -119,6 +123,10 @@ class Shrinker:
             return False
         if body.get("input") == [] or not self._still_fails(body):
             return False
+        # A step either removes items and keeps the others as they are, or changes items where they stand.
+        if len(items := input_items(body)) < len(self.places):
+            kept = set(map(id, items))
+            self.places = [at for at, item in zip(self.places, input_items(self.best), strict=True) if id(item) in kept]
         self.best = body
         return True
 

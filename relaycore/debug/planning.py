@@ -1,10 +1,10 @@
 """What a live turn would send for a saved request, with the lessons and the session log."""
 
 import asyncio
-import os
 from dataclasses import replace
 
 from relaycore.routing.credentials import Client
+from relaycore.routing.environment import relay_environment
 from relaycore.routing.keys import Keys
 from relaycore.routing.routes import Destination
 from relaycore.settings import Settings
@@ -17,10 +17,10 @@ def plan_of(settings: Settings, exchange: Exchange, destination: Destination) ->
     """Raises a `RelayError` where the relay would refuse it. Nothing is written."""
     body, client, channel = exchange.body(), Client.from_headers(exchange.headers), destination.channel
     # Saved requests hold no keys, so only a channel's own key tells whose ciphertext it can open.
-    knows_account = not channel.profile.reads_ciphertext or Keys([channel], os.environ).has_key(channel)
+    knows_account = not channel.profile.reads_ciphertext or Keys([channel]).has_key(channel)
     uses_log = settings["relay_session_log"] and settings.storage.database.exists() and knows_account
     values = settings.values | {"relay_session_log": uses_log, "relay_repair": True}
-    planner = Planner(replace(settings, values=values), os.environ)
+    planner = Planner(replace(settings, values=values), relay_environment())
     request = ClientRequest(
         client, exchange.owner or client.owner, client.thread or unnamed_thread(body), body, 0, None
     )

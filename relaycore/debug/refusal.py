@@ -1,8 +1,10 @@
 """What can be said of a refusal that no rule accounts for."""
 
+import re
 from dataclasses import dataclass, field
 
 from relaycore.debug.conversation import describe
+from relaycore.debug.differences import origins_of
 from relaycore.healing.classify import classify
 from relaycore.healing.clues import clues_in
 from relaycore.healing.features import Feature, inventory_of, without_feature
@@ -23,16 +25,20 @@ class RefusalFacts:
     image_bytes: int
     place: str | None = None
     """What the error names, in the request as it was sent."""
+    client_position: int | None = None
+    """That of the same item in the client's request."""
     new_items: list[str] = field(default_factory=list)
     """Those of the client's that the upstream had not accepted before."""
     attempts: list[Json] = field(default_factory=list)
 
 
-def facts_of(exchange: Exchange, error: ApiError, sent: Json) -> RefusalFacts:
+def facts_of(exchange: Exchange, error: ApiError, sent: Json, client: Json) -> RefusalFacts:
     urls = inventory_of(sent).image_urls
     size = len(exchange.sent or json_text(sent).encode())
     facts = RefusalFacts(exchange.url.partition("?")[0], size, len(urls), sum(map(len, urls)), _place(error, sent))
-    items = input_items(exchange.body())
+    items = input_items(client)
+    if facts.place and sent is not client and (found := re.match(r"input\[(\d+)]", facts.place)):
+        facts.client_position = origins_of(items, input_items(sent)).get(int(found[1]))
     start = _start_of_last_answer(items) if exchange.accepted_items is None else exchange.accepted_items
     facts.new_items = [f"input[{at}] {describe(items[at])}" for at in range(start, len(items))]
     facts.attempts = exchange.attempts
@@ -50,7 +56,7 @@ def _start_of_last_answer(items: list[Json]) -> int:
 def _place(error: ApiError, sent: Json) -> str | None:
     clues, items = clues_in(error, sent), input_items(sent)
     for path, value, holders in clues.places:
-        item = value if path == "input[]" else holders[1] if path.startswith("input[]") else None
+        item = (*holders, value)[1] if path.startswith("input[]") else None
         index = next((at for at, one in enumerate(items) if one is item), None)
         if item and index is not None:
             return f"{path.replace('[]', f'[{index}]', 1)}, in {describe(item)}"

@@ -13,6 +13,7 @@ from relaycore.profiles.layers import for_model, with_remedy
 from relaycore.profiles.library import BUILT_IN_NAMES, built_in
 from relaycore.repair import Repaired, Rule, Target, repair
 from relaycore.repair.examples import FIRST_TURN, Example
+from relaycore.repair.rules.answers import Mend
 from relaycore.routing.credentials import Client, Credential
 from relaycore.routing.routes import Destination
 from relaycore.settings import load_settings
@@ -22,7 +23,7 @@ from relaycore.wire.events import Answer
 from relaycore.wire.items import Json, input_items, json_text, without
 
 
-def profiles_with(rule: type[Rule]) -> list[str]:
+def profiles_with(rule: type[Rule] | Mend) -> list[str]:
     """The built-in profiles that have it on, for any of their models."""
     return [
         profile.name

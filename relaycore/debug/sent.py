@@ -19,6 +19,7 @@ from relaycore.repair import RULES, Change, Repaired, Target, repair
 from relaycore.settings import Settings
 from relaycore.sources.exchange import Exchange
 from relaycore.sources.secrets import KeyRemover
+from relaycore.turn.plan import client_changes
 from relaycore.wire.checksum import Checksums
 from relaycore.wire.errors import RelayError
 from relaycore.wire.exact import loads_exactly
@@ -41,8 +42,7 @@ PROOFS: dict[Proof, str] = {
 @dataclass(frozen=True)
 class Sent:
     client: Json
-    body: Json
-    """In the Responses form."""
+    repaired: Repaired
     translation: bytes | None
     """What was sent instead, to an upstream that speaks another protocol."""
     changes: list[Change]
@@ -53,13 +53,26 @@ class Sent:
     def of(cls, client: Json, repaired: Repaired, changes: list[Change], target: Target, proof: Proof) -> "Sent":
         api = target.profile.api
         translation = None if api == "responses" else DIALECTS[api].encode(repaired, target).content
-        return cls(client, repaired.body, translation, changes, target, proof)
+        return cls(client, repaired, translation, changes, target, proof)
 
     @classmethod
     def foreseen(cls, client: Json, target: Target, repairs: bool = True) -> "Sent":
         """By the rules alone, with no lessons and no session log."""
-        repaired = repair(client, target) if repairs else Repaired({**client, "model": target.model}, [])
+        repaired = _repaired(client, target, repairs)
         return cls.of(client, repaired, repaired.changes, target, "foreseen")
+
+    @classmethod
+    def translated(cls, content: bytes, target: Target) -> "Sent":
+        """A Chat or Messages body, which can only go as it is, and only where its protocol is spoken."""
+        if target.profile.api == "responses":
+            raise RelayError(f"It is in Chat or Messages form, and {target} takes Responses.", "wrong_protocol")
+        known, body = {"model": target.model}, {**loads_exactly(content), "model": target.model}
+        return cls(known, Repaired(known, []), orjson.dumps(body), [], target, "foreseen")
+
+    @property
+    def body(self) -> Json:
+        """In the Responses form."""
+        return self.repaired.body
 
     @property
     def content(self) -> bytes:
@@ -70,8 +83,9 @@ class Sent:
             written = orjson.dumps(body)
             return body if (clean := remover(written)) == written else loads_exactly(clean)
 
+        repaired = Repaired(cleaned(self.body), [], self.repaired.names)
         translation = self.translation and remover(self.translation)
-        return replace(self, client=cleaned(self.client), body=cleaned(self.body), translation=translation)
+        return replace(self, client=cleaned(self.client), repaired=repaired, translation=translation)
 
 
 def as_saved(exchange: Exchange) -> Sent | None:
@@ -87,9 +101,7 @@ def as_saved(exchange: Exchange) -> Sent | None:
         if rule in RULES
     ]
     body = parse_request(exchange.repaired or exchange.sent)
-    if not exchange.changes and body != {**client, "model": target.model}:  # Until dumps hand their changes over.
-        changes = list(again.values())
-    return Sent(client, body, exchange.sent if exchange.repaired else None, changes, target, "saved")
+    return Sent(client, Repaired(body, []), exchange.sent if exchange.repaired else None, changes, target, "saved")
 
 
 def rebuilt(settings: Settings, exchange: Exchange) -> Sent | None:
@@ -121,17 +133,16 @@ def recorded_changes(entry: JournalEntry, likely: list[Change]) -> list[Change]:
 
 
 def _recorded(rule: str, position: int | None, detail: str, entry: JournalEntry | None) -> Change:
-    has_effects = entry is not None and entry.last_event_ms is not None  # Both came with format 3.
+    has_effects = entry is not None and entry.longest_silence_ms is not None  # Both came with format 3.
     effect = entry.effects.get(rule, "adapted") if entry and has_effects else RULES[rule].effect
     return Change(RULES[rule], position, detail, is_precaution=effect == "adapted", is_refusal=effect == "rejected")
 
 
-def client_changes(given: Json, recalled: Recalled, repaired: Repaired) -> list[Change]:
-    places = {id(item): position for position, item in enumerate(input_items(given))}
-    origins = dict(enumerate(places.get(id(item)) for item in input_items(recalled.body)))
-    return recalled.changes + [
-        one if one.position is None else one._replace(position=origins.get(one.position)) for one in repaired.changes
-    ]
+def _repaired(body: Json, target: Target, repairs: bool) -> Repaired:
+    """No other protocol can carry a request that has not been repaired for it."""
+    if repairs or target.profile.api != "responses":
+        return repair(body, target)
+    return Repaired({**body, "model": target.model}, [])
 
 
 def _forms_of(client: Json) -> Iterator[Json]:
@@ -155,6 +166,6 @@ async def _made_again(history: HistoryStore, turn: Turn, client: Json, target: T
         recalled = await history.recall_by_id(client, asker)
         await history.recall_the_rest(recalled, asker, cache, repairs)
     target = replace(target, foreign=recalled.foreign)
-    repaired = repair(recalled.body, target) if repairs else Repaired({**recalled.body, "model": target.model}, [])
+    repaired = _repaired(recalled.body, target, repairs)
     sent = Sent.of(client, repaired, client_changes(client, recalled, repaired), target, "unchecked")
-    return replace(sent, body=without(sent.body, "client_metadata"))
+    return replace(sent, repaired=replace(repaired, body=without(sent.body, "client_metadata")))

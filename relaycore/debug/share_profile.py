@@ -6,7 +6,7 @@ from typing import Any, Literal, get_origin
 from relaycore.debug.share_names import rounded
 from relaycore.debug.share_request import Scrubber, field_under
 from relaycore.profiles import Profile
-from relaycore.profiles.library import BUILT_IN_NAMES, built_in, most_cautious, stored_form
+from relaycore.profiles.library import BUILT_IN_NAMES, built_in, stored_form
 from relaycore.profiles.paths import parse_path
 from relaycore.repair import RULE_NAMES, Target
 from relaycore.wire.items import Json, json_text, without
@@ -22,7 +22,7 @@ _CHOICES = {
 def profile_notes(target: Target, scrubber: Scrubber) -> Json:
     """A built-in profile is only named, so that a later release judges the file by what it knows then."""
     model = scrubber.stand_ins.model(target.model)
-    named = built_in(target.profile.name) if target.profile.name in BUILT_IN_NAMES else most_cautious()
+    named = built_in(target.profile.name) if target.profile.name in BUILT_IN_NAMES else built_in("generic")
     notes = {"model": model, **stored_form(named, whole=False)}
     layer = safe_layer(target.profile, scrubber)
     if layer != safe_layer(Target.of(named, model).profile, scrubber):

@@ -35,7 +35,8 @@ _NAME_MAPS = {"properties", "$defs", "definitions", "dependentSchemas", "depende
 _NAME_MAPS |= {"dependencies"}
 _FREE_FORM = {"metadata", "arguments", "default", "const", "enum", "example", "examples", "user_location", "env"}
 _FREE_FORM |= {"variables", "headers", "attributes", "filters", "logit_bias"}
-_SIGNED = ("signature", "data", "calls_before", "reasoning_details", "reasoning_opaque", "extra_content", "calls")
+_SIGNED = {"signature", "data", "calls_before", "calls", "extra_content"}
+_SIGNED |= {"reasoning_details", "reasoning_opaque", "thinking_blocks"}
 _REASONING_FIELDS = ("", "reasoning_content", "reasoning", "reasoning_text", "thinking_part", "think_tags")
 _UNKNOWN = "?"
 """In place of a field's name, for all that is inside a free-form or unknown field."""
@@ -151,7 +152,7 @@ class Scrubber:
 
     def _signed(self, contents: Json) -> Json:
         """What an upstream gave with its reasoning, which can hold that reasoning's text."""
-        kept = {name: self.value(contents[name], _UNKNOWN) for name in _SIGNED if name in contents}
+        kept = {name: self.value(contents[name], _UNKNOWN) for name in contents if name in _SIGNED}
         return kept | ({"field": contents["field"]} if contents.get("field") in _REASONING_FIELDS else {})
 
     def _url(self, url: str) -> str:

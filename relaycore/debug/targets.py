@@ -1,7 +1,7 @@
 """Where a saved request is judged to go, and what would be sent there."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from urllib.parse import urlsplit
 
 from relaycore.debug.planning import plan_of
@@ -13,6 +13,7 @@ from relaycore.routing.routes import Destination, Router
 from relaycore.settings import Settings
 from relaycore.sources.exchange import Exchange
 from relaycore.wire.errors import RelayError, SettingError
+from relaycore.wire.items import digest
 from relaycore.wire.text import suggestion
 
 
@@ -50,7 +51,8 @@ def replay_target(settings: Settings, exchange: Exchange, channel_name: str | No
     is_routed = any(option.channel == channel for option in options)
     if channel_name and not (model or is_routed or channel.profile.entry_for(upstream_model)):
         upstream_model = channel.profile.default_model or upstream_model
-    return ReplayTarget(Destination(channel, upstream_model).target(asked), channel)
+    target = Destination(channel, upstream_model).target(asked)
+    return ReplayTarget(replace(target, origin=digest(channel.url, 8)), channel)
 
 
 def _serving(router: Router, upstream_model: str) -> Channel | None:

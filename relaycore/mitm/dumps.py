@@ -3,47 +3,60 @@
 It is `flow.metadata["relaycore"]`, a dict of plain values. docs/debugging.md lists its keys.
 """
 
+import json
+import zlib
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, BinaryIO
 
 import orjson
 from mitmproxy import exceptions, http, io
 
+from relaycore.journal import JournalEntry
 from relaycore.mitm.gate import is_turn
 from relaycore.mitm.messages import set_body
 from relaycore.profiles.library import from_stored, stored_form
-from relaycore.repair import Target
+from relaycore.repair import Change, Repaired, Target
 from relaycore.sources.exchange import Exchange, Unreadable
 from relaycore.turn import Turn
 from relaycore.wire.errors import ApiError, RelayError
+from relaycore.wire.exact import whole_characters
 from relaycore.wire.items import input_items
 from relaycore.wire.limits import decode_body
 from relaycore.wire.outline import shared_length
 
 KEY = "relaycore"
-_FORMAT = 2
+FORMAT = 2
 
 
 def annotate(flow: http.HTTPFlow, turn: Turn, sent: list[bytes]) -> None:
     """`sent` is what the client got."""
     attempt, entry = turn.attempt, turn.entry
-    notes: dict[str, Any] = {"format": _FORMAT, "turn": entry.id, "owner": turn.owner}
+    notes: dict[str, Any] = {"format": FORMAT, "turn": entry.id, "owner": turn.owner}
     notes["upstream_status"], notes["upstream"] = (attempt.status, b"".join(attempt.received)) if attempt else (0, b"")
     notes |= {"ending": entry.ending, "error": entry.error, "attempts": entry.attempts}
+    notes["entry"] = whole_characters(json.dumps(vars(entry), ensure_ascii=False))
     if attempt:
         plan = attempt.plan
-        notes |= {"channel": plan.destination.channel.name, "model": plan.destination.model}
-        notes |= stored_form(plan.target.profile)
-        notes["changes"] = [[change.rule.name, change.position, change.detail] for change in plan.changes]
+        notes |= notes_on(plan.destination.channel.name, plan.target, plan.repaired, plan.changes)
         if last := plan.state.recall.last:
             notes["accepted_items"] = shared_length(input_items(last.request), input_items(plan.request.body))
-        if plan.content is not None:
+        notes |= {"url": attempt.post.url.partition("?")[0], "edited": turn.is_edited}
+        content = plain_body(flow.request)
+        notes["checksums"] = [zlib.crc32(one) for one in (content, turn.redactor(content))]  # Shown, and saved.
+        if plan.content is not None or turn.is_edited:
             given = decode_body(turn.incoming.content, turn.incoming.encoding)
             notes["request"] = given or orjson.dumps(plan.request.body)
     flow.metadata[KEY] = notes
     if flow.response and sent and (flow.response.stream or not flow.response.raw_content):
         flow.response.raw_content = b"".join(sent)
+
+
+def notes_on(channel: str, target: Target, repaired: Repaired, changes: list[Change]) -> dict[str, Any]:
+    notes = {"channel": channel, "model": target.model, "origin": target.origin, **stored_form(target.profile)}
+    notes["changes"] = [[change.rule.name, change.position, change.detail] for change in changes]
+    return notes if target.profile.api == "responses" else notes | {"repaired": repaired.content}
 
 
 def rewind(flow: http.HTTPFlow) -> str | None:
@@ -63,24 +76,29 @@ def plain_body(message: http.Message) -> bytes:
 
 def exchange_of(flow: http.HTTPFlow, label: str) -> Exchange:
     notes = flow.metadata.get(KEY, {})
-    if notes.get("format", _FORMAT) > _FORMAT:
+    if notes.get("format", FORMAT) > FORMAT:
         raise Unreadable("it was written by a newer release of relaycore")
     sent, response = plain_body(flow.request), flow.response
-    return Exchange(
+    reply = plain_body(response) if response else b""
+    exchange = Exchange(
         label=notes.get("turn", label),
         request=notes.get("request", sent),
         headers={name.lower(): value for name, value in flow.request.headers.items()},
         url=flow.request.url,
-        sent=sent if "channel" in notes else None,
-        channel=notes.get("channel"),
-        target=Target.of(from_stored(notes), notes["model"]) if "channel" in notes else None,
         status=notes.get("upstream_status") or (response.status_code if response else 0),
-        answer=notes.get("upstream") or (plain_body(response) if response else b""),
+        answer=notes.get("upstream") or reply,
+        reply=reply,
         failure=_failure(flow, notes),
         attempts=notes.get("attempts", []),
         accepted_items=notes.get("accepted_items"),
         owner=notes.get("owner", ""),
+        entry=JournalEntry.of(json.loads(notes["entry"])) if "entry" in notes else None,
     )
+    if "channel" in notes:
+        exchange.channel, exchange.sent, exchange.repaired = notes["channel"], sent, notes.get("repaired")
+        exchange.target = replace(Target.of(from_stored(notes), notes["model"]), origin=notes.get("origin", ""))
+        exchange.changes = [(rule, position, detail) for rule, position, detail in notes.get("changes", ())]
+    return exchange
 
 
 def _failure(flow: http.HTTPFlow, notes: dict[str, Any]) -> ApiError | None:

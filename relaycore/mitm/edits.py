@@ -1,42 +1,120 @@
-"""Whether a flow's request has been edited since the relay sent it: in mitmproxy, in mitmweb or by a script."""
+"""A saved turn that has been edited, in mitmproxy, in mitmweb or by a script, is replayed as edited."""
 
+import asyncio
 import zlib
 from contextlib import suppress
+from typing import NamedTuple
+from urllib.parse import urlsplit
 
 import orjson
-from mitmproxy import http
+from mitmproxy import ctx, hooks, http
 
 from relaycore.mitm.dumps import KEY, exchange_of, plain_body
+from relaycore.mitm.messages import set_body
 from relaycore.repair import repair
+from relaycore.routing.channels import address_of
+from relaycore.routing.routes import Router
+from relaycore.turn.plan import Plan
+from relaycore.turn.ports import JSON
 from relaycore.wire.errors import RelayError
 from relaycore.wire.exact import loads_exactly
+from relaycore.wire.items import json_or_none
+
+
+class FlowEdit(NamedTuple):
+    """What is put back into a replay, once the relay has planned it from the client's original."""
+
+    content: bytes | None
+    url: str | None
+    model: str
+    """The upstream's, for which the edit was made."""
+    is_translated: bool
+
+    def apply(self, flow: http.HTTPFlow, plan: Plan) -> None:
+        if self.url is not None:
+            if address_of(edited := urlsplit(self.url)) != plan.destination.channel.address:
+                message = f"A replay goes only where the routes send it, with that channel's key: {plan.destination}."
+                raise RelayError(f"{message} `relaycore replay --channel` sends it to another.", "edited_host")
+            flow.request.path = edited.path + "".join(flow.request.path.partition("?")[1:])
+        if self.content is not None:
+            if (plan.destination.model, plan.target.profile.api != "responses") != (self.model, self.is_translated):
+                message = f"This edit was made for {self.model}, and the routes now send it to {plan.destination}."
+                raise RelayError(f"{message} Nothing was sent.", "edited_elsewhere")
+            set_body(flow.request, self.content)
+
+
+def take_edit(flow: http.HTTPFlow, router: Router) -> FlowEdit | None:
+    """Call before the flow is given its client's request back."""
+    notes = flow.metadata.get(KEY, {})
+    if "channel" not in notes:
+        return None
+    content = plain_body(flow.request) if is_edited(flow) else None
+    model = notes["model"] if content is None else _model_in(content) or notes["model"]
+    if model != notes["model"] and (router.route_for(model) or "request" not in notes):
+        notes.pop("request", None)  # The edit takes the place of the client's request, and is routed anew.
+        content = None
+    url, first = _address(flow.request), _first_request(flow)
+    has_new_url = first is not None and url not in (_address(first), notes.get("url"))
+    return FlowEdit(content, url if has_new_url else None, notes["model"], "repaired" in notes)
 
 
 def is_edited(flow: http.HTTPFlow) -> bool:
-    """White space does not count."""
+    """Whether its body is other than the relay made it. White space does not count."""
     notes = flow.metadata.get(KEY, {})
-    if "channel" not in notes:
-        return False
+    if "channel" not in notes or notes.get("edited"):
+        return "channel" in notes
     content = plain_body(flow.request)
-    if "checksum" in notes:
-        return bool(notes["checksum"] != zlib.crc32(content) and notes["checksum"] != zlib.crc32(_compact(content)))
-    # An older dump. mitmproxy keeps a flow's first state when it is edited or queued for replay.
-    if backup := http.HTTPFlow.get_state(flow)["backup"]:
-        first = plain_body(http.Request.from_state(backup["request"]))
-        if _compact(first) != _compact(content):
-            return True
-    return _differs_from_its_repair(flow, content)
+    if "checksums" in notes:
+        return zlib.crc32(content) not in notes["checksums"] and zlib.crc32(_compact(content)) not in notes["checksums"]
+    first = _first_request(flow)
+    return bool(first and _compact(plain_body(first)) != _compact(content)) or _differs_from_its_repair(flow, content)
+
+
+def make_readable(flow: http.HTTPFlow) -> None:
+    """In mitmproxy and mitmweb, whose editors show a body as it is. It waits until the flow has been saved."""
+    if KEY in flow.metadata and ctx.master.addons.get("view"):
+        asyncio.get_running_loop().call_soon(_indent, flow)
+
+
+def _indent(flow: http.HTTPFlow) -> None:
+    notes, content = flow.metadata.get(KEY, {}), plain_body(flow.request)
+    try:
+        indented = orjson.dumps(loads_exactly(content), option=orjson.OPT_INDENT_2)
+    except (ValueError, TypeError):
+        return
+    if "channel" in notes:
+        notes["edited"] = is_edited(flow)
+        notes["checksums"] = [*notes.get("checksums", ()), zlib.crc32(indented), zlib.crc32(_compact(content))]
+        notes.setdefault("request", content)
+    set_body(flow.request, indented)
+    flow.request.headers["content-type"] = JSON  # Or mitmweb would save an edit as Latin-1.
+    ctx.master.addons.trigger(hooks.UpdateHook([flow]))
+
+
+def _model_in(content: bytes) -> str:
+    """Of a body that a client could have sent."""
+    body = json_or_none(content)
+    return str(body.get("model") or "") if isinstance(body, dict) and "messages" not in body else ""
+
+
+def _first_request(flow: http.HTTPFlow) -> http.Request | None:
+    """mitmproxy keeps a flow's first state when it is edited, or queued for replay."""
+    backup = http.HTTPFlow.get_state(flow)["backup"]
+    return http.Request.from_state(backup["request"]) if backup else None
+
+
+def _address(request: http.Request) -> str:
+    return request.url.partition("?")[0]
 
 
 def _differs_from_its_repair(flow: http.HTTPFlow, content: bytes) -> bool:
-    """For an older dump that was edited on disk: if the same repairs give another body, someone has changed it."""
-    exchange = exchange_of(flow, "")
-    if exchange.target is None or "request" not in flow.metadata[KEY]:
-        return False
-    with suppress(RelayError):
-        again = repair(exchange.body(), exchange.target)
-        if {(one.rule.name, one.position) for one in again.changes} == {one[:2] for one in exchange.changes}:
-            return again.content != _compact(content)
+    """For a dump with no checksum: if the same repairs give another body, someone has changed the file."""
+    with suppress(RelayError, ValueError):
+        exchange = exchange_of(flow, "")
+        if exchange.target and "request" in flow.metadata[KEY]:
+            again = repair(exchange.body(), exchange.target)
+            if {(one.rule.name, one.position) for one in again.changes} == {one[:2] for one in exchange.changes}:
+                return bool(again.body != json_or_none(content))
     return False
 
 

@@ -1,7 +1,10 @@
 """What mitmproxy's own replays, `-C` and `-S`, need of the relay."""
 
+import functools
+from hashlib import blake2b
 from urllib.parse import urlsplit
 
+import orjson
 from mitmproxy import ctx, http
 
 from relaycore.mitm import dumps, gate
@@ -28,9 +31,19 @@ def check_destination(saved_url: str, plan: Plan) -> None:
 
 def match_recording(flow: http.HTTPFlow, body: Json) -> None:
     """`-S` compares requests as they were sent. One that was healed, or repaired by another release, differs."""
+    wanted = _fingerprint(body)
     for flows in ctx.master.addons.get("serverplayback").flowmap.values():
         for recorded in flows:
             given = recorded.metadata.get(dumps.KEY, {}).get("request")
-            if given and exact_json_or_none(given.decode(errors="replace")) == body:
+            if given and _fingerprint_of_saved(given) == wanted:
                 flow.request = recorded.request.copy()
                 return
+
+
+def _fingerprint(body: object) -> bytes:
+    return blake2b(orjson.dumps(body, option=orjson.OPT_SORT_KEYS)).digest()
+
+
+@functools.cache
+def _fingerprint_of_saved(content: bytes) -> bytes:
+    return _fingerprint(exact_json_or_none(content.decode(errors="replace")))

@@ -1,18 +1,58 @@
-"""The relay inside mitmweb."""
+"""The relay inside mitmweb, and flows for it of turns that no dump holds."""
 
+import zlib
 from pathlib import Path
 
-from mitmproxy import options
+import orjson
+from mitmproxy import connection, http, io, options
 from mitmproxy.tools.web.master import WebMaster
 
-from relaycore.mitm import launch
+from relaycore.debug.sent import Sent
+from relaycore.dialects import DIALECTS
+from relaycore.mitm import dumps, launch
+from relaycore.routing.channels import Channel
+from relaycore.routing.credentials import REDACTED
 from relaycore.settings import Settings
+from relaycore.sources.exchange import Exchange
+from relaycore.turn.ports import JSON
+from relaycore.wire.text import printable
+
+_COLUMNS = ["icon", "status", "time", "comment"]
 
 
 def serve(settings: Settings, modes: list[str], dump: Path | None, on_ready: launch.OnReady) -> None:
     def master_of(chosen: options.Options) -> WebMaster:
         master = WebMaster(chosen)
-        chosen.update(rfile=str(dump) if dump else None, web_columns=["icon", "status", "time", "comment"])
+        chosen.update(rfile=str(dump) if dump else None, server=dump is None, web_columns=_COLUMNS)
         return master
 
     launch.serve(settings, modes, on_ready, master_of)
+
+
+def flow_of(exchange: Exchange, sent: Sent, channel: Channel | None) -> http.HTTPFlow:
+    """`channel` is None if it is no longer in the settings."""
+    url = (channel.url if channel else "http://channel.invalid") + DIALECTS[sent.target.profile.api].path
+    flow = http.HTTPFlow(connection.Client(peername=("", 0), sockname=("", 0)), connection.Server(address=None))
+    flow.request = http.Request.make("POST", url, sent.content, {"content-type": JSON, "authorization": REDACTED})
+    if exchange.thread:
+        flow.request.headers["thread-id"] = exchange.thread
+    if exchange.status:
+        flow.response = http.Response.make(exchange.status, exchange.reply or exchange.answer)
+    notes = {
+        "format": dumps.FORMAT,
+        "turn": exchange.label,
+        "owner": exchange.owner,
+        "request": orjson.dumps(sent.client),
+    }
+    notes |= dumps.notes_on(
+        channel.name if channel else exchange.channel or "", sent.target, sent.repaired, sent.changes
+    )
+    flow.metadata[dumps.KEY] = notes | {"url": url, "checksums": [zlib.crc32(sent.content)]}
+    flow.comment = printable(exchange.entry.line() if exchange.entry else exchange.label, 300)
+    return flow
+
+
+def write_dump(path: Path, flows: list[http.HTTPFlow]) -> None:
+    with path.open("wb") as file:
+        for flow in flows:
+            io.FlowWriter(file).add(flow)

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
+from relaycore.healing.classify import Cause, cause_of
 from relaycore.history.compaction import budget_for
 from relaycore.profiles import Profile
 from relaycore.profiles.layers import with_remedy
-from relaycore.profiles.refusals import Cause, cause_of
 from relaycore.repair import Target, repair
 from relaycore.repair.declarations import declarations
 from relaycore.repair.rules.sizes import text_bytes

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from relaycore.profiles.refusals import Cause, cause_of
+from relaycore.healing.classify import Cause, cause_of
 from relaycore.repair import Target, repair
 from relaycore.rescue.upstream import Upstreams
 from relaycore.settings import Settings
@@ -18,6 +18,7 @@ from relaycore.wire.limits import MIB
 
 RELAY_ONLY, UNKNOWN_REFUSAL = "relay-only-model", "unknown-refusal"
 _LASTING_CAUSES = (Cause.MODERATION, Cause.CIPHERTEXT, Cause.OVERFLOW)
+_REFUSALS = (Cause.REQUEST, Cause.NO_ENDPOINT, Cause.OTHER)
 # Judging a thread means reading all of it, which for thousands takes longer than a list should.
 _SECONDS = 0.9
 _NEWEST, _BYTES_ALWAYS_JUDGED = 50, 2 * MIB
@@ -76,7 +77,7 @@ def reasons_to_refuse(rollout: Rollout, target: Target, is_own_model: bool) -> l
     # Codex compacts by itself after an overflow that it recognises.
     if is_own_model and state.error and state.error.code != "context_length_exceeded":
         cause = cause_of(target.profile, state.status, state.error)
-        is_refusal = state.status == 404 or (cause is Cause.REQUEST and state.error.code != "interrupted")
+        is_refusal = cause in _REFUSALS or (cause is Cause.MISHAP and 400 <= state.status < 500)
         if cause in _LASTING_CAUSES:
             reasons.append(cause.name.lower())
         elif is_refusal and not reasons:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from relaycore.answer.stream import AnswerStream
+from relaycore.answer.saved import read_saved
 from relaycore.journal import JournalEntry, Recipe
 from relaycore.repair import Target
 from relaycore.sources.secrets import KeyRemover
@@ -95,13 +95,14 @@ class Exchange:
             return self.failure
         if self.status >= 300:
             return read_error(self.answer)
-        error = assemble(self.answer).error if self.answer else None
-        return error._replace(code="interrupted") if error and error.message.startswith("relaycore:") else error
+        # The client's side is in the Responses form whatever the upstream speaks, but has words of the relay's added.
+        is_translated = self.repaired is not None or self.is_translation
+        content = self.reply if is_translated else self.answer
+        if not content or not (failure := read_saved(content).failure):
+            return None
+        return failure.error if failure.kind == "reported" else failure.error._replace(code="interrupted")
 
 
 def assemble(body: bytes) -> Answer:
     """The items of a 200, streamed or whole."""
-    stream = AnswerStream()
-    stream.feed(body)
-    stream.close()
-    return stream.answer
+    return read_saved(body).answer

@@ -12,7 +12,7 @@ from relaycore.files import replacing
 from relaycore.wire.exact import whole_characters
 from relaycore.wire.items import Json
 
-REFRESH_SECONDS = 0.5
+REFRESH_SECONDS = 1
 STALLED_SECONDS = 30
 _ABANDONED_SECONDS = 10
 """A file that is older was left by a relay that was killed."""

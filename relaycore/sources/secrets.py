@@ -20,7 +20,7 @@ class KeyRemover:
     @classmethod
     def of(cls, settings: Settings, *others: str) -> "KeyRemover":
         own = (os.environ.get(name, "") for name in ("CODEX_API_KEY", "OPENAI_API_KEY"))
-        return cls(Keys(settings.router.channels.values(), os.environ).redactor(*own, *others))
+        return cls(Keys(settings.router.channels.values()).redactor(*own, *others))
 
     def __call__(self, data: bytes) -> bytes:
         return _USUAL_KEY.sub(b"sk-...", self._known(data))

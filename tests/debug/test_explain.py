@@ -9,7 +9,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from relaycore.debug.explain import explain
-from relaycore.debug.send import offline_sender
+from relaycore.debug.send import Sender
 from relaycore.debug.sent import Sent, as_saved
 from relaycore.debug.share import findings_of, share
 from relaycore.repair import RULES, repair
@@ -40,9 +40,14 @@ TARGETS = [target_for("deepseek", FLASH), target_for("deepseek", PRO), target_fo
 SHARED = sorted((ROOT / "fixtures").glob("*.json"))
 
 
+def sent_offline(sent):
+    with Sender.offline(sent.target) as sender:
+        return sender.send(sent, verdict_only=True)
+
+
 def explained_after_sending(body, target):
     body = {**body, "model": target.model}
-    status, error, _ = offline_sender(target)(body)
+    status, error, *_ = sent_offline(Sent.foreseen(body, target, repairs=False))
     answer = error_body(error.message, error.code) if error else b""
     return explain(Exchange("-", orjson.dumps(body), status=status, answer=answer), target)
 
@@ -181,4 +186,4 @@ def test_shared_fixtures(path):
     (exchange,) = read_documents(path.read_bytes())
     recorded = json.loads(path.read_text())["relaycore"]["findings"]
     assert [finding for finding in recorded if finding not in findings_of(exchange.body(), exchange.target)] == []
-    assert offline_sender(exchange.target)(repair(exchange.body(), exchange.target).body).error is None
+    assert sent_offline(Sent.foreseen(exchange.body(), exchange.target)).error is None

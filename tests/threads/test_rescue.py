@@ -9,7 +9,7 @@ import pytest
 
 from relaycore.repair.rules.items import NOTICE_HEADING
 from relaycore.sim import DeepSeek, OpenAI, Request
-from relaycore.sources.codex_context import METADATA
+from relaycore.wire.codex_context import METADATA
 from relaycore.wire.items import message, text_part
 from tests.build import request
 from tests.harness import clean_environment, relaycore

@@ -2,39 +2,60 @@ import json
 import signal
 import sys
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 import click
 
-from relaycore.cli import sources
-from relaycore.cli.commands.replay import prepared
+from relaycore.cli import sending, sources
 from relaycore.cli.common import chosen_settings, json_flag
 from relaycore.cli.output import print_field, print_json, warn, write_json
-from relaycore.debug.conversation import row
-from relaycore.debug.explain import cause_of, problems_in
+from relaycore.debug.advice import Commands
+from relaycore.debug.conversation import describe, row
+from relaycore.debug.culprit import Culprit, culprit_in, number_in_thread
 from relaycore.debug.minimize import Shrinker, known_faults, signature
-from relaycore.debug.refusal import cures
-from relaycore.debug.send import Outcome
+from relaycore.debug.send import Result, Sender
+from relaycore.debug.sent import Sent
 from relaycore.debug.targets import replay_target
-from relaycore.profiles import refusals
-from relaycore.profiles.layers import with_remedy
-from relaycore.repair import Target, repair
+from relaycore.repair import Target
+from relaycore.settings import Settings
+from relaycore.sources.codex_request import ThreadRequest, logged_turn
+from relaycore.sources.threads import thread_ids
+from relaycore.wire.errors import SettingError
 from relaycore.wire.items import Json, input_items, json_text
+from storage import SessionLog
 
 # These say nothing about the request, so they can neither be shrunk nor guide the search.
 _NO_VERDICT = (0, 401, 402, 403, 408, 429, 502, 503, 504)
-_CURES_TRIED = 6
+_PLACES_SHOWN = 10
 
 
 class _Stop(Exception):
     pass
 
 
+class _Budget:
+    def __init__(self, sender: Sender, limit: int) -> None:
+        self._sender, self.limit, self.spent = sender, limit, 0
+
+    def ask(self, body: Json, target: Target, repairs: bool) -> Result:
+        if self.spent == self.limit:
+            raise _Stop("the budget is spent")
+        self.spent += 1
+        result = self._sender.send(Sent.foreseen(body, target, repairs), verdict_only=True)
+        if result.status in _NO_VERDICT and result.error:
+            raise _Stop(f"the upstream gave no verdict: {result.status} {result.error.message}")
+        return result
+
+    def is_accepted(self, body: Json, target: Target) -> bool:
+        with suppress(_Stop):
+            return self.ask(body, target, True).error is None
+        return False
+
+
 @click.command()
 @sources.source_flags
-@sources.raw_flag
-@sources.offline_flag
+@sending.raw_flag
+@sending.offline_flag
 @click.option("-o", "--output", type=Path, required=True, metavar="OUT", help="Where the smallest body goes.")
 @click.option("--budget", type=click.IntRange(1), help="The most requests to send; default: 99, or 5000 offline.")
 @json_flag
@@ -51,43 +72,34 @@ def minimize(
 ) -> None:
     """Shrink a failing request to the smallest body that gives the same error."""
     settings = chosen_settings()
-    exchange = sources.load_one(settings, source, flow)
-    chosen = replay_target(settings, exchange, channel, model)
-    send = sources.sender_for(settings, exchange, chosen, offline)
-    limit, spent = budget or (5000 if offline else 99), 0
+    exchange = sources.with_request(sources.load_one(settings, source, flow))
+    original, chosen = exchange.body(), replay_target(settings, exchange, channel, model)
+    target, remover = chosen.target, sources.key_remover(settings, exchange)
+    requests = _Budget(sending.sender_for(settings, chosen, offline), budget or (5000 if offline else 99))
     if chosen.channel and not offline:
-        warn(f"This sends at most {limit} requests to {chosen.channel.name}. Accepted ones cost their input tokens.")
-
-    def ask(body: Json, target: Target | None = None) -> Outcome:
-        nonlocal spent
-        if spent == limit:
-            raise _Stop("the budget is spent")
-        spent += 1
-        outcome = send(prepared(body, target or chosen.target, raw and not target), verdict_only=True)
-        if outcome.status in _NO_VERDICT and outcome.error:
-            raise _Stop(f"the upstream gave no verdict: {outcome.status} {outcome.error.message}")
-        return outcome
+        name = chosen.channel.name
+        warn(f"This sends at most {requests.limit} requests to {name}. Accepted ones cost their input tokens.")
 
     def still_fails(body: Json) -> bool:
-        if raw and not known_faults(body, chosen.target) <= faults:
+        if raw and not known_faults(body, target) <= faults:
             return False
-        status, error, _ = ask(body)
-        if not error or signature(status, error, original) != wanted:
+        result = requests.ask(body, target, not raw)
+        if not result.error or signature(result.status, result.error, original) != wanted:
             return False
-        write_json(output, {**body, "model": chosen.target.model})
-        warn(f"request {spent} of {limit}: {len(input_items(body))} items, {len(json_text(body))} characters")
+        write_json(output, {**body, "model": target.model})
+        size = f"{len(input_items(body))} items, {len(json_text(body))} characters"
+        warn(f"request {requests.spent} of {requests.limit}: {size}")
         return True
 
-    original = exchange.body()
     try:
-        status, error, _ = ask(original)
+        first = requests.ask(original, target, not raw)
     except _Stop as stop:
         warn(f"Nothing was shrunk: {stop}")
         sys.exit(1)
-    if error is None:
+    if first.error is None:
         warn("The request is accepted, so there is nothing to shrink." + ("" if raw else " --raw skips the repair."))
         sys.exit(1)
-    wanted, faults, stopped = signature(status, error, original), known_faults(original, chosen.target), ""
+    wanted, faults, stopped = signature(first.status, first.error, original), known_faults(original, target), ""
     shrinker = Shrinker(original, still_fails)
     write_json(output, original)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -97,32 +109,69 @@ def minimize(
         shrinker.run()
     except (_Stop, KeyboardInterrupt) as stop:
         stopped = str(stop) or "interrupted"
-    write_json(output, {**shrinker.best, "model": chosen.target.model})
+    smallest = shrinker.best
+    write_json(output, {**smallest, "model": target.model})
 
-    items, culprit, cure, is_proven = input_items(shrinker.best), None, None, False
-    known = problems_in(repair(shrinker.best, chosen.target).changes) if raw else []
-    if cause := cause_of(error.message, known):
-        culprit, cure = f"what the rule {cause.rule.name} repairs", {"select": [cause.rule.name]}
-    elif refusals.cause_of(chosen.target.profile, status, error) is refusals.Cause.MODERATION:
-        culprit = "the text that is left, which the upstream's moderation refuses"
-    elif suspects := cures(prepared(shrinker.best, chosen.target, raw), chosen.target.profile, status, error):
-        culprit, cure = suspects[0]
-        with suppress(_Stop, KeyboardInterrupt):
-            for words, overlay in suspects[:_CURES_TRIED]:
-                cured = replace(chosen.target, profile=with_remedy(chosen.target.profile, overlay))
-                if is_proven := ask(shrinker.best, cured).error is None:
-                    culprit, cure = words, overlay
-                    break
-    if as_json:
-        report = {"error": error.message, "items": len(items), "requests": spent, "stopped": stopped or None}
-        print_json(report | {"culprit": culprit, "cure": cure, "cure_was_accepted": is_proven})
+    culprit = culprit_in(
+        smallest,
+        target,
+        raw,
+        first.status,
+        first.error,
+        lambda cured: not stopped and requests.is_accepted(smallest, cured),
+    )
+    items = input_items(original)
+    places = [] if stopped else [shrinker.places[at] for at in culprit.items]
+    commands = sources.commands_for(settings, exchange, source, thread_ids())
+    if stopped:
+        next_step = f"{commands.plain('minimize', str(output), '-o', str(output))} goes on from here."
     else:
-        print_field("error", f"{status} {error.message}", indent=0)
-        print_field("smallest", f"{row(items)} ({len(items)} of {len(input_items(original))} items)", indent=0)
-        print_field("written", f"{output}, after {spent} requests" + (f"; {stopped}" if stopped else ""), indent=0)
-        print_field("culprit", culprit or "nothing that a profile can change", indent=0)
-        if cure:
-            proof = "the relay has it on" if cause else "accepted with it" if is_proven else "not shown to work"
-            for key, value in cure.items():
-                print_field("cure", f"{key}: {json.dumps(value)}  # in a profile; {proof}", indent=0)
+        next_step = _next_step(culprit, _numbers(settings, commands, items, places), target, commands, output)
+    if as_json:
+        report = {"error": first.error.message, "items": len(shrinker.places), "requests": requests.spent}
+        report |= {"stopped": stopped or None, "culprit": culprit.words, "cure": culprit.cure}
+        print_json(report | {"cure_was_accepted": culprit.is_proven, "places": places, "next_step": next_step})
+        sys.exit(bool(stopped))
+    print_field("error", f"{first.status} {first.error.message}", indent=0)
+    print_field("smallest", f"{row(input_items(smallest))} ({len(shrinker.places)} of {len(items)} items)", indent=0)
+    print_field("written", f"{output}, after {requests.spent} requests" + (f"; {stopped}" if stopped else ""), indent=0)
+    _print_culprit(culprit)
+    for place in places[:_PLACES_SHOWN]:
+        print_field("place", f"input[{place}] {describe(json.loads(remover.text(json_text(items[place]))))}", indent=0)
+    print_field("next", next_step, "cyan", indent=0)
     sys.exit(bool(stopped))
+
+
+def _print_culprit(culprit: Culprit) -> None:
+    print_field("culprit", culprit.words or "nothing that a profile can change", indent=0)
+    proof = "accepted with it" if culprit.is_proven else "not shown to work"
+    for key, value in (culprit.cure or {}).items():
+        comment = "the relay has it on" if culprit.is_known else proof
+        print_field("cure", f"{key}: {json.dumps(value)}  # in a profile; {comment}", indent=0)
+
+
+def _numbers(settings: Settings, commands: Commands, items: list[Json], places: list[int]) -> list[int]:
+    """As `rescue --without` counts them."""
+    if not commands.thread:
+        return places
+    try:
+        _, rollout = sources.saved_requests(settings).rollout(commands.thread)
+    except SettingError:
+        return []
+    request = ThreadRequest(rollout, logged_turn(SessionLog(settings.storage), rollout))
+    thread = [item for item, _ in request.numbered]
+    found = (number_in_thread(items[place], thread, place) for place in places)
+    return [number for number in found if number is not None and request.numbered[number][1]]
+
+
+def _next_step(culprit: Culprit, numbers: list[int], target: Target, commands: Commands, output: Path) -> str:
+    if culprit.is_known:
+        return f"Go on through the relay, which repairs this, or make a copy: {commands.on_its_thread('rescue')}."
+    without = (word for number in numbers for word in ("--without", str(number)))
+    rescue = f"{commands.on_its_thread('rescue', *without)} goes on without {'it' if len(numbers) == 1 else 'them'}."
+    if culprit.is_proven:
+        add = f"Add the cure to profiles/{target.profile.name}.yaml in the state folder"
+        return f"{add}. Or {rescue}" if numbers and "drop" not in (culprit.cure or {}) else f"{add}."
+    if numbers:
+        return rescue
+    return f"{commands.plain('share', str(output), '-o', 'report.json')} makes a copy that is safe for a bug report."

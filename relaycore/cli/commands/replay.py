@@ -1,76 +1,226 @@
 import sys
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import click
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
 
-from relaycore.cli import sources
-from relaycore.cli.common import chosen_settings, json_flag
-from relaycore.cli.output import print_json, print_table, warn
+from relaycore.cli import sending, sources
+from relaycore.cli.common import chosen_settings, json_flag, settings_flags
+from relaycore.cli.editing import edited, path_for_an_edit
+from relaycore.cli.output import print_json, warn
+from relaycore.cli.table import terminal_width
 from relaycore.debug.conversation import describe
-from relaycore.debug.planning import plan_of
-from relaycore.debug.send import Outcome
-from relaycore.debug.targets import replay_target
-from relaycore.repair import Target, repair
-from relaycore.routing.routes import Destination
+from relaycore.debug.costs import Cost, duration, price_of
+from relaycore.debug.send import Result
+from relaycore.debug.sent import Sent
+from relaycore.debug.targets import ReplayTarget, planned, replay_target
+from relaycore.debug.transcript import lines_of, passage_of
+from relaycore.settings import Settings
+from relaycore.sources.exchange import Exchange
+from relaycore.sources.secrets import KeyRemover
 from relaycore.wire.errors import RelayError
-from relaycore.wire.items import Json
+from relaycore.wire.exact import loads_exactly
+from relaycore.wire.items import json_text
+from relaycore.wire.text import printable
+
+_ROWS = ("status", "ending", "error", "time", "tokens", "cost", "answered by", "output")
+
+
+class _Trial(NamedTuple):
+    chosen: ReplayTarget
+    form: str
+    where: str
 
 
 @click.command()
-@sources.source_flags
-@sources.raw_flag
-@sources.offline_flag
+@sources.source_argument
+@click.option("--channel", help="Another channel.")
+@click.option("--model", "models", multiple=True, help="Another model. Repeat it to see several side by side.")
+@sources.flow_flag
+@sending.raw_flag
+@sending.offline_flag
 @click.option("--compare", is_flag=True, help="Send both forms, raw and repaired.")
+@click.option("--edit", is_flag=True, help="Open the request in $EDITOR first, and keep the edit.")
+@click.option(
+    "-o", "--output", type=Path, metavar="OUT", help="Where the edit is kept; default: edits/ in the state folder."
+)
+@click.option("-y", "--yes", is_flag=True, help="Do not ask before sending several requests to a paid channel.")
 @json_flag
+@settings_flags
 def replay(
     source: str | None,
     channel: str | None,
-    model: str | None,
+    models: tuple[str, ...],
     flow: int | None,
     raw: bool,
     offline: bool,
     compare: bool,
+    edit: bool,
+    output: Path | None,
+    yes: bool,
     as_json: bool,
 ) -> None:
     """Send saved requests again, to a configured channel or to the simulator."""
+    if output and not edit:
+        raise click.UsageError("-o says where an edit is kept, and needs --edit.")
     settings = chosen_settings()
+    loaded = [sources.load_one(settings, source, flow)] if edit else sources.load(settings, source, flow)
+    exchanges = [sources.with_request(exchange) for exchange in loaded]
+    if edit:
+        exchanges = [_edit(settings, exchanges[0], output, channel, models)]
     forms = ["raw", "repaired"] if compare else ["raw" if raw else "repaired"]
-    reports, failed = [], False
-    for exchange in sources.load(settings, source, flow):
-        try:
-            body, chosen = exchange.body(), replay_target(settings, exchange, channel, model)
-            bodies = {"raw": prepared(body, chosen.target, raw=True)}
-            if "repaired" in forms and chosen.channel:
-                destination = Destination(chosen.channel, chosen.target.model)
-                bodies["repaired"] = plan_of(settings, exchange, destination).repaired.body
-            elif "repaired" in forms:
-                bodies["repaired"] = prepared(body, chosen.target, raw=False)
-        except RelayError as error:
-            warn(f"{exchange.label} is not sent: {error}")
-            failed = True
-            continue
-        send = sources.sender_for(settings, exchange, chosen, offline)
-        results = {form: _result(send(bodies[form])) for form in forms}
-        failed |= bool(results[forms[-1]]["error"])
-        where = f"{'simulator' if offline or not chosen.channel else chosen.channel.name}:{chosen.target.model}"
-        reports.append({"label": exchange.label, "target": where, **results})
-        if not as_json:
-            rows = [[name, *(result[name] for result in results.values())] for name in results[forms[0]]]
-            print_table([f"{exchange.label} -> {where}", *forms], (row for row in rows if any(row[1:])))
+    work = [(one, list(_trials(settings, one, channel, models, forms, offline))) for one in exchanges]
+    if not (yes or offline) and sys.stdin.isatty():
+        _confirm(settings, [trial for _, trials in work for trial in trials])
+
+    reports: list[dict[str, Any]] = []
+    has_failed = False
+    for exchange, trials in work:
+        results = _send(settings, exchange, trials, offline)
+        has_failed |= len(results) < len(trials)
+        has_failed |= any(result["error"] for trial, result in results if trial.form == forms[-1])
+        for where in dict.fromkeys(trial.where for trial, _ in results):
+            by_form = {trial.form: result for trial, result in results if trial.where == where}
+            reports.append({"label": exchange.label, "target": where, **by_form})
+        if results and not as_json:
+            _print_side_by_side(exchange.label, results)
     if as_json:
         print_json(reports)
-    sys.exit(failed)
+    sys.exit(has_failed)
 
 
-def prepared(body: Json, target: Target, raw: bool) -> Json:
-    return {**body, "model": target.model} if raw else repair(body, target).body
+def _edit(
+    settings: Settings, exchange: Exchange, output: Path | None, channel: str | None, models: tuple[str, ...]
+) -> Exchange:
+    path = output or path_for_an_edit(settings.home, exchange)
+    changed = edited(exchange, path, sources.key_remover(settings, exchange))
+    if changed.text_field("model") != exchange.text_field("model"):
+        changed = replace(changed, target=None, channel=None, url="")  # It goes by the routes.
+    flags = [word for model in models for word in ("--model", model)]
+    if name := channel or (not models and changed.channel):
+        flags += ["--channel", name]
+    again = sources.commands_for(settings, exchange, None, ()).plain("replay", str(path), *flags)
+    warn(f"The edit is kept: {again} sends it again.")
+    return changed
 
 
-def _result(outcome: Outcome) -> dict[str, object]:
-    answer = outcome.answer
+def _trials(
+    settings: Settings,
+    exchange: Exchange,
+    channel: str | None,
+    models: tuple[str, ...],
+    forms: list[str],
+    offline: bool,
+) -> Iterator[_Trial]:
+    names = dict.fromkeys(name.strip() for given in models for name in given.split(",") if name.strip())
+    for model in list(names) or [""]:
+        chosen = replay_target(settings, exchange, channel, model or None)
+        where = f"{'simulator' if offline or not chosen.channel else chosen.channel.name}:{chosen.target.model}"
+        yield from (_Trial(chosen, form, where) for form in forms)
+
+
+def _confirm(settings: Settings, trials: list[_Trial]) -> None:
+    """A channel with neither a key nor a price is a server of the user's own."""
+    paid = [
+        channel.name
+        for channel, model in ((trial.chosen.channel, trial.chosen.target.model) for trial in trials)
+        if channel and (channel.key_source or channel.headers or price_of(settings.prices, channel.name, model))
+    ]
+    if len(paid) > 1:
+        question = f"Send {len(paid)} requests to {', '.join(dict.fromkeys(paid))}? They will be billed."
+        click.confirm(printable(question), abort=True, err=True)
+
+
+def _send(
+    settings: Settings, exchange: Exchange, trials: list[_Trial], offline: bool
+) -> list[tuple[_Trial, dict[str, Any]]]:
+    # All are checked for a channel and a key before the first is paid for.
+    senders = [sending.sender_for(settings, trial.chosen, offline) for trial in trials]
+    results, remover = [], sources.key_remover(settings, exchange)
+    for trial, sender in zip(trials, senders, strict=True):
+        try:
+            sent = _prepared(settings, exchange, trial)
+        except RelayError as error:
+            warn(f"{exchange.label} is not sent to {trial.where}: {error}")
+            continue
+        results.append((trial, _report(sender.send(sent), trial, settings, remover)))
+    return results
+
+
+def _prepared(settings: Settings, exchange: Exchange, trial: _Trial) -> Sent:
+    target = trial.chosen.target
+    if exchange.is_translation:
+        return Sent.translated(exchange.request, target)
+    if trial.form == "raw":
+        return Sent.foreseen(exchange.body(), target, repairs=False)
+    return planned(settings, exchange, trial.chosen)
+
+
+def _report(result: Result, trial: _Trial, settings: Settings, remover: KeyRemover) -> dict[str, Any]:
+    answer, channel = result.answer, trial.chosen.channel
+    items = loads_exactly(remover(json_text(answer.items).encode()))
+    is_billed = answer.ending and not trial.where.startswith("simulator:")
+    price = price_of(settings.prices, channel.name, trial.chosen.target.model) if channel and is_billed else None
     return {
-        "status": outcome.status,
+        "status": result.status,
         "ending": answer.ending or "",
-        "error": outcome.error.message if outcome.error else "",
+        "error": remover.text(result.error.message) if result.error else "",
         "tokens": "{} in, {} cached, {} out".format(*answer.tokens()) if answer.ending else "",
-        "output": "; ".join(describe(item, 40) for item in answer.items),
+        "output": "; ".join(describe(item, 40) for item in items),
+        "items": items,
+        "seconds": round(result.seconds, 3),
+        "first_byte_seconds": None if result.first_byte is None else round(result.first_byte, 3),
+        "cost": str(Cost(price.cost(*answer.tokens()), price.currency)) if price else "",
+        "model": result.model,
     }
+
+
+def _print_side_by_side(label: str, results: list[tuple[_Trial, dict[str, Any]]]) -> None:
+    trials = [trial for trial, _ in results]
+    targets, forms = ({getattr(trial, name) for trial in trials} for name in ("where", "form"))
+    if len(targets) == 1:
+        label, headings = f"{label} -> {trials[0].where}", [trial.form for trial in trials]
+    else:
+        headings = [f"{trial.where}, {trial.form}" if len(forms) > 1 else trial.where for trial in trials]
+    click.secho(printable(label), bold=True)
+    table = Table("", box=None, pad_edge=False, header_style="bold")
+    for heading in headings:
+        table.add_column(Text(printable(heading)), overflow="fold")
+    columns = [_cells(trial, result) for trial, result in results]
+    for name, *cells in zip(_ROWS, *columns, strict=True):
+        if any(cells):
+            table.add_row(Text(name, "dim"), *(Text("\n".join(lines_of(cell))) for cell in cells))
+    console = Console(width=terminal_width() or 1000)
+    with console.capture() as captured:
+        console.print(table)
+    click.echo("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def _cells(trial: _Trial, result: dict[str, Any]) -> list[str]:
+    took = duration(result["seconds"])
+    if result["first_byte_seconds"] is not None and not result["error"]:
+        took += f", first byte {duration(result['first_byte_seconds'])}"
+    other_model = result["model"] if result["model"] != trial.chosen.target.model else ""
+    output = "\n".join(map(_said, result["items"]))
+    return [
+        str(result["status"]),
+        result["ending"],
+        result["error"],
+        took,
+        result["tokens"],
+        result["cost"],
+        other_model,
+        output,
+    ]
+
+
+def _said(item: dict[str, Any]) -> str:
+    heading, text = passage_of(item)
+    if heading == "reasoning":
+        return describe(item)
+    return text if heading == "assistant" else f"{heading}: {text}"

@@ -11,7 +11,7 @@ from relaycore.cli.failure import Failure
 from relaycore.cli.output import print_field, print_json, warn
 from relaycore.cli.sources import saved_requests
 from relaycore.codex.installed import codex_home, configuration
-from relaycore.profiles.refusals import Cause, cause_of
+from relaycore.healing.classify import Cause, cause_of
 from relaycore.repair import Target
 from relaycore.rescue.history import CopyChange, copied_history
 from relaycore.rescue.model_names import is_misspelling, nearest_model

@@ -1,0 +1,81 @@
+import re
+import socket
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import click
+
+from relaycore.cli import sources
+from relaycore.cli.common import chosen_settings, settings_flags
+from relaycore.cli.output import warn
+from relaycore.cli.pointers import print_pointers
+from relaycore.cli.running import why_taken
+from relaycore.debug.sent import PROOFS
+from relaycore.debug.targets import replay_target, sent_of
+from relaycore.mitm import launch
+from relaycore.mitm import web as mitmweb
+from relaycore.settings import Settings
+from relaycore.sources.failures import Failures
+
+_USUAL_WEB_PORT = 8081
+
+
+@click.command()
+@click.argument("source", required=False, metavar="[DUMP | TURN_ID]")
+@click.option("-p", "--port", type=click.IntRange(0, 65535), help="The relay's. Default: 8787. 0 picks a free one.")
+@click.option("--web-port", type=click.IntRange(1, 65535), help="The page's. Default: 8081, or else a free one.")
+@click.option("--no-browser", is_flag=True, help="Only print the page's address.")
+@settings_flags
+def web(source: str | None, port: int | None, web_port: int | None, no_browser: bool) -> None:
+    """Start mitmweb with the addon: as a relay, or on saved turns, which can be edited and replayed there."""
+    if source and port is not None:
+        raise click.UsageError("With a dump or a turn no relay listens, so --port has no use.")
+    settings = chosen_settings()
+    flags = ["web_open_browser=false"] if no_browser else []
+    if web_port or "web_port" not in settings.mitmproxy:
+        flags.append(f"web_port={web_port or _free_port()}")
+    settings = chosen_settings(*flags)
+
+    def announce(listeners: list[launch.Listener], stop: Callable[[], None]) -> None:
+        print_pointers(settings, listeners)
+
+    if source:
+        with tempfile.TemporaryDirectory(prefix="relaycore-") as folder:
+            # In reverse mode, mitmproxy would give every flow that it reads its own target's address.
+            mitmweb.serve(settings, ["regular"], _dump_of(settings, source, Path(folder, "flows")), announce)
+        return
+    for mode, host, wanted in launch.listeners_of(settings, port):
+        if wanted and mode in ("reverse", "regular", "upstream") and (problem := why_taken(host, wanted)):
+            raise click.ClickException(problem)
+    mitmweb.serve(settings, launch.modes_of(settings, port), None, announce)
+
+
+def _dump_of(settings: Settings, source: str, scratch: Path) -> Path:
+    """What is not a dump already is made into one."""
+    if Path(source).is_file():
+        with Path(source).open("rb") as file:
+            if re.match(rb"\d+:", file.read(16)):
+                return Path(source)
+    exchanges = sources.load(settings, source, None, prefers_turns=True)
+    if kept := exchanges[0].entry and Failures(settings.home, 0).find(exchanges[0].label):
+        return kept
+    flows = []
+    for exchange in map(sources.with_request, exchanges):
+        remover = sources.key_remover(settings, exchange)
+        sent = sent_of(settings, exchange).without_keys(remover)
+        if sent.proof in ("mismatch", "unchecked"):
+            warn(f"{exchange.label} is {PROOFS[sent.proof]}.")
+        channel = replay_target(settings, exchange, None, None).channel
+        flows.append(mitmweb.flow_of(exchange.without_keys(remover), sent, channel))
+    mitmweb.write_dump(scratch, flows)
+    return scratch
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        try:
+            probe.bind(("127.0.0.1", _USUAL_WEB_PORT))
+        except OSError:
+            probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
