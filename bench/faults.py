@@ -25,6 +25,10 @@ def _tools(body):
             yield waiting[-1]
 
 
+def tool_names(body):
+    return {tool.get("name") or tool["type"] for _, tool in _tools(body) if tool["type"] != "namespace"}
+
+
 def _parts(body):
     for path, item in _items(body):
         for name in ("content", "output") if item.get("type") != "reasoning" else ():

@@ -107,7 +107,7 @@ def _request(chance):
     """A real request of Codex's, at times with a tool, a long result and images more."""
     body = json.loads(chance.choice(CAPTURES).read_text())["body"]
     body["input"] = [item for item in body["input"] if item["type"] != "compaction_trigger"]
-    del body["client_metadata"]["x-codex-turn-metadata"]
+    body["client_metadata"]["x-codex-turn-metadata"] = "{}"
     if chance.random() < 0.6:
         body["tools"] = [*body.get("tools", ()), {"type": "function", "name": "fetch", "parameters": _SCHEMA}]
         arguments = json.dumps({"page": "h" * chance.randrange(20_000)})
@@ -125,17 +125,14 @@ def _reply(status, error):
 def _losses(given, sent):
     """What the later request lacks, judged without the relay's own account of it."""
 
-    def count(body, thing):
-        return sum(found == thing for found, _ in faults.occurrences(body))
+    def counts(body):
+        return {"images": json.dumps(body).count('"input_image"'), "tools": len(faults.tool_names(body))}
 
-    before, after = ({name: one.actual for name, one in faults.sizes(body)} for body in (given, sent))
-    lost = {name for name in ("images", "tools") if after[name] < before[name]}
+    lost = {name for name, count in counts(sent).items() if count < counts(given)[name]}
     if (given.get("reasoning") or {}).get("effort") != (sent.get("reasoning") or {}).get("effort"):
         lost.add("effort")
     if (given.get("text") or {}).get("verbosity") not in ("medium", (sent.get("text") or {}).get("verbosity")):
         lost.add("verbosity")
-    if count(sent, ("tool type", "web_search")) < count(given, ("tool type", "web_search")):
-        lost.add("tools")
     if any(json.dumps(sent).count(text) < json.dumps(given).count(text) * 0.99 for text in ("a line", "hhhh")):
         lost.add("text")
     return lost

@@ -92,6 +92,9 @@ class Relay:
         self.home, self.confdir, self.log_file = folder / "home", folder / "confdir", folder / "relay.log"
         self.mode, self.port, self.env = mode, 0, clean_environment(PYTHONUNBUFFERED="1", **env)
         self.host = "127.0.0.1:"
+        # Only the tests of waiting want to wait.
+        if not any(one.startswith("relay_retry_seconds") for one in settings):
+            settings = [*settings, "relay_retry_seconds=0"]
         flags = as_flags([f"relay_home={self.home}", f"confdir={self.confdir}", *settings])
         self.command = [MITMDUMP, "-s", str(ROOT / "addon.py"), *flags, *map(str, arguments)]
 

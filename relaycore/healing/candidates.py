@@ -17,6 +17,7 @@ from relaycore.healing.limits import TOO_MUCH, for_images, for_size_at, for_size
 from relaycore.healing.remedy import Remedy, combined
 from relaycore.profiles import Profile
 from relaycore.profiles.paths import ABSENT, is_field_name
+from relaycore.repair import Rule
 from relaycore.repair.symptoms import rules_for
 from relaycore.wire.items import Json, type_of
 
@@ -70,7 +71,7 @@ class Pointer:
         yield from for_images(clues, sent)
         if is_too_much:
             yield from (remedy for place in exact[:3] for remedy in for_size_at(place, clues, sent))
-        yield from (Remedy({"select": [rule.name]}) for rule in rules_for(clues.text))
+        yield from (Remedy({"select": [rule.name]}) for rule in rules_for(clues.said) if self._can_select(rule))
         # A validator lists every fault at once. Under a union it also lists faults that are none, so few are trusted.
         if 1 < len(exact) <= 6 and clues.say("extra|unknown|unexpected|unrecognized|additional"):
             firsts = [next(filter(None, self._at(place)), {}) for place in exact]
@@ -86,6 +87,10 @@ class Pointer:
             yield from self._named(word.lower() for word in clues.words if self._is_meant(word.lower()))
             yield from (Remedy(overlay) for place in containers[:2] for overlay in self._within(place))
         yield from map(Remedy, self._by_topic())
+
+    def _can_select(self, rule: type[Rule]) -> bool:
+        profile = self._profile
+        return profile.api in rule.apis and rule.name not in (*profile.select, *profile.ignore)
 
     def _names(self) -> list[str]:
         clues = self._clues

@@ -64,7 +64,10 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True)
 class Clues:
+    said: str
+    """The error in its own words."""
     text: str
+    """In those of the Responses API."""
     places: list[Place]
     quoted: list[str]
     words: list[str]
@@ -92,7 +95,7 @@ def _largest_between(numbers: list[float], least: float, above: float) -> int | 
 def clues_in(error: ApiError, body: Json) -> Clues:
     """The error must be without its echoes of the conversation."""
     text = (f"{error.param}: {error.message}" if error.param else error.message).replace('\\"', '"')
-    text = _RANGE.sub(r"from \1 up to \2 ", text)
+    said, text = text, _RANGE.sub(r"from \1 up to \2 ", text)
     for pattern, path in _OTHER_NAMES.items():
         if not any(re.fullmatch(pattern, name) for name in body):
             text = re.sub(pattern, path, text)
@@ -110,7 +113,7 @@ def clues_in(error: ApiError, body: Json) -> Clues:
     # A word in quotes may be a value that happens to be a field's name too.
     places = [place for place in places if "[]" in place.path or "." in place.path] or places
     allowed = [word for word in allowed if word in API_WORDS]  # Any other may be a key, or the user's.
-    return Clues(f"{text} {error.code}", places, quoted, _TOKEN.findall(rest), allowed, [*amounts.values()], limits)
+    return Clues(said, f"{text} {error.code}", places, quoted, _TOKEN.findall(rest), allowed, [*amounts.values()], limits)
 
 
 def _allowed_values(text: str) -> tuple[list[str], str]:

@@ -39,7 +39,6 @@ _COMMON_TOOL_LIMIT, _FEW_TOOLS = 128, 8
 def lossless_forms(sent: Inventory, profile: Profile) -> Remedies:
     """Each is harmless by itself, and together they are the plainest form that still has calls."""
     body = sent.body
-    is_strict = any(tool.get("strict") for tool in tools_in(body))
     inert = [path for path, value in settings_of(body) if path != "stream" and is_inert(path, value)]
     inert = [path for path in inert if all(map(is_field_name, path.split(".")))]
     in_lists = [one for one in sent.features if one.category == "field" and _is_optional_in_a_list(one, body)]
@@ -49,17 +48,24 @@ def lossless_forms(sent: Inventory, profile: Profile) -> Remedies:
             for feature in (*(Feature("field", path) for path in inert if path != "prompt_cache_key"), *in_lists)
         ),
         CACHE_KEY: {"drop": ["prompt_cache_key"]} if "prompt_cache_key" in inert else {},
-        TOOLS: combined([_plain_tools(), {} if is_strict else PLAIN_SCHEMAS]) if sent.tool_names else {},
+        TOOLS: combined([_plain_tools(), {} if _is_strict(body) else PLAIN_SCHEMAS]) if sent.tool_names else {},
         HISTORY: combined([_PLAIN_HISTORY, {} if profile.needs_reasoning else _reasoning_as_text(body)]),
     }
     return tuple(Remedy(overlay, name) for name, overlay in overlays.items() if overlay)
 
 
 def transcripts(sent: Inventory) -> Remedies:
-    return Remedy(combined([_AS_TEXT, _reasoning_as_text(sent.body)]), TRANSCRIPT), Remedy(_AS_ONE_MESSAGE, ONE_MESSAGE)
+    """The last of the lossless forms, which a model reads less well."""
+    as_text = combined([_AS_TEXT, _reasoning_as_text(sent.body)])
+    bare_schemas = {} if _is_strict(sent.body) else {"refuses": {"schema_keywords": ["required", "enum", "items"]}}
+    return Remedy(as_text, TRANSCRIPT), Remedy(combined([_AS_ONE_MESSAGE, bare_schemas]), ONE_MESSAGE)
 
 
-def lossy_suspects(sent: Inventory, accepted: Inventory | None) -> tuple[Remedies, Remedies]:
+def makes_a_transcript(overlay: Json) -> bool:
+    return not {*overlay.get("refuses", {}).get("items", ())}.isdisjoint(_AS_TEXT["refuses"]["items"])
+
+
+def lossy_suspects(sent: Inventory, accepted: Inventory) -> tuple[Remedies, Remedies]:
     """Those that must be tried, and milder ones for when there is room. What was `accepted` before comes last."""
     body, settings, count = sent.body, sent.settings, len(sent.tool_names)
     hosted = sorted({tool["type"] for tool in tools_in(body) if tool["type"] not in OWN_TOOLS})
@@ -71,14 +77,13 @@ def lossy_suspects(sent: Inventory, accepted: Inventory | None) -> tuple[Remedie
         and all(map(is_field_name, path.split(".")))
     ]
     effort = settings.get("reasoning.effort")
-    known = accepted or Inventory({})
     suspects: list[tuple[str, object, Json, object]] = [
-        (WITHOUT_HOSTED, hosted, {"refuses": {"tools": hosted}}, set(hosted) <= set(known.tool_names)),
-        (WITHOUT_TUNING, tuning, {"drop": tuning}, all(known.settings.get(one) == settings.get(one) for one in tuning)),
-        (WITHOUT_EFFORT, effort, {"drop": ["reasoning.effort"]}, known.settings.get("reasoning.effort") == effort),
-        (WITHOUT_IMAGES, sent.image_urls, NO_IMAGES, set(sent.image_urls) <= set(known.image_urls)),
+        (WITHOUT_HOSTED, hosted, {"refuses": {"tools": hosted}}, set(hosted) <= set(accepted.tool_names)),
+        (WITHOUT_TUNING, tuning, {"drop": tuning}, all(accepted.settings.get(one) == settings.get(one) for one in tuning)),
+        (WITHOUT_EFFORT, effort, {"drop": ["reasoning.effort"]}, accepted.settings.get("reasoning.effort") == effort),
+        (WITHOUT_IMAGES, sent.image_urls, NO_IMAGES, set(sent.image_urls) <= set(accepted.image_urls)),
         (WITHOUT_SEALED, _has_sealed_reasoning(body), {"refuses": {"items": ["reasoning"]}}, False),
-        (FEWER_TOOLS, count > _FEW_TOOLS, _at_most(count), count <= len(known.tool_names)),
+        (FEWER_TOOLS, count > _FEW_TOOLS, _at_most(count), count <= len(accepted.tool_names)),
     ]
     present = [(bool(is_known), Remedy(overlay, name)) for name, has, overlay, is_known in suspects if has]
     milder = [
@@ -92,6 +97,10 @@ def _is_optional_in_a_list(field: Feature, body: Json) -> bool:
     if field.name.startswith("tools[]."):
         return all(is_inert(f"tools.{field.word}", tool.get(field.word)) for tool in tools_in(body))
     return field.name.startswith("input[].") and is_inert(field.name.replace("[]", ""), "a value")
+
+
+def _is_strict(body: Json) -> bool:
+    return any(tool.get("strict") for tool in tools_in(body))
 
 
 def _plain_tools() -> Json:

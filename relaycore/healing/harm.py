@@ -65,17 +65,17 @@ def settings_of(body: Json) -> Iterator[tuple[str, Any]]:
             yield name, value
 
 
-def restrictions_in(body: Json) -> dict[str, Any]:
+def restrictions_in(body: Json, is_codex: bool = False) -> dict[str, Any]:
     found = {path: value for path, value in settings_of(body) if is_restriction(path, value)}
-    if _is_from_codex(body):  # It runs parallel calls whatever it has asked for.
+    if is_codex:  # It runs parallel calls whatever it has asked for.
         found.pop("parallel_tool_calls", None)
     return found
 
 
-def keeps_the_essentials(given: Json, sent: Json) -> bool:
+def keeps_the_essentials(given: Json, sent: Json, is_codex: bool = False) -> bool:
     """Whether `sent` restricts the model and the upstream at least as `given` does, and still has tools."""
     now = dict(settings_of(sent))
-    for path, value in restrictions_in(given).items():
+    for path, value in restrictions_in(given, is_codex).items():
         is_tighter = path in _CAPS and type(now.get(path)) is type(value) is int and now[path] < value
         if now.get(path) != value and not is_tighter:
             return False
@@ -88,7 +88,7 @@ def keeps_the_essentials(given: Json, sent: Json) -> bool:
     return all(_is_as_restricted(tool, old) for tool in hosted)
 
 
-def lifts_a_restriction(overlay: Json, body: Json) -> bool:
+def lifts_a_restriction(overlay: Json, body: Json, is_codex: bool) -> bool:
     """As far as its own lines show. `keeps_the_essentials` judges the request that comes of it."""
     raised = [path for path, bound in overlay.get("clamp", {}).items() if path not in _CAPS or type(bound) is not int]
     edited = {*overlay.get("drop", ()), *overlay.get("set", ()), *raised}
@@ -96,7 +96,7 @@ def lifts_a_restriction(overlay: Json, body: Json) -> bool:
         edited.add("tool_choice")
     if "tools[].strict" in edited or {"strict-mix", "strict-schema"} & {*overlay.get("select", ())}:
         return any(tool.get("strict") for tool in tools_in(body))
-    restricted = restrictions_in(body)
+    restricted = restrictions_in(body, is_codex)
     return any(path in edited or path.partition(".")[0] in edited for path in restricted) or any(
         path.startswith(f"{one}.") for path in edited for one in restricted
     )
@@ -136,10 +136,6 @@ def _is_unheard_of(loss: Loss, overlay: Json) -> bool:
     kind, path = loss
     is_named = kind == "setting" and overlay.keys() == {"drop"} and path in overlay["drop"]
     return is_named and path not in _TUNING and str(path).rpartition(".")[2] not in FIELD_NAMES
-
-
-def _is_from_codex(body: Json) -> bool:
-    return any(name.startswith("x-codex-") for name in body.get("client_metadata") or ())
 
 
 def _strict_schemas(tools: list[Json]) -> Counter[str]:

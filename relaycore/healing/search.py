@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from relaycore.healing import fallbacks, harm
 from relaycore.healing.classify import Verdict
-from relaycore.healing.features import Inventory, inventory_of
+from relaycore.healing.features import inventory_of
 from relaycore.healing.remedy import Remedies, Remedy
 from relaycore.profiles import Profile
 from relaycore.repair import LossKind
@@ -38,6 +38,13 @@ class Refusal(NamedTuple):
     body: Json
     """As it was sent."""
     verdict: Verdict
+    is_codex: bool
+
+
+class _Trial(NamedTuple):
+    claim: int
+    remedies: Remedies
+    is_lossy: bool
 
 
 class Search:
@@ -61,15 +68,16 @@ class Search:
     @property
     def forbidden(self) -> Remedy | None:
         """The remedy that the error calls for, if that would lift a restriction."""
-        pointed = self._verdict.remedies
-        return pointed[0] if pointed and harm.lifts_a_restriction(pointed[0].overlay, self._same[0].body) else None
+        first, pointed = self._same[0], self._verdict.remedies
+        # A rule's symptom may fit many errors, so it is the remedy for a field that says what is meant.
+        meant = [*pointed[:1], *[one for one in pointed if "select" not in one.overlay][:1]]
+        return next((one for one in meant if harm.lifts_a_restriction(one.overlay, first.body, first.is_codex)), None)
 
     def named(self) -> Iterator[Again | Amend]:
         """For what the error points at."""
-        pointed = self._verdict.remedies
-        if self.forbidden and self._verdict.is_exact:
-            yield from self._repeat(2)
-            return
+        # Calls that go as text lose no word, but a model does not read them as it does calls.
+        last_resort = [one for one in self._verdict.remedies if fallbacks.makes_a_transcript(one.overlay)]
+        pointed = [one for one in self._verdict.remedies if one not in last_resort]
         if self._wrong_guesses(is_lossy=False) < _WRONG_GUESSES:
             yield from (step for remedy in pointed for step in self._with((remedy,), harm.LOSSLESS))
         yield from self._repeat(2)
@@ -77,6 +85,7 @@ class Search:
             is_halving = "limits" in remedy.overlay
             if self._wrong_guesses(is_lossy=True) < (_HALVINGS if is_halving else _WRONG_GUESSES):
                 yield from self._with((remedy,), harm.WHEN_MEASURED if remedy.may_cut else harm.WHEN_NAMED)
+        yield from (step for remedy in last_resort for step in self._with((remedy,), harm.WHEN_NAMED))
 
     def blind(self, may_lose: bool) -> Iterator[Again | Amend]:
         """For a refusal that stays, though it points nowhere."""
@@ -92,45 +101,36 @@ class Search:
             yield from self._with(trial, kinds if is_lossy else harm.LOSSLESS)
 
     def _trials(self, may_lose: bool) -> list[tuple[Remedies, bool]]:
-        """Each trial is the answer if it passes, so the narrow ones go first, as far as the room allows.
+        """Those that are left, each with whether it may lose something.
 
-        The wide ones, on top of the plainest form, also find a second fault.
+        A trial that passes is the answer, so the narrow ones go first, as far as the room allows.
+        The wide ones, on top of the plain forms, also find a second fault.
         """
         first = self._same[0]
         sent = inventory_of(first.body)
-        accepted: Inventory | None = inventory_of(self._accepted) if self._accepted else None
         forms = fallbacks.lossless_forms(sent, first.profile)
+        cached_forms = tuple(one for one in forms if one.fallback != fallbacks.CACHE_KEY)
         as_text, as_one_message = fallbacks.transcripts(sent)
-        suspects, milder = fallbacks.lossy_suspects(sent, accepted) if may_lose else ((), ())
-        # In the order in which they are sent, each with its claim to a place: the lower, the stronger.
-        ranked: list[tuple[int, Remedies, bool]] = [
-            *((1 if index == 0 else 4, (form,), False) for index, form in enumerate(forms)),
-            (0, forms, False),
-            *((2, (one,), True) for one in milder),
-            *((3, (one,), True) for one in suspects),
-            *([(5, (*forms, as_text), False), (0, (*forms, as_text, as_one_message), False)] if may_lose else []),
-            *((0, (*forms, one), True) for one in suspects),
-        ]
-        left = [entry for entry in ranked if not self._was_tried(entry[1])]
-        last_sent = max((ranked.index(entry) for entry in ranked if entry not in left), default=-1)
-        left = [entry for entry in left if ranked.index(entry) > last_sent or entry[0] == 0]
-        chosen = sorted(left, key=lambda entry: entry[0])[: self._room]
-        return [
-            entry[1:]
-            for entry in (*(one for one in left if one in chosen), *(one for one in left if one not in chosen))
-        ]
+        suspects, milder = fallbacks.lossy_suspects(sent, inventory_of(self._accepted or {}))
+        # In the order in which they are sent. The lower its number, the stronger a trial's claim to a place.
+        plan = [_Trial(1 if one is forms[0] else 5, (one,), False) for one in forms] + [_Trial(0, forms, False)]
+        if may_lose:
+            plan += [_Trial(3, (one,), True) for one in milder] + [_Trial(2, (one,), True) for one in suspects]
+            plan += [_Trial(4, (*forms, as_text), False), _Trial(0, (*forms, as_text, as_one_message), False)]
+            plan += [_Trial(0, (*cached_forms, one), True) for one in suspects]
+        sent_last = max((index for index, one in enumerate(plan) if self._was_tried(one.remedies)), default=-1)
+        left = plan[sent_last + 1 :]
+        chosen = sorted(left, key=lambda one: one.claim)[: self._room]
+        return [one[1:] for one in sorted(left, key=lambda one: one not in chosen)]
 
     def _with(self, trial: Remedies, may_lose: frozenset[LossKind]) -> Iterator[Amend]:
         if self._was_tried(trial):
             return
         marked = tuple(one._replace(cures=self.complaint) for one in trial)
-        is_first_loss = (
-            may_lose
-            and trial[-1].fallback
-            and not any(one.remedies[-1:] and one.remedies[-1].loses for one in self._same)
-        )
+        has_lost = any(its.loses for one in self._same for its in one.remedies)
+        wait = 2 * _WAIT_SECONDS if may_lose and trial[-1].fallback and not has_lost else 0
         for base in [self.trusted, self._kept] if self.trusted != self._kept else [self._kept]:
-            yield Amend((*base, *marked), may_lose, 2 * _WAIT_SECONDS if is_first_loss else 0)
+            yield Amend((*base, *marked), may_lose, wait)
 
     def _repeat(self, times: int) -> Iterator[Again]:
         """Until the unchanged request has been refused so often. Words that differ each time end it too."""
@@ -163,16 +163,14 @@ def _complaints(refusals: Sequence[Refusal]) -> list[str]:
 
 def _is_same(earlier: Verdict, later: Verdict) -> bool:
     """The same words may be said of two places. If they point nowhere now, their object is gone and they remain."""
-    if _subject(later) and _subject(later) == _subject(earlier):
-        return True
-    return earlier.wording == later.wording and not (later.is_exact and later.remedies and earlier.is_exact)
+    is_of_another_place = earlier.is_exact and later.is_exact and _subject(later) not in ("", _subject(earlier))
+    return earlier.wording == later.wording and not is_of_another_place
 
 
 def _subject(verdict: Verdict) -> str:
-    if not verdict.remedies:
-        return ""
-    overlay = verdict.remedies[0].overlay
-    return json_text(sorted(overlay["limits"]) if "limits" in overlay else overlay)
+    """A rule's symptom may fit many errors, so a remedy for a field or a limit says more."""
+    overlays = sorted((one.overlay for one in verdict.remedies), key=lambda overlay: "select" in overlay)
+    return json_text(sorted(overlays[0].get("limits", ())) or overlays[0]) if overlays else ""
 
 
 def _came_back(complaint: str, complaints: list[str]) -> bool:

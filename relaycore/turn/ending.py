@@ -81,7 +81,9 @@ def _error_reply(shown: Attempt, error: ApiError, is_as_given: bool) -> ClientRe
         del fields["message"]
     if error.code == OVERFLOW_CODE:
         fields |= {"code": OVERFLOW_CODE, "param": error.param}
-    return ClientReply(status, JSON, orjson.dumps({"error": {**fields, "message": error.message}}))
+    # Codex shows the body of a 400 as it is, where a line break inside a string would be an escape.
+    message = error.message.replace("\n", " ") if status == 400 else error.message
+    return ClientReply(status, JSON, orjson.dumps({"error": fields | {"message": message}}, option=orjson.OPT_INDENT_2))
 
 
 def _asking_to_compact(turn: Turn, words: str) -> bytes:

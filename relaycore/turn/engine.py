@@ -229,7 +229,7 @@ def _if_allowed(plan: Plan, step: Amend, earlier: list[Plan]) -> Plan | None:
     first, (*kept, newest) = earlier[0], plan.remedies
     if any(_as_sent(plan) == _as_sent(one) for one in earlier):
         return None
-    if not (plan.repaired.summary or keeps_the_essentials(first.repaired.body, plan.repaired.body)):
+    if not (plan.repaired.summary or keeps_the_essentials(first.repaired.body, plan.repaired.body, plan.request.client.is_codex)):
         return None
     before = losses_in(first.losses).union(*(one.loses for one in kept))
     loses = added_losses(newest.overlay, before, losses_in(plan.losses))

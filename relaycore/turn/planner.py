@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from operator import attrgetter
 
 from cachetools import LRUCache
@@ -84,12 +85,11 @@ class Planner:
         plan = await self._plan(request, destination, credential, known)
         if not known.lessons:
             return plan
-        if not plan.repaired.summary and not keeps_the_essentials(
-            {**body, "model": destination.model}, plan.repaired.body
-        ):
+        keeps = partial(keeps_the_essentials, sent=plan.repaired.body, is_codex=request.client.is_codex)
+        if not (plan.repaired.summary or keeps({**body, "model": destination.model})):
             # Lessons from other requests must not lift this one's restrictions. Its profile may.
             plain = await self._plan(request, destination, credential, Knowledge())
-            if not keeps_the_essentials(plain.repaired.body, plan.repaired.body):
+            if not keeps(plain.repaired.body):
                 return plain
         lost = {change.loss for change in plan.losses}
         if may_recheck and _is_cache_cold(plan) and (due := [one for one in known.due if lost & {*one.loses}]):

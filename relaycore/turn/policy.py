@@ -217,8 +217,9 @@ def _is_trouble(attempt: Attempt) -> bool:
 
 
 def _search(here: list[Attempt], budget: Budget) -> Search:
+    is_codex = here[0].plan.request.client.is_codex
     refusals = [
-        Refusal(one.plan.remedies, one.plan.target.profile, one.plan.repaired.body, one.outcome.verdict)
+        Refusal(one.plan.remedies, one.plan.target.profile, one.plan.repaired.body, one.outcome.verdict, is_codex)
         for one in here
         if isinstance(one.outcome, Refused) and (one is here[-1] or one.outcome.verdict.cause is not Cause.BUSY)
     ]
