@@ -11,6 +11,7 @@ _OPAQUE_FIELDS = ("reasoning_opaque", "extra_content")
 _AT_THE_LIMIT = {"length", "max_tokens", "max_output_tokens", "model_length", "model_context_window_exceeded"}
 _FILTERED = {"content_filter", "sensitive", "refusal", "safety", "prohibited_content", "recitation"}
 _BROKEN_OFF = {"error", "network_error", "insufficient_system_resource", "abort", "malformed_function_call"}
+_UNFINISHED = _AT_THE_LIMIT | _FILTERED | _BROKEN_OFF
 
 
 class ChatDecoder:
@@ -27,7 +28,7 @@ class ChatDecoder:
         self._sealed: Json = {}
         self._calls = Calls()
         self._entries = {name: Entries() for name in ENTRY_FIELDS}
-        self._reasons: list[str] = []
+        self._reason = ""
         self._usage: Json = {}
 
     def event(self, data: Json) -> list[Json]:
@@ -46,8 +47,10 @@ class ChatDecoder:
             self._read(delta, events, is_piece=True)
         elif choice.get("message") and not self._has_deltas:
             self._read(choice["message"], events, is_piece=False)
-        if reason := choice.get("finish_reason"):
-            self._reasons += str(reason).lower(), str(choice.get("native_finish_reason")).lower()
+        if (reason := choice.get("finish_reason")) and self._reason not in _UNFINISHED:
+            # OpenRouter calls a cut call `tool_calls`, and gives the true reason beside it.
+            native = str(choice.get("native_finish_reason")).lower()
+            self._reason = native if native in _AT_THE_LIMIT else str(reason).lower()
         self._usage = data.get("usage") or choice.get("usage") or (data.get("x_groq") or {}).get("usage") or self._usage
         return events
 
@@ -65,7 +68,7 @@ class ChatDecoder:
     def end(self, saw_done: bool) -> list[Json]:
         """Usage may follow the finish reason, and a signature its call, so the answer ends only here."""
         calls = self._calls.all
-        if self._has_ended or not self._has_begun or not (self._reasons or self._looks_whole(saw_done)):
+        if self._has_ended or not self._has_begun or not (self._reason or self._looks_whole(saw_done)):
             return []
         self._has_ended = True
         ending = self._ending()
@@ -150,14 +153,12 @@ class ChatDecoder:
 
     def _ending(self) -> Json:
         counted = _usage(self._usage) if self._usage else None
-        # OpenRouter calls a cut call `tool_calls`, and gives the true reason beside it.
-        if not _AT_THE_LIMIT.isdisjoint(self._reasons):
+        if self._reason in _AT_THE_LIMIT:
             return answers.at_the_limit(counted)
-        for reason in self._reasons[::2]:
-            if reason in _FILTERED:
-                return answers.filtered(reason, counted)
-            if reason in _BROKEN_OFF:
-                return answers.broken_off(reason, counted)
+        if self._reason in _FILTERED:
+            return answers.filtered(self._reason, counted)
+        if self._reason in _BROKEN_OFF:
+            return answers.broken_off(self._reason, counted)
         return answers.ending("completed", counted)
 
 

@@ -53,7 +53,8 @@ def _is_own(reasoning: Json, run: Run) -> bool:
 
 
 def _withhold_reasoning(rule: type[Rule], item: Json, run: Run) -> None:
-    run.note(rule, loss="reasoning" if has_readable_reasoning(item) else None)
+    symptom = "signature" if run.profile.api == "messages" else ""
+    run.note(rule, symptom=symptom, loss="reasoning" if has_readable_reasoning(item) else None)
 
 
 def thinks_adaptively(profile: Profile) -> bool:
@@ -152,7 +153,7 @@ class UnfitSetting(Rule):
     @classmethod
     def finish(cls, body: Json, run: Run) -> Json:
         for form in FORMS:
-            run.use(form, None)
+            run.use(form, None, is_precaution=True)
         paths = UNFIT_SETTINGS[run.profile.api]
         if run.profile.api == "messages" and _has_no_room_to_think(body, run.profile):
             paths += ("reasoning.effort",)
@@ -210,6 +211,7 @@ class OthersReasoning(Rule):
     fix = "Reasoning that another upstream wrote is left out, for one that takes only its own."
     effect, evidence, apis = "rejected", "docs, reports", BOTH
     symptoms = RenamedReasoning.symptoms | {
+        "signature": "<start>Invalid `signature` in `thinking` block<rest>",
         "renamed, unsupported": "<start>reasoning' is unsupported<rest>",
         "renamed, extra": "<start>].reasoning: Extra inputs are not permitted<rest>",
         "renamed, unknown": "<start>unknown <noun>].reasoning<rest>",
@@ -233,13 +235,12 @@ class OthersReasoning(Rule):
 class RefusedReasoning(Rule):
     fix = "All reasoning is left out, for an upstream that refuses even its own, or its own signatures."
     effect, evidence, apis = "rejected", "reports", BOTH
-    symptoms = {
-        "signature": "<start>Invalid `signature` in `thinking` block<rest>",
+    symptoms = OthersReasoning.symptoms | {
         "redacted": "<start>Invalid `data` in `redacted_thinking` block<rest>",
         "modified": "<start>blocks in the latest assistant message cannot be modified<rest>",
         "corrupted": "<start>Corrupted thought signature<rest>",
         "not valid": "<start>Thought signature is not valid<rest>",
-    } | OthersReasoning.symptoms
+    }
     example = _example("chat", "U R A U", select="refused-reasoning")
     item_types = ("reasoning",)
 
