@@ -9,7 +9,8 @@ from relaycore.wire.items import Json
 _DETAILS = {"input_tokens_details": "cached_tokens", "output_tokens_details": "reasoning_tokens"}
 _NAMES_IN_CHAT = {"input_tokens": "prompt_tokens", "output_tokens": "completion_tokens"}
 _NAMES_IN_CHAT |= {f"{name}_details": f"{other}_details" for name, other in _NAMES_IN_CHAT.items()}
-_NO_TEXT = re.compile(rb';base64,[^"]*+|"encrypted_content":"[^"]*+')
+_NO_TEXT = (b";base64,", b'"encrypted_content":"')
+"""What follows these, up to the string's end, is not read as text."""
 _BYTES_PER_TOKEN, _TOKENS_PER_IMAGE = 4, 1500
 
 FULL = 10_000_000
@@ -32,11 +33,19 @@ def with_counts(usage: Json) -> Json:
 
 def estimated(usage: Json, request: bytes, output: list[Json]) -> Json:
     """`usage` has its counts, and none for the input."""
-    size = len(request) - sum(found.end() - found.start() for found in _NO_TEXT.finditer(request))
+    size = len(request) - sum(_size_after(opening, request) for opening in _NO_TEXT)
     written = sum(len(substance(item).encode()) for item in output)
     read = _tokens(size) + _TOKENS_PER_IMAGE * request.count(b'"input_image"')
     counts = {"input_tokens": read, "output_tokens": usage["output_tokens"] or _tokens(written)}
     return usage | counts | {"total_tokens": max(usage["total_tokens"], sum(counts.values()))}
+
+
+def _size_after(opening: bytes, request: bytes) -> int:
+    size = end = 0
+    while (start := request.find(opening, end)) >= 0:
+        end = request.index(b'"', start + len(opening))
+        size += end - start
+    return size
 
 
 def _tokens(size: int) -> int:
