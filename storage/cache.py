@@ -11,12 +11,15 @@ from storage.model import Config, Counters, State
 
 # Each item's number, size and digest.
 _BOOKKEEPING_BYTES = 56
+# Few threads are in use at once. Without this bound, thousands of short ones that have ended would fill the cache.
+_MOST_TURNS = 128
 
 
 class StateCache:
     def __init__(self, config: Config, counters: Counters, clock: Callable[[], float]) -> None:
+        self._least_weight = config.cache_bytes // _MOST_TURNS
         self._states: TTLCache[Hashable, State] = TTLCache(
-            config.cache_bytes, config.retention_seconds, clock, getsizeof=_weight
+            config.cache_bytes, config.retention_seconds, clock, getsizeof=self._weight
         )
         self._superseded: deque[Hashable] = deque()
         self._counters = counters
@@ -28,7 +31,7 @@ class StateCache:
         """A turn that has a child is seldom asked for again, so it makes room before any thread's latest turn does."""
         with self._lock:
             self._superseded += [old for old in supersedes if old in self._states]
-            if (room := self._states.maxsize - _weight(state)) < 0:
+            if (room := self._states.maxsize - self._weight(state)) < 0:
                 return
             while self._superseded and (self._states.currsize > room or len(self._superseded) > len(self._states)):
                 self._states.pop(self._superseded.popleft(), None)
@@ -70,6 +73,5 @@ class StateCache:
         with self._lock:
             self._counters.rebuild_active += step
 
-
-def _weight(state: State) -> int:
-    return state.size + _BOOKKEEPING_BYTES * len(state.turn.items)
+    def _weight(self, state: State) -> int:
+        return max(state.size + _BOOKKEEPING_BYTES * len(state.turn.items), self._least_weight)

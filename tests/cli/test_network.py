@@ -50,7 +50,7 @@ class Proxy(socketserver.StreamRequestHandler):
 def _company(tmp_path_factory):
     context, authority = tls_for_loopback(tmp_path_factory.mktemp("tls"))
     with (
-        Server(DeepSeek(errand_runner), context) as upstream,
+        Server(DeepSeek(), context) as upstream,
         socketserver.ThreadingTCPServer(("127.0.0.1", 0), Proxy) as proxy,
     ):
         proxy.seen, proxy.daemon_threads, proxy.upstream_port = [], True, upstream.server_port
@@ -64,6 +64,7 @@ def _company(tmp_path_factory):
 def company(_company):
     """An upstream with a private authority, behind a proxy that must see one tunnel to it and nothing of Codex's."""
     _company.seen.clear()
+    _company.upstream.upstream = DeepSeek(errand_runner)
     _company.flags = as_flags(channels(_company.upstream.url))
     _company.dotenv = f"HTTPS_PROXY={_company.proxy}\nexport HTTP_PROXY='{_company.proxy}' # For all.\n"
     _company.dotenv += f'DEEPSEEK_API_KEY="{KEYS["DEEPSEEK_API_KEY"]}"'
@@ -92,14 +93,14 @@ def test_one_run_of_codex(company, tmp_path):
 
 @pytest.mark.slow
 def test_serve(company, tmp_path):
+    company.upstream.upstream = DeepSeek()
     codex, port = behind(company, Codex(tmp_path)), free_port()
     (codex.home / ".env").write_text(f"SSL_CERT_FILE={company.authority}\n{company.dotenv}")
-    body = {"model": "deepseek-flash", "input": "errand 1"}
     command = [sys.executable, "-m", "relaycore", "serve", "--home", tmp_path, "--port", str(port), *company.flags]
     with subprocess.Popen(command, env=codex.env, stdout=subprocess.DEVNULL) as process:
         try:
             until(lambda: relay_at("127.0.0.1", port), 60)
-            reply = httpx.post(f"http://127.0.0.1:{port}/v1/responses", json=body, trust_env=False, timeout=30)
+            reply = httpx.post(f"http://127.0.0.1:{port}/v1/responses", json=request("U"), trust_env=False, timeout=30)
         finally:
             process.terminate()
     assert reply.status_code == 200, reply.text
