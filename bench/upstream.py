@@ -36,15 +36,16 @@ def _responses_frames(number, gpt, deltas, delta_bytes, reasons=True):
     ]
 
 
-def _chat_frames(number, gpt, deltas, delta_bytes, reasons=True):
+def _chat_frames(number, gpt, deltas, delta_bytes, reasons=True, calls=True):
     *thoughts, call = _answer(number, False, reasons)
     function = {"name": call["name"], "arguments": call["arguments"]}
     pieces = [{"role": "assistant", "reasoning_content": thought["content"][0]["text"]} for thought in thoughts]
     pieces += [{"content": "x" * delta_bytes}] * deltas
-    pieces.append({"tool_calls": [{"index": 0, "id": call["call_id"], "type": "function", "function": function}]})
+    if calls:
+        pieces.append({"tool_calls": [{"index": 0, "id": call["call_id"], "type": "function", "function": function}]})
     chunks = [{"choices": [{"index": 0, "delta": piece, "finish_reason": None}]} for piece in pieces]
     usage = {"prompt_tokens": 100, "completion_tokens": 10, "total_tokens": 110}
-    chunks.append({"choices": [{"index": 0, "delta": {}, "finish_reason": "tool_calls"}], "usage": usage})
+    chunks.append({"choices": [{"index": 0, "delta": {}, "finish_reason": "stop"}], "usage": usage})
     every = {"id": "c", "object": "chat.completion.chunk", "created": 0, "model": "m"}
     return [*(b"data: %b\n\n" % orjson.dumps(every | chunk) for chunk in chunks), b"data: [DONE]\n\n"]
 
@@ -56,8 +57,10 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         self.rfile.read(int(self.headers["content-length"]))
         # A WebSocket frame can set only headers that are Codex's.
-        asked = self.headers.get("x-bench") or self.headers.get("x-codex-bench", "0 0 1 4")
-        frames = (_chat_frames if "chat" in self.path else _responses_frames)(*map(int, asked.split()))
+        asked = self.headers.get("x-bench") or self.headers.get("x-codex-bench")
+        numbers = map(int, (asked or "0 0 1 4").split())
+        # The peers pass on no header. They get no call either, since codex-relay refuses those of code mode.
+        frames = _chat_frames(*numbers, calls=bool(asked)) if "chat" in self.path else _responses_frames(*numbers)
         self.wfile.write(b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n")
         pause = float(self.headers.get("x-pause", 0))
         for frame in (*frames, b""):
