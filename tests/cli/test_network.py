@@ -21,6 +21,7 @@ from relaycore.routing.proxies import proxy_for
 from relaycore.routing.routes import Router
 from relaycore.sim import DeepSeek, Server
 from relaycore.wire.errors import SettingError
+from tests.build import request
 from tests.cli.users import files_in, free_port, launcher
 from tests.harness import CODEX_ON_PATH, DEAD_END, KEYS, Codex, as_flags, channels, tls_for_loopback, until
 from tests.models import errand_runner
