@@ -25,10 +25,6 @@ def built_in(name: str) -> Profile:
     return _extended(name, built_in(layer["extends"]) if "extends" in layer else None, layer)
 
 
-def most_cautious() -> Profile:
-    return built_in("plain")
-
-
 def _extended(name: str, parent: Profile | None, layer: Json) -> Profile:
     base = without(parent.document, *_NOT_INHERITED) if parent else {}
     return Profile.model_validate(merged(base, layer) | {"name": name})

@@ -9,7 +9,7 @@ from relaycore.profiles.layers import for_model, with_remedy
 from relaycore.repair.change import Change
 from relaycore.repair.names import ToolNames
 from relaycore.repair.rules import RULES
-from relaycore.repair.run import SummaryForm as SummaryForm
+from relaycore.repair.run import SummaryForm
 from relaycore.repair.segments import RepairCache
 from relaycore.wire.items import Json
 

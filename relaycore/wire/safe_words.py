@@ -46,7 +46,7 @@ FIELD_NAMES = SCHEMA_KEYWORDS | _words("""
     server_url service_tier size sources start_index status stderr stdout stop store stream stream_options strict
     summary syntax temperature text thinking timeout_ms timezone tool_call_id tool_calls tool_choice tool_names tools
     top_k top_logprobs top_p truncation ttl turn_id url user user_location variables vector_store_ids verbosity
-    version working_directory
+    tool_use version working_directory
 """)
 ENUM_VALUES = _words("""
     additional_tools agent_message apply_patch_call apply_patch_call_output code_interpreter_call compaction
@@ -74,32 +74,32 @@ ENUM_VALUES = _words("""
 """)
 API_WORDS = FIELD_NAMES | ENUM_VALUES
 _ERROR_WORDS = _words("""
-    a about above accept accepted accepts access account active after again against all allow allowed allows already
-    also alternate an and another api appear are argument as at authentication available back bad balance base64 be
-    because been before begin beginning begins below between billing block blocked blocks body both but by bytes call
-    called calls can can't cannot char character characters chars chat check choice closed codex column completion
-    completions connection contain contains continuation control could count credit credits current currently dashes
-    decode decrypted deepseek defined delimiter deserialize did do does doesn't don't down duplicate during each
-    either element elements empty encoded end ended endpoint endpoints engine entity entries enum eof equal errors
-    exceed exceeded exceeding exceeds exhausted exist exists expect expected expecting expired extra failure false
-    fewer field fields filter filtered first flagged follow followed following for forbidden found from functions
-    funds gateway gb gif given got greater hard harmful has have height here however http id ids illegal images
-    immediately implemented in inappropriate included incorrect inputs inside inspection instead insufficient
-    interface internal interrupted into invalid is isn't it item its jpeg json kb key keys kib large larger last later
-    least length less letters level limited limits line literal long longer malformed management many match matches
-    matching may mb mib mime min mismatch missing model's models more most must names native needs new next no non
-    non-empty numbers objects of on one only openai or order organization other out over overloaded parameter params
-    parse parsed parsing part parts passed payload per permission permitted persisted pixels please png policy
-    position preceding present previous processing prohibited property provide provided provider px quota range rate
-    reached read received reduce refused rejected relay relaycore remove represent request requested requests require
-    requires response responses resulted retry risk roles root safety same send sensitive sent sequence service set
-    short should side slow specified spend start stored strings struct supplied support supported supports tag target
-    temporarily than that the there these this timed timeout to token tokens too top total true try types unable
-    unauthorized unavailable under underscores unexpected union unique unknown unprocessable unrecognized unsafe
-    unsupported untagged unterminated up uploaded upstream usage use used using valid validate validation value values
-    variant verified violates violation was we webp were when where which while width will window with within without
-    wrong yet you your
-    blob decrypt determine declaration hosted multimodal multiple whitespace signature single
+    a about above accept accepted accepts access account active adaptive after again against all allow allowed allows
+    already also alternate an and another api appear are argument as at authentication available back bad balance
+    base64 be because been before begin beginning begins below between billing blob block blocked blocks body both
+    bound but by bytes call called calls can can't cannot char character characters chars chat check choice closed
+    codex column completion completions connection contain contains continuation control corrupted could count credit
+    credits current currently dashes declaration decode decrypt decrypted deepseek defined delimiter deserialize
+    determine did different do does doesn't don't down duplicate during each either element elements empty encoded end
+    ended endpoint endpoints engine entity entries enum eof equal errors exceed exceeded exceeding exceeds exhausted
+    exist exists expect expected expecting expired extra failure false fewer field fields filter filtered final first
+    flagged follow followed following for forbidden found from functions funds gateway gb gif given got greater hard
+    harmful has have height here hosted however http id ids illegal images immediately implemented in inappropriate
+    included incorrect inputs inside inspection instead insufficient interface internal interrupted into invalid is
+    isn't it item its jpeg json kb key keys kib large larger last later latest least length less letters level limited
+    limits line literal long longer malformed management many match matches matching may mb mib mime min mismatch
+    missing model's models modified more most multimodal multiple must names native needs new next no non non-empty
+    numbers objects of on one only openai or order organization other out over overloaded parameter params parse
+    parsed parsing part parts passed payload per permission permitted persisted pixels please png policy position
+    preceding prefill present previous processing prohibited property provide provided provider px quota range rate
+    reached read received redacted reduce refused rejected relay relaycore remove represent request requested requests
+    require requires response responses resulted retry risk roles root safety same send sensitive sent sequence
+    service set short should side signature single slow specified spend start stored strings struct supplied support
+    supported supports tag target temporarily than that the there these this thought timed timeout to token tokens too
+    top total true try types unable unauthorized unavailable under underscores unexpected union unique unknown
+    unprocessable unrecognized unsafe unsupported untagged unterminated up uploaded upstream usage use used using
+    valid validate validation value values variant verified violates violation was we webp were when where which while
+    whitespace width will window with within without wrong yet you your
 """)
 
 _NAME = r"[\w$]+"

@@ -14,6 +14,7 @@ class MissingReasoning(Rule):
         "no reasoning": NO_REASONING,
         "not passed back": "<start>reasoning_content<a>must be passed back<rest>",
         "missing": "<start>reasoning_content is missing<rest>",
+        "no thinking": "<start>content[].thinking<a>must be passed back<rest>",
     }
     implies = IN_ROUNDS | {"needs_reasoning": True, "reasoning": "content"}
     example = example("U R C1 O1 C2 O2")
