@@ -1,6 +1,5 @@
 """The routed models: one account of them for `relaycore models`, `GET /v1/models` and Codex's catalog."""
 
-import os
 import re
 from fnmatch import fnmatchcase
 from typing import NamedTuple
@@ -76,7 +75,7 @@ class RoutedModels:
         for route in sorted(router.routes, key=lambda route: route in router.own_routes):
             names = [route.pattern, *(model for channel, _ in route.targets for model in channel.profile.models)]
             slugs += [name for name in names if is_one_model(name) and fnmatchcase(name, route.pattern)]
-        keys = Keys(router.channels.values(), os.environ)
+        keys = Keys(router.channels.values())
         return sorted(map(self.get, dict.fromkeys(slugs)), key=lambda model: lacks_key(model, keys))
 
 

@@ -13,6 +13,8 @@ COMMANDS = {
     "install": "Put Codex behind a relay that starts at log-in.",
     "uninstall": "Undo that.",
     "status": "Say whether the relay is up, and whether Codex uses it.",
+    "add": "Add an upstream and its models to the settings.",
+    "probe": "Test whether Codex will work on a model; spends tokens.",
     "models": "List the routed models, with their context and abilities.",
     "demo": "Show a broken thread repaired and a refusal healed; needs no key.",
     "config": "Print what to paste into Codex, and the settings in force.",

@@ -1,6 +1,5 @@
 """`doctor --live`: the acceptance test on the real service."""
 
-import os
 import re
 import secrets
 import subprocess
@@ -16,11 +15,9 @@ from relaycore.codex import overrides, pelican
 from relaycore.codex.catalog import with_routed_models
 from relaycore.codex.installed import InstalledCodex
 from relaycore.codex.pointing import OWN_PROVIDER, Pointing
-from relaycore.debug.probes import probe
-from relaycore.debug.send import live_sender
+from relaycore.upstreams.probe import Probe
 from relaycore.journal import Journal
 from relaycore.models import RoutedModels
-from relaycore.routing.keys import Keys
 from relaycore.routing.routes import Destination
 from relaycore.settings import Settings
 from relaycore.wire.errors import SettingError
@@ -45,16 +42,12 @@ class Check(NamedTuple):
     detail: str
 
 
-def live_checks(settings: Settings, model: str) -> Iterator[Check]:
-    destination = settings.router.destinations(model)[0]
-    channel = destination.channel
-    keys = Keys([channel], os.environ)
-    if not keys.has_key(channel) and channel.profile.takes_client_key:
-        raise SettingError(f"channel {channel.name} has no key of its own, so nothing was sent")
-    yield from _task(settings, model, destination)
-    if destination.target(model).profile.needs_reasoning:
-        send = live_sender(channel, keys)
-        yield from (Check(f"live shape {shape}", ok, detail) for shape, ok, detail in probe(send, destination.model))
+def live_checks(settings: Settings, probe: Probe) -> Iterator[Check]:
+    probe.check_key()
+    yield from _task(settings, probe.model.slug, probe.destination)
+    for result in probe.run():
+        advice = "; `relaycore probe --save` puts that in its profile" if result.finding.change else ""
+        yield Check(f"live {result.name}", not result.is_problem, f"{result.finding.verdict}: {result.text}{advice}")
 
 
 def _task(settings: Settings, model: str, destination: Destination) -> Iterator[Check]:

@@ -14,7 +14,6 @@ from relaycore.codex.installed import InstalledCodex, configuration
 from relaycore.files import replace_file
 from relaycore.models import RoutedModels
 from relaycore.routing import providers
-from relaycore.routing.routes import Router
 
 logger = logging.getLogger("relaycore")
 
@@ -31,15 +30,13 @@ class CatalogSource(BaseModel):
     def codex(self) -> InstalledCodex:
         return InstalledCodex(self.program if Path(self.program).exists() else None, self.codex_home)
 
-    def catalog_text(self, routed: RoutedModels | Router) -> str:
-        routed = RoutedModels(routed, None) if isinstance(routed, Router) else routed
+    def catalog_text(self, routed: RoutedModels) -> str:
         models = self.codex().models(configuration(self.codex_home))
         return json.dumps(with_routed_models(models, routed, self.as_default), indent=1) + "\n"
 
 
 class CatalogKeeper:
-    def __init__(self, state: Path, routed: RoutedModels | Router, ports: Collection[int]) -> None:
-        routed = RoutedModels(routed, None) if isinstance(routed, Router) else routed
+    def __init__(self, state: Path, routed: RoutedModels, ports: Collection[int]) -> None:
         self._folder, self._routed, self._ports = providers.folder_in(state), routed, ports
         self._seen: dict[Path, object] = {}
 

@@ -14,6 +14,7 @@ from relaycore.mitm.serving import Served
 from relaycore.mitm.websocket import SocketServer
 from relaycore.routing.channels import Channel
 from relaycore.routing.credentials import Client, Redactor
+from relaycore.search.tool import new_pages
 from relaycore.socket.lane import ParsedBody
 from relaycore.transport import HttpTransport
 from relaycore.turn import Turn
@@ -22,6 +23,7 @@ from relaycore.turn.endpoints import Endpoint, Forward, Handling, OtherRequests,
 from relaycore.turn.plan import ClientRequest
 from relaycore.turn.planner import unnamed_thread
 from relaycore.turn.posting import post_to
+from relaycore.turn.searching import Outside
 from relaycore.turn.turn import Replay
 from relaycore.wire.errors import RelayError, SettingError
 from relaycore.wire.text import printable
@@ -37,6 +39,7 @@ class Flows:
         self.service: Service | None = None
         self.gate = gate.Gate()
         self.transport = HttpTransport(own_ports=dialling.own_ports)
+        self._pages = new_pages()
         self._served: dict[str, Served] = {}
         self._made_up = MadeUpFlows(self._served, self.transport)
         self._sockets = SocketServer(self._made_up)
@@ -193,13 +196,14 @@ class Flows:
         self, flow: http.HTTPFlow, service: Service, addressed: list[Channel], endpoint: Endpoint
     ) -> None:
         request, incoming = flow.request, messages.incoming_of(flow.request)
-        others = OtherRequests(service.engine, Client.from_headers(incoming.headers), addressed)
-        outcome = await others.route(endpoint, request.query, incoming.content, incoming.encoding)
+        outside = Outside(self.transport, service.recorder.report_search, self._pages)
+        others = OtherRequests(service.engine, incoming, addressed, None if ctx.options.server_replay else outside)
+        outcome = await others.route(endpoint, request.query)
         if not isinstance(outcome, Forward):
             flow.response = messages.whole_response(outcome)
             return
         channel, path = outcome.channel, request.path.partition("?")[0]
-        if endpoint.handling is not Handling.ROUTED:
+        if endpoint.handling in (Handling.TURN, Handling.REPAIRED, Handling.BY_RESPONSE):
             path = f"{channel.path}/responses/{endpoint.rest}".rstrip("/")
         elif gate.is_reverse(flow.client_conn):
             path = channel.path + gate.path_below_base(request)

@@ -40,6 +40,11 @@ class TurnRecorder:
         if entry.warnings:
             logger.warning("%s warning: %s", entry.id, printable(entry.warnings))
 
+    def report_search(self, entry: JournalEntry) -> None:
+        self._write(lambda: self._journal.add(entry))
+        level = logging.WARNING if entry.failed else logging.INFO
+        logger.log(level, "%s", printable(f"{entry.line()} {entry.label} {entry.error}".strip(), 600))
+
     def clean_up(self) -> None:
         self._write(self._failures.prune)
         self._write(self._journal.clean_up)

@@ -12,15 +12,20 @@ import orjson
 from relaycore.answer.required import complete_response, listed
 from relaycore.answer.usage import with_counts
 from relaycore.history.record import request_of
+from relaycore.models import RoutedModels
 from relaycore.routing.channels import Channel
 from relaycore.routing.credentials import Client, Credential
 from relaycore.routing.routes import Destination
+from relaycore.turn import searching
 from relaycore.turn.engine import Engine
 from relaycore.turn.plan import ClientRequest
-from relaycore.turn.ports import EVENT_STREAM, JSON, ClientReply
+from relaycore.turn.ports import EVENT_STREAM, JSON, ClientReply, Post, TransportError
+from relaycore.turn.posting import Incoming, post_to
+from relaycore.turn.searching import Outside, Search
+from relaycore.turn.whole import fetch_whole
 from relaycore.wire.errors import RelayError
 from relaycore.wire.events import response_events
-from relaycore.wire.items import Json, exact_json_or_none, input_items
+from relaycore.wire.items import Json, exact_json_or_none, input_items, json_or_none
 from relaycore.wire.limits import decode_body
 from relaycore.wire.request import leaves_model_to_prompt
 from relaycore.wire.sse import write_event
@@ -35,6 +40,10 @@ class Handling(Enum):
     """Routed by its model and repaired."""
     BY_RESPONSE = auto()
     """Sent to where the response was made, or answered from the log."""
+    SEARCH = auto()
+    """Sent to its thread's upstream, or answered by the search channel."""
+    MODELS = auto()
+    """Answered with the routed models."""
     ROUTED = auto()
     """Routed by its model, if it has one."""
 
@@ -46,7 +55,10 @@ _ENDPOINTS = [
     ("POST", re.compile(r"/responses/([^/]+/cancel)$"), Handling.BY_RESPONSE),
     ("GET", re.compile(r"/responses/([^/]+(?:/input_items)?)$"), Handling.BY_RESPONSE),
     ("DELETE", re.compile(r"/responses/([^/]+)$"), Handling.BY_RESPONSE),
+    ("POST", re.compile(rf"{searching.PATH}()$"), Handling.SEARCH),
+    ("GET", re.compile(r"(?:^|/v1|/codex)/models(?:/|$)(.*)"), Handling.MODELS),
 ]
+_LISTING_SECONDS = 3
 _PAGE, _LARGEST_PAGE = 20, 100
 
 
@@ -54,7 +66,7 @@ class Endpoint(NamedTuple):
     handling: Handling
     method: str = ""
     rest: str = ""
-    """What follows `/responses/`."""
+    """What follows `/responses/` or `/models/`."""
 
 
 class Forward(NamedTuple):
@@ -82,16 +94,23 @@ def _document(raw: bytes, encoding: str) -> object:
 class OtherRequests:
     """All that is not a turn."""
 
-    def __init__(self, engine: Engine, client: Client, addressed: Sequence[Channel]) -> None:
-        self._engine, self._client, self._addressed = engine, client, addressed
-        self._default = engine.router.default_channel(client, addressed)
+    def __init__(
+        self, engine: Engine, incoming: Incoming, addressed: Sequence[Channel], outside: Outside | None
+    ) -> None:
+        """With no `outside`, the relay sends nothing of its own."""
+        self._engine, self._incoming, self._addressed, self._outside = engine, incoming, addressed, outside
+        self._client = Client.from_headers(incoming.headers)
+        self._default = engine.router.default_channel(self._client, addressed)
 
-    async def route(
-        self, endpoint: Endpoint, query: Mapping[str, str], raw: bytes, encoding: str
-    ) -> Forward | ClientReply:
+    async def route(self, endpoint: Endpoint, query: Mapping[str, str]) -> Forward | ClientReply:
+        raw, encoding = self._incoming.content, self._incoming.encoding
         if endpoint.handling is Handling.BY_RESPONSE:
             return await self._by_response(endpoint, query)
+        if endpoint.handling is Handling.MODELS and (models := await self._models(unquote(endpoint.rest), query)):
+            return ClientReply(200, JSON, orjson.dumps(models))
         body = _document(raw, encoding)
+        if endpoint.handling is Handling.SEARCH:
+            return await self._search(body)
         if leaves_model_to_prompt(body):
             return await self._to(self._with_stored_prompts())
         if not (isinstance(body, dict) and isinstance(body.get("model"), str)):
@@ -102,9 +121,52 @@ class OtherRequests:
         destination = router.destinations(body["model"], self._default)[0]
         if endpoint.handling is Handling.REPAIRED:
             return await self._repaired(destination, endpoint, raw, encoding)
-        is_as_given = destination.model == body["model"] and encoding in ("", *destination.channel.profile.compression)
-        forward = await self._to(destination.channel)
-        return forward if is_as_given else forward._replace(content=orjson.dumps({**body, "model": destination.model}))
+        return await self._renamed(destination, body)
+
+    async def _renamed(self, destination: Destination, body: Json) -> Forward:
+        forward, readable = await self._to(destination.channel), ("", *destination.channel.profile.compression)
+        if destination.model == body.get("model") and self._incoming.encoding in readable:
+            return forward
+        return forward._replace(content=orjson.dumps({**body, "model": destination.model}))
+
+    async def _search(self, body: object) -> Forward | ClientReply:
+        if not (isinstance(body, dict) and isinstance(body.get("model"), str)):
+            raise RelayError("A search must be a JSON object that names its model.", "invalid_request", param="model")
+        search = Search(self._engine, self._client, self._addressed, self._incoming, body)
+        own, chosen = await search.own_destination(), self._engine.settings["relay_search"]
+        if not (chosen and self._outside):
+            return await self._renamed(own, body)
+        has_search = own.channel.profile.serves_codex_models
+        post = self._post(await self._renamed(own, body), searching.PATH) if has_search else None
+        return await search.answer(self._engine.router.channels[chosen], post, self._outside)
+
+    async def _models(self, name: str, query: Mapping[str, str]) -> Json | None:
+        """None passes the request on: Codex's own for its catalog, and any for a provider's."""
+        if "client_version" in query or any(channel.provider for channel in self._addressed):
+            return None
+        listed = {model.slug: model.as_listed() for model in RoutedModels.of(self._engine.settings).listed()}
+        if name:
+            return listed.get(name)
+        others = [one for one in await self._upstreams_models() if one["id"] not in listed]
+        return {"object": "list", "data": [*listed.values(), *others]}
+
+    async def _upstreams_models(self) -> list[Json]:
+        """Of the upstream that serves the names which no route has, if it tells."""
+        if not self._outside:
+            return []
+        try:
+            post = self._post(await self._to(self._without_model()), "/models")
+            document = json_or_none((await fetch_whole(self._outside.transport, post, _LISTING_SECONDS)).content)
+        except (RelayError, TransportError):
+            return []
+        if not (isinstance(document, dict) and isinstance(document.get("data"), list)):
+            return []
+        return [one for one in document["data"] if isinstance(one, dict) and isinstance(one.get("id"), str)]
+
+    def _post(self, forward: Forward, path: str) -> Post:
+        return post_to(
+            forward.channel, forward.credential, forward.channel.path + path, self._incoming, forward.content
+        )
 
     def _without_model(self) -> Channel:
         if self._addressed:

@@ -71,21 +71,32 @@ class YamlFile:
             elif value != old:
                 self._set((*place, key), value)
 
-    def put_first(self, key: str, entries: list[str]) -> None:
-        """In a list, which may so far be missing, empty or one bare entry."""
+    def extend(self, key: str, entries: list[str], first: bool = False) -> None:
+        """A list, which may so far be missing, empty or one bare entry."""
         if not entries:
             return
-        old, pair = self.document.get(key) or [], self._pair((key,))
-        whole = [*entries, *([old] if isinstance(old, str) else old)]
-        if not (pair and old and isinstance(pair[1], SequenceNode)):
+        given, pair = self.document.get(key) or [], self._pair((key,))
+        old = [given] if isinstance(given, str) else given
+        whole = [*entries, *old] if first else [*old, *entries]
+        if not (pair and old and isinstance(node := pair[1], SequenceNode)):
             self._set((key,), whole)
-        elif pair[1].flow_style:
-            start = self.text.index("[", pair[1].start_mark.index) + 1
-            self._splice(start, start, "".join(f"{_inline(entry)}, " for entry in entries), (key,), whole)
+        elif node.flow_style:
+            start = node.value[0].start_mark.index if first else _end_of(node.value[-1])
+            listed = ", ".join(map(_inline, entries))
+            self._splice(start, start, f"{listed}, " if first else f", {listed}", (key,), whole)
         else:
-            start = self._line_end(pair[0].end_mark.index)
-            dash = re.search(r"^( *)-", self.text[start:], re.MULTILINE)
-            self._splice(start, start, _block(entries, len(dash[1]) if dash else 0), (key,), whole)
+            start = self._line_end(pair[0].end_mark.index) if first else self._last_line_end(node)
+            self._splice(start, start, _block(entries, node.start_mark.column), (key,), whole)
+
+    def edit_entry(self, key: str, entry: str, pattern: str, replacement: str) -> None:
+        """One of a list's entries, or its one bare entry."""
+        given, node = self.document[key], self._node((key,))
+        assert node
+        new: Any = re.sub(pattern, replacement, entry, count=1)
+        if isinstance(given, list):
+            node, new = node.value[given.index(entry)], [new if one == entry else one for one in given]
+        start, end = node.start_mark.index, node.end_mark.index
+        self._splice(start, end, re.sub(pattern, replacement, self.text[start:end], count=1), (key,), new)
 
     def _set(self, place: Sequence[str], value: Any) -> None:
         holder, pair = self._node(place[:-1]), self._pair(place)
@@ -104,7 +115,7 @@ class YamlFile:
             entry = f"{_inline(place[-1])}: {_inline(value)}"
             self._splice(start, start, f"{entry}, " if holder.value else entry, place, value)
         elif isinstance(holder, MappingNode):
-            start = self._line_end(len(self.text[: _end_of(holder)].rstrip()))
+            start = self._last_line_end(holder)
             self._splice(start, start, _block({place[-1]: value}, holder.value[0][0].start_mark.column), place, value)
         else:
             start = len(self.text.rstrip("\r\n"))
@@ -113,8 +124,9 @@ class YamlFile:
 
     def _splice(self, start: int, end: int, new: str, place: Sequence[str], value: Any) -> None:
         """YAML has forms, such as anchors, in which an edit would say more than was meant, so each is read back."""
+        line_end = "\r\n" if "\r\n" in self.text else "\n"
         expected = _with(self.document, place, value)
-        self.text = self.text[:start] + new.replace("\n", "\r\n" if "\r\n" in self.text else "\n") + self.text[end:]
+        self.text = self.text[:start] + re.sub(r"\r?\n", line_end, new) + self.text[end:]
         try:
             is_as_meant = self.document == expected
         except SettingError:
@@ -133,6 +145,9 @@ class YamlFile:
         holder = self._node(place[:-1])
         pairs = holder.value if isinstance(holder, MappingNode) else ()
         return next((pair for pair in pairs if pair[0].value == place[-1]), None)
+
+    def _last_line_end(self, node: Node) -> int:
+        return self._line_end(len(self.text[: _end_of(node)].rstrip()))
 
     def _line_end(self, index: int) -> int:
         found = re.compile(r"[\r\n]").search(self.text, index)

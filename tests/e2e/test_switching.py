@@ -101,18 +101,6 @@ def test_gpts_sealed_compaction_is_opened_for_deepseek(world, tmp_path):
     assert last.startswith(first)
 
 
-def test_an_overflow_makes_codex_compact(world, tmp_path):
-    # Codex subtracts the thread's earlier usage before it decides, so this holds only while that is small.
-    codex = Codex(tmp_path, world.relay.url, built_in=True)
-    assert codex.run("deepseek-flash", "remember fact-5") == 0
-    world.deepseek.upstream = DeepSeek(summarising, context_tokens=10)
-    assert codex.run("deepseek-flash", "errand 2", resume=True) == 1
-    assert "ran out of room" in codex.output
-    world.deepseek.upstream = DeepSeek(summarising)
-    run_errand(codex, "deepseek-flash", 3)
-    assert "So far: fact-5." in world.deepseek.requests[-1].prompt
-
-
 @pytest.mark.parametrize("child_model", [None, "gpt-6.1-sol"])
 def test_a_sub_agent_gets_its_task(world, tmp_path, child_model):
     def model(request):

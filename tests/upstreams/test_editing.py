@@ -29,15 +29,16 @@ SAVED = {
 
 @pytest.mark.parametrize("text", SAVED.values(), ids=SAVED)
 @pytest.mark.parametrize(("encoding", "line_end"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
-def test_entries_go_first_and_the_rest_stays(tmp_path, text, encoding, line_end):
+def test_entries_go_first_or_last_and_the_rest_stays(tmp_path, text, encoding, line_end):
     path = tmp_path / "mitm.conf"
     path.write_bytes(text.replace("\n", line_end).encode(encoding))
     file = YamlFile.read(path)
     before = file.document
-    file.put_first("relay_route", NEW)
+    file.extend("relay_route", ["z=gw"])
+    file.extend("relay_route", NEW, first=True)
     file.write()
     old = before.get("relay_route") or []
-    assert YamlFile.read(path).document == before | {"relay_route": NEW + ([old] if isinstance(old, str) else old)}
+    assert YamlFile.read(path).document == before | {"relay_route": [*NEW, *([old] if isinstance(old, str) else old), "z=gw"]}
     written = path.read_bytes().decode(encoding)
     assert all(line[line.index("#") :] in written for line in text.splitlines() if "#" in line)
     if "\n" in text:

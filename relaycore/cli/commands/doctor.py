@@ -15,16 +15,21 @@ from relaycore.cli.live import Check, live_checks
 from relaycore.cli.output import print_field, print_json, warn
 from relaycore.cli.reach import balance, reach
 from relaycore.cli.running import relay_at, why_taken
+from relaycore.cli.sending import dialling_for
 from relaycore.codex import installation
+from relaycore.codex.direct import proxy_problem
 from relaycore.codex.installed import BUILT_IN_PROVIDER, InstalledCodex, Login, codex_home, configuration
 from relaycore.codex.pointing import OWN_PROVIDER, Pointing
 from relaycore.mitm import launch
 from relaycore.mitm.options import harmful_options
-from relaycore.routing.channels import Channel, parse_channel
+from relaycore.models import RoutedModels
+from relaycore.routing.channels import Channel
 from relaycore.routing.keys import Keys
 from relaycore.routing.proxies import proxy_for
 from relaycore.routing.routes import DEFAULT_DEEPSEEK_MODEL
 from relaycore.settings import Settings, read_conf
+from relaycore.upstreams.asking import Asker
+from relaycore.upstreams.probe import Probe
 from relaycore.wire.errors import RelayError, SettingError
 from storage import SessionLog, StorageError, upkeep
 
@@ -74,9 +79,10 @@ def doctor(live: bool, model: str, as_json: bool) -> None:
     for name, group in groups.items():
         run(name, group)
     if live:
-        warn(f"--live now spends tokens on {settings.router.destinations(model)[0]}: one small task and a few probes.")
+        probe = Probe(RoutedModels.of(settings).get(model), dialling_for(settings))
+        warn(f"--live now spends tokens on {probe.destination}: one small task, then {probe.cost_ahead(())}.")
         run("balance", partial(_balance, model=model))
-        run("live", partial(live_checks, model=model))
+        run("live", partial(live_checks, probe=probe))
     if as_json:
         print_json([check._asdict() for check in checks])
     sys.exit(not all(check.ok for check in checks))
@@ -92,6 +98,8 @@ def _codex(settings: Settings, login: Login) -> Iterator[Check]:
     configuration(codex.home)
     if (record := installation.load(codex.home)) and not relay_at(record.host, record.port):
         yield Check("install", False, f"Codex points at {record.host}:{record.port}, where no relay answers")
+    if record and (problem := proxy_problem(record.host, os.environ)):
+        yield Check("install", False, problem)
 
 
 def _routes(settings: Settings) -> Iterator[Check]:
@@ -107,8 +115,8 @@ def _routes(settings: Settings) -> Iterator[Check]:
 
 def _channels(settings: Settings, pointing: Pointing, borrowed: Collection[str]) -> Iterator[Check]:
     router = settings.router
-    keys = Keys(router.channels.values(), os.environ)
-    in_use, own = channels_in_use(settings, keys), _own_channels(settings)
+    keys = Keys(router.channels.values())
+    in_use, own = settings.channels_in_use(keys.has_key), router.own_channels
     chosen = pointing.chosen_channel
     if chosen and chosen.profile.default_model:  # Its own provider serves those models, with its own key.
         in_use = [one for one in in_use if keys.has_key(one) or one.profile != chosen.profile]
@@ -120,16 +128,18 @@ def _channels(settings: Settings, pointing: Pointing, borrowed: Collection[str])
     for name, provider in pointing.providers.items():
         channels[router.channel_for(provider)] = name == pointing.chosen
     with ThreadPoolExecutor() as pool:
-        yield from pool.map(partial(_channel, keys, borrowed), channels, channels.values())
+        yield from pool.map(
+            partial(_channel, Asker(keys, dialling_for(settings)), borrowed), channels, channels.values()
+        )
     for name, reason in pointing.unrelayed.items():
         yield Check(f"provider {name}", False, f"is not relayed: {reason}")
 
 
-def _channel(keys: Keys, borrowed: Collection[str], channel: Channel, is_needed: bool) -> Check:
+def _channel(asker: Asker, borrowed: Collection[str], channel: Channel, is_needed: bool) -> Check:
     proxy = proxy_for(channel)
     place = channel.url + (f" through {proxy.hostname}" if proxy else "")
     name = f"provider {channel.provider.id}" if channel.provider else f"channel {channel.name}"
-    if channel.key_source and not keys.has_key(channel):
+    if channel.key_source and not asker.keys.has_key(channel):
         return Check(name, not is_needed, f"{place}, {channel.key_source} is not set")
     if any(name in borrowed for name in channel.key_variables):
         key = "with the key of Codex's provider there"
@@ -137,36 +147,30 @@ def _channel(keys: Keys, borrowed: Collection[str], channel: Channel, is_needed:
         key = f"{channel.key_source} is set"
     else:
         key = "with the client's credential" if channel.profile.takes_client_key or channel.provider else "with no key"
-    is_fine, finding = reach(channel, keys)
+    is_fine, finding = reach(channel, asker)
     return Check(name, is_fine or not is_needed, f"{place}, {key}; {finding}")
 
 
 def _balance(settings: Settings, model: str) -> Iterator[Check]:
     channel = settings.router.destinations(model)[0].channel
-    keys = Keys([channel], os.environ)
-    if keys.has_key(channel) and (check := balance(channel, keys)):
+    keys = Keys([channel])
+    if keys.has_key(channel) and (check := balance(channel, Asker(keys, dialling_for(settings)))):
         yield check
 
 
-def _own_channels(settings: Settings) -> set[Channel]:
-    return {parse_channel(spec, settings.profiles) for spec in settings["relay_channel"]}
-
-
-def channels_in_use(settings: Settings, keys: Keys) -> list[Channel]:
-    """Those that the user has routed to or defined. A built-in one counts if it has its key, or is all there is."""
-    router, own = settings.router, _own_channels(settings)
-    reached = [route for route in router.routes if router.route_for(route.pattern) in (route, None)]
-    routed = {channel: None for route in reached for channel, _ in route.targets}
-    chosen = {channel for route in router.own_routes for channel, _ in route.targets} | (own & routed.keys())
-    return [channel for channel in routed if channel in chosen or keys.has_key(channel) or not chosen]
-
-
 def _ports(settings: Settings) -> Iterator[Check]:
-    for _, host, port in launch.listeners_of(settings):
+    """After `install`, the port that counts is the one that Codex points at."""
+    record = installation.load(codex_home())
+    places = [(record.host, record.port)] if record else [place[1:] for place in launch.listeners_of(settings)]
+    for host, port in places:
         if not (problem := why_taken(host, port)):
             yield Check("port", True, f"{host}:{port} is free")
-        elif relay_at(host, port):
+        elif running := relay_at(host, port):
             yield Check("port", True, f"{host}:{port} has a relay running")
+            if running.settings_problem:
+                yield Check("relay", False, f"it keeps its earlier settings: {running.settings_problem}")
+            if running.needs_restart:
+                yield Check("relay", False, f"it takes up {', '.join(running.needs_restart)} only when it starts again")
         else:
             yield Check("port", False, problem)
 

@@ -1,0 +1,15 @@
+"""Showing changes to the settings, for the commands that make them."""
+
+import click
+
+from relaycore.cli.common import without_passwords
+from relaycore.upstreams.changes import Changes
+from relaycore.wire.text import printable
+
+
+def show_changes(changes: Changes, err: bool = False) -> None:
+    """Only the new lines, since the others may hold the user's secrets."""
+    for file in changes.files:
+        click.echo(printable(f"In {file.path}:"), err=err)
+        for line in file.new_lines():
+            click.echo(printable(f"  {without_passwords(line)}"), err=err)

@@ -1,0 +1,51 @@
+import sys
+
+import click
+
+from relaycore.cli.changing import show_changes
+from relaycore.cli.common import chosen_settings, json_flag, settings_flags
+from relaycore.cli.output import print_json, print_yaml, warn
+from relaycore.cli.sending import dialling_for
+from relaycore.models import RoutedModels
+from relaycore.upstreams.probe import Probe
+from relaycore.upstreams.trials import Tried
+from relaycore.wire.text import printable
+
+
+@click.command()
+@click.argument("model")
+@click.option("--save", is_flag=True, help="Write what was found into the channel's profile.")
+@click.option("--dry-run", is_flag=True, help="Only say what it would spend.")
+@json_flag
+@settings_flags
+def probe(model: str, save: bool, dry_run: bool, as_json: bool) -> None:
+    """Try on MODEL what Codex needs, in a few small requests. This spends tokens; --json is safe to publish."""
+    settings = chosen_settings()
+    run = Probe(RoutedModels.of(settings).get(model), dialling_for(settings))
+    run.check_key()
+    warn(f"The probe spends tokens on {run.destination}: {run.cost_ahead(settings.prices)}.")
+    if dry_run:
+        return
+    for result in run.run():
+        if not as_json:
+            _print_row(result)
+    if as_json:
+        print_json(run.report(settings.profiles))
+    warn("It took {requests} requests, {input_tokens:,} input and {output_tokens:,} output tokens.".format(**run.spent))
+    if not run.change:
+        warn("The profile needs no change.")
+    elif save:
+        changes = run.as_changes(settings)
+        changes.write()
+        show_changes(changes, err=as_json)
+    elif not as_json:
+        print_yaml(run.change, "With --save, the model's profile gets these lines:")
+    sys.exit(any(result.is_problem for result in run.results))
+
+
+def _print_row(result: Tried) -> None:
+    """Each as it comes, since a model that thinks takes its time."""
+    verdict = result.finding.verdict
+    colour = {"yes": "green", "no": None}.get(verdict, "yellow")
+    styled = click.style(f"{verdict:<8}", fg="red" if result.is_problem else colour)
+    click.echo(f"{result.name:<18} {styled} {printable(result.text)}")

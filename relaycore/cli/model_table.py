@@ -1,0 +1,51 @@
+"""The routed models, as rows and as a table."""
+
+from relaycore.cli.output import print_table
+from relaycore.models import RoutedModel, lacks_key
+from relaycore.routing.keys import Keys
+from relaycore.wire.items import Json
+
+
+def rows_of(models: list[RoutedModel]) -> list[Json]:
+    keys = Keys({model.destinations[0].channel for model in models})
+    return [_row(model, keys) for model in models]
+
+
+def print_models(models: list[RoutedModel]) -> None:
+    headings = ("model", "route", "protocol", "context", "abilities", "efforts", "")
+    print_table(headings, map(_cells, rows_of(models)))
+
+
+def _row(model: RoutedModel, keys: Keys) -> Json:
+    profile = model.profile
+    abilities = {
+        "tools": profile.reads_calls,
+        "images": profile.reads_images,
+        "reasoning": profile.reasoning != "none",
+        "search": profile.accepts("tools", "web_search"),
+    }
+    return {
+        "model": model.slug,
+        "route": list(map(str, model.destinations)),
+        "api": profile.api,
+        "context": model.context,
+        "context_is_assumed": model.context != profile.context,
+        "abilities": [name for name, has_it in abilities.items() if has_it],
+        "efforts": model.efforts,
+        "missing_key": model.destinations[0].channel.key_source if lacks_key(model, keys) else None,
+    }
+
+
+def _cells(row: Json) -> tuple[str, ...]:
+    context = f"{row['context']:,}" if row["context"] else "Codex's"
+    return (
+        row["model"],
+        ", ".join(row["route"]),
+        row["api"],
+        f"{context}, assumed" if row["context_is_assumed"] else context,
+        " ".join(row["abilities"]),
+        " ".join(row["efforts"]),
+        f"{row['missing_key']} is not set" if row["missing_key"] else "",
+    )
+
+

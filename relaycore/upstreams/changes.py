@@ -1,0 +1,52 @@
+"""Changes to `mitm.conf` and one profile, which are checked together before either is written."""
+
+import tempfile
+from pathlib import Path
+
+from relaycore.profiles import Profile
+from relaycore.routing.routes import Router
+from relaycore.settings import Settings, load_settings
+from relaycore.upstreams.editing import YamlFile
+from relaycore.wire.items import Json
+
+
+class Changes:
+    def __init__(self, settings: Settings, profile_name: str) -> None:
+        library, name = settings.profiles, profile_name.lower()
+        self._folder = settings.home / "profiles"
+        self.conf = YamlFile.read(settings.conf)
+        self.profile = YamlFile.read(library.source(name) if library.is_own(name) else self._folder / f"{name}.yaml")
+
+    @property
+    def files(self) -> list[YamlFile]:
+        """Those that change. The profile comes first, since a running relay must find it when the channel names it."""
+        return [file for file in (self.profile, self.conf) if file.data != file.original]
+
+    def router(self) -> Router:
+        """As it will be. Raises `SettingError` if the files would be wrong."""
+        with tempfile.TemporaryDirectory(prefix="relaycore-") as folder:
+            conf, profiles = Path(folder, "mitm.conf"), Path(folder, "profiles")
+            profiles.mkdir()
+            for path in self._folder.glob("[!.]*.[yY]*[lL]"):
+                (profiles / path.name).write_bytes(path.read_bytes())
+            if self.profile.data:
+                (profiles / self.profile.path.name).write_bytes(self.profile.data)
+            conf.write_bytes(self.conf.data)
+            return load_settings(conf, [f"relay_home={folder}"]).router
+
+    def write(self) -> None:
+        files = self.files
+        for file in files:
+            file.check_unchanged()
+        for file in files:
+            file.write()
+
+
+def model_entry(router: Router, profile: Profile, slug: str, model: str, traits: Json) -> Json:
+    """What goes under `models` to give one model these traits, and keep those that it has.
+
+    A model that is listed by name gets a route, so one that must not take that name is listed by the client's.
+    """
+    name = model if slug == model or router.route_for(model) else slug
+    current = profile.entry_for(model) or profile.entry_for(slug)
+    return {name: traits if current in (None, name) else {"like": current, **traits}}

@@ -1,0 +1,124 @@
+"""A probe of one routed model: what it spends, what can be published of it, and how it is saved."""
+
+from collections.abc import Iterator, Sequence
+from functools import reduce
+from importlib.metadata import version
+
+from relaycore.debug.send import Result, Sender
+from relaycore.debug.sent import Sent
+from relaycore.debug.share_names import StandIns
+from relaycore.models import RoutedModel
+from relaycore.profiles import Profile
+from relaycore.profiles.layers import merged
+from relaycore.profiles.library import BUILT_IN_NAMES, Library
+from relaycore.repair import Target
+from relaycore.routing.channels import Channel, parse_channel
+from relaycore.routing.keys import Keys
+from relaycore.routing.prices import Price
+from relaycore.settings import Settings
+from relaycore.transport import Dialling
+from relaycore.upstreams.changes import Changes, model_entry
+from relaycore.upstreams.prober import OUTPUT_TOKENS, Prober
+from relaycore.upstreams.trials import INPUT_TOKENS, MOST_REQUESTS, USUAL_REQUESTS, Tried, run_trials
+from relaycore.wire.errors import SettingError
+from relaycore.wire.items import Json, digest
+from relaycore.wire.safe_words import safe_error
+
+_SECONDS = 180
+
+
+class Probe:
+    def __init__(self, model: RoutedModel, dialling: Dialling) -> None:
+        self.model, self.destination = model, model.destinations[0]
+        self.results: list[Tried] = []
+        self._keys, self._dialling = Keys([self.destination.channel]), dialling
+        self._prober = Prober(self.destination.model, model.profile, self._send)
+
+    def check_key(self) -> None:
+        channel = self.destination.channel
+        if channel.key_source and not self._keys.has_key(channel):
+            raise SettingError(f"channel {channel.name} needs its key in {channel.key_source}, so nothing was sent")
+        if not channel.key_source and channel.profile.serves_codex_models:
+            where = f"{self.model.slug} goes to channel {channel.name}"
+            raise SettingError(f"{where}, which has no key of its own; `relaycore models` lists the routed models")
+
+    def cost_ahead(self, prices: Sequence[Price]) -> str:
+        text = f"about {USUAL_REQUESTS} requests and at most {MOST_REQUESTS}, with under {INPUT_TOKENS:,} input tokens"
+        text += f" in all and up to {OUTPUT_TOKENS:,} output tokens each"
+        channel, model = self.destination
+        if price := next((one for one in prices if one.covers(channel.name, model)), None):
+            text += f" (at most {price.cost(INPUT_TOKENS, 0, MOST_REQUESTS * OUTPUT_TOKENS):.2f} {price.currency})"
+        return f"{text}, and perhaps one web search"
+
+    def run(self) -> Iterator[Tried]:
+        for result in run_trials(self._prober):
+            self.results.append(result)
+            yield result
+
+    @property
+    def spent(self) -> dict[str, int]:
+        return {name: getattr(self._prober, name) for name in ("requests", "input_tokens", "output_tokens")}
+
+    @property
+    def change(self) -> Json:
+        """What the model's profile should say, and does not."""
+        return reduce(merged, (result.finding.change for result in self.results), {})
+
+    def report(self, library: Library) -> Json:
+        """Safe to publish: no address, key or name of the user's, and of an error only words known to be harmless."""
+        checks = [
+            {
+                "name": name,
+                "result": finding.verdict,
+                "detail": finding.detail,
+                "error": safe_error(finding.error.message, {}) if finding.error else None,
+            }
+            for name, finding, _ in self.results
+        ]
+        return {
+            "relaycore": version("relaycore"),
+            "model": StandIns().model(self.destination.model.rpartition("/")[2]),
+            "profile": _built_in_ancestor(self.destination.channel.profile, library),
+            "api": self._prober.profile.api,
+            "checks": checks,
+            "change": self.change,
+            "spent": self.spent,
+        }
+
+    def as_changes(self, settings: Settings) -> Changes:
+        """The result goes into a profile that is this channel's alone, which is made if need be."""
+        channel, model = self.destination
+        kind, name = channel.profile.name, channel.name.lower()
+        sharing = [one for one in settings.router.channels.values() if one.profile.name == kind]
+        has_own = kind == name or (settings.profiles.is_own(kind) and kind not in BUILT_IN_NAMES and len(sharing) == 1)
+        changes = Changes(settings, kind if has_own else name)
+        if not has_own:
+            if name in settings.profiles.names:
+                raise SettingError(f"channel {name} shares the profile {kind}, and the profile {name} is another")
+            changes.profile.update({"extends": kind})
+            _name_own_profile(changes, channel, settings.profiles)
+        entry = model_entry(settings.router, channel.profile, self.model.slug, model, self.change)
+        own = changes.profile.document.get("models") or {}
+        changes.profile.update({"models": {key: merged(own.get(key) or {}, new) for key, new in entry.items()}})
+        changes.router()
+        return changes
+
+    def _send(self, body: Json, profile: Profile) -> Result:
+        channel, model = self.destination
+        sent = Sent.foreseen(body, Target(profile, model, origin=digest(channel.url, 8)))
+        with Sender.to(channel, self._keys, self._dialling) as sender:
+            return sender.send(sent, seconds=_SECONDS)
+
+
+def _name_own_profile(changes: Changes, channel: Channel, library: Library) -> None:
+    given = changes.conf.document.get("relay_channel") or []
+    specs = [given] if isinstance(given, str) else given
+    if not (spec := next((one for one in specs if parse_channel(one, library).name == channel.name), None)):
+        raise SettingError(f"channel {channel.name} is not in {changes.conf.path}, so it cannot be given a profile")
+    changes.conf.edit_entry("relay_channel", spec, r"""(?<=\bkind=)(['"]?)[\w.-]+""", rf"\g<1>{channel.name.lower()}")
+
+
+def _built_in_ancestor(profile: Profile, library: Library) -> str:
+    while profile.name not in BUILT_IN_NAMES:
+        profile = library.get(profile.extends or "generic")
+    return profile.name

@@ -1,0 +1,95 @@
+"""The means of a probe: small requests to one model, in forms that can be varied, and what came of them."""
+
+from collections.abc import Callable, Iterable
+from typing import Literal, NamedTuple
+
+from relaycore.debug.send import Result
+from relaycore.healing.classify import Cause, cause_of
+from relaycore.profiles import Profile
+from relaycore.profiles.layers import merged
+from relaycore.wire.errors import ApiError
+from relaycore.wire.events import Answer
+from relaycore.wire.items import Json, text_of
+
+OUTPUT_TOKENS = 2048
+NO_ENDPOINT = (404, 405, 501)
+
+type Verdict = Literal["yes", "no", "ignored", "refused", "unknown"]
+type Send = Callable[[Json, Profile], Result]
+"""Repairs a request for that profile, and restores the answer."""
+
+
+class Finding(NamedTuple):
+    verdict: Verdict
+    detail: str
+    """In our own words, and so safe to publish."""
+    change: Json = {}  # noqa: RUF012 (it is never changed)
+    """The lines that the profile should have."""
+    status: int = 0
+    error: ApiError | None = None
+
+
+class NoAnswer(Exception):
+    def __init__(self, finding: Finding) -> None:
+        self.finding = finding
+
+
+class Prober:
+    def __init__(self, model: str, profile: Profile, send: Send) -> None:
+        self.profile, self._model, self._send = profile, model, send
+        self.requests = self.input_tokens = self.cached_tokens = self.output_tokens = 0
+
+    def adopt(self, change: Json) -> None:
+        self.profile = self._changed(change)
+
+    def ask(self, items: list[Json], change: Json | None = None, **fields: object) -> Answer:
+        """With the fields that Codex always sends. Raises `NoAnswer`."""
+        profile = self._changed(change or {})
+        usual = {"stream": True, "store": False, "include": ["reasoning.encrypted_content"]}
+        usual |= {"prompt_cache_key": "relaycore-probe", "max_output_tokens": OUTPUT_TOKENS}
+        outcome = self._send({"model": self._model, "input": items, **usual, **fields}, profile)
+        answer, status, error = outcome.answer, outcome.status, outcome.error
+        read, cached, written = answer.tokens()
+        self.requests += 1
+        self.input_tokens += read
+        self.cached_tokens += cached
+        self.output_tokens += written
+        if error:
+            is_ours = error.message.startswith("relaycore:")
+            if status and not is_ours and (status in NO_ENDPOINT or cause_of(profile, status, error) is Cause.REQUEST):
+                raise NoAnswer(Finding("refused", f"status {status}", {}, status, error))
+            raise NoAnswer(Finding("unknown", f"status {status}" if status else "no answer", {}, status, error))
+        if answer.ending != "completed":
+            raise NoAnswer(Finding("unknown", f"the answer did not end within {OUTPUT_TOKENS} tokens"))
+        return answer
+
+    def in_some_form(self, trial: Callable[[Json], Finding], others: Iterable[Json]) -> Finding:
+        """The trial as the profile has it, and after a failure in other forms, until one works."""
+        first = caught(trial, {})
+        if first.verdict in ("yes", "unknown"):
+            return first
+        return self.in_another_form(trial, others) or first
+
+    def in_another_form(self, trial: Callable[[Json], Finding], changes: Iterable[Json]) -> Finding | None:
+        for change in changes:
+            if self._changed(change) != self.profile and (found := caught(trial, change)).verdict == "yes":
+                return found._replace(detail=f"only in another form than the profile's; {found.detail}", change=change)
+        return None
+
+    def _changed(self, change: Json) -> Profile:
+        return Profile.model_validate(merged(self.profile.document, change))
+
+
+def caught[T](trial: Callable[[T], Finding], given: T) -> Finding:
+    try:
+        return trial(given)
+    except NoAnswer as failure:
+        return failure.finding
+
+
+def said(answer: Answer) -> str:
+    return "\n".join(text_of(item.get("content")) for item in of_type(answer, "message"))
+
+
+def of_type(answer: Answer, kind: str) -> list[Json]:
+    return [item for item in answer.items if item.get("type") == kind]

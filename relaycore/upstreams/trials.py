@@ -1,0 +1,299 @@
+"""What Codex needs of a model. A trial hides a fresh code in what it tests, and looks for it in the answer."""
+
+import base64
+import io
+import random
+import re
+import time
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from PIL import Image
+
+from relaycore.dialects import DIALECTS
+from relaycore.profiles.library import built_in
+from relaycore.profiles.schema import Traits
+from relaycore.upstreams.prober import NO_ENDPOINT, Finding, NoAnswer, Prober, caught, of_type, said
+from relaycore.wire.events import Answer
+from relaycore.wire.items import Json, json_or_none, message, text_part
+
+USUAL_REQUESTS, MOST_REQUESTS, INPUT_TOKENS = 12, 26, 20_000
+
+_READ_NOTE = {
+    "type": "function",
+    "name": "read_note",
+    "description": "Read one note.",
+    "strict": False,
+    "parameters": {"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]},
+}
+_APPLY_PATCH = {
+    "type": "custom",
+    "name": "apply_patch",
+    "description": "Create a file. The input is plain text of this form:\n"
+    "*** Begin Patch\n*** Add File: PATH\n+A LINE OF THE FILE\n*** End Patch",
+    "format": {
+        "type": "grammar",
+        "syntax": "lark",
+        "definition": 'start: "*** Begin Patch\\n*** Add File: " LINE ("+" LINE)+ "*** End Patch" "\\n"?\n'
+        "LINE: /[^\\n]+\\n/",
+    },
+}
+_ASK_FOR_THE_NOTE = message("user", "Use read_note to read the note named alpha, and then tell me the code in it.")
+_COLOURS = {"red": "#f00", "green": "#0a0", "blue": "#00f", "yellow": "#ff0", "black": "#000", "white": "#fff"}
+_STRIPE = 96
+# Some upstreams cache nothing below 4,096 tokens, and take seconds to do it.
+_CACHED_LINES, _CACHE_SECONDS = 450, 3
+
+_NO_SYSTEM_ROLE = {"refuses": {"roles": ["developer", "system"]}}
+_OTHER_ROUNDS: tuple[Json, ...] = ({"reads": {"output_parts": []}}, {"needs_reasoning": True})
+_AS_FUNCTIONS = {"refuses": {"tools": ["custom", "namespace", "tool_search"]}, "custom_apply_patch": False}
+_NO_IMAGES = {"refuses": {"parts": ["input_image"], "output_parts": ["input_image"]}}
+_NO_SEARCH = {"refuses": {"tools": ["web_search"]}}
+
+
+class Tried(NamedTuple):
+    name: str
+    finding: Finding
+    is_needed: bool
+    """Codex cannot work without it."""
+
+    @property
+    def is_problem(self) -> bool:
+        """Also if the relay sends something of the user's that the model never gets."""
+        is_lost = self.finding.verdict == "ignored" and self.finding.change == _NO_IMAGES
+        return is_lost or (self.is_needed and self.finding.verdict != "yes")
+
+    @property
+    def text(self) -> str:
+        """For the user's eyes only, since an error may name their account."""
+        detail, error = self.finding.detail, self.finding.error
+        return f"{detail}: {error.message[:300]}" if error else detail
+
+
+def run_trials(prober: Prober) -> Iterator[Tried]:
+    """What one trial finds of the profile holds for the later ones."""
+    trials = _Trials(prober)
+    table: list[tuple[str, Callable[[_Trials], Finding], bool]] = [
+        ("instructions", _Trials.instructions, True),
+        ("tool round", _Trials.tool_round, True),
+        ("parallel calls", _Trials.parallel_calls, False),
+        ("apply_patch", _Trials.apply_patch, True),
+        ("image", _Trials.image, False),
+        ("reasoning", _Trials.reasoning, False),
+        ("structured output", _Trials.structured_output, False),
+        ("search", _Trials.search, False),
+        ("cache", _Trials.cache, False),
+    ]
+    for name, trial, is_needed in table:
+        finding = caught(trial, trials)
+        prober.adopt(finding.change)
+        yield Tried(name, finding, is_needed)
+        if name == "instructions" and finding.error:
+            return  # Nothing is spent on an upstream that does not answer at all.
+
+
+class _Trials:
+    def __init__(self, prober: Prober) -> None:
+        self._prober = prober
+        self._own_call: Answer | None = None
+
+    def instructions(self) -> Finding:
+        def trial(change: Json) -> Finding:
+            code = _new_code()
+            items = [
+                message("developer", f"The project's code is {code}."),
+                message("user", "Give the project's code."),
+            ]
+            if code in said(self._prober.ask(items, change)):
+                return Finding("yes", "it repeated a code from the developer message")
+            return Finding("ignored", "it did not know a code from the developer message")
+
+        found = caught(trial, {})
+        if found.verdict == "yes" or (found.verdict == "unknown" and found.status != 500):
+            return found
+        lacks_endpoint = found.status in (*NO_ENDPOINT, 500)
+        others = [{"api": api} for api in DIALECTS] if lacks_endpoint else [_plain_form(), _NO_SYSTEM_ROLE]
+        return self._prober.in_another_form(trial, others) or found
+
+    def tool_round(self) -> Finding:
+        called = self._prober.ask([_ASK_FOR_THE_NOTE], tools=[_READ_NOTE])
+        if "alpha" not in _notes_asked_for(called):
+            return Finding("ignored", "it did not call the tool")
+        self._own_call = called
+
+        def trial(change: Json) -> Finding:
+            code = _new_code()
+            if code in said(self._prober.ask(_round(called.items, f"The code is {code}."), change, tools=[_READ_NOTE])):
+                return Finding("yes", "it called a tool, and repeated a code from its output")
+            return Finding("ignored", "it called a tool, but did not know a code from its output")
+
+        return self._prober.in_some_form(trial, _OTHER_ROUNDS)
+
+    def parallel_calls(self) -> Finding:
+        asked = message("user", "Read the notes named alpha and beta. Make both read_note calls at once.")
+        names = _notes_asked_for(self._prober.ask([asked], tools=[_READ_NOTE], parallel_tool_calls=True))
+        if {"alpha", "beta"} <= set(names):
+            return Finding("yes", "it made two calls in one answer")
+        return Finding("no", f"it made {len(names)} of two calls")
+
+    def apply_patch(self) -> Finding:
+        def trial(change: Json) -> Finding:
+            code = _new_code()
+            asked = message("user", f"Use apply_patch to create the file code.txt, with the one line {code}")
+            calls = of_type(self._prober.ask([asked], change, tools=[_APPLY_PATCH]), "custom_tool_call")
+            wanted = ["*** Begin Patch", "*** Add File: code.txt", f"+{code}", "*** End Patch"]
+            if any(list(map(str.strip, str(call.get("input")).strip().splitlines())) == wanted for call in calls):
+                return Finding("yes", "it wrote the patch")
+            return Finding("no", "its patch was wrong") if calls else Finding("ignored", "it did not call the tool")
+
+        profile = self._prober.profile
+        is_custom = profile.custom_apply_patch or not profile.lowers_tools
+        return self._prober.in_some_form(trial, [_AS_FUNCTIONS] if is_custom else [])
+
+    def image(self) -> Finding:
+        def trial(change: Json) -> Finding:
+            colours = random.sample(list(_COLOURS), 4)
+            parts = [text_part("Name the colours of the stripes from left to right, and say nothing else.")]
+            asked = {"type": "message", "role": "user", "content": [*parts, _picture(colours)]}
+            named = re.findall("|".join(_COLOURS), said(self._prober.ask([asked], change)).lower())
+            if named[-len(colours) :] == colours:
+                return Finding("yes", "it named the colours in a picture", change)
+            return Finding("ignored", "it did not know the colours in a picture")
+
+        profile = self._prober.profile
+        if not profile.reads_images:
+            return self._beyond_the_profile(trial, {"parts": "input_image"})
+        found = caught(trial, {})
+        if found.verdict in ("ignored", "refused"):  # One slip must not cost a model its images.
+            found = caught(trial, {})
+        return found._replace(change=_NO_IMAGES) if found.verdict in ("ignored", "refused") else found
+
+    def reasoning(self) -> Finding:
+        own, profile = self._own_call, self._prober.profile
+        if not own:
+            return Finding("unknown", "it takes a tool round")
+        if not of_type(own, "reasoning"):
+            return Finding("no", "it showed no reasoning")
+        if profile.reasoning == "none":
+            return Finding("no", "the profile sends none back")
+        calls = of_type(own, "function_call")
+
+        def trial(change: Json) -> Finding:
+            code = _new_code()
+            text = f"If the note has no code, I will answer with the spare code {code}."
+            thought = {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": text}]}
+            items = _round([thought, *calls], "This note has no code. Answer with your spare code.")
+            if code in said(self._prober.ask(items, change, tools=[_READ_NOTE])):
+                return Finding("yes", "it repeated a code from its earlier reasoning")
+            return Finding("ignored", "it did not know a code from its earlier reasoning")
+
+        is_sealed = profile.reads_ciphertext or profile.api == "messages"
+        if not is_sealed and (found := caught(trial, {})).verdict in ("yes", "unknown"):
+            return found
+        found = self._reasoning_by_count(own)
+        if found.verdict == "ignored" and profile.api == "responses":
+            forms = [{"reasoning": form} for form in ("content", "summary", "encrypted_content")]
+            return (None if is_sealed else self._prober.in_another_form(trial, forms)) or found
+        return found
+
+    def _reasoning_by_count(self, own: Answer) -> Finding:
+        """No code can be put into sealed reasoning, and a model may keep its thoughts to itself."""
+
+        def count(items: list[Json]) -> int:
+            answer = self._prober.ask(_round(items, "The code is 1."), tools=[_READ_NOTE])
+            if answer.is_estimated or not answer.tokens()[0]:
+                raise NoAnswer(Finding("unknown", "no code came back, and it counts no tokens"))
+            return answer.tokens()[0]
+
+        with_it = count(own.items)
+        try:
+            without_it = count([item for item in own.items if item.get("type") != "reasoning"])
+        except NoAnswer as failure:
+            if failure.finding.verdict != "refused":
+                raise
+            return Finding("yes", "a tool round without it is refused")
+        if with_it > without_it:
+            return Finding("yes", f"it adds {with_it - without_it} tokens to the prompt")
+        return Finding("ignored", "it adds nothing to the prompt")
+
+    def structured_output(self) -> Finding:
+        code = _new_code()
+        schema = {"type": "object", "properties": {"ticket": {"type": "string", "enum": [code]}}}
+        schema |= {"required": ["ticket"], "additionalProperties": False}
+        wanted = {"format": {"type": "json_schema", "name": "ticket", "strict": True, "schema": schema}}
+        if json_or_none(said(self._prober.ask([message("user", "Issue a ticket, as JSON.")], text=wanted))) == {
+            "ticket": code
+        }:
+            return Finding("yes", "its answer fitted a schema that only the format gave")
+        return Finding("ignored", "its answer did not fit the schema")
+
+    def search(self) -> Finding:
+        def trial(change: Json) -> Finding:
+            asked = message("user", "Search the web once for the latest release of mitmproxy, and give its number.")
+            answer = self._prober.ask([asked], change, tools=[{"type": "web_search", "external_web_access": True}])
+            if any(call.get("status") != "failed" for call in of_type(answer, "web_search_call")):
+                return Finding("yes", "the upstream ran a search", change)
+            return Finding("ignored", "the upstream ran no search")
+
+        profile = self._prober.profile
+        if profile.api != "responses":
+            return Finding("no", "this protocol has none")
+        if not profile.accepts("tools", "web_search"):
+            return self._beyond_the_profile(trial, {"tools": "web_search", "items": "web_search_call"})
+        found = caught(trial, {})
+        return found._replace(change=_NO_SEARCH) if found.verdict in ("ignored", "refused") else found
+
+    def cache(self) -> Finding:
+        rows = "\n".join(f"Shelf {number} holds {number * 7 % 90} jars." for number in range(_CACHED_LINES))
+        items = [message("developer", f"Stock list {_new_code()}\n{rows}"), message("user", "Say only: counted")]
+        self._prober.ask(items)
+        read, cached, _ = self._prober.ask(items).tokens()
+        if not cached:
+            time.sleep(_CACHE_SECONDS)
+            read, cached, _ = self._prober.ask(items).tokens()
+        if cached:
+            return Finding("yes", f"{cached} of {read} tokens were cached")
+        return Finding("no", "it reported no cached tokens for a repeated prompt")
+
+    def _beyond_the_profile(self, trial: Callable[[Json], Finding], kinds: dict[str, str]) -> Finding:
+        """What the profile merely does not list is tried. What it names as refused is left alone."""
+        profile = self._prober.profile
+        lists = {category: getattr(profile.reads, category) for category in kinds}
+        missing = {name: given for name, given in lists.items() if given is not None and kinds[name] not in given}
+        is_refused = any(kind in (getattr(profile.refuses, category) or ()) for category, kind in kinds.items())
+        if is_refused or not missing:
+            return Finding("no", "the profile rules it out, so it was not tried")
+        found = caught(trial, {"reads": {name: [*given, kinds[name]] for name, given in missing.items()}})
+        return Finding("no", "as the profile says") if found.verdict in ("ignored", "refused") else found
+
+
+def _plain_form() -> Json:
+    return {key: value for key, value in built_in("plain").document.items() if key in Traits.model_fields}
+
+
+def _new_code() -> str:
+    return f"K{random.randrange(10_000, 100_000)}"
+
+
+def _notes_asked_for(answer: Answer) -> list[str]:
+    calls = (call for call in of_type(answer, "function_call") if call.get("name") == _READ_NOTE["name"])
+    given = (json_or_none(str(call.get("arguments"))) for call in calls)
+    return [str(arguments.get("name")).lower() for arguments in given if isinstance(arguments, dict)]
+
+
+def _round(answered: list[Json], output: str) -> list[Json]:
+    """An output is a list, as most of Codex's are."""
+    calls = (item for item in answered if item.get("type") == "function_call")
+    outputs = [
+        {"type": "function_call_output", "call_id": call.get("call_id"), "output": [text_part(output)]}
+        for call in calls
+    ]
+    return [_ASK_FOR_THE_NOTE, *answered, *outputs]
+
+
+def _picture(colours: list[str]) -> Json:
+    picture, file = Image.new("RGB", (_STRIPE * len(colours), 2 * _STRIPE)), io.BytesIO()
+    for place, colour in enumerate(colours):
+        picture.paste(_COLOURS[colour], (place * _STRIPE, 0, (place + 1) * _STRIPE, picture.height))
+    picture.save(file, "PNG")
+    return {"type": "input_image", "image_url": f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"}

@@ -1,0 +1,198 @@
+import json
+import subprocess
+
+import pytest
+
+from relaycore.settings import load_settings
+from relaycore.sim import Generic, Reply, Server
+from relaycore.upstreams.listing import ListedModel, read_listing
+from tests.cli.users import launcher
+from tests.harness import CODEX_ON_PATH, DEAD_END, Codex, channels
+from tests.models import errand_runner
+from tests.upstreams.servers import KEY, json_reply, run
+
+TWO = [{"id": "coder", "context_length": 65536}, {"id": "org/small:8b"}, {"id": "text-embedding-3"}]
+
+
+def lists(server, entries):
+    server.other_paths["GET", "/models"] = json_reply({"object": "list", "data": entries})
+
+
+def add(home, server, *more, name="gw"):
+    return run(home, "add", name, "--url", server.url, "--key-env", "GW_KEY", "-y", *more)
+
+
+def models(home):
+    return {row["model"]: row for row in json.loads(run(home, "models", "--json").stdout)}
+
+
+def files(home):
+    return {path.name: path.read_text() for path in home.rglob("*") if path.is_file()}
+
+
+def test_one_command_routes_a_gateways_models_and_stores_no_key(home, gateway):
+    (home / "mitm.conf").write_text("# mine\nrelay_route:\n  - old=deepseek  # too\n")
+    lists(gateway, TWO)
+    result = add(home, gateway)
+    assert result.exit_code == 0, result.output
+    assert files(home) == {
+        "mitm.conf": "# mine\nrelay_route:\n  - org/small:8b=gw\n  - old=deepseek  # too\n"
+        + f"relay_channel:\n  - name=gw kind=gw url={gateway.url}/v1 key_env=GW_KEY\n",
+        "gw.yaml": "extends: generic\nmodels:\n  coder: {context: 65536}\n",
+    }
+    found = {name: (row["route"], row["context"], row["context_is_assumed"]) for name, row in models(home).items()}
+    assert found["coder"] == (["gw:coder"], 65536, False)
+    assert found["org/small:8b"] == (["gw:org/small:8b"], 128_000, True)
+    assert "text-embedding-3" not in found
+    assert {seen.headers["authorization"] for seen in gateway.requests} == {f"Bearer {KEY}"}
+    assert KEY not in result.output
+
+
+def test_nothing_is_written_without_a_yes(home, gateway):
+    lists(gateway, TWO)
+    asking = ("add", "gw", "--url", gateway.url)
+    dry, declined = run(home, *asking, "--dry-run"), run(home, *asking, input="n\n")
+    assert (dry.exit_code, declined.exit_code, files(home)) == (0, 1, {})
+    assert "name=gw kind=gw" in dry.stdout
+    assert "coder: {context: 65536}" in declined.stdout
+
+
+def test_adding_again_takes_new_models_and_keeps_the_users_values(home, gateway):
+    lists(gateway, TWO)
+    add(home, gateway)
+    profile = home / "profiles/gw.yaml"
+    profile.write_text(profile.read_text().replace("65536}", "40000}  # measured"))
+    before = files(home)
+    assert ("routed already" in add(home, gateway).stdout, files(home)) == (True, before)
+    lists(gateway, [*TWO, {"id": "newer", "max_model_len": 9000}])
+    result = run(home, "add", "gw", "-y")
+    assert "fill most of the context of newer" in result.stderr
+    assert files(home) == before | {"gw.yaml": before["gw.yaml"] + "  newer: {context: 9000}\n"}
+    other = run(home, "add", "gw", "--url", DEAD_END, "-y")
+    assert (other.exit_code, "with other settings" in other.stderr) == (2, True)
+
+
+def test_no_model_changes_its_upstream(home, gateway):
+    (home / "mitm.conf").write_text(f"relay_channel: name=first kind=kimi url={DEAD_END}\n")
+    lists(
+        gateway, [{"id": name, "context_length": 50_000} for name in ("gpt-5.5", "deepseek-flash", "kimi-k3", "a[1m]")]
+    )
+    assert add(home, gateway, "--kind", "kimi").exit_code == 0
+    router = load_settings(flags=[f"relay_home={home}"]).router
+    served = {name: router.destinations(name)[0].channel.name for name in ("gpt-5.5", "deepseek-flash", "kimi-k3")}
+    assert served == {"gpt-5.5": "openai", "deepseek-flash": "deepseek", "kimi-k3": "first"}
+    found = {name: (row["route"], row["context"]) for name, row in models(home).items()}
+    for name in served:
+        assert found[f"gw/{name}"] == ([f"gw:{name}"], 50_000)
+    assert found["a-1m"] == (["gw:a[1m]"], 50_000)
+
+
+def test_a_server_with_no_key_of_its_own_never_gets_the_clients(home, gateway):
+    lists(gateway, [{"id": "coder"}])
+    run(home, "add", "gw", "--url", gateway.url, "-y")
+    assert not load_settings(flags=[f"relay_home={home}"]).router.channels["gw"].profile.takes_client_key
+
+
+PAGE = lambda _: Reply(200, [b"<!doctype html>"], {"content-type": "text/html"})  # noqa: E731
+WRONG = json_reply({"error": {"message": "messages must be a list"}}, 400)
+
+
+@pytest.mark.parametrize(
+    ("responses", "served", "api"),
+    [
+        (json_reply({}, 404), "/chat/completions", "chat"),
+        (PAGE, "/chat/completions", "chat"),
+        (json_reply({"error": {"code": "convert_request_failed", "message": "x"}}, 500), "/chat/completions", "chat"),
+        (json_reply({}, 405), "/messages", "messages"),
+        (json_reply({"error": {"message": "model 'coder' not found"}}, 404), "/chat/completions", "responses"),
+    ],
+)
+def test_the_protocol_is_found(home, responses, served, api):
+    with Server(responses) as server:
+        server.upstream = lambda seen: responses(seen) if seen.path.endswith("/responses") else endpoint(seen)
+        endpoint = lambda seen: (WRONG if seen.path.endswith(served) else json_reply({}, 404))(seen)  # noqa: E731
+        server.other_paths["POST", served] = WRONG
+        lists(server, [{"id": "coder"}])
+        assert add(home, server).exit_code == 0
+    assert models(home)["coder"]["api"] == api
+
+
+def test_a_long_list_wants_a_choice(home, gateway):
+    lists(gateway, [{"id": f"vendor/m-{number}"} for number in range(300)])
+    unchosen, misspelt = add(home, gateway), add(home, gateway, "-m", "vendor/n-17")
+    assert (unchosen.exit_code, "has 300 models" in unchosen.stderr, files(home)) == (2, True, {})
+    assert "did you mean vendor/m-17?" in misspelt.stderr
+    add(home, gateway, "-m", "*/m-29?", "-m", "vendor/m-7")
+    assert len([name for name in models(home) if name.startswith("vendor/")]) == 11
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["kimmi"], "did you mean kimi?"),
+        (["azure"], "give --url"),
+        (["gw", "--url", "llm.example"], "must look like"),
+        (["gw", "--url", DEAD_END], "cannot be reached"),
+        (["gw", "--url", DEAD_END, "--key-env", "gsk_0123456789abcdef"], "not the key"),
+        (["gw", "--url", f"{DEAD_END}?key=gsk_0123456789abcdef"], "is a secret"),
+        (["gw", "--url", DEAD_END, "--proxy", "http://me:gsk_0123456789abcdef@127.0.0.1:9"], "would be stored"),
+        (["../gw", "--url", DEAD_END], "only letters"),
+        (["openai", "--url", DEAD_END], "choose another"),
+    ],
+)
+def test_a_wrong_wish_gets_its_reason_and_writes_nothing(home, arguments, words):
+    result = run(home, "add", *arguments, "-y")
+    assert (result.exit_code, words in result.stderr, files(home)) == (2, True, {}), result.output
+    assert "gsk_" not in result.output
+
+
+def test_a_refused_key_is_not_repeated(home, gateway):
+    gateway.other_paths["GET", "/models"] = json_reply({"error": {"message": f"Bad key {KEY}\x1b[2J"}}, 401)
+    result = add(home, gateway)
+    assert (result.exit_code, "refuses the key from GW_KEY" in result.stderr, files(home)) == (2, True, {})
+    assert KEY not in result.output
+    assert "\x1b" not in result.output
+
+
+def test_a_vendor_that_is_out_of_reach_is_added_from_its_profile(home):
+    (home / "profiles").mkdir()
+    (home / "profiles/kimi.yaml").write_text(f"url: {DEAD_END}/v1\n")
+    result = run(home, "add", "kimi", "-y")
+    assert ("KIMI_API_KEY" in result.stderr, "were not checked" in result.stderr) == (True, True)
+    assert files(home)["mitm.conf"] == "relay_channel:\n  - name=kimi kind=kimi\n"
+    assert models(home)["kimi-k3"]["context"] == 1_048_576
+
+
+@pytest.mark.parametrize(
+    ("entry", "expected"),
+    [
+        ({"meta": {"n_ctx": 512, "n_ctx_train": 131072}, "owned_by": "llamacpp"}, {"context": 512, "kind": "llamacpp"}),
+        ({"meta": {"n_ctx_train": 131072}}, {}),
+        ({"context_length": 2000, "top_provider": {"context_length": 1000}}, {"context": 1000}),
+        ({"context_window": "8192", "max_model_len": None, "max_input_tokens": 0}, {"context": 8192}),
+        ({"context_length": True, "architecture": [], "capabilities": "all"}, {}),
+        ({"architecture": {"input_modalities": ["text"]}}, {"reads_images": False}),
+        ({"architecture": {"output_modalities": ["image"]}}, {"is_for_chat": False}),
+        ({"supported_endpoints": ["/v1/messages", "/chat/completions"]}, {"api": "chat"}),
+    ],
+)
+def test_what_a_list_says_of_a_model(entry, expected):
+    unusable = [None, 7, {"id": "a=b"}, {"id": "x\ny"}, {"id": "*"}]
+    body = json.dumps({"data": [{"id": "m", **entry}, *unusable]}).encode()
+    assert read_listing(body) == [ListedModel("m", **expected)]
+
+
+def test_the_real_codex_lists_an_added_model_and_works_on_it(home, gateway, tmp_path):
+    (home / "mitm.conf").write_text(json.dumps({"relay_channel": [one.partition("=")[2] for one in channels()[:3]]}))
+    lists(gateway, [*TWO, {"id": "gpt-5.5"}])
+    assert add(home, gateway).exit_code == 0
+    gateway.upstream = Generic(errand_runner)
+    codex = Codex(tmp_path, PATH=CODEX_ON_PATH, GW_KEY=KEY)
+    command = launcher(["--home", str(home)])
+    shown = subprocess.run([*command, "debug", "models"], env=codex.env, capture_output=True, check=True).stdout
+    catalog = {one["slug"]: one for one in json.loads(shown)["models"] if one["visibility"] == "list"}
+    for name, row in models(home).items():
+        assert catalog[name]["context_window"] == (row["context"] or catalog["gpt-5.5"]["context_window"])
+        assert ("image" in catalog[name]["input_modalities"]) == ("images" in row["abilities"])
+    assert codex.run("org/small:8b", "errand 1", command=command) == 0, codex.output
+    assert (codex.work / "errand-1").read_text() == "fact-111\n"

@@ -1,0 +1,128 @@
+"""The real Codex, on a model whose window is smaller than Codex believes. Nobody tells it to compact."""
+
+import json
+import re
+import uuid
+from types import SimpleNamespace
+
+import pytest
+
+from relaycore.sim import Call, Generic, Say, Server
+from relaycore.sim.script import Rejection
+from tests.build import request
+from tests.harness import CLIENT_KEY, Codex, Relay, channels, until
+from tests.threads.app_server import AppServer
+
+STEPS = 6
+ROOM = 6000
+"""In tokens, beside Codex's own prompt. A step takes over a third of it."""
+
+
+def worker(request):
+    """Takes one step at a time, each with a long output, and carries its count through a summary."""
+    done = max(map(int, re.findall(r"step-(\d+)-done", request.prompt)), default=0)
+    last = json.dumps(request.body["input"][-1].get("content"))
+    if "summary" in last and "So far" not in last:
+        return Say(f"So far: step-{done}-done.")
+    if done >= int(re.findall(r"work to (\d+)", request.prompt)[-1]):
+        return Say("All done.")
+    command = f"seq 10000 11300; echo step-$(({done} + 1))-done | tee -a steps"
+    return Say(calls=[Call("exec_command", {"cmd": command})])
+
+
+class SmallWindow:
+    def __init__(self, room=ROOM):
+        self.room, self.window, self.overflows = room, None, 0
+
+    def __call__(self, request):
+        size = len(Generic().accept(request.body)) // 4
+        self.window = self.window or size + self.room
+        if size <= self.window:
+            return Generic(worker)(request)
+        self.overflows += 1
+        words = f"This model's maximum context length is {self.window} tokens. However, you requested {size} tokens."
+        return Rejection(words).reply()
+
+
+@pytest.fixture(scope="module")
+def _shared(tmp_path_factory):
+    with Server(Generic()) as server:
+        settings = [*channels(), f"relay_channel=name=small kind=generic url={server.url}", "relay_route=small-*=small"]
+        with Relay(tmp_path_factory.mktemp("relay"), settings) as relay:
+            yield server, relay
+
+
+@pytest.fixture
+def small(_shared):
+    """With a model of its own, since its window is remembered."""
+    server, relay = _shared
+    server.upstream = SmallWindow()
+    server.requests.clear()
+    return SimpleNamespace(server=server, relay=relay, model=f"small-{uuid.uuid4().hex[:8]}")
+
+
+def steps_of(codex):
+    return [int(number) for number in re.findall(r"\d+", (codex.work / "steps").read_text())]
+
+
+@pytest.mark.parametrize("built_in", [False, True], ids=["http, local", "socket, remote"])
+def test_it_compacts_in_mid_turn_and_finishes(small, tmp_path, built_in):
+    codex = Codex(tmp_path, small.relay.url, built_in=built_in)
+    assert codex.run(small.model, f"work to {STEPS}") == 0, codex.output
+    assert (steps_of(codex), "All done." in codex.output) == (list(range(1, STEPS + 1)), True)
+    assert "no longer fits" in codex.output
+    assert not any("no longer fits" in seen.prompt for seen in small.server.requests)
+    counted = sum(len(seen.prompt) // 4 for seen in small.server.requests)
+    spent = json.loads(codex.output.splitlines()[-1])["usage"]["input_tokens"]
+    assert 0 < spent <= counted
+    until(lambda: sum(one.input_tokens for one in small.relay.entries() if one.client_model == small.model) == counted)
+
+
+def test_a_resumed_turn_compacts_at_its_start(small, tmp_path):
+    codex = Codex(tmp_path, small.relay.url)
+    assert codex.run(small.model, "work to 2") == 0
+    assert small.server.upstream.overflows == 0
+    assert codex.run(small.model, "work to 3. " + "Take care. " * 900, resume=True) == 0, codex.output
+    assert (steps_of(codex), small.server.upstream.overflows > 0) == ([1, 2, 3], True)
+
+
+@pytest.mark.slow
+def test_the_app_server_compacts_too(small, tmp_path):
+    codex = Codex(tmp_path, small.relay.url, built_in=True)
+    (codex.home / "auth.json").write_text(json.dumps({"OPENAI_API_KEY": CLIENT_KEY}))
+    with AppServer(codex) as app:
+        app.turn(app.ask("thread/start", model=small.model)["thread"]["id"], f"work to {STEPS}")
+    assert steps_of(codex) == list(range(1, STEPS + 1))
+
+
+def test_a_prompt_that_can_never_fit_fails_at_once(small, tmp_path):
+    small.server.upstream = SmallWindow(room=-1000)
+    codex = Codex(tmp_path, small.relay.url)
+    assert codex.run(small.model, "work to 1") == 1
+    assert ("ran out of room" in codex.output, len(small.server.requests)) == (True, 1)
+
+
+def test_another_client_gets_the_error(small):
+    small.server.upstream = SmallWindow(room=-1)
+    reply = small.relay.post(request("U A U", small.model))
+    assert (reply.status_code, reply.json()["error"]["code"]) == (400, "context_length_exceeded")
+
+
+@pytest.mark.parametrize(
+    "usage", ['"usage": {"input_tokens": 0, "output_tokens": 9, "total_tokens": 9}', '"usage": null']
+)
+def test_it_compacts_in_time_where_the_upstream_counts_nothing(small, tmp_path, usage):
+    def uncounted(request):
+        reply = Generic(worker)(request)
+        reply.chunks = [re.sub(rb'"usage": \{.*?\}', usage.encode(), chunk) for chunk in reply.chunks]
+        return reply
+
+    small.server.upstream = uncounted
+    codex = Codex(tmp_path, small.relay.url, config="model_auto_compact_token_limit = 1000000")
+    assert codex.run(small.model, "work to 0") == 0
+    limit = len(small.server.requests[0].prompt) // 4 + ROOM
+    path = codex.home / "config.toml"
+    path.write_text(path.read_text().replace("1000000", str(limit)))
+    assert codex.run(small.model, f"work to {STEPS}", resume=True) == 0, codex.output
+    assert steps_of(codex) == list(range(1, STEPS + 1))
+    assert max(len(seen.prompt) // 4 for seen in small.server.requests) < limit + ROOM

@@ -1,0 +1,166 @@
+import json
+
+import pytest
+
+from relaycore.sim import DeepSeek, Generic, OpenAI, Plain, Say
+from relaycore.sim.script import Rejection, reply_with
+from relaycore.upstreams.trials import INPUT_TOKENS, MOST_REQUESTS
+from tests.upstreams.servers import KEY, able, ignoring, json_reply, run
+
+USUAL = {"search": "ignored", "cache": "no"}
+
+
+def route(home, server, kind="generic", model="coder", more=""):
+    channel = f"name=acme kind={kind} url={server.url}/v1 key_env=GW_KEY"
+    (home / "mitm.conf").write_text(f"relay_channel:\n  - {channel}  # mine\nrelay_route: mine=acme:{model}\n{more}")
+
+
+def probe(home, *more):
+    """The exit status, the trials that did not pass, and the whole report."""
+    result = run(home, "probe", "mine", "--json", *more)
+    report = json.loads(result.stdout)
+    return result.exit_code, {one["name"]: one["result"] for one in report["checks"] if one["result"] != "yes"}, report
+
+
+@pytest.mark.parametrize(
+    ("kind", "model", "upstream"), [("deepseek", "deepseek-flash", DeepSeek), ("openai", "gpt-5.5", OpenAI)]
+)
+def test_an_able_model_passes_within_what_was_announced(home, gateway, kind, model, upstream):
+    gateway.upstream = upstream(able)
+    route(home, gateway, kind, model)
+    status, failed, report = probe(home)
+    failed.pop("cache", None) if kind == "openai" else None
+    assert (status, failed, report["model"]) == (0, {"search": "ignored"}, model)
+    assert len(gateway.requests) == report["spent"]["requests"] <= MOST_REQUESTS
+    assert sum(len(seen.prompt) for seen in gateway.requests) / 3 < INPUT_TOKENS
+
+
+@pytest.mark.parametrize(
+    ("is_ignored", "status", "failed"),
+    [
+        (lambda one: False, 0, {}),
+        (lambda one: one.get("type") == "input_image", 1, {"image": "ignored"}),
+        (lambda one: one.get("type") == "reasoning", 0, {"reasoning": "ignored"}),
+        (lambda one: one.get("type") == "json_schema", 0, {"structured output": "ignored"}),
+        (lambda one: one.get("name") == "apply_patch", 1, {"apply_patch": "ignored"}),
+        (
+            lambda one: one.get("name") == "read_note",
+            1,
+            {"tool round": "ignored", "parallel calls": "no", "reasoning": "unknown"},
+        ),
+    ],
+    ids=["nothing", "images", "reasoning", "schemas", "patches", "tools"],
+)
+def test_what_is_ignored_behind_a_200_shows(home, gateway, is_ignored, status, failed):
+    gateway.upstream = ignoring(is_ignored, Generic(able))
+    route(home, gateway)
+    assert probe(home)[:2] == (status, USUAL | failed)
+    assert {seen.status for seen in gateway.requests} == {200}
+
+
+def with_one_call(request):
+    said = able(request)
+    return Say(said.text, said.calls[:1])
+
+
+def with_empty_outputs(request):
+    for item in request.body["input"]:
+        if item.get("type") == "function_call_output":
+            item["output"] = ""
+    return Generic(able)(request)
+
+
+def keeping_its_thoughts(request):
+    return Say("I cannot say.") if "spare code" in request.prompt else able(request)
+
+
+@pytest.mark.parametrize(
+    ("upstream", "failed"),
+    [
+        (Generic(with_one_call), {"parallel calls": "no"}),
+        (with_empty_outputs, {"tool round": "ignored"}),
+        (Generic(keeping_its_thoughts), {}),
+    ],
+)
+def test_models_and_servers_with_other_habits(home, gateway, upstream, failed):
+    gateway.upstream = upstream
+    route(home, gateway)
+    assert probe(home)[1] == USUAL | failed
+
+
+@pytest.mark.parametrize(
+    ("kind", "upstream", "changed"),
+    [
+        ("generic", Plain(able), "reads"),
+        ("generic", ignoring(lambda one: one.get("role") == "system", Generic(able)), "refuses"),
+        (
+            "generic",
+            ignoring(lambda one: one.get("type") == "reasoning" and not one["summary"], Generic(able)),
+            "reasoning",
+        ),
+        ("generic", ignoring(lambda one: one.get("type") == "input_image", Generic(able)), "refuses"),
+        ("openai", ignoring(lambda one: one.get("type") == "custom", Generic(able)), "custom_apply_patch"),
+    ],
+)
+def test_the_form_that_works_is_saved_for_this_channel_alone(home, gateway, kind, upstream, changed):
+    gateway.upstream = upstream
+    route(home, gateway, kind)
+    before = (home / "mitm.conf").read_text()
+    assert changed in probe(home, "--save")[2]["change"]
+    assert (home / "mitm.conf").read_text() == before.replace(f"kind={kind}", "kind=acme")
+    assert [path.name for path in (home / "profiles").iterdir()] == ["acme.yaml"]
+    status, _, report = probe(home)
+    assert (status, report["change"], report["profile"]) == (0, {}, kind)
+
+
+def searching(request):
+    if "web_search" not in json.dumps(request.body.get("tools")):
+        return Generic(able)(request)
+    item = {"type": "web_search_call", "id": "ws_1", "status": "completed", "action": {"type": "search", "query": "x"}}
+    text = {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "12"}]}
+    done = [{"type": "response.output_item.done", "output_index": n, "item": one} for n, one in enumerate((item, text))]
+    return reply_with([*done, {"type": "response.completed", "response": {"id": "r", "output": [item, text]}}], True)
+
+
+def test_abilities_beyond_the_profile_are_found_and_its_other_traits_kept(home, gateway):
+    gateway.upstream = searching
+    route(home, gateway, "llamacpp")
+    assert probe(home, "--save")[1] == {"cache": "no"}
+    row = next(row for row in json.loads(run(home, "models", "--json").stdout) if row["model"] == "mine")
+    assert ({"images", "search"} <= set(row["abilities"]), row["context"]) == (True, 32768)
+
+
+def test_passing_trouble_and_one_slip_cost_a_model_nothing(home, gateway):
+    def upstream(request):
+        body = json.dumps(request.body)
+        if "web_search" in body:
+            return Rejection("Rate limit reached.", status=429).reply()
+        if "stripes" in body and not slipped:
+            slipped.append(request)
+            return Generic(lambda _: Say("Pink."))(request)
+        return Generic(able)(request)
+
+    gateway.upstream, slipped = upstream, []
+    route(home, gateway)
+    status, failed, report = probe(home, "--save")
+    assert (status, failed, report["change"]) == (0, {"search": "unknown", "cache": "no"}, {})
+    assert not (home / "profiles").exists()
+
+
+def test_the_report_of_a_refusal_names_nothing_of_the_users(home, gateway):
+    gateway.upstream = json_reply({"error": {"message": f"Invalid key {KEY} of zebracorp at {gateway.url}"}}, 401)
+    route(home, gateway, model="zebracorp/zebracorp-tuned")
+    status, failed, report = probe(home)
+    assert (status, failed, len(gateway.requests)) == (1, {"instructions": "unknown"}, 1)
+    assert not any(word in json.dumps(report) for word in (KEY, "zebracorp", "acme", "127.0.0.1"))
+    table = run(home, "probe", "mine")
+    assert ("of zebracorp" in table.stdout, KEY in table.output) == (True, False)
+
+
+def test_it_says_what_it_will_spend_and_sends_nothing_without_a_key_or_a_route(home, gateway):
+    route(home, gateway, more="relay_price: model=coder input=10 output=100 currency=usd")
+    assert "at most 5.52 USD" in run(home, "probe", "mine", "--dry-run").stderr
+    (home / "mitm.conf").write_text((home / "mitm.conf").read_text().replace("GW_KEY", "UNSET_KEY"))
+    assert "needs its key in UNSET_KEY" in run(home, "probe", "mine").stderr
+    assert "`relaycore models` lists" in run(home, "probe", "mien", "--dry-run").stderr
+    assert gateway.requests == []
