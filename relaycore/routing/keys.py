@@ -108,8 +108,9 @@ class Keys:
             message = f"The client sent its key for {provider.id}, which must not go to {channel.name}."
             raise RelayError(f"{message} Choose another model, or give {channel.name} a key_env.", "wrong_key")
         rightful = self.channel_of(client.key)
-        if channel not in addressed:
-            rightful = rightful or next((one for one in addressed if one.key_source and not self.has_key(one)), None)
+        if channel not in addressed and not is_at_home:
+            keyed = (one for one in addressed if one.key_source and (client.key or not self.has_key(one)))
+            rightful = rightful or next(keyed, None)
         if rightful:
             message = f"The client sent the key of channel {rightful.name}, which must not go to {channel.name}."
             raise RelayError(f"{message} Choose another model, or give {channel.name} a key_env.", "wrong_key")

@@ -56,6 +56,13 @@ def test_where_a_request_goes(target, given, expected):
     assert decided(target, **given) == expected
 
 
+def test_in_regular_mode_a_key_for_one_vendor_does_not_follow_a_model_to_openai():
+    router = Router()
+    keys, addressed = Keys(router.channels.values(), KEYS), router.channels_at("api.deepseek.com", 443)
+    with pytest.raises(RelayError, match="key of channel deepseek"):
+        keys.credential(router.channels["openai"], Client("sk-another-key-for-deepseek"), addressed)
+
+
 def test_turns_sockets_and_other_paths_reach_the_gateway(world, tmp_path):
     with Server(OpenAI()) as gateway, Relay(tmp_path, world.settings, mode=f"reverse:{gateway.url}") as relay:
         key = {"authorization": f"Bearer {CLIENT_KEY}"}
