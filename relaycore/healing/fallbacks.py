@@ -10,12 +10,12 @@ from relaycore.profiles.paths import is_field_name
 from relaycore.wire.items import Json, input_items
 
 OPTIONAL, CACHE_KEY, TOOLS, HISTORY = "without optional fields", "without the cache key", "plain tools", "plain items"
-TRANSCRIPT, ONE_MESSAGE = "a transcript", "a transcript in one message"
+STRINGS, TRANSCRIPT, ONE_MESSAGE = "plain strings", "a transcript", "a transcript in one message"
 ONE_IMAGE, WITHOUT_IMAGES, WITHOUT_HOSTED = "one small image", "no images", "no hosted tools"
 WITHOUT_SEALED, USUAL_EFFORT, WITHOUT_EFFORT = "no encrypted reasoning", "a usual effort", "no effort"
 WITHOUT_TUNING, FEWER_TOOLS = "no tuning", "fewer tools"
 FALLBACK_NAMES = (
-    *(OPTIONAL, CACHE_KEY, TOOLS, HISTORY, TRANSCRIPT, ONE_MESSAGE, ONE_IMAGE, WITHOUT_IMAGES, WITHOUT_HOSTED),
+    *(OPTIONAL, CACHE_KEY, TOOLS, HISTORY, STRINGS, TRANSCRIPT, ONE_MESSAGE, ONE_IMAGE, WITHOUT_IMAGES, WITHOUT_HOSTED),
     *(WITHOUT_SEALED, USUAL_EFFORT, WITHOUT_EFFORT, WITHOUT_TUNING, FEWER_TOOLS),
 )
 
@@ -27,7 +27,7 @@ _PLAIN_HISTORY: Json = {
     "stores_responses": False,
     "compression": [],
     "reads": {"items": ["message", *CORE_ITEMS], "output_parts": []},
-    "refuses": {"roles": ["system", "developer"], "parts": ["input_text", "output_text"]},
+    "refuses": {"roles": ["system", "developer"], "parts": ["output_text"]},
     "select": ["empty-content", "control-characters", "alternating-roles", "png-or-jpeg", "plain-call-id"],
 }
 _AS_TEXT: Json = {"refuses": {"items": ["function_call", "function_call_output"]}}
@@ -50,6 +50,7 @@ def lossless_forms(sent: Inventory, profile: Profile) -> Remedies:
         CACHE_KEY: {"drop": ["prompt_cache_key"]} if "prompt_cache_key" in inert else {},
         TOOLS: combined([_plain_tools(), {} if _is_strict(body) else PLAIN_SCHEMAS]) if sent.tool_names else {},
         HISTORY: combined([_PLAIN_HISTORY, {} if profile.needs_reasoning else _reasoning_as_text(body)]),
+        STRINGS: {"refuses": {"parts": ["input_text"]}},
     }
     return tuple(Remedy(overlay, name) for name, overlay in overlays.items() if overlay)
 

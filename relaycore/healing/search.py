@@ -111,13 +111,16 @@ class Search:
         forms = fallbacks.lossless_forms(sent, first.profile)
         cached_forms = tuple(one for one in forms if one.fallback != fallbacks.CACHE_KEY)
         as_text, as_one_message = fallbacks.transcripts(sent)
+        # One message needs parts, into which a long text can be split.
+        flattest = (*(one for one in forms if one.fallback != fallbacks.STRINGS), as_text, as_one_message)
         suspects, milder = fallbacks.lossy_suspects(sent, inventory_of(self._accepted or {}))
         # In the order in which they are sent. The lower its number, the stronger a trial's claim to a place.
         plan = [_Trial(1 if one is forms[0] else 5, (one,), False) for one in forms] + [_Trial(0, forms, False)]
         if may_lose:
             plan += [_Trial(3, (one,), True) for one in milder] + [_Trial(2, (one,), True) for one in suspects]
-            plan += [_Trial(4, (*forms, as_text), False), _Trial(0, (*forms, as_text, as_one_message), False)]
+            plan += [_Trial(4, (*forms, as_text), False), _Trial(0, flattest, True)]
             plan += [_Trial(0, (*cached_forms, one), True) for one in suspects]
+            plan += [_Trial(6, (*flattest, one), True) for one in reversed(suspects)]
         sent_last = max((index for index, one in enumerate(plan) if self._was_tried(one.remedies)), default=-1)
         left = plan[sent_last + 1 :]
         chosen = sorted(left, key=lambda one: one.claim)[: self._room]
