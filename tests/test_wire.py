@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from relaycore.repair import repair
 from relaycore.wire import envelope, limits
 from relaycore.wire.errors import RelayError
+from relaycore.wire.framing import Scanner
 from relaycore.wire.request import parse_request
-from relaycore.wire.sse import Splitter
 from relaycore.wire.tail import parse_tail, prefix_of
 from tests.build import capture, request, target_for, user
 from tests.strategies import histories, json_values
@@ -112,15 +112,18 @@ def test_the_tail_parser_reuses_items_and_reports_true_indexes():
         parser.parse(orjson.dumps(request([*request("U R C1")["input"], 7])))
 
 
-@given(st.lists(st.sampled_from([b"\n", b"\r\n", b"\n\n", b"data: x", b":", b"\xe9"])).map(b"".join), st.data())
-def test_frames_do_not_depend_on_where_chunks_are_cut(stream, data):
+FRAME_PIECES = [b"\n", b"\r\n", b"\r", b"\n\n", b'data: {"a": "b"}', b"event: e\n", b": c\n", b"data: [DONE]\n"]
+
+
+@given(st.lists(st.sampled_from(FRAME_PIECES)).map(b"".join), st.data())
+def test_events_do_not_depend_on_where_chunks_are_cut(stream, data):
+    def events_in(chunks):
+        scanner = Scanner()
+        return [frame[:2] for chunk in chunks for frame in scanner.feed(chunk)] + [one[:2] for one in scanner.close()]
+
     cuts = sorted(data.draw(st.lists(st.integers(0, len(stream)))))
-    whole, pieces = Splitter(), Splitter()
-    frames = [
-        frame for start, end in zip([0, *cuts], [*cuts, None], strict=True) for frame in pieces.feed(stream[start:end])
-    ]
-    assert frames == whole.feed(stream)
-    assert b"".join(frames) + pieces.pending == stream
+    pieces = [stream[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
+    assert events_in(pieces) == events_in([stream])
 
 
 def test_an_envelope_of_version_1_opens():

@@ -85,7 +85,7 @@ class Ledger:
             self.sequence = number or self.sequence
             return frame
         delta["sequence_number"] = self.sequence = self.sequence + 1
-        return b"event: %b\ndata: %b\n\n" % (delta["type"].encode(), orjson.dumps(delta))
+        return write_event(delta)
 
     def placed(self, event: Json) -> Json:
         """With the client's index for its item."""

@@ -133,8 +133,8 @@ def _part_events(item: Json, index: int, name: str) -> list[Json]:
     """None unless every part in that field is text."""
     parts, events = item.get(name), []
     for number, part in enumerate(parts if isinstance(parts, list) else ()):
-        strand = STRAND_OF_PART.get(part.get("type"))
-        if not strand or (strand.item_type, strand.field) != (item["type"], name):
+        strand = STRAND_OF_PART.get(part.get("type")) if part else None
+        if not strand or strand.key not in part or (strand.item_type, strand.field) != (item["type"], name):
             return []
         place, text = {"item_id": item.get("id"), "output_index": index, strand.index_name: number}, part[strand.key]
         events += [

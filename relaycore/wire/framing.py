@@ -19,7 +19,7 @@ DONE: Json = {}
 _USUAL_FRAME = re.compile(rb"(?:event: ([\w.]+)\r?\n)?data: (\{.*\})\r?\n\r?\n")
 _LINE_END = re.compile(rb"\r\n|\n|\r")
 _FIELD = re.compile(rb"[ \t]*(data|event|id|retry)[ \t]*: ?", re.IGNORECASE)
-_BETWEEN_VALUES = re.compile(r"(?:[\s,\0\x1e\ufeff]+|data:|event: ?(?P<name>[\w.]+?)(?=\s|data:))*")
+_BETWEEN_VALUES = re.compile(r"(?:[\s,\0\x1e\ufeff]+|data:|event: ?(?P<name>[\w.]+?)(?=\s|data:|\Z))*")
 _BOM = b"\xef\xbb\xbf"
 _LENIENT = json.JSONDecoder(strict=False)
 _EXCERPT = 200
