@@ -21,7 +21,7 @@ from relaycore.wire.errors import ApiError
 from relaycore.wire.items import Json, input_items, is_from_model, parts_of, text_of, type_of, without
 from relaycore.wire.signatures import Signer
 
-_THE_SAME = ("model", "stream", "temperature", "top_p", "moderation")
+_THE_SAME = ("model", "stream", "temperature", "top_p", "moderation", "prompt_cache_options")
 _RENAMED = {"reasoning_effort": "reasoning.effort", "response_format": "text.format", "verbosity": "text.verbosity"}
 _UNSIGNED = {"google": {"thought_signature": "skip_thought_signature_validator"}}
 

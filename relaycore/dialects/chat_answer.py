@@ -122,10 +122,13 @@ class ChatDecoder:
             else:
                 self._say(TEXT, part.get("text") or part.get("refusal"), events)
         self._say(TEXT, delta.get("refusal"), events)
-        for piece in delta.get("tool_calls") or ():
+        pieces = delta.get("tool_calls") or (
+            [{"function": delta["function_call"]}] if delta.get("function_call") else []
+        )
+        if pieces and not self._calls.all and self._open == TEXT:
+            self._close(events)  # Codex shows a message's last line only then, and a call can take minutes.
+        for piece in pieces:
             self._calls.add(piece, stands_alone=not is_piece)
-        if delta.get("function_call") and not delta.get("tool_calls"):
-            self._calls.add({"function": delta["function_call"]}, stands_alone=not is_piece)
 
     def _say(self, kind: str, text: str | None, events: list[Json]) -> None:
         if not text:

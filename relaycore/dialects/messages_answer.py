@@ -92,6 +92,7 @@ class MessagesDecoder:
         block = self._last = self._blocks[index] = _Block(opening, len(self._calls))
         if kind == "tool_use":
             self._calls.append(block)
+            return self._close()
         if kind not in _THINKING:
             return self._text(opening.get("text")) if kind == "text" else []
         events = self._close()

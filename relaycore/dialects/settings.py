@@ -8,7 +8,11 @@ from relaycore.wire.errors import RelayError
 from relaycore.wire.items import LITE_HEADER, Json, without
 
 _TITLES = {"chat": "Chat Completions", "messages": "Messages"}
-_MUST_BE_CARRIED = ("previous_response_id", "conversation", "prompt", "background", "storage_routing", "moderation")
+_MUST_BE_CARRIED = (
+    *("previous_response_id", "conversation", "prompt", "background", "storage_routing"),
+    *("moderation", "prompt_cache_options"),
+)
+"""Responses' own settings that a request cannot do without."""
 
 
 def cannot_carry(api: str, what: str, param: str | None = None) -> RelayError:

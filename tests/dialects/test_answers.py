@@ -178,6 +178,11 @@ def test_how_a_message_ends(events, reason, ending, calls):
     assert reader.sent.count('"type":"response.function_call_arguments.done"') == calls
 
 
+def test_a_message_is_closed_as_soon_as_a_call_begins():
+    for reader in (claude(*said(0, "Hi"), *used(1, B[:6]), reason=None), chat(chunk(content="Hi"), HALF, done=False)):
+        assert [item["type"] for item in reader.answer.items] == ["message"]
+
+
 def test_a_filtered_answer_has_the_code_that_codex_does_not_retry():
     for reader in (claude(*said(0, "I"), reason="refusal"), chat(chunk(content="I"), chunk("content_filter"))):
         assert reader.failure.error.code == "invalid_prompt"

@@ -13,7 +13,7 @@ from mistral_common.tokens.tokenizers.base import TokenizerVersion
 from openai.types.chat import completion_create_params
 from pydantic import TypeAdapter
 
-from relaycore.dialects import fitted
+from relaycore.dialects import DIALECTS, fitted
 from relaycore.profiles.library import BUILT_IN_NAMES
 from relaycore.repair import repair
 from relaycore.sim import Chat, DeepSeek, Messages, for_saved_requests
@@ -119,11 +119,12 @@ def test_any_history_is_accepted_with_all_its_text(name, items, tools):
 @few
 @given(histories(), histories())
 def test_reusing_the_last_request_changes_no_byte(api, items, other):
-    to, earlier = target(api, "deepseek", FLASH), None
+    to, earlier, cache = target(api, "deepseek", FLASH, select=["user-after-tool"]), None, None
     growing = [items[:length] for length in range(len(items) + 1)]
     for history in (*growing, items[: len(items) // 2] + other, items[:2], items):
         body = request(history, instructions="Be brief.")
-        earlier = encoded(body, to, earlier)
+        repaired = repair(body, to, cache)
+        earlier, cache = DIALECTS[api].encode(repaired, to, earlier), repaired.cache
         assert earlier.content == encoded(body, to).content
 
 

@@ -27,6 +27,7 @@ UPSTREAMS = {
     "dmessages": ("kind=deepseek api=messages", FLASH, lambda script: DeepSeek(script, api="messages")),
     "dresponses": ("kind=deepseek", FLASH, DeepSeek),
 }
+IN_TURN = ("claude", "gemini", "dresponses")
 SPARE = 16
 
 
@@ -43,6 +44,9 @@ def running(tmp_path_factory):
         for api, name in ((api, name) for api, names in spare.items() for name in names):
             settings.append(f"relay_channel=name={name} kind=generic api={api} url={servers['spare'].url}/v1")
             settings.append(f"relay_route={name}={name}:{FLASH}")
+        settings.append(f"relay_channel=name=unknown kind=generic url={servers['spare'].url}/v1")
+        settings.append("relay_route=unknown=unknown")
+        settings.append(f"relay_route=each/*={','.join(f'{name}:{UPSTREAMS[name][1]}' for name in IN_TURN)}")
         relay = stack.enter_context(Relay(tmp_path_factory.mktemp("relay"), settings))
         yield SimpleNamespace(servers=servers, relay=relay, settings=settings, spare=spare)
 
@@ -97,6 +101,19 @@ def test_thinking_that_is_bound_to_other_tools_heals_and_is_still_sent(running, 
         assert output_of(running.relay.post(body, thread))
     assert [one.status for one in seen] == [200, 400, 200, 200]
     assert seen[-1].body["messages"][1]["content"][0]["type"] == "thinking"
+
+
+@pytest.mark.parametrize("name", ["claude", "gemini"])
+def test_a_signature_that_its_maker_refuses_is_given_up(running, serve, name):
+    seen = serve(name, calling)
+    items = output_of(running.relay.post(request("U", f"{name}/m", stream=True)))
+    # As after a change of account: the simulators sign a thought's text, and a call's id.
+    damaged = json.loads(json.dumps(items).replace("Let me think", "Changed").replace('"call_id": "', '"call_id": "x'))
+    body = request([*history("U"), *damaged, output(damaged[-1]["call_id"])], f"{name}/m", stream=True)
+    assert output_of(running.relay.post(body))
+    assert seen[1].status == 400
+    assert "sig-" not in seen[-1].prompt
+    assert damaged[-1]["call_id"] in seen[-1].prompt and "[Tool output" not in seen[-1].prompt
 
 
 def refusing(message, is_wrong):
@@ -173,6 +190,13 @@ def test_a_form_that_a_server_refuses_heals_with_the_least_loss(running, serve, 
     assert kept in json.dumps(seen[-1].body)
 
 
+def test_a_server_with_no_responses_gets_chat_from_then_on(running, serve):
+    seen = serve("spare", upstream=Chat())
+    for _ in range(2):
+        assert text_in(output_of(running.relay.post(request("U", "unknown", stream=True)))) == "Done."
+    assert [(one.path, one.status) for one in seen] == [("/v1/responses", 404), *[("/v1/chat/completions", 200)] * 2]
+
+
 def test_a_setting_that_cannot_be_carried_goes_nowhere(running, serve):
     seen = serve("claude", calling)
     refusal = running.relay.post(request("U", "claude/m", service_tier="flex"))
@@ -208,6 +232,25 @@ def test_codex_draws_the_pelican(running, serve, tmp_path, name, model):
     assert (codex.work / task.FILE).read_text() == PAGE
     assert [one.status for one in seen] == [200] * 4
     assert all(later.prompt.startswith(earlier.prompt) for earlier, later in pairwise(seen))
+
+
+@pytest.mark.slow
+def test_the_pelican_is_finished_through_two_changes_of_protocol(running, serve, tmp_path):
+    seen = {name: serve(name, pelican) for name in IN_TURN}
+
+    def with_credit_for_one_turn(name):
+        def check(body):
+            if len(seen[name]) > 1:
+                raise Rejection("Insufficient Balance", status=402)
+
+        running.servers[name].upstream.check = check
+
+    for name in IN_TURN[:2]:
+        with_credit_for_one_turn(name)
+    codex = Codex(tmp_path, running.relay.url)
+    assert codex.run("each/gpt-6.1-sol", task.TASK) == 0, codex.output
+    assert (codex.work / task.FILE).read_text() == PAGE
+    assert [[one.status for one in seen[name]] for name in IN_TURN] == [[200, 402], [200, 402], [200, 200]]
 
 
 @pytest.mark.slow

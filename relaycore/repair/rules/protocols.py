@@ -20,7 +20,7 @@ _NOT_IN_EITHER = (
     *("max_tool_calls", "access_programs", "background_options", "image", "generate"),
     *("reasoning.summary", "reasoning.generate_summary", "reasoning.context", "reasoning.mode"),
 )
-_NOT_IN_MESSAGES = ("metadata", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "text.verbosity")
+_NOT_IN_MESSAGES = ("metadata", "prompt_cache_key", "prompt_cache_retention", "text.verbosity")
 UNFIT_SETTINGS = {"chat": _NOT_IN_EITHER, "messages": _NOT_IN_EITHER + _NOT_IN_MESSAGES}
 """What a protocol lacks and a request can do without. `max_tool_calls` counts only hosted tools, which neither has."""
 
