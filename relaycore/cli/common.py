@@ -1,9 +1,7 @@
 """The flags that every command shares. Imported by `--help`, so it imports little."""
 
-import gc
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -36,17 +34,6 @@ def settings_flags[F: Callable[..., Any]](command: F) -> F:
     ):
         command = flag(command)
     return command
-
-
-@contextmanager
-def quick_imports() -> Iterator[None]:
-    """Imports make little garbage, and looking for it is a fifth of their time."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 def chosen_settings(*more_flags: str) -> "Settings":

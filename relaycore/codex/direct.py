@@ -61,5 +61,5 @@ def proxy_problem(host: str, environment: Mapping[str, str], dotenv: str | None 
         return None
     return (
         f"Codex would send its key and your text to the proxy in {name}, and not to the relay. "
-        f"End {dotenv_path()} with this line: {direct_line(host)}"
+        f"End {dotenv_path()} with this line, outside any open quote: {direct_line(host)}"
     )

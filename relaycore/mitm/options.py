@@ -95,7 +95,7 @@ def typed_options(known: options.Options, settings: Settings) -> dict[str, Any]:
 def harmful_options(values: Mapping[str, Any]) -> dict[str, str]:
     """Options that let traffic past the addon, each with its reason."""
     found = {name: reason for name, reason in HARMFUL.items() if values.get(name)}
-    if "reverse:" not in str(values.get("mode", "reverse:")):  # `serve` is in reverse mode unless it is told otherwise.
+    if values.get("mode") and "reverse:" not in str(values["mode"]):  # With none, the commands use reverse mode.
         found.pop("upstream_auth", None)
     if values.get("connection_strategy") == "eager":
         found["connection_strategy"] = "with eager, an unused upstream that is down fails every route"

@@ -11,9 +11,9 @@ DIRECT_MARK = "# Added by `relaycore install`, so that Codex reaches the relay t
 
 _DIRECT_LINE = re.compile(rf"^NO_PROXY=.*{re.escape(DIRECT_MARK)}\r?\n?", re.MULTILINE)
 _PIECE = r"""'[^']*'|"(?:\\.|[^"\\])*"|\\.|[^\s'"\\]+"""
-_ASSIGNMENT = re.compile(
-    rf"^[ \t]*(?:export[ \t]+)?([A-Za-z_][\w.]*)[ \t]*=[ \t]*((?!#)(?:{_PIECE})*+|)[ \t]*(?:#.*)?\r?$", re.MULTILINE
-)
+# A quote runs over line ends, and to the end of the file if it is never closed.
+_LINE = re.compile(r"""(?:(?<!\S)#.*|'[^']*'?|"(?:\\.|[^"\\])*"?|\\.|.)++""")
+_ASSIGNMENT = re.compile(rf"\s*(?:export\s+)?([A-Za-z_][\w.]*)\s*=\s*((?!#)(?:{_PIECE})*+|)\s*(?:#.*)?")
 _SPECIAL = re.compile(r"\\(.)|\$\{([^}]*)\}|\$([A-Za-z0-9]+)")
 
 
@@ -45,7 +45,8 @@ def with_dotenv(environment: Mapping[str, str], text: str) -> dict[str, str]:
             return piece[1:-1]
         return _SPECIAL.sub(meaning, piece[1:-1] if piece.startswith('"') else piece)
 
-    for name, value in _ASSIGNMENT.findall(text):
+    for assignment in filter(None, map(_ASSIGNMENT.fullmatch, _LINE.findall(text))):
+        name, value = assignment.groups()
         if not name.upper().startswith("CODEX_"):
             variables[name] = "".join(map(expanded, re.findall(_PIECE, value)))
     return variables

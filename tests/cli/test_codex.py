@@ -93,6 +93,7 @@ def test_a_failure_gives_its_exit_status_and_the_command_that_explains_it(world,
     assert "| relaycore explain " in codex.output.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_a_relay_that_cannot_start_says_why_in_the_codex_that_is_already_running(flags, tmp_path):
     codex = Codex(tmp_path, PATH=CODEX_ON_PATH, **KEYS)
     assert codex.run("deepseek-flash", "hello", command=launcher([*flags, "--set", "lisen_port=1"])) == 2

@@ -66,7 +66,7 @@ def company(_company):
     """An upstream with a private authority, behind a proxy that must see one tunnel to it and nothing of Codex's."""
     _company.seen.clear()
     _company.upstream.upstream = DeepSeek(errand_runner)
-    _company.flags = as_flags(channels(_company.upstream.url))
+    _company.flags = as_flags(channels(_company.upstream.url)[:3])
     _company.dotenv = f"HTTPS_PROXY={_company.proxy}\nexport HTTP_PROXY='{_company.proxy}' # For all.\n"
     _company.dotenv += f'DEEPSEEK_API_KEY="{KEYS["DEEPSEEK_API_KEY"]}"'
     yield _company
@@ -116,8 +116,10 @@ def test_the_installed_service(company, user, tmp_path, monkeypatch):
     monkeypatch.setenv("CODEX_CA_CERTIFICATE", company.authority.name)
     before = files_in(codex.home)
     user.run("install", "--yes", "--port", port, flags=company.flags)
-    assert codex.run("deepseek-flash", "errand 1") == 0, codex.output
+    (tmp_path / "my state/mitm.conf").write_text("relay_route: added-later=deepseek:deepseek-flash")
+    assert codex.run("added-later", "errand 1") == 0, codex.output
     assert (codex.work / "errand-1").read_text() == "fact-111\n"
+    until(lambda: "added-later" in next(tmp_path.glob("my state/installed/*/catalog.json")).read_text())
     kept = [path for name in ("my state", ".config") for path in (tmp_path / name).rglob("*") if path.is_file()]
     assert [path for path in kept if PASSWORD.encode() in path.read_bytes()] == []
     user.run("uninstall")
@@ -169,6 +171,8 @@ def test_a_service_is_not_installed_to_go_round_a_proxy_whose_password_it_lacks(
         ({"HTTPS_PROXY": "a"}, 'no assignment\r\nP=b\r\nHTTPS_PROXY = "http://$P:1" # c\r\n', "https://x", "b"),
         ({}, "\ufeffHTTPS_PROXY='http://u:$x@b'", "https://x", "b"),
         ({}, "# HTTPS_PROXY=a\nNOTE='\nHTTPS_PROXY=b\n'", "https://x", None),
+        ({}, "NOTE=it's\nHTTPS_PROXY=b\n", "https://x", None),
+        ({}, "# It's mine.\nNOTE=a # It's too.\nHTTPS_PROXY=b\n", "https://x", "b"),
         ({"HTTPS_PROXY": "a", "NO_PROXY": "x, .Example"}, "", "https://api.example", None),
         ({"HTTPS_PROXY": "a", "NO_PROXY": ",ample"}, "", "https://api.example", "a"),
         ({"HTTPS_PROXY": "a"}, "no_proxy=10.0.0.0/8", "https://10.1.2.3", None),

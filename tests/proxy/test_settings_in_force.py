@@ -1,10 +1,10 @@
 """Plain mitmdump reads mitm.conf, and a running relay follows its edits."""
 
+import asyncio
 import json
 import re
 import socket
 import subprocess
-import threading
 from contextlib import contextmanager
 
 import httpx
@@ -14,6 +14,8 @@ from websockets.sync.client import connect
 
 from relaycore.cli import main
 from relaycore.codex import pelican as task
+from relaycore.mitm.reload import Reloader
+from relaycore.settings import load_settings
 from relaycore.sim import DeepSeek, Server
 from tests.build import ROOT, request
 from tests.cli.users import free_port
@@ -102,13 +104,22 @@ def test_the_next_turn_has_the_new_settings_also_on_an_open_socket(world, edited
     assert ["temperature" in seen.body for seen in world.deepseek.requests[-2:]] == [False, True]
 
 
-def test_a_file_that_is_being_saved_is_not_taken_for_an_empty_one(world, edited):
-    def routes(text):  # The channels are in this file too, so it is never left without them.
-        edited.conf.write_text(conf_text(world, *text))
+def test_a_file_that_is_being_saved_is_not_taken_for_an_empty_one(tmp_path):
+    conf, applied = tmp_path / "mitm.conf", []
 
-    routes([])
-    threading.Timer(0.03, routes, [["m=deepseek:deepseek-v4-pro"]]).start()
-    assert model_for(world, edited) == "deepseek-v4-pro"
+    def apply():
+        applied.append(load_settings(None, [f"relay_home={tmp_path}"]))
+        return applied[-1]
+
+    async def save_while_a_request_comes():
+        conf.write_text("")
+        asyncio.get_running_loop().call_soon(conf.write_text, "relay_route: new=deepseek")
+        await asyncio.gather(reloader.refresh(), reloader.refresh())
+
+    conf.write_text("relay_route: old=deepseek")
+    (reloader := Reloader(apply)).watch(apply())
+    asyncio.run(save_while_a_request_comes())
+    assert [settings["relay_route"] for settings in applied] == [["old=deepseek"], ["new=deepseek"]]
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,9 @@ import sys
 
 import click
 
+from relaycore.cli import imports
 from relaycore.cli.attached import Attached
-from relaycore.cli.common import quick_imports, settings_arguments
+from relaycore.cli.common import settings_arguments
 from relaycore.cli.foreground import run_in_foreground
 from relaycore.codex.arguments import Arguments
 from relaycore.codex.program import HELP, LOGIN, MODELS, Program
@@ -25,7 +26,7 @@ def codex(arguments: list[str]) -> None:
         # The relay takes longest to start, so it does that beside everything else, the imports included.
         with Attached(settings_arguments()) as relay:
             program.ask_ahead(LOGIN, MODELS)
-            with quick_imports():
+            with imports.without_collection():
                 from relaycore.cli.launcher import run_relayed
             status = run_relayed(program, given, relay, has_daemon="--no-daemon" in usage)
     else:

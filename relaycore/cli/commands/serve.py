@@ -8,11 +8,12 @@ from pathlib import Path
 
 import click
 
+from relaycore.cli import imports
 from relaycore.cli.attached import READY
-from relaycore.cli.common import chosen_settings, quick_imports, settings_flags
+from relaycore.cli.common import chosen_settings, settings_flags
 from relaycore.cli.log_file import LogFile
 
-with quick_imports():
+with imports.without_collection(), imports.without_unused_extras():
     from relaycore.cli.pointers import print_pointers
     from relaycore.cli.running import why_taken
     from relaycore.mitm import launch, output
