@@ -12,6 +12,7 @@ from relaycore.wire import envelope, limits
 from relaycore.wire.errors import RelayError
 from relaycore.wire.framing import Scanner
 from relaycore.wire.request import parse_request
+from relaycore.wire.sse import BrokenStream
 from relaycore.wire.tail import parse_tail, prefix_of
 from tests.build import capture, request, target_for, user
 from tests.strategies import histories, json_values
@@ -118,8 +119,14 @@ FRAME_PIECES = [b"\n", b"\r\n", b"\r", b"\n\n", b'data: {"a": "b"}', b"event: e\
 @given(st.lists(st.sampled_from(FRAME_PIECES)).map(b"".join), st.data())
 def test_events_do_not_depend_on_where_chunks_are_cut(stream, data):
     def events_in(chunks):
-        scanner = Scanner()
-        return [frame[:2] for chunk in chunks for frame in scanner.feed(chunk)] + [one[:2] for one in scanner.close()]
+        scanner, events = Scanner(), []
+        try:
+            for frames in (*map(scanner.feed, chunks), scanner.close()):
+                for name, event, _ in frames:
+                    events.append((name, event))
+        except BrokenStream:
+            events.append("broken")
+        return events
 
     cuts = sorted(data.draw(st.lists(st.integers(0, len(stream)))))
     pieces = [stream[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]

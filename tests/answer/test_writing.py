@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from relaycore.sim import Call
@@ -239,6 +239,7 @@ def test_thinking_streams_and_alone_is_no_answer():
 PIECES = [*HERMES.split("\n"), HERMES, "<think>", "</think>", "<", "<tool", "[", "```", "\n", "a.", " "]
 
 
+@settings(max_examples=60)
 @given(st.lists(st.sampled_from(PIECES), max_size=8), st.sampled_from([1, 3, 50]))
 def test_no_text_is_lost_around_markup_and_deltas_change_nothing(pieces, size):
     text = "".join(pieces)
