@@ -6,7 +6,7 @@ import secrets
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 from relaycore.answer.ledger import Ledger
 from relaycore.answer.reader import Reader
@@ -139,13 +139,3 @@ async def _exchange(transport: Transport, post: Post, sent: Sent, verdict_only: 
     if failure and not error and not (verdict_only and failure.kind in ("empty", "no_summary")):
         error = failure.error
     return Result(status, error, reader.answer, time.monotonic() - timing.start, timing.first_byte, reader.model)
-
-
-def live_sender(channel: Channel, keys: Keys) -> Any:
-    """Until `doctor --live` uses `Sender`."""
-
-    def send(body: Any, verdict_only: bool = False) -> Any:
-        with Sender.to(channel, keys) as sender:
-            return sender.send(Sent.foreseen(body, Target.of(channel.profile, body["model"]), False), verdict_only)[:3]
-
-    return send

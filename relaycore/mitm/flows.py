@@ -7,7 +7,7 @@ from functools import partial
 import orjson
 from mitmproxy import connection, ctx, http, tls
 
-from relaycore.mitm import dialling, dumps, front, gate, large_reads, memory, messages, redact, replays
+from relaycore.mitm import dialling, dumps, edits, front, gate, large_reads, memory, messages, redact, replays
 from relaycore.mitm.made_up import MadeUpFlows
 from relaycore.mitm.service import Service
 from relaycore.mitm.serving import Served
@@ -114,6 +114,7 @@ class Flows:
     def response(self, flow: http.HTTPFlow) -> None:
         self._sockets.note_response(flow)
         self._finish(flow, None)
+        edits.make_readable(flow)
 
     def error(self, flow: http.HTTPFlow) -> None:
         redact.redact_sent(flow)
@@ -126,6 +127,7 @@ class Flows:
         elif not flow.client_conn.connected or reason.startswith(("Client disconnected", "stream reset by client")):
             reason = "client"
         self._finish(flow, reason)
+        edits.make_readable(flow)
 
     async def _route(self, flow: http.HTTPFlow) -> None:
         request, is_made_up = flow.request, flow.id in self._made_up.bodies
@@ -170,10 +172,11 @@ class Flows:
     ) -> None:
         engine, saved_url = service.engine, flow.request.url if flow.is_replay and dumps.KEY in flow.metadata else ""
         replay: Replay = "server" if ctx.options.server_replay else "client" if flow.is_replay else None
-        recorded_owner = dumps.rewind(flow)
+        edit, recorded_owner = edits.take_edit(flow, engine.router), dumps.rewind(flow)
         turn = engine.begin(messages.incoming_of(flow.request), replay)
         turn.owner = recorded_owner or turn.owner
         served = self._served[flow.id] = Served(flow, service, turn)
+        service.recorder.watch(engine.running)
         if parsed := self._made_up.bodies.get(flow.id):
             await _prepare_parsed(served, turn, parsed, addressed)
         else:
@@ -189,6 +192,8 @@ class Flows:
         if saved_url and not engine.router.route_for(turn.entry.client_model):
             replays.check_destination(saved_url, attempt.plan)
         served.propose(attempt.post, attempt.plan.credential)
+        if edit:
+            edit.apply(flow, attempt.plan)
         if replay == "server":
             replays.match_recording(flow, attempt.plan.request.body)
 
@@ -246,7 +251,7 @@ class Flows:
         if entry.failed:
             flow.marked = ":x:"
         loop = asyncio.get_running_loop()
-        report = partial(served.service.recorder.report, entry, flow, bool(turn.replay))
+        report = partial(served.service.recorder.report, turn, flow, engine.explain_command(turn))
         if entry.failed or interruption:
             report()
         else:

@@ -1,39 +1,52 @@
 """What is left behind by a turn: its log line, its row in the journal and, if it failed, its dump."""
 
+import asyncio
 import logging
-import shlex
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 from mitmproxy import http
 from mitmproxy.io import tnetstring
 
-from relaycore.journal import Journal, JournalEntry
-from relaycore.settings import Settings, home_folder
+from relaycore.journal import Journal
+from relaycore.settings import Settings
 from relaycore.sources.failures import Failures
+from relaycore.sources.in_flight import REFRESH_SECONDS, InFlightFile, TurnInFlight
+from relaycore.turn import Turn
+from relaycore.turn.describe import label_and_parent, recipe_of
 from relaycore.wire.text import printable
 from storage import StorageError
 
 logger = logging.getLogger("relaycore")
+
+_FIRST_LOOK_SECONDS = 0.3
 
 
 class TurnRecorder:
     def __init__(self, settings: Settings) -> None:
         self._journal = Journal(settings.home)
         self._failures = Failures(settings.home, settings["relay_keep_failures"])
-        self._home_flag = "" if settings.home == home_folder("") else f" --home {shlex.quote(str(settings.home))}"
+        self._has_session_log = settings["relay_session_log"]
+        self._in_flight = InFlightFile(settings.home)
+        self._next_look: asyncio.TimerHandle | None = None
         self._writer = ThreadPoolExecutor(1, "relaycore-recorder")
 
-    def report(self, entry: JournalEntry, flow: http.HTTPFlow, is_replay: bool) -> None:
-        line = printable(entry.line(), 600)
-        keeps_dump = entry.failed and self._failures.max_count > 0 and not is_replay
-        if keeps_dump:
+    def watch(self, running: Mapping[str, Turn]) -> None:
+        """Call when a turn begins. Other processes can then see these turns, for as long as there are any."""
+        if not self._next_look:
+            self._next_look = asyncio.get_running_loop().call_later(_FIRST_LOOK_SECONDS, self._look, running)
+
+    def report(self, turn: Turn, flow: http.HTTPFlow, explain_command: str) -> None:
+        entry, line = turn.entry, printable(turn.entry.line(), 600)
+        if entry.failed and self._failures.max_count > 0 and not turn.replay:
             state = flow.get_state()
             self._write(lambda: self._failures.keep(entry.id, tnetstring.dumps(state)))
-        if not is_replay:
-            self._write(lambda: self._journal.add(entry))
+        if not turn.replay:
+            recipe = recipe_of(turn) if self._has_session_log else None
+            self._write(lambda: self._journal.add(entry, recipe() if recipe else None))
         if entry.failed:
-            command = f" | relaycore explain {entry.id}{self._home_flag}" if keeps_dump else ""
+            command = "" if turn.replay else f" | {explain_command}"
             logger.warning("%s: %s%s", line, printable(entry.error, 200), command)
         else:
             logger.info("%s", line)
@@ -47,11 +60,21 @@ class TurnRecorder:
 
     def clean_up(self) -> None:
         self._write(self._failures.prune)
+        self._write(self._in_flight.remove_abandoned)
         self._write(self._journal.clean_up)
 
     def close(self) -> None:
+        if self._next_look:
+            self._next_look.cancel()
+            self._next_look = None
+            self._write(lambda: self._in_flight.write([]))
         self._writer.shutdown()
         self._journal.close()
+
+    def _look(self, running: Mapping[str, Turn]) -> None:
+        turns = [_in_flight(turn) for turn in running.values() if not turn.replay]
+        self._next_look = asyncio.get_running_loop().call_later(REFRESH_SECONDS, self._look, running) if turns else None
+        self._writer.submit(self._in_flight.write, turns)  # A full disk is logged for each turn, not every second.
 
     def _write(self, work: Callable[[], None]) -> None:
         def run() -> None:
@@ -61,3 +84,10 @@ class TurnRecorder:
                 logger.warning("the state folder cannot be written: %s", error)
 
         self._writer.submit(run)
+
+
+def _in_flight(turn: Turn) -> TurnInFlight:
+    entry, (label, _) = turn.entry, label_and_parent(turn)
+    last_heard = time.time() - turn.attempts[-1].timing.silent_for if turn.attempts else entry.time
+    route = entry.channel, entry.client_model, entry.upstream_model
+    return TurnInFlight(entry.id, entry.time, entry.thread, label, *route, len(turn.attempts), last_heard)

@@ -1,10 +1,11 @@
 """The relay inside mitmweb, and flows for it of turns that no dump holds."""
 
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 
 import orjson
-from mitmproxy import connection, http, io, options
+from mitmproxy import connection, ctx, http, io, options
 from mitmproxy.tools.web.master import WebMaster
 
 from relaycore.debug.sent import Sent
@@ -20,13 +21,20 @@ from relaycore.wire.text import printable
 _COLUMNS = ["icon", "status", "time", "comment"]
 
 
-def serve(settings: Settings, modes: list[str], dump: Path | None, on_ready: launch.OnReady) -> None:
+def serve(
+    settings: Settings, modes: list[str], dump: Path | None, on_ready: Callable[[list[launch.Listener], str], None]
+) -> None:
+    """`on_ready` takes the relay's listeners, and the page's address."""
+
+    def announce(listeners: list[launch.Listener], stop: Callable[[], None]) -> None:
+        on_ready(listeners, ctx.master.addons.get("webauth").web_url)
+
     def master_of(chosen: options.Options) -> WebMaster:
         master = WebMaster(chosen)
         chosen.update(rfile=str(dump) if dump else None, server=dump is None, web_columns=_COLUMNS)
         return master
 
-    launch.serve(settings, modes, on_ready, master_of)
+    launch.serve(settings, modes, announce, master_of)
 
 
 def flow_of(exchange: Exchange, sent: Sent, channel: Channel | None) -> http.HTTPFlow:

@@ -13,6 +13,7 @@ from relaycore.repair.rules.summary import summary_wanted
 from relaycore.routing.channels import Channel
 from relaycore.routing.credentials import Client, Credential
 from relaycore.routing.routes import Destination
+from relaycore.wire.checksum import Checksums
 from relaycore.wire.items import Json, input_items
 from relaycore.wire.tail import Parsed
 
@@ -33,6 +34,8 @@ class ThreadState:
     """The last request's protocol, and what its dialect made of it."""
     suspected: frozenset[str] = frozenset()
     """Ciphertexts of the upstream's own that it refused in the last turn."""
+    checksums: Checksums = field(default_factory=Checksums)
+    """For the recorder's thread alone."""
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 import re
 import socket
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 
 import click
@@ -37,8 +36,9 @@ def web(source: str | None, port: int | None, web_port: int | None, no_browser: 
         flags.append(f"web_port={web_port or _free_port()}")
     settings = chosen_settings(*flags)
 
-    def announce(listeners: list[launch.Listener], stop: Callable[[], None]) -> None:
+    def announce(listeners: list[launch.Listener], page: str) -> None:
         print_pointers(settings, listeners)
+        click.echo(f"mitmweb is at {page}")
 
     if source:
         with tempfile.TemporaryDirectory(prefix="relaycore-") as folder:
