@@ -31,7 +31,7 @@ _PLAIN_HISTORY: Json = {
     "select": ["empty-content", "control-characters", "alternating-roles", "png-or-jpeg", "plain-call-id"],
 }
 _AS_TEXT: Json = {"refuses": {"items": ["function_call", "function_call_output"]}}
-_AS_ONE_MESSAGE: Json = {"refuses": {"roles": ["assistant"]}, "limits": {"items": 4, "text": 2000}}
+_AS_ONE_MESSAGE: Json = {"limits": {"items": 4, "text": 2000}}
 _SMALL_IMAGE: Json = {"limits": {"images": 1, "image_side": 1024, "image_bytes": 500_000}}
 _COMMON_TOOL_LIMIT, _FEW_TOOLS = 128, 8
 
@@ -57,9 +57,9 @@ def lossless_forms(sent: Inventory, profile: Profile) -> Remedies:
 
 def transcripts(sent: Inventory) -> Remedies:
     """The last of the lossless forms, which a model reads less well."""
-    as_text = combined([_AS_TEXT, _reasoning_as_text(sent.body)])
     bare_schemas = {} if _is_strict(sent.body) else {"refuses": {"schema_keywords": ["required", "enum", "items"]}}
-    return Remedy(as_text, TRANSCRIPT), Remedy(combined([_AS_ONE_MESSAGE, bare_schemas]), ONE_MESSAGE)
+    as_text = combined([_AS_TEXT, {"refuses": {"roles": ["assistant"]}}, _reasoning_as_text(sent.body), bare_schemas])
+    return Remedy(as_text, TRANSCRIPT), Remedy(_AS_ONE_MESSAGE, ONE_MESSAGE)
 
 
 def makes_a_transcript(overlay: Json) -> bool:

@@ -115,10 +115,10 @@ class Search:
         flattest = (*(one for one in forms if one.fallback != fallbacks.STRINGS), as_text, as_one_message)
         suspects, milder = fallbacks.lossy_suspects(sent, inventory_of(self._accepted or {}))
         # In the order in which they are sent. The lower its number, the stronger a trial's claim to a place.
-        plan = [_Trial(1 if one is forms[0] else 5, (one,), False) for one in forms] + [_Trial(0, forms, False)]
+        plan = [_Trial(2 if one is forms[0] else 5, (one,), False) for one in forms] + [_Trial(0, forms, False)]
         if may_lose:
-            plan += [_Trial(3, (one,), True) for one in milder] + [_Trial(2, (one,), True) for one in suspects]
-            plan += [_Trial(4, (*forms, as_text), False), _Trial(0, flattest, True)]
+            plan += [_Trial(4, (one,), True) for one in milder] + [_Trial(3, (one,), True) for one in suspects]
+            plan += [_Trial(1, (*forms, as_text), False), _Trial(0, flattest, True)]
             plan += [_Trial(0, (*cached_forms, one), True) for one in suspects]
             plan += [_Trial(6, (*flattest, one), True) for one in reversed(suspects)]
         sent_last = max((index for index, one in enumerate(plan) if self._was_tried(one.remedies)), default=-1)

@@ -8,7 +8,8 @@ from email.utils import parsedate_to_datetime
 
 _NUMBER = r"\d{1,10}(?:\.\d+)?"
 _UNITS = {"ms": 0.001, "mil": 0.001, "s": 1, "秒": 1, "m": 60, "分": 60, "h": 3600, "小时": 3600, "d": 86_400}
-_PERIOD = rf"({_NUMBER}) ?(ms|mil|[smhd]|秒|分|小时)[a-z钟]*"
+_UNIT_ENDINGS = r"(?:li)?(?:ec(?:ond)?|second|in(?:ute)?|our|r|ay|钟)?s?(?![a-z])"
+_PERIOD = rf"({_NUMBER}) ?(ms|mil|[smhd]|秒|分|小时){_UNIT_ENDINGS}"
 _IN_A_WHILE = re.compile(
     rf"""(?:\bin|after|wait|retrydelay\W+|请) ?(?:about |~)?((?:{_PERIOD}[, ]*(?:and )?)+)""", re.I
 )

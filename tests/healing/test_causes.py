@@ -4,9 +4,10 @@ import json
 
 import pytest
 
-from relaycore.profiles.refusals import Cause, cause_of
+from relaycore.healing.classify import Cause, cause_of, classify
+from relaycore.healing.waits import stated_wait
 from relaycore.wire.errors import read_error
-from tests.build import target_for
+from tests.build import request, target_for, user
 
 WORDINGS = {
     Cause.MODERATION: [
@@ -23,9 +24,25 @@ WORDINGS = {
         "The input token count (2000000) exceeds the maximum number of tokens allowed (1048576).",
         "invalid params, context window exceeds limit (2013)",
         "输入长度超过模型上下文长度限制",
+        "Range of input length should be [1, 129024]",
+        "Prompt 超长",
+        "prompt too big for this deployment",
+        "prompt is too long: 210000 tokens > 200000 maximum",
+        "The conversation is longer than this plan allows",
+        "Please reduce your message: too many tokens",
+        "Request body too large",
     ],
     Cause.ACCOUNT: ["Your credit balance is too low.", "Arrearage", "用户额度不足"],
+    Cause.CIPHERTEXT: [
+        'litellm.ContentPolicyViolationError: OpenAIException - {"error": {"code": "invalid_encrypted_content", '
+        '"message": "It could not be verified."}}'
+    ],
+    Cause.BUSY: ["Your plan allows at most 3 images per minute", "The request exceeds the size allowed at peak load"],
+    Cause.OTHER: ["Model not found: grok-9", "The model `gpt-9` does not exist"],
     Cause.REQUEST: [
+        "max_tokens is too large: 64000. This model supports at most 8192 completion tokens.",
+        "Too many tools in this request: the maximum is 128",
+        "litellm.ContentPolicyViolationError: Error code: 400 - {'error': {'message': \"Unknown parameter: 'model'.\"}}",
         "Unknown parameter: 'safety_identifier'.",
         "Invalid schema for function 'content_filter': bad",
         "Invalid schema for function 'set_rate_limit': bad",
@@ -40,10 +57,66 @@ def test_the_cause_is_read_from_the_words(cause, words):
     direct = {"error": {"message": words}}
     quoted = {"error": {"message": "Provider returned error", "metadata": {"raw": json.dumps(direct)}}}
     errors = [read_error(json.dumps(body).encode()) for body in (direct, [direct], quoted)]
-    assert [cause_of(target_for("generic").profile, 400, error) for error in errors] == [cause] * 3
+    profile = target_for("generic").profile
+    assert [classify(profile, 400, error, {"model": "m"}).cause for error in errors] == [cause] * 3
 
 
 def test_a_profile_adds_wordings_of_its_own():
     error = read_error(b"E4711")
     profiles = [target_for("generic", **more).profile for more in ({}, {"errors": {"moderation": ["^E47"]}})]
     assert [cause_of(profile, 400, error) for profile in profiles] == [Cause.REQUEST, Cause.MODERATION]
+
+
+@pytest.mark.parametrize(
+    "profile, status, fields, headers, cause",
+    [
+        ("qwen", 429, {"code": "insufficient_quota", "message": "You exceeded your current quota."}, {}, Cause.BUSY),
+        ("generic", 429, {"code": "insufficient_quota", "message": "Allocated quota exceeded."}, {}, Cause.BUSY),
+        ("openai", 429, {"code": "insufficient_quota", "message": "You exceeded your quota."}, {}, Cause.ACCOUNT),
+        ("openrouter", 402, {"message": "This needs more credits."}, {"retry-after": "5"}, Cause.BUSY),
+        ("openrouter", 402, {"message": "This needs more credits."}, {}, Cause.ACCOUNT),
+        ("kimi", 403, {"message": "You've reached your usage limit for this billing cycle."}, {}, Cause.ACCOUNT),
+        ("glm", 429, {"code": "1308", "message": "..."}, {}, Cause.ACCOUNT),
+        ("glm", 429, {"code": 1310, "message": "Weekly/Monthly Limit Exhausted."}, {}, Cause.ACCOUNT),
+        ("glm", 429, {"code": "1302", "message": "您当前使用该API的并发数过高"}, {}, Cause.BUSY),
+        ("minimax", 500, {"message": "something (2056)"}, {}, Cause.ACCOUNT),
+        ("xai", 429, {"message": "Your team has used all available credits."}, {}, Cause.ACCOUNT),
+        ("ollama", 500, {"message": "no user query found in messages"}, {}, Cause.OVERFLOW),
+        ("generic", 413, {"message": "The prompt has too many tokens."}, {}, Cause.OVERFLOW),
+        ("generic", 413, {"message": "Request Entity Too Large"}, {}, Cause.REQUEST),
+        ("generic", 429, {"message": "Too many tokens, please wait before trying again."}, {}, Cause.BUSY),
+        ("generic", 429, {"message": "Request too large for m on tokens per min: Limit 9000"}, {}, Cause.OVERFLOW),
+        ("generic", 400, {"message": "Eingabe zu umfangreich: 12000 statt 8192"}, {}, Cause.OVERFLOW),
+        ("generic", 400, {"message": "Fehler 4711 in Zelle 2044"}, {}, Cause.REQUEST),
+        ("generic", 401, {"message": "No."}, {}, Cause.KEY),
+    ],
+)
+def test_the_cause_is_read_from_words_status_and_request(profile, status, fields, headers, cause):
+    error, sent = read_error(json.dumps({"error": fields}).encode()), request([user("word " * 10_000)])
+    assert classify(target_for(profile).profile, status, error, sent, headers).cause is cause
+
+
+def test_what_an_error_repeats_of_the_conversation_is_no_cause():
+    said = "my rate limit and the maximum context length worry me"
+    error = read_error(f"Cannot read this: '{said}'".encode())
+    assert classify(target_for("generic").profile, 400, error, request([user(said)])).cause is Cause.REQUEST
+
+
+@pytest.mark.parametrize(
+    "headers, text, seconds",
+    [
+        ({"retry-after": "3"}, "try again in 9s", 3),
+        ({"retry-after": "Sun, 09 Sep 2001 01:47:40 GMT"}, "", 60),
+        ({"retry-after-ms": "250", "retry-after": "1"}, "", 0.25),
+        ({"retry-after": "soon"}, "Please try again in 1m30s.", 90),
+        ({}, "Try again in 2 hours and 5 minutes", 7500),
+        ({}, "try again in 120ms", 0.12),
+        ({}, '{"resets_at": 1000000500}', 500),
+        ({}, '{"resets_in_seconds":42}', 42),
+        ({}, "Your limit will reset at 2001-09-09 10:46:40", 3600),
+        ({}, "It resets at 2001-09-09T02:46:40Z", 3600),
+        ({}, "Made at 2001-09-09 10:46:40 in 3 steps", None),
+    ],
+)
+def test_a_stated_wait(headers, text, seconds):
+    assert stated_wait(headers, text, now=1_000_000_000) == seconds

@@ -5,8 +5,15 @@ from statistics import median
 from bench import faults, healing
 
 
-def test_made_up_refusals_heal():
+def test_lasting_refusals_heal_unless_that_is_forbidden():
     results = healing.measure(range(80))
-    assert [one for one in results if not (one.is_healed and one.keeps_words)] == []
-    assert min(len(one.attempts) for one in results) == 2
+    assert [one for one in results if one.is_healed == one.is_forbidden] == []
+    assert [one for one in results if not (one.keeps_words and one.keeps_restrictions and one.is_told)] == []
     assert median(len(one.attempts) for one in results if one.style in faults.NAMING_THE_PLACE) == 2
+    assert max(len(one.attempts) for one in results) <= 10
+
+
+def test_errors_that_pass_do_no_lasting_harm():
+    results = healing.measure(range(30), with_burst=True)
+    assert any(one.losses for one in results), "some guess must go wrong, or this shows nothing"
+    assert [one for one in results if one.wrong_lessons or not (one.keeps_restrictions and one.is_told)] == []

@@ -1,19 +1,15 @@
 """Refusals in the manner of real gateways, each in its own words and again in none."""
 
-import asyncio
 import json
 import re
 from itertools import pairwise
 
 import pytest
 
-from bench.healing import run_turn
 from relaycore.repair import repair
 from relaycore.repair.examples import image, user_with
-from relaycore.settings import load_settings
-from relaycore.sim import for_saved_requests
-from relaycore.turn import Engine
 from tests.build import FLASH, call, capture, message, output, reasoning, target_for, user
+from tests.healing.in_process import InProcess
 from tests.healing.test_known_faults import data_url, picture
 from tests.healing.upstreams import error
 
@@ -83,45 +79,36 @@ REFUSALS = [
     (has("\\u0000"), "unsupported Unicode escape sequence: \\u0000 cannot be converted", "control-characters"),
     (has("image/webp"), "Unsupported image format: webp. Supported formats: png, jpeg", "png-or-jpeg"),
     (has("input_image"), "该模型不支持图片输入", "input_image"),
-    (has("y" * 20_001), "Range of input length should be [1, 20000]", "20000"),
+    (has("y" * 20_001), "Range of a tool result's length should be [1, 20000]", "20000"),
 ]
 
 
 def heal(folder, kind, is_refused, words):
-    flags = [f"relay_home={folder}", f"relay_channel=name=c kind={kind} url=http://127.0.0.1:9", "relay_route=*=c"]
-    engine, simulator = Engine(load_settings(None, [*flags, "relay_session_log=false"]), {}), for_saved_requests(kind)
-
-    def upstream(seen):
-        return error(words) if is_refused(seen.body) else simulator(seen)
-
-    turn, sent = asyncio.run(run_turn(engine, upstream, BODY | {"model": FLASH}))
-    assert turn.attempt.error is None, [attempt.notes() for attempt in turn.attempts]
-    assert all(said in sent[-1].prompt for said in ("first words", "last words"))
-    return turn.attempts, engine.planner.lessons.all()
+    relay = InProcess(folder, kind)
+    done = relay.ask(
+        BODY | {"model": FLASH}, lambda seen: error(words) if is_refused(seen.body) else relay.simulator(seen)
+    )
+    assert done.is_answered, done.turn.entry.attempts
+    assert all(said in done.sent[-1].prompt for said in ("first words", "last words"))
+    return done, relay.lessons
 
 
 @pytest.mark.parametrize("kind", ["deepseek", "openai", "generic"])
 @pytest.mark.parametrize("is_refused, words, remedy", REFUSALS, ids=[words[:30] for _, words, _ in REFUSALS])
-def test_it_heals_at_once_in_words_and_without_a_transcript_in_none(tmp_path, kind, is_refused, words, remedy):
-    attempts, [lesson] = heal(tmp_path / "named", kind, is_refused, words)
-    assert (len(attempts), lesson.thread) == (2, "")
+def test_it_heals_by_the_one_remedy_that_the_words_call_for(tmp_path, kind, is_refused, words, remedy):
+    done, [lesson] = heal(tmp_path, kind, is_refused, words)
     assert remedy in json.dumps(lesson.remedy)
-    attempts, [lesson] = heal(tmp_path / "unnamed", kind, is_refused, "")
-    assert lesson.thread
-    assert "transcript" not in attempts[-1].notes()["remedy"]
+    assert len(done.sent) <= (3 if lesson.loses else 2)
 
 
+@pytest.mark.parametrize("kind", ["deepseek", "openai", "generic"])
 @pytest.mark.parametrize(
-    "is_refused, words",
-    [
-        (has("input_image"), "Image dimensions too small: height:20 or width:20 must be larger than 28"),
-        (has("input_image"), "Could not process the image at input[8].content[0]."),
-        (has('"temperature"'), "The output is too long: at most 16384 are supported."),
-    ],
+    "is_refused, words, remedy", REFUSALS[2:-1], ids=[words[:30] for _, words, _ in REFUSALS[2:-1]]
 )
-def test_one_bad_image_or_a_wrong_guess_costs_other_threads_nothing(tmp_path, is_refused, words):
-    _, lessons = heal(tmp_path, "openai", is_refused, words)
-    assert [lesson.remedy for lesson in lessons if not lesson.thread] == []
+def test_it_heals_with_no_words_and_no_transcript_too(tmp_path, kind, is_refused, words, remedy):
+    done, lessons = heal(tmp_path, kind, is_refused, "")
+    assert "transcript" not in done.turn.entry.attempts[-1]["remedy"]
+    assert {one.is_confirmed for one in lessons} == {False}
 
 
 def test_what_is_filled_in_replaces_nothing_that_a_later_request_has(tmp_path):

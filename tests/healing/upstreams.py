@@ -24,3 +24,9 @@ def refusing(word, reply, upstream):
 
 def statuses(server):
     return [seen.status for seen in server.requests]
+
+
+def in_turn(replies, upstream):
+    """Gives these replies first, whatever is asked."""
+    waiting = list(replies)
+    return lambda request: waiting.pop(0) if waiting else upstream(request)

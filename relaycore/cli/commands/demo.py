@@ -19,7 +19,7 @@ from relaycore.sources.exchange import Exchange, assemble
 from relaycore.wire.errors import read_error
 from relaycore.wire.items import Json, json_text, message
 
-_NEW_FIELD = "service_tier"
+_NEW_FIELD = "prompt_cache_key"
 _EXEC = {"type": "custom", "name": "exec", "description": "Run JavaScript."}
 _BROKEN_THREAD = [
     {
@@ -63,7 +63,7 @@ def demo() -> None:
             click.secho("\n4. Now the upstream refuses a field that no rule knows of", bold=True)
             for label in ("this turn", "next turn"):
                 server.requests.clear()
-                answers.append(client.post(f"{relay.url}/responses", json={**thread, _NEW_FIELD: "flex"}))
+                answers.append(client.post(f"{relay.url}/responses", json={**thread, _NEW_FIELD: "pelican"}))
                 statuses = " then ".join(str(seen.status) for seen in server.requests)
                 print_field(label, f"the upstream answered {statuses}; the client got {answers[-1].status_code}")
             for lesson in LessonBook(Path(home)).all():

@@ -21,13 +21,14 @@ def lessons(context: click.Context, as_json: bool) -> None:
     book = _book(chosen_settings())
     found = book.all()
     if as_json:
-        print_json([one.model_dump(exclude={"format", "address"}) | {"expires_at": book.expiry(one)} for one in found])
+        print_json([one.model_dump(exclude={"format", "address", "values", "complaint"}) | {"expires_at": book.expiry(one)} for one in found])
         return
     for one in found:
         scope = f"thread {one.thread}" if one.thread else "every thread"
         click.secho(printable(f"{one.id}  {one.channel}:{one.model}, {scope}"), bold=True)
         print_field("error", one.error or "(it said nothing)")
         print_field("remedy", printable(json_text(one.remedy), 300))
+        print_field("state", _state_of(one))
         print_field("learned", f"{local_time(one.learned_at)}, until {local_time(book.expiry(one))}")
     hint = "`relaycore lessons profile` prints them as profile lines; `relaycore lessons forget` removes them."
     click.secho(hint if found else "No lessons.", dim=True)
@@ -45,16 +46,19 @@ def forget(names: tuple[str, ...], everything: bool) -> None:
     chosen = _chosen(book, names)
     for lesson in chosen:
         book.forget(lesson)
-    click.echo(f"Forgot {len(chosen)} lesson{'s' * (len(chosen) != 1)}.")
+    click.echo(f"Forgot {len(chosen)} lesson{'' if len(chosen) == 1 else 's'}.")
 
 
 @lessons.command()
 @click.argument("names", nargs=-1, metavar="[ID | CHANNEL | THREAD]...")
 @settings_flags
 def profile(names: tuple[str, ...]) -> None:
-    """Print lessons as a profile for each channel, to keep or to send to us. A thread's own only if it is named."""
+    """Print lessons as a profile for each channel, to keep or to send to us. A thread's own only if it is named.
+
+    A guess is printed only if its id is given.
+    """
     settings = chosen_settings()
-    chosen = _chosen(_book(settings), names)
+    chosen = [one for one in _chosen(_book(settings), names) if one.is_confirmed or one.id in names]
     chosen = [one for one in chosen if not one.thread or {one.id, one.thread} & set(names)] or chosen
     for number, name in enumerate(dict.fromkeys(one.channel for one in chosen)):
         own = [one for one in chosen if one.channel == name]
@@ -66,12 +70,19 @@ def profile(names: tuple[str, ...]) -> None:
             like = {"like": entry} if entry and entry != model else {}
             models[model] = like | combined(one.remedy for one in own if one.model == model)
         where = settings.home / "profiles" / f"{name}-learned.yaml"
-        click.echo("---\n" * bool(number), nl=False)
+        if number:
+            click.echo("---")
         print_yaml(
             {"extends": base.name if base else "generic", "models": models},
             f"Save as {where}, and give the channel {name} kind={where.stem}.",
             *(f"Refused with: {one.error}" for one in own if one.error),
         )
+
+
+def _state_of(lesson: Lesson) -> str:
+    state = "in force" if lesson.is_confirmed else "a guess, used only if a request is refused again"
+    where = f", only for the refused value of {', '.join(lesson.values)}" if lesson.values else ""
+    return printable(state + where + (f"; loses: {', '.join(lesson.loses)}" if lesson.loses else ""))
 
 
 def _book(settings: Settings) -> LessonBook:
