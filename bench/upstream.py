@@ -22,10 +22,16 @@ def _answer(number, gpt, reasons):
 
 def _responses_frames(number, gpt, deltas, delta_bytes, reasons=True):
     response, output = {"id": f"resp_{next(_ids)}", "object": "response"}, _answer(number, gpt, reasons)
-    place = {"item_id": "msg_0", "output_index": len(output), "content_index": 0}
+    place = {"item_id": "msg_0", "output_index": 0, "content_index": 0}
+    part = {"type": "output_text", "text": "x" * delta_bytes * deltas, "annotations": [], "logprobs": []}
+    said = {"type": "message", "id": "msg_0", "role": "assistant", "status": "completed", "content": [part]}
+    output = [said, *output]
     events = [{"type": "response.created", "response": response}]
+    events.append({"type": "response.output_item.added", "output_index": 0, "item": {**said, "content": []}})
+    events.append({"type": "response.content_part.added", **place, "part": {**part, "text": ""}})
     events += [{"type": "response.output_text.delta", **place, "delta": "x" * delta_bytes, "logprobs": []}] * deltas
-    for index, item in enumerate(output):
+    events.append({"type": "response.output_item.done", "output_index": 0, "item": said})
+    for index, item in enumerate(output[1:], 1):
         events.append({"type": "response.output_item.added", "output_index": index, "item": item})
         events.append({"type": "response.output_item.done", "output_index": index, "item": item})
     usage = {"input_tokens": 100, "output_tokens": 10, "total_tokens": 110}

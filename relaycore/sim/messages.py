@@ -42,14 +42,14 @@ class Messages:
         trusting: bool = False,
         check: Callable[[Json], None] | None = None,
     ) -> None:
-        """An `adaptive` model also binds thinking to all before it. A `trusting` one takes any signature."""
+        """An `adaptive` model also binds thinking to all before it. A `trusting` one takes any signature or key."""
         self.script, self.thinking, self.trusting, self.check = script, thinking, trusting, check
         self._cache = Cache()
 
     def __call__(self, request: Request) -> Reply:
         body = request.body
         try:
-            if request.headers:
+            if request.headers and not self.trusting:
                 _check_headers(request.headers, body)
             request.prompt = self.accept(body)
         except Rejection as rejection:
@@ -113,7 +113,7 @@ class Messages:
 
 
 def _check_headers(headers: dict[str, str], body: Json) -> None:
-    if not headers.get("x-api-key"):
+    if not headers.keys() & {"x-api-key", "authorization"}:
         raise Rejection("x-api-key header is required", "authentication_error", 401)
     if "anthropic-version" not in headers:
         raise Rejection("anthropic-version: header is required")
