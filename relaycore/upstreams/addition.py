@@ -7,14 +7,13 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from relaycore.codex.pointing import is_same_place
 from relaycore.models import is_named_as_codex_does
 from relaycore.profiles import Profile
 from relaycore.profiles.layers import for_model
 from relaycore.profiles.library import BUILT_IN_NAMES
 from relaycore.routing.channels import Channel, checked_url, parse_channel
 from relaycore.routing.keys import Keys
-from relaycore.routing.routes import Destination, is_one_model
+from relaycore.routing.routes import Destination, is_one_model, is_same_place
 from relaycore.settings import Settings
 from relaycore.transport import Dialling
 from relaycore.turn.ports import TransportError
@@ -80,6 +79,7 @@ def plan_addition(settings: Settings, dialling: Dialling, wish: Wish) -> Additio
         kind = program
         found = found._replace(channel=replace(found.channel, profile=_of_kind(settings, wish, kind).profile))
     addition.slugs = [_slug(settings, channel, model.name) for model in found.models]
+    addition.notes += _guessed_sizes(found, addition.slugs)
     layer = _layer(settings, found, addition.slugs)
     if is_new:
         fields = wish.fields | {"kind": kind}
@@ -206,6 +206,15 @@ def _slug(settings: Settings, channel: Channel, model: str) -> str:
     return f"{channel.name}/{plain}" if is_taken and not goes_here else plain
 
 
+def _guessed_sizes(found: _Found, slugs: list[str]) -> list[str]:
+    """A local server may cut a longer prompt without a word."""
+    profile = found.channel.profile
+    unsized = [slug for slug, model in zip(slugs, found.models, strict=True) if not model.context]
+    if not (guessed := [slug for slug in unsized if profile.entry_for(slug) == "*"]):
+        return []
+    return [f"The server gives no context size for {', '.join(guessed)}, so the profile's is a guess. {profile.about}"]
+
+
 def _layer(settings: Settings, found: _Found, slugs: list[str]) -> Json:
     """Only what the profile does not say already."""
     channel, models, api = found
@@ -227,7 +236,11 @@ def _layer(settings: Settings, found: _Found, slugs: list[str]) -> Json:
 def _add_channel(settings: Settings, changes: Changes, wish: Wish, channel: Channel, layer: Json) -> None:
     name, kind = wish.name.lower(), wish.fields["kind"]
     if not channel.key_source and channel.profile.takes_client_key:
-        layer = {"takes_client_key": False, **layer}  # Or it would be sent the key that Codex has for OpenAI.
+        # Or it would be sent the key that Codex has for OpenAI, or that of the vendor whose profile it extends.
+        no_key: Json = (
+            {"takes_client_key": False, "key_env": []} if channel.profile.key_env else {"takes_client_key": False}
+        )
+        layer = no_key | layer
     if layer and name not in settings.profiles.names:
         layer = {"extends": kind, **layer}
     _add_missing(changes, layer)

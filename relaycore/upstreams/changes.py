@@ -1,5 +1,6 @@
 """Changes to `mitm.conf` and one profile, which are checked together before either is written."""
 
+import glob
 import tempfile
 from pathlib import Path
 
@@ -45,8 +46,14 @@ class Changes:
 def model_entry(router: Router, profile: Profile, slug: str, model: str, traits: Json) -> Json:
     """What goes under `models` to give one model these traits, and keep those that it has.
 
-    A model that is listed by name gets a route, so one that must not take that name is listed by the client's.
+    A model that is listed by name gets a route. One that must not is listed by the client's name or, where a glob
+    for its own name would win over that, by a glob that fits it alone.
     """
-    name = model if slug == model or router.route_for(model) else slug
+    if slug == model or router.route_for(model):
+        name = model
+    elif profile.entry_for(model):
+        name = f"[{model[0]}]{glob.escape(model[1:])}"
+    else:
+        name = slug
     current = profile.entry_for(model) or profile.entry_for(slug)
     return {name: traits if current in (None, name) else {"like": current, **traits}}

@@ -10,7 +10,7 @@ from relaycore.debug.share_names import StandIns
 from relaycore.models import RoutedModel
 from relaycore.profiles import Profile
 from relaycore.profiles.layers import merged
-from relaycore.profiles.library import BUILT_IN_NAMES, Library
+from relaycore.profiles.library import BUILT_IN_NAMES, Library, built_in
 from relaycore.repair import Target
 from relaycore.routing.channels import Channel, parse_channel
 from relaycore.routing.keys import Keys
@@ -75,10 +75,12 @@ class Probe:
             }
             for name, finding, _ in self.results
         ]
+        model, ancestor = self.destination.model, _built_in_ancestor(self.destination.channel.profile, library)
+        is_public = model in built_in(ancestor).models
         return {
             "relaycore": version("relaycore"),
-            "model": StandIns().model(self.destination.model.rpartition("/")[2]),
-            "profile": _built_in_ancestor(self.destination.channel.profile, library),
+            "model": model if is_public else StandIns().model(model.rpartition("/")[2]),
+            "profile": ancestor,
             "api": self._prober.profile.api,
             "checks": checks,
             "change": self.change,

@@ -45,8 +45,10 @@ class Prober:
     def ask(self, items: list[Json], change: Json | None = None, **fields: object) -> Answer:
         """With the fields that Codex always sends. Raises `NoAnswer`."""
         profile = self._changed(change or {})
-        usual = {"stream": True, "store": False, "include": ["reasoning.encrypted_content"]}
+        usual: Json = {"stream": True, "store": False, "include": ["reasoning.encrypted_content"]}
         usual |= {"prompt_cache_key": "relaycore-probe", "max_output_tokens": OUTPUT_TOKENS}
+        effort = next((one for one in profile.efforts if one not in ("none", "minimal")), "low")
+        usual |= {"reasoning": {"effort": effort, "summary": "auto"}}
         outcome = self._send({"model": self._model, "input": items, **usual, **fields}, profile)
         answer, status, error = outcome.answer, outcome.status, outcome.error
         read, cached, written = answer.tokens()

@@ -44,6 +44,7 @@ _STRIPE = 96
 # Some upstreams cache nothing below 4,096 tokens, and take seconds to do it.
 _CACHED_LINES, _CACHE_SECONDS = 450, 3
 
+_NO_EFFORT = {"drop": ["reasoning"]}
 _NO_SYSTEM_ROLE = {"refuses": {"roles": ["developer", "system"]}}
 _OTHER_ROUNDS: tuple[Json, ...] = ({"reads": {"output_parts": []}}, {"needs_reasoning": True})
 _AS_FUNCTIONS = {"refuses": {"tools": ["custom", "namespace", "tool_search"]}, "custom_apply_patch": False}
@@ -72,7 +73,7 @@ class Tried(NamedTuple):
 
 def run_trials(prober: Prober) -> Iterator[Tried]:
     """What one trial finds of the profile holds for the later ones."""
-    trials = _Trials(prober)
+    trials, is_able = _Trials(prober), False
     table: list[tuple[str, Callable[[_Trials], Finding], bool]] = [
         ("instructions", _Trials.instructions, True),
         ("tool round", _Trials.tool_round, True),
@@ -86,6 +87,10 @@ def run_trials(prober: Prober) -> Iterator[Tried]:
     ]
     for name, trial, is_needed in table:
         finding = caught(trial, trials)
+        if name == "instructions":
+            is_able = finding.verdict == "yes"
+        elif not is_able and finding.verdict != "yes":
+            finding = finding._replace(change={})  # Such a model's failure says nothing of its server.
         prober.adopt(finding.change)
         yield Tried(name, finding, is_needed)
         if name == "instructions" and finding.error:
@@ -112,7 +117,7 @@ class _Trials:
         if found.verdict == "yes" or (found.verdict == "unknown" and found.status != 500):
             return found
         lacks_endpoint = found.status in (*NO_ENDPOINT, 500)
-        others = [{"api": api} for api in DIALECTS] if lacks_endpoint else [_plain_form(), _NO_SYSTEM_ROLE]
+        others = [{"api": api} for api in DIALECTS] if lacks_endpoint else [_plain_form(), _NO_EFFORT, _NO_SYSTEM_ROLE]
         return self._prober.in_another_form(trial, others) or found
 
     def tool_round(self) -> Finding:
@@ -218,7 +223,7 @@ class _Trials:
 
     def structured_output(self) -> Finding:
         code = _new_code()
-        schema = {"type": "object", "properties": {"ticket": {"type": "string", "enum": [code]}}}
+        schema: Json = {"type": "object", "properties": {"ticket": {"type": "string", "enum": [code]}}}
         schema |= {"required": ["ticket"], "additionalProperties": False}
         wanted = {"format": {"type": "json_schema", "name": "ticket", "strict": True, "schema": schema}}
         if json_or_none(said(self._prober.ask([message("user", "Issue a ticket, as JSON.")], text=wanted))) == {

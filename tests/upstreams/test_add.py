@@ -3,11 +3,13 @@ import subprocess
 
 import pytest
 
+from relaycore.routing.credentials import Client
+from relaycore.routing.keys import Keys
 from relaycore.settings import load_settings
 from relaycore.sim import Generic, Reply, Server
 from relaycore.upstreams.listing import ListedModel, read_listing
 from tests.cli.users import launcher
-from tests.harness import CODEX_ON_PATH, DEAD_END, Codex, channels
+from tests.harness import CLIENT_KEY, CODEX_ON_PATH, DEAD_END, KEYS, Codex, channels
 from tests.models import errand_runner
 from tests.upstreams.servers import KEY, json_reply, run
 
@@ -87,10 +89,13 @@ def test_no_model_changes_its_upstream(home, gateway):
     assert found["a-1m"] == (["gw:a[1m]"], 50_000)
 
 
-def test_a_server_with_no_key_of_its_own_never_gets_the_clients(home, gateway):
+@pytest.mark.parametrize("kind", ["generic", "deepseek"])
+def test_a_server_with_no_key_of_its_own_gets_nobody_elses(home, gateway, kind):
     lists(gateway, [{"id": "coder"}])
-    run(home, "add", "gw", "--url", gateway.url, "-y")
-    assert not load_settings(flags=[f"relay_home={home}"]).router.channels["gw"].profile.takes_client_key
+    run(home, "add", "gw", "--url", gateway.url, "--kind", kind, "-y")
+    channel = load_settings(flags=[f"relay_home={home}"]).router.channels["gw"]
+    keys = Keys([channel], KEYS)
+    assert keys.credential(channel, Client(CLIENT_KEY)).key == ""
 
 
 PAGE = lambda _: Reply(200, [b"<!doctype html>"], {"content-type": "text/html"})  # noqa: E731

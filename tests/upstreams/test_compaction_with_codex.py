@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from relaycore.sim import Call, Generic, Say, Server
+from relaycore.sim import Call, DeepSeek, Generic, Say, Server
 from relaycore.sim.script import Rejection
 from tests.build import request
 from tests.harness import CLIENT_KEY, Codex, Relay, channels, until
@@ -26,7 +26,8 @@ def worker(request):
         return Say(f"So far: step-{done}-done.")
     if done >= int(re.findall(r"work to (\d+)", request.prompt)[-1]):
         return Say("All done.")
-    command = f"seq 10000 11300; echo step-$(({done} + 1))-done | tee -a steps"
+    lines = 150 if "in small steps" in request.prompt else 1300
+    command = f"seq 10000 {10_000 + lines}; echo step-$(({done} + 1))-done | tee -a steps"
     return Say(calls=[Call("exec_command", {"cmd": command})])
 
 
@@ -47,7 +48,11 @@ class SmallWindow:
 @pytest.fixture(scope="module")
 def _shared(tmp_path_factory):
     with Server(Generic()) as server:
-        settings = [*channels(), f"relay_channel=name=small kind=generic url={server.url}", "relay_route=small-*=small"]
+        settings = [
+            *channels(deepseek=server.url),
+            f"relay_channel=name=small kind=generic url={server.url}",
+            "relay_route=small-*=small",
+        ]
         with Relay(tmp_path_factory.mktemp("relay"), settings) as relay:
             yield server, relay
 
@@ -78,6 +83,16 @@ def test_it_compacts_in_mid_turn_and_finishes(small, tmp_path, built_in):
     until(lambda: sum(one.input_tokens for one in small.relay.entries() if one.client_model == small.model) == counted)
 
 
+@pytest.mark.slow
+def test_a_window_is_remembered_so_that_the_thread_then_compacts_in_time(small, tmp_path):
+    small.server.upstream = SmallWindow(room=2500)
+    codex = Codex(tmp_path, small.relay.url)
+    assert codex.run(small.model, "work to 16 in small steps") == 0, codex.output
+    assert steps_of(codex) == list(range(1, 17))
+    last_window = int(small.server.requests[-1].headers["x-codex-window-id"].rpartition(":")[2])
+    assert (codex.output.count("no longer fits"), last_window >= 2) == (1, True)
+
+
 def test_a_resumed_turn_compacts_at_its_start(small, tmp_path):
     codex = Codex(tmp_path, small.relay.url)
     assert codex.run(small.model, "work to 2") == 0
@@ -95,6 +110,16 @@ def test_the_app_server_compacts_too(small, tmp_path):
     assert steps_of(codex) == list(range(1, STEPS + 1))
 
 
+@pytest.mark.slow
+def test_it_compacts_on_deepseeks_own_converter(small, tmp_path):
+    codex = Codex(tmp_path, small.relay.url, built_in=True)
+    small.server.upstream = upstream = DeepSeek(worker)
+    assert codex.run("deepseek-flash", "work to 0") == 0
+    upstream.context_tokens = len(small.server.requests[0].prompt) // 4 + ROOM
+    assert codex.run("deepseek-flash", f"work to {STEPS}", resume=True) == 0, codex.output
+    assert (steps_of(codex), "no longer fits" in codex.output) == (list(range(1, STEPS + 1)), True)
+
+
 def test_a_prompt_that_can_never_fit_fails_at_once(small, tmp_path):
     small.server.upstream = SmallWindow(room=-1000)
     codex = Codex(tmp_path, small.relay.url)
@@ -109,7 +134,11 @@ def test_another_client_gets_the_error(small):
 
 
 @pytest.mark.parametrize(
-    "usage", ['"usage": {"input_tokens": 0, "output_tokens": 9, "total_tokens": 9}', '"usage": null']
+    "usage",
+    [
+        '"usage": {"input_tokens": 0, "output_tokens": 9, "total_tokens": 9}',
+        pytest.param('"usage": null', marks=pytest.mark.slow),
+    ],
 )
 def test_it_compacts_in_time_where_the_upstream_counts_nothing(small, tmp_path, usage):
     def uncounted(request):

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from relaycore.sim import DeepSeek, Generic, OpenAI, Plain, Say
+from relaycore.sim import Chat, DeepSeek, Generic, Messages, OpenAI, Plain, Say
 from relaycore.sim.script import Rejection, reply_with
 from relaycore.upstreams.trials import INPUT_TOKENS, MOST_REQUESTS
 from tests.upstreams.servers import KEY, able, ignoring, json_reply, run
@@ -23,14 +23,14 @@ def probe(home, *more):
 
 
 @pytest.mark.parametrize(
-    ("kind", "model", "upstream"), [("deepseek", "deepseek-flash", DeepSeek), ("openai", "gpt-5.5", OpenAI)]
+    ("kind", "model", "upstream", "failing"),
+    [("deepseek", "deepseek-flash", DeepSeek, {"search": "ignored"}), ("openai", "gpt-5.5", OpenAI, USUAL)],
 )
-def test_an_able_model_passes_within_what_was_announced(home, gateway, kind, model, upstream):
+def test_an_able_model_passes_within_what_was_announced(home, gateway, kind, model, upstream, failing):
     gateway.upstream = upstream(able)
     route(home, gateway, kind, model)
     status, failed, report = probe(home)
-    failed.pop("cache", None) if kind == "openai" else None
-    assert (status, failed, report["model"]) == (0, {"search": "ignored"}, model)
+    assert (status, failed, report["model"]) == (0, failing, model)
     assert len(gateway.requests) == report["spent"]["requests"] <= MOST_REQUESTS
     assert sum(len(seen.prompt) for seen in gateway.requests) / 3 < INPUT_TOKENS
 
@@ -56,6 +56,16 @@ def test_what_is_ignored_behind_a_200_shows(home, gateway, is_ignored, status, f
     route(home, gateway)
     assert probe(home)[:2] == (status, USUAL | failed)
     assert {seen.status for seen in gateway.requests} == {200}
+
+
+@pytest.mark.parametrize(("upstream", "api"), [(Chat(able), "chat"), (Messages(able), "messages")])
+def test_a_server_with_another_protocol_is_probed_in_that(home, gateway, upstream, api):
+    gateway.upstream = upstream
+    route(home, gateway)
+    status, failed, report = probe(home, "--save")
+    failed.pop("cache", None)
+    assert (status, failed, report["change"]) == (0, {"search": "no"}, {"api": api})
+    assert json.loads(run(home, "models", "--json").stdout)[0]["api"] == api
 
 
 def with_one_call(request):
