@@ -57,7 +57,7 @@ class Sender:
     @classmethod
     def offline(cls, target: Target) -> Self:
         channel = Channel("simulator", target.profile, "http://simulator.invalid")
-        return cls(channel, Credential("", ""), Redactor(), Simulator(target))
+        return cls(channel, Credential("any-key", ""), Redactor(), Simulator(target))
 
     def __enter__(self) -> Self:
         return self

@@ -156,9 +156,9 @@ def _forms_of(client: Json) -> Iterator[Json]:
 async def _made_again(history: HistoryStore, turn: Turn, client: Json, target: Target, repairs: bool) -> Sent:
     header = turn.header
     asker = Asker(header.owner, header.thread, True, target.profile, header.details.get("account", ""))
-    # Recall would otherwise look at the thread's latest turn. Only a compaction takes its tools from an earlier one.
-    last = turn
-    if history.log and header.parent_id and not client.get("tools") and "client_metadata" in client:
+    # Recall would otherwise look at the thread's latest turn. Few turns need theirs, and loading it takes a while.
+    last, is_compaction = turn, "client_metadata" in client
+    if history.log and header.parent_id and (header.details.get("late_tools") or is_compaction):
         last = history.log.load(header.owner, header.parent_id) or turn
     cache = RecallCache(last=LastTurn(request_of(last), last.header.details.get("late_tools", [])))
     recalled = Recalled(client, client, header.thread)

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from mitmproxy import http
 from mitmproxy.io import tnetstring
 
-from relaycore.journal import Journal
+from relaycore.journal import Journal, JournalEntry
 from relaycore.settings import Settings
 from relaycore.sources.failures import Failures
 from relaycore.sources.in_flight import REFRESH_SECONDS, InFlightFile, TurnInFlight

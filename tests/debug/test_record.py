@@ -26,7 +26,7 @@ UPSTREAM_OF = {FLASH: "deepseek", PRO: "deepseek", "gpt-5.5": "openai", "chat": 
 
 def assert_exact(desk, turn, seen):
     shown = desk.report("show", turn)
-    assert (shown["proof"], shown["sent"]) == ("checked", without(seen.body, "client_metadata"))
+    assert (shown["sent"], shown["proof"]) == (without(seen.body, "client_metadata"), "checked")
     return shown
 
 

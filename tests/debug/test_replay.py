@@ -35,7 +35,7 @@ def editor(tmp_path, change):
 def saved(desk, *turns):
     def read():
         with desk.dump.open("rb") as file:
-            flows = {flow.metadata["relaycore"]["turn"]: flow for flow in io.FlowReader(file).stream()}
+            flows = {flow.metadata.get("relaycore", {}).get("turn"): flow for flow in io.FlowReader(file).stream()}
         return flows.keys() >= set(turns) and [flows[turn] for turn in turns]
 
     return until(read)
