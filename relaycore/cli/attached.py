@@ -114,7 +114,7 @@ class Attached:
     def _follow(self, process: subprocess.Popen[bytes]) -> int:
         assert process.stdin and process.stdout
         with suppress(OSError), process:
-            with suppress(OSError):  # If it has ended, its output says why.
+            with suppress(OSError, ValueError):  # It has ended, and its output says why; or it is being stopped.
                 process.stdin.write(self._variables)
                 process.stdin.flush()
             for line in process.stdout:

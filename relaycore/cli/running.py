@@ -7,7 +7,6 @@ from pathlib import Path
 from pydantic import BaseModel, ValidationError
 
 from relaycore.codex import installation
-from relaycore.mitm import launch
 from relaycore.routing.credentials import PROBE_HEADER
 from relaycore.routing.environment import codex_home
 from relaycore.settings import Settings
@@ -29,8 +28,11 @@ def origin_of(host: str, port: int) -> str:
 
 def relay_address(settings: Settings) -> tuple[str, int]:
     """That of the installed relay, else where `serve` would listen."""
-    record = installation.load(codex_home())
-    return (record.host, record.port) if record else launch.listeners_of(settings)[0][1:]
+    if record := installation.load(codex_home()):
+        return record.host, record.port
+    from relaycore.mitm import launch  # Slow to load.
+
+    return launch.listeners_of(settings)[0][1:]
 
 
 def relay_at(host: str, port: int) -> RunningRelay | None:

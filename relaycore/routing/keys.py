@@ -50,11 +50,6 @@ class Keys:
                 self._keep(holder, await asyncio.wait_for(asyncio.wrap_future(future), key_sources.SECONDS))
         return self.credential(channel, client, addressed)
 
-    def fetch(self, channel: Channel) -> None:
-        if self.needs_fetching(channel):
-            with self._run_for(channel) as future:
-                self._keep(channel, future.result(key_sources.SECONDS))
-
     def forget(self, channel: Channel) -> None:
         """After the upstream has refused it, since the file or the command may have a new one."""
         for one in (channel, *(one for one in self._channels if one.name == channel.name)):
@@ -65,7 +60,9 @@ class Keys:
 
     def credential(self, channel: Channel, client: Client, addressed: Sequence[Channel] = ()) -> Credential:
         """`addressed` are the channels at the host that the client asked for. Blocks while a key is fetched."""
-        self.fetch(holder := self._key_holder(channel, client, addressed))
+        if self.needs_fetching(holder := self._key_holder(channel, client, addressed)):
+            with self._run_for(holder) as future:
+                self._keep(holder, future.result(key_sources.SECONDS))
         credential = self._credential(holder, client, addressed)
         if addressed and (provider := addressed[0].provider) and addressed[0].address != channel.address:
             return replace(credential, withheld=provider.own_names)

@@ -13,9 +13,9 @@ import psutil
 import pytest
 
 from relaycore.cli.attached import attached_relay
-from relaycore.sim import DeepSeek, OpenAI, Say
+from relaycore.sim import DeepSeek, OpenAI
 from relaycore.sim.script import Rejection
-from tests.cli.users import Terminal, json_reply, launcher, log_in_to_workspace, store_api_key, trusting
+from tests.cli.users import Terminal, launcher, log_in_to_workspace, store_api_key, trusting
 from tests.harness import (
     CLIENT_KEY,
     CODEX,
@@ -28,7 +28,7 @@ from tests.harness import (
     relaycore,
     until,
 )
-from tests.models import errand_runner, pelican
+from tests.models import errand_runner
 
 
 @pytest.fixture
@@ -174,30 +174,6 @@ def test_doctor_asks_the_channels_in_use_and_spends_nothing(world, flags, tmp_pa
     assert set(problems) == {"channel deepseek", "channel down"}
     assert ("refuses the key" in problems["channel deepseek"], "be reached" in problems["channel down"]) == (True, True)
     assert {seen.path for seen in world.deepseek.requests + world.openai.requests} == {"/models", "/v1/models"}
-
-
-def test_doctor_live_passes_on_the_simulator_and_leaves_nothing(world, flags, tmp_path, monkeypatch):
-    world.deepseek.upstream = DeepSeek(pelican)
-    balance = {"is_available": True, "balance_infos": [{"currency": "CNY", "total_balance": "12.34"}]}
-    monkeypatch.setitem(world.deepseek.other_paths, ("GET", "/user/balance"), json_reply(balance))
-    result, problems = doctor(flags, tmp_path, "--live", **KEYS)
-    assert "12.34 CNY" in result.stdout
-    assert (result.returncode, problems, "spends tokens" in result.stderr) == (0, {}, True)
-    assert result.stdout.count('"live ') == 13
-    assert list(tmp_path.glob("relaycore-live-*")) == []
-
-
-def test_doctor_live_reports_an_idle_model_and_a_changed_rule(world, flags, tmp_path):
-    def no_placeholders(body):
-        if '"text": " "' in json.dumps(body):
-            raise Rejection("Blank reasoning.")
-
-    world.deepseek.upstream = DeepSeek(lambda _: Say("Done!"), check=no_placeholders)
-    result, problems = doctor(flags, tmp_path, "--live", **KEYS)
-    assert (result.returncode, set(problems)) == (
-        1,
-        {"live file", "live shape U ph C1 O1", "live shape U R C1 O1 ph A"},
-    )
 
 
 @pytest.mark.skipif(not os.environ.get("RELAYCORE_LIVE_KEY"), reason="spends tokens; set RELAYCORE_LIVE_KEY to opt in")

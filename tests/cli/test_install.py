@@ -2,6 +2,7 @@
 
 import json
 import os
+import plistlib
 import shutil
 import subprocess
 import sys
@@ -12,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from relaycore.codex import installed
-from relaycore.codex.service import Systemd
+from relaycore.codex.service import Launchd, Systemd
 from relaycore.codex.upkeep import CatalogKeeper
 from relaycore.models import RoutedModels
 from relaycore.routing.routes import Router
@@ -196,6 +197,11 @@ def test_a_provider_of_the_whole_machine_is_relayed_too(world, user, tmp_path, m
     assert "goes through the relay" in user.run("status")
     installed.SYSTEM_FILE.write_text(f'model_provider = "new"\n{OWN.replace("own", "new")}')
     assert "its provider new is direct" in user.run("status", status=1)
+
+
+def test_launchd_does_not_throttle_the_relay_and_keeps_its_errors(tmp_path):
+    agent = plistlib.loads(Launchd().text(["relaycore"], {}, tmp_path / "log").encode())
+    assert (agent["ProcessType"], agent["StandardErrorPath"]) == ("Interactive", str(tmp_path / "log"))
 
 
 @pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd-analyze")

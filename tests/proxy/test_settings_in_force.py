@@ -4,6 +4,7 @@ import asyncio
 import json
 import re
 import socket
+import ssl
 import subprocess
 from contextlib import contextmanager
 
@@ -19,7 +20,7 @@ from relaycore.settings import load_settings
 from relaycore.sim import DeepSeek, Server
 from tests.build import ROOT, request
 from tests.cli.users import free_port
-from tests.harness import DEAD_END, KEYS, MITMDUMP, Codex, Relay, clean_environment, until
+from tests.harness import DEAD_END, KEYS, MITMDUMP, Codex, Relay, clean_environment, tls_for_loopback, until
 from tests.models import pelican
 
 
@@ -59,18 +60,25 @@ def test_codex_draws_the_pelican_with_only_a_mitm_conf(world, tmp_path):
 def test_its_own_options_win_and_regular_mode_names_an_uncovered_host_once(world, tmp_path):
     mode = f"reverse:{DEAD_END}"
     (tmp_path / "mitm.conf").write_text(conf_text(world, "m=deepseek:deepseek-flash", relay_repair=False, mode=mode))
+    context, authority = tls_for_loopback(tmp_path / "tls")
+    trusting = ssl.create_default_context(cafile=authority)
     own = ["--mode", "regular", "-p", port := free_port(), "--set", "relay_repair=true"]
     with (
         plain_mitmdump(tmp_path, *own) as log,
         Server(DeepSeek()) as other,
-        httpx.Client(proxy=f"http://127.0.0.1:{port}", trust_env=False) as client,
+        Server(DeepSeek(), context) as vendor,
+        httpx.Client(proxy=f"http://127.0.0.1:{port}", trust_env=False, verify=trusting) as client,
     ):
         assert client.post(f"{world.deepseek.url}/responses", json=request("U C1 O1", "m")).status_code == 200
         assert "no channel covers" not in log.read_text()
-        for _ in range(2):
-            assert client.post(f"{other.url}/v1/responses", json=request("U")).status_code == 200
-    (line,) = (line for line in log.read_text().splitlines() if "no channel covers" in line)
-    assert f"url={other.url}/v1" in line
+        (tmp_path / "profiles").mkdir()
+        (tmp_path / "profiles/vendor.yaml").write_text(f"url: {vendor.url}")
+        for server in (other, vendor, other, vendor):
+            assert client.post(
+                f"{server.url}/v1/responses", json=request("U"), headers={"connection": "close"}
+            ).is_success
+    advice = [line.partition("name=NAME ")[2] for line in log.read_text().splitlines() if "no channel covers" in line]
+    assert advice == [f"kind=generic url={other.url}/v1", "kind=vendor"]
 
 
 @pytest.fixture(scope="module")
