@@ -152,17 +152,17 @@ def test_a_run_that_is_killed_before_any_write_can_be_undone(user, monkeypatch, 
 
 
 def test_status_shows_a_new_login_and_the_last_failure_and_lesson(world, user):
-    def no_tier(request):
-        refusal = Rejection("Unknown parameter: 'service_tier'.")
-        return refusal.reply() if "service_tier" in request.body else OpenAI()(request)
+    def no_novelty(request):
+        refusal = Rejection("Unknown parameter: 'novelty'.")
+        return refusal.reply() if "novelty" in request.body else OpenAI()(request)
 
     user.config.unlink()
     (user.codex.home / "auth.json").unlink()
     user.install("--yes")
     assert tomllib.loads(user.config.read_text())["model_provider"] == "relaycore"
-    world.openai.upstream = no_tier
+    world.openai.upstream = no_novelty
     world.deepseek.upstream = lambda _: Rejection("Out of \x1b[31mluck.", status=500).reply()
-    world.relay.post({"model": "gpt-for-status", "input": "hi", "service_tier": "flex"})
+    world.relay.post({"model": "gpt-for-status", "input": "hi", "novelty": 1})
     turn = world.relay.post({"model": "deepseek-flash", "input": "hi"}).headers["x-relay-turn"]
     world.relay.entries(turn)
     shown = user.run("status")
