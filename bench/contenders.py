@@ -31,14 +31,15 @@ class Contender:
         body = thread.body()
         headers = {"content-type": "application/json", "authorization": "Bearer sk-bench", "thread-id": name}
         headers["x-bench"] = f"{thread.rounds} {thread.gpt:d} {deltas} {delta_bytes} {thread.reasons:d}"
-        started, first, last = time.perf_counter(), None, b""
+        started, first, last, is_completed = time.perf_counter(), None, b"", False
         self.connection.request("POST", "/v1/responses", body, headers)
         response = self.connection.getresponse()
         while chunk := response.read1(65536):
             first = first or (b"output_text.delta" in chunk and time.perf_counter())
-            last = last[-65536:] + chunk
+            last = last[-300:] + chunk
+            is_completed = is_completed or b"response.completed" in last
         ended = time.perf_counter()
-        if b"response.completed" not in last or not first:
+        if not (is_completed and first):
             raise RuntimeError(f"{response.status}: {last[:300]}")
         return (first - started) * 1000, (ended - started) * 1000
 

@@ -33,6 +33,9 @@ _UNKNOWN_FIELD = {
     "unknown": "<start>unknown <noun>{}'<rest>",
     "unknown to JSON": '<start>unknown <noun>{}"<rest>',
     "unknown to serde": "<start>unknown field `{}`<rest>",
+    "unsupported first": "<start>unsupported parameter<noun>{}<rest>",
+    "unexpected": "<start>'{}' was unexpected<rest>",
+    "keyword": "<start>unexpected keyword argument '{}'<rest>",
     "unrecognized": "<start>unrecognized <noun>{}<rest>",
 }
 _EFFORT = {"effort": "high"}
