@@ -5,10 +5,10 @@ from pathlib import Path
 
 import click
 
-from bench import contenders, day, growth, healing, turns, upkeep, websocket
+from bench import contenders, day, growth, healing, short_threads, startup, turns, upkeep, websocket
 from bench.tables import table
 
-PARTS = ("turns", "growth", "websocket", "day", "upkeep", "healing")
+PARTS = ("turns", "growth", "websocket", "start", "memory", "day", "upkeep", "healing")
 _HEADINGS = ["", "Target", "Measured"]
 
 
@@ -29,6 +29,10 @@ def main(parts, peers, against, quick):
                     table(_HEADINGS, list(growth.rows(upstream.connection.port, folder, scale)))
                 case "websocket":
                     table(_HEADINGS, websocket.rows(upstream.connection.port, folder, scale))
+                case "start":
+                    table(_HEADINGS, startup.rows(folder, scale))
+                case "memory":
+                    table(_HEADINGS, short_threads.rows(upstream.connection.port, folder, scale))
                 case "day":
                     table(day.HEADINGS, list(day.rows(300 // scale, other)))
                 case "upkeep":

@@ -76,17 +76,25 @@ class Pointer:
         if 1 < len(exact) <= 6 and clues.say("extra|unknown|unexpected|unrecognized|additional"):
             firsts = [next(filter(None, self._at(place)), {}) for place in exact]
             yield Remedy(combined(overlay for overlay in firsts if "drop" in overlay))
-        yield from (Remedy(overlay) for place in exact[:3] for overlay in self._at(place))
-        # A number that is too large is no string that is too long.
-        yield from self._named(word for word in clues.words if type(sent.settings.get(word)) in (int, float))
-        if is_too_much and not exact:
-            yield from (remedy for place in containers for remedy in for_size_at(place, clues, sent))
-            yield from for_size_in_words(clues, sent)
-        if not (is_too_much and exact):
-            yield from self._named(self._names())
-            yield from self._named(word.lower() for word in clues.words if self._is_meant(word.lower()))
-            yield from (Remedy(overlay) for place in containers[:2] for overlay in self._within(place))
+        # Each way of reading the error is less sure than the one before, and is used only if that finds nothing.
+        readings: list[Iterable[Remedy]] = [
+            (Remedy(overlay) for place in exact[:3] for overlay in self._at(place)),
+            # A number that is too large is no string that is too long.
+            self._named(word for word in clues.words if type(sent.settings.get(word)) in (int, float)),
+            self._sizes(containers) if is_too_much else (),
+            self._named(self._names()),
+            self._named(word.lower() for word in clues.words if self._is_meant(word.lower())),
+            (Remedy(overlay) for place in containers[:2] for overlay in self._within(place)),
+        ]
+        for reading in readings[:2] if is_too_much and exact else readings:
+            if found := [remedy for remedy in reading if remedy.overlay]:
+                yield from found
+                break
         yield from map(Remedy, self._by_topic())
+
+    def _sizes(self, containers: list[Place]) -> Iterator[Remedy]:
+        yield from (remedy for place in containers for remedy in for_size_at(place, self._clues, self._sent))
+        yield from for_size_in_words(self._clues, self._sent)
 
     def _can_select(self, rule: type[Rule]) -> bool:
         profile = self._profile

@@ -122,9 +122,8 @@ class _Reading:
             return Verdict(cause, tuple(for_the_body(self._clues, self._size)), is_exact=True)
         return Verdict(cause, self._pointed, self._pointer.is_exact)
 
-    def _says(self, pattern: re.Pattern[str], own: tuple[str, ...] = ()) -> bool:
-        patterns = [pattern, *(re.compile(one, re.IGNORECASE) for one in own)]
-        return any(one.search(text) for one in patterns for text in self._words)
+    def _says(self, wording: wordings.Wording) -> bool:
+        return wording.is_in(*self._words)
 
     def _by_words(self) -> Cause | None:
         own, status = self._profile.errors, self._status
@@ -158,7 +157,7 @@ class _Reading:
         return None
 
     def _by_status(self) -> Cause:
-        status, is_mishap = self._status, bool(wordings.MISHAP.search(self._words[2]))
+        status, is_mishap = self._status, wordings.MISHAP.is_in(self._words[2])
         if status in _PASSING:
             return Cause.BUSY
         if status < 500 and self._says(wordings.BAD_KEY) and not self._pointer.is_exact:
@@ -167,17 +166,17 @@ class _Reading:
             return Cause.MISHAP if is_mishap and not self._pointer.is_exact and status != 413 else Cause.REQUEST
         if status in (403, 406, 451) and (self._says(wordings.FIREWALL) or self._clues.say("<html")):
             return Cause.MODERATION
-        is_refusing = bool(wordings.REFUSING.search(self._words[2])) and not is_mishap
+        is_refusing = wordings.REFUSING.is_in(self._words[2]) and not is_mishap
         if (
             self._pointed
             and (is_refusing or (self._pointer.is_exact and not is_mishap))
             and not self._clues.say("<html")
         ):
             return Cause.REQUEST
-        if status in _NO_PATH and wordings.NO_SUCH_PATH.search(self._error.message):
+        if status in _NO_PATH and wordings.NO_SUCH_PATH.is_in(self._error.message):
             return Cause.NO_ENDPOINT
         if status < 300:
-            is_labelled = any(map(wordings.FAULT_OF_THE_REQUEST.search, self._words[:2]))
+            is_labelled = wordings.FAULT_OF_THE_REQUEST.is_in(*self._words[:2])
             return Cause.REQUEST if is_labelled and not is_mishap else Cause.MISHAP
         if status >= 500:
             return Cause.BUSY if status in (503, 529) else Cause.MISHAP
@@ -189,7 +188,7 @@ class _Reading:
         # A body that is too large in bytes may pass with smaller images, which no compaction would bring about.
         is_in_bytes = self._status == 413 or self._clues.say(r"\bbody|payload|entity|bytes|\d ?[km]i?b\b")
         can_shrink = self._status == 413 or bool(inventory_of(self._sent).image_urls)
-        return bool(wordings.IN_TOKENS.search(self._clues.text)) or not (is_in_bytes and can_shrink)
+        return wordings.IN_TOKENS.is_in(self._clues.text) or not (is_in_bytes and can_shrink)
 
     def _never_fits_the_rate(self) -> bool:
         """A single request that is larger than a minute's tokens waits in vain."""

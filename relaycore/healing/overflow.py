@@ -28,12 +28,12 @@ def measures_the_prompt(clues: Clues, size: int, names_a_part: bool) -> bool:
     text = clues.text
     if any(place.path not in ("input", _RESERVE) for place in clues.places):
         return False
-    is_of_whole = bool(wordings.WHOLE_PROMPT.search(text))
-    if wordings.RESERVE.search(text) and not re.search(r"prompt|context|input|window", text, re.IGNORECASE):
+    is_of_whole = wordings.WHOLE_PROMPT.is_in(text)
+    if wordings.RESERVE.is_in(text) and not re.search(r"prompt|context|input|window", text, re.IGNORECASE):
         return False
-    if clues.say(TOO_MUCH) and wordings.IN_TOKENS.search(text):
+    if clues.say(TOO_MUCH) and wordings.IN_TOKENS.is_in(text):
         return True
-    if names_a_part or wordings.PART_OF_THE_PROMPT.search(text):
+    if names_a_part or wordings.PART_OF_THE_PROMPT.is_in(text):
         return False
     # In any language: one number is about as large as the prompt, and another is smaller.
     large = sorted(amount for amount in clues.amounts if amount >= _LEAST_WINDOW)
@@ -43,21 +43,19 @@ def measures_the_prompt(clues: Clues, size: int, names_a_part: bool) -> bool:
 
 def measures_in(clues: Clues, body: Json, size: int) -> Measures:
     reserve = body.get(_RESERVE) or 0
-    numbers = [int(one) for one in clues.amounts if one != reserve]
-    limits = [int(one) for one in clues.limits if one >= _LEAST_WINDOW and (one != reserve or len(clues.limits) == 1)]
+    limits = [int(found) for found in re.findall(r"\d\D{0,12} > (\d{4,9})\b", clues.text)]
+    limits += sorted((int(one) for one in clues.limits if one >= _LEAST_WINDOW), key=lambda one: one == reserve)
     # A window that this request cannot have filled is no window, and nor is a limit in other units.
-    if not limits or min(limits) > size + reserve or clues.say(r"byte|charact|\d ?[km]i?b\b"):
+    if not limits or limits[0] > size + reserve or clues.say(r"byte|charact|\d ?[km]i?b\b"):
         return Measures()
-    window = limits[0] if clues.say("max|context|limit") and limits[0] < max(numbers, default=0) else min(limits)
-    is_with_reserve = reserve in clues.amounts or wordings.RESERVE.search(clues.text)
-    if parts := [one for one in numbers if window - reserve < one < window and is_with_reserve]:
-        return Measures(window, max(parts))
-    total = max(numbers, default=0)
-    is_sum = is_with_reserve and total > window and total - reserve not in (0, *(n for n in numbers if n > window))
-    is_prompt_alone = total + reserve not in numbers and not clues.say("requested|total|sum")
-    if total > window and (is_prompt_alone or not is_sum):
-        return Measures(window, total)
-    return Measures(window, total - reserve if is_sum else None)
+    window, counts = limits[0], sorted({int(one) for one in clues.amounts if one not in (limits[0], reserve)})
+    over = [one for one in counts if one > window]
+    if not (reserve in clues.amounts or wordings.RESERVE.is_in(clues.text)):
+        return Measures(window, over[0] if over else None)
+    if within := [one for one in counts if window - reserve < one < window]:
+        return Measures(window, within[-1])
+    is_sum = len(over) == 1 and clues.say("requested|total|sum")
+    return Measures(window, over[0] - reserve if is_sum else next(iter(over), None))
 
 
 def for_the_reserve(clues: Clues, measures: Measures, body: Json) -> Iterator[Remedy]:
@@ -66,7 +64,7 @@ def for_the_reserve(clues: Clues, measures: Measures, body: Json) -> Iterator[Re
     if window and prompt:
         rooms = [window - prompt]
     else:
-        rooms = [reserve // 4**step for step in (1, 2)] if wordings.RESERVE.search(clues.text) else []
+        rooms = [reserve // 4**step for step in (1, 2)] if wordings.RESERVE.is_in(clues.text) else []
     for room in rooms:
         if _LEAST_RESERVE <= room < reserve:
             yield Remedy({"clamp": {_RESERVE: room}}, scope="turn")

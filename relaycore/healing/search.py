@@ -167,7 +167,7 @@ def _complaints(refusals: Sequence[Refusal]) -> list[str]:
 def _is_same(earlier: Verdict, later: Verdict) -> bool:
     """The same words may be said of two places. If they point nowhere now, their object is gone and they remain."""
     is_of_another_place = earlier.is_exact and later.is_exact and _subject(later) not in ("", _subject(earlier))
-    return earlier.wording == later.wording and not is_of_another_place
+    return earlier.wording == later.wording and (earlier.message == later.message or not is_of_another_place)
 
 
 def _subject(verdict: Verdict) -> str:

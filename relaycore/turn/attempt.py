@@ -14,10 +14,9 @@ from relaycore.turn.plan import Plan
 from relaycore.turn.ports import Post, Reply, Silence, Transport, TransportError, read_at_most
 from relaycore.wire.errors import ApiError, read_error
 from relaycore.wire.events import Answer
-from relaycore.wire.limits import MAX_BODY_BYTES, MIB
+from relaycore.wire.limits import MIB
 
 _LONGEST_ERROR_BYTES = MIB
-_LONGEST_ANSWER_BYTES = 2 * MAX_BODY_BYTES
 
 
 @dataclass
@@ -87,15 +86,12 @@ class Attempt:
         self.outcome = await self._judged(broke)
 
     async def _read(self, reply: Reply, pass_on: Callable[[bytes], Awaitable[None]]) -> None:
-        size = 0
         async for chunk in reply.chunks:
             self.timing.hear()
             self.received.append(chunk)
             await pass_on(self.reader.feed(chunk))
             if self.reader.is_over:
                 return
-            if (size := size + len(chunk)) > _LONGEST_ANSWER_BYTES:
-                raise TransportError(f"its answer is larger than the limit of {_LONGEST_ANSWER_BYTES // MIB} MiB", True)
 
     async def _judged(self, broke: TransportError | None) -> Outcome:
         failure = self.reader.failure

@@ -34,7 +34,7 @@ from storage import SessionLog
 # Past these, the work would hold up other threads' streams for longer than handing it to a thread costs.
 _INLINE_BYTES = MIB
 _INLINE_ITEMS = 500
-_BYTES_FOR_AN_IDLE_THREAD = 20_000
+_MOST_THREADS = 64
 _NO_STREAM_OR_STORE = {"drop": ["stream", "store"]}
 
 
@@ -45,7 +45,7 @@ class Planner:
         self.keys = Keys(settings.router.channels.values(), environment)
         self.history = HistoryStore(SessionLog(settings.storage) if settings["relay_session_log"] else None)
         self.lessons = LessonBook(settings.home, settings["relay_lesson_seconds"])
-        budget = max(settings["relay_cache_bytes"], _BYTES_FOR_AN_IDLE_THREAD)
+        budget = max(settings["relay_cache_bytes"], _MOST_THREADS)
         self._states: LRUCache[tuple[str, str], ThreadState] = LRUCache(budget, getsizeof=attrgetter("size"))
 
     async def read(self, client: Client, owner: str, raw: bytes, encoding: str) -> ClientRequest:
@@ -168,8 +168,10 @@ class Planner:
         """A request that `adds` to a stored history is only the end of its thread."""
         state = self._states.pop((owner, thread), None) or ThreadState()
         # A single thread that is larger than the budget is remembered alone.
-        state.size = int(min(max(size + (state.size if adds else 0), _BYTES_FOR_AN_IDLE_THREAD), self._states.maxsize))
+        state.size = int(min(size + (state.size if adds else 0), self._states.maxsize))
         self._states[owner, thread] = state
+        if len(self._states) > _MOST_THREADS:
+            self._states.popitem()
         return state
 
 

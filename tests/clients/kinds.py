@@ -5,13 +5,12 @@ import json
 import openai
 from pydantic import TypeAdapter
 
-from relaycore.profiles.library import built_in
-from relaycore.sim import DeepSeek, Generic, OpenAI, Reply
-from relaycore.wire.items import without
-from tests.build import FLASH, ROOT
+from relaycore.profiles.library import BUILT_IN_NAMES, built_in
+from relaycore.sim import DeepSeek, Generic, OpenAI, Plain, Reply
+from tests.build import FLASH
 from tests.harness import CLIENT_KEY
 
-KINDS = sorted(path.stem for path in (ROOT / "relaycore/profiles/builtin").glob("*.yaml"))
+KINDS = [name for name in BUILT_IN_NAMES if built_in(name).api == "responses"]
 
 
 def model_of(kind):
@@ -24,14 +23,7 @@ def simulator_of(kind, script):
         return OpenAI(script, chatgpt=simulator == "chatgpt")
     if simulator == "deepseek":
         return DeepSeek(script)
-    return _TakingStatus(script) if kind == "ark" else Generic(script)
-
-
-class _TakingStatus(Generic):
-    """Ark wants the `status` that the generic simulator refuses."""
-
-    def accept(self, body):
-        return super().accept({**body, "input": [without(item, "status") for item in body["input"]]})
+    return Plain(script) if simulator == "plain" else Generic(script)
 
 
 def sdk(relay, key=CLIENT_KEY):

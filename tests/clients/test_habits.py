@@ -153,7 +153,8 @@ def test_any_tool_choice_is_understood(kinds, kind, choice):
     (seen,) = kinds.server.requests
     sent = seen.body.get("tool_choice", "auto")
     assert seen.status == 200
-    assert isinstance(sent, str) or any(sent.items() <= tool.items() for tool in seen.body["tools"])
+    for chosen in [] if isinstance(sent, str) else sent.get("tools", [sent]):
+        assert any(chosen.items() <= tool.items() for tool in seen.body["tools"])
 
 
 @pytest.mark.parametrize("quoted", [['"shell"'], ['"n"', '"false"'], ['"shell"', '"n"', '"false"', '"true"']])

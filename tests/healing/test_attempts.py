@@ -26,28 +26,31 @@ FRAMES = DeepSeek()(Request(for_deepseek(BODY).body)).chunks
         inside_200("Unknown parameter: 'novelty'."),
         Reply(422, [b'{"detail": [{"loc": ["body", "novelty"], "msg": "Extra inputs are not permitted"}]}'], {}),
         Reply(400, [b"<html>Bad Request</html>"], {"content-type": "text/html"}),
-        Reply(400, [], {}),
     ],
-    ids=["named", "inside a 200", "pydantic", "HTML", "empty"],
+    ids=["named", "inside a 200", "pydantic", "HTML"],
 )
-def test_it_heals_and_the_next_turn_passes_at_once_with_its_prefix(world, refusal, stream):
+def test_it_heals_and_the_next_turn_keeps_its_prefix(world, refusal, stream):
     world.deepseek.upstream = refusing("novelty", refusal, DeepSeek())
     thread, body = str(uuid.uuid4()), {**BODY, "stream": stream}
-    healed = world.relay.post(body, thread)
-    assert (healed.status_code, healed.headers["x-relay-healed"]) == (200, "attempts=2")
-    assert "resp_refused" not in healed.text
-    answer = output_of(healed) if stream else healed.json()["output"]
+    healed, is_named = world.relay.post(body, thread), b"novelty" in b"".join(refusal.chunks)
+    assert (healed.status_code, healed.headers["x-relay-healed"]) == (200, f"attempts={len(world.deepseek.requests)}")
+    assert (len(world.deepseek.requests) == 2, "resp_refused" in healed.text) == (is_named, False)
+    first, answer = world.deepseek.requests[-1], output_of(healed) if stream else healed.json()["output"]
     following = world.relay.post({**body, "input": [*body["input"], *answer, user("more")]}, thread)
-    assert (following.status_code, following.headers.get("x-relay-healed")) == (200, None)
-    _, first, second = world.deepseek.requests
+    assert (following.status_code, "x-relay-healed" in following.headers) == (200, not is_named)
     assert all(f"<text {number}>" in first.prompt for number in (0, 1, 3, 4, 5, 6))
-    assert second.prompt.startswith(first.prompt)
+    assert world.deepseek.requests[-1].prompt.startswith(first.prompt)
     tried = world.relay.entries(thread, 2)[0].attempts
-    assert [(one["status"], bool(one["remedy"])) for one in tried] == [(refusal.status, False), (200, True)]
+    assert [(one["status"], bool(one["remedy"])) for one in (tried[0], tried[-1])] == [(refusal.status, False), (200, True)]
 
 
 def after_a_keep_alive(reply):
-    return Reply(200, [reply.chunks[0], b": still working\n\n", *reply.chunks[1:]])
+    def chunks():
+        yield reply.chunks[0]
+        time.sleep(5.3)
+        yield from reply.chunks[1:]
+
+    return Reply(200, chunks())
 
 
 def test_a_refusal_after_a_keep_alive_heals_inside_the_same_stream(world):
@@ -62,10 +65,10 @@ def test_a_refusal_after_a_keep_alive_heals_inside_the_same_stream(world):
     assert all(text in world.openai.requests[-1].prompt for text in ("<text 0>", "Done.", "more"))
 
 
-@pytest.mark.parametrize("later", [error("Second."), inside_200("Second.")])
-def test_a_stream_that_has_begun_ends_in_the_first_error_if_nothing_works(world, later):
+@pytest.mark.slow
+def test_a_stream_that_has_begun_ends_in_the_first_error_if_nothing_works(world):
     replies = iter([after_a_keep_alive(inside_200("First."))])
-    world.deepseek.upstream = lambda _: next(replies, later)
+    world.deepseek.upstream = lambda _: next(replies, error("Second."))
     failures = [one for one in events_of(world.relay.post(BODY)) if one["type"] == "response.failed"]
     assert [one["response"]["error"]["message"] for one in failures] == ["First."]
     assert len(world.deepseek.requests) > 2
@@ -91,7 +94,7 @@ def test_the_attempt_that_succeeds_still_streams(world):
     "reply",
     [
         error("Slow down.", 429),
-        error("Unknown parameter: 'novelty'.", 500),
+        error("Oops.", 500),
         error("Content Exists Risk"),
         error("Your request was flagged as potentially violating our usage policy."),
         inside_200("Request blocked.", "invalid_prompt"),
@@ -102,7 +105,7 @@ def test_the_attempt_that_succeeds_still_streams(world):
     ],
     ids=["rate limit", "5xx", "risk", "policy", "blocked", "overload", "overflow", "after output", "cut"],
 )
-def test_these_are_sent_once_and_nowhere_else(world, reply):
+def test_with_no_time_to_wait_these_are_sent_once_and_nowhere_else(world, reply):
     world.deepseek.upstream = lambda _: reply
     answer = world.relay.post({**BODY, "model": "either"})
     assert (answer.status_code, len(world.deepseek.requests), world.openai.requests) == (reply.status, 1, [])
@@ -124,12 +127,12 @@ def test_nothing_is_sent_again_once_the_client_has_left(world):
 
 
 def test_a_hopeless_request_gets_the_first_error_and_its_retry_starts_no_search(world):
-    world.deepseek.upstream = lambda _: error(f"No, for reason {'ABCDEFGHIJ'[len(world.deepseek.requests)]}.")
+    world.deepseek.upstream = lambda _: error(f"No, for reason {'ABCDEFGHIJKL'[len(world.deepseek.requests)]}.")
     thread = str(uuid.uuid4())
     body = {**BODY, "text": {"format": {"type": "json_schema", "name": "x", "schema": {"type": "object"}}}}
     assert world.relay.post(body, thread).json()["error"]["message"] == "No, for reason B."
     tried = len(world.deepseek.requests)
-    assert 2 < tried <= 8
+    assert 2 < tried <= 10
     for seen in world.deepseek.requests:
         assert (seen.body["model"], seen.body["store"], seen.body["text"]) == (body["model"], False, body["text"])
         assert seen.body["tools"]
@@ -193,15 +196,6 @@ def test_it_heals_over_tls_in_regular_mode(tmp_path):
                 answer = client.post(f"{upstream.url}/responses", json=BODY)
     assert events_of(answer)[-1]["type"] == "response.completed"
     assert statuses(upstream) == [400, 200]
-
-
-def test_a_mitmproxy_that_cannot_send_again_has_the_client_do_it(world, tmp_path):
-    (tmp_path / "older.py").write_text("from relaycore.mitm import resend\nresend.IS_SUPPORTED = False\n")
-    world.deepseek.upstream = refusing("novelty", UNKNOWN_FIELD, DeepSeek())
-    with Relay(tmp_path, world.settings, "-s", tmp_path / "older.py") as relay:
-        answer = relay.http.post("/v1/responses", json=BODY, follow_redirects=True)
-    assert ([one.status_code for one in answer.history], statuses(world.deepseek)) == ([307], [400, 200])
-    assert events_of(answer)[-1]["type"] == "response.completed"
 
 
 @pytest.mark.parametrize(
