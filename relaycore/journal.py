@@ -145,6 +145,11 @@ class JournalEntry:
         return self.label in _SEARCHES
 
     @property
+    def other_warnings(self) -> str:
+        """`warnings` end with the losses."""
+        return self.warnings.removesuffix("; ".join(self.losses)).removesuffix("; ")
+
+    @property
     def repairs_text(self) -> str:
         return " ".join(f"{label}*{count}" if count > 1 else label for label, count in self.repairs.items())
 

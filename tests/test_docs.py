@@ -2,19 +2,21 @@
 
 import re
 import shlex
+import sys
 
 import pytest
+from click.testing import CliRunner
 
-from relaycore.cli import COMMANDS
+from relaycore.cli import COMMANDS, main
 from relaycore.cli.commands.sessions import sessions
 from relaycore.debug.rulebook import profiles_with
 from relaycore.profiles.library import BUILT_IN_NAMES, Library
 from relaycore.profiles.schema import Errors, Kinds, Limits, Model, Profile
 from relaycore.repair import RULES
 from relaycore.settings import OPTIONS, load_settings
-from relaycore.sim import DeepSeek
+from relaycore.sim import DeepSeek, Say
 from tests.build import ROOT, for_deepseek, request, row_of
-from tests.harness import CODEX_ON_PATH, KEYS, Codex, relaycore
+from tests.harness import CODEX_ON_PATH, KEYS, Codex, as_flags, relaycore
 from tests.models import pelican
 
 PAGES = [*ROOT.glob("README*.md"), *ROOT.glob("docs/*.md")]
@@ -84,24 +86,76 @@ def test_the_manual_shows_real_output(tmp_path):
     command, shown = re.search(
         r"```console\n\$ relaycore (.*?)\n(.*?)```", page("docs/debugging.md"), re.DOTALL
     ).groups()
-    assert relaycore("--home", tmp_path, *command.split(), cwd=ROOT).stdout == shown
+    assert relaycore("--home", tmp_path, *command.split(), cwd=ROOT).stdout.replace(f" --home {tmp_path}", "") == shown
 
 
-def test_the_walk_from_a_failure_to_a_fixture(world, tmp_path):
+def walk(heading):
+    section = page("docs/debugging.md").partition(f"## {heading}\n")[2]
+    return re.search(r"```sh\nrelaycore (.*?)\n```", section, re.DOTALL)[1].split("\nrelaycore ")
+
+
+def printed_by(command, home, settings=(), **env):
+    """In this process, which spares each command its start."""
+    command, _, word = command.partition(" | grep ")
+    arguments = ["--home", str(home), *as_flags(settings), *shlex.split(command)]
+    result = CliRunner().invoke(main, arguments, env=KEYS | env, catch_exceptions=False)
+    return result.exit_code, "".join(line for line in result.stdout.splitlines(keepends=True) if word in line)
+
+
+def test_the_walk_from_a_400_to_a_fixture(world, tmp_path, monkeypatch):
     world.deepseek.upstream = DeepSeek(pelican)
     codex = Codex(tmp_path, PATH=CODEX_ON_PATH, RELAYCORE_HOME=str(tmp_path), **KEYS)
     channels = [setting.removeprefix("relay_channel=") for setting in world.settings[:3]]
     (tmp_path / "mitm.conf").write_text(f"relay_channel: {channels}")
-    commands = re.search(r"```sh\n(.*?)```", page("docs/debugging.md"), re.DOTALL)[1].splitlines()
-    results = [relaycore(*shlex.split(command)[1:], env=codex.env, cwd=codex.work, input="") for command in commands]
-    assert [result.returncode for result in results] == [1, 0, 1, 0, 0, 0], [result.stderr for result in results]
-    _, log, explain, replay, minimize, _ = (result.stdout for result in results)
+    first, *commands = walk("A 400")
+    assert relaycore(*shlex.split(first), env=codex.env, cwd=codex.work, input="").returncode == 1
+    monkeypatch.chdir(codex.work)
+    commands += ["explain late-preamble.json"]
+    statuses, printed = zip(*(printed_by(one, tmp_path, CODEX_HOME=str(codex.home)) for one in commands), strict=True)
+    log, explain, replay, minimize, _, shared = printed
+    assert statuses == (0, 1, 0, 0, 0, 1)
     assert "No tool output found" in log
     assert re.search(r"cause +input\[\d+\], late-preamble", explain)
     assert re.search(r"status +400 +200", replay)
     assert "smallest  R C1 A O1 (4 of" in minimize
-    shared = relaycore("explain", "late-preamble.json", env=codex.env, cwd=codex.work).stdout
+    assert re.search(r"next .*relaycore rescue [0-9a-f-]{36}", minimize)
     assert "late-preamble\n" in shared
+
+
+def test_the_walk_from_a_wrong_answer_to_its_cause(world, tmp_path):
+    world.deepseek.upstream = DeepSeek(lambda seen: Say("Bonjour." if "French" in seen.prompt else "Hello."))
+    codex = Codex(tmp_path, world.relay.url)
+    (codex.work / "AGENTS.md").write_text("Always answer in French.\n")
+    assert (codex.run("deepseek-flash", "Greet me"), "Bonjour." in codex.output) == (0, True)
+    (turn,) = world.relay.entries(world.deepseek.requests[0].headers["thread-id"])
+    code = (
+        "import sys, pathlib; f = pathlib.Path(sys.argv[1]); f.write_bytes(f.read_bytes().replace(b'French', b'kind'))"
+    )
+    editor = dict.fromkeys(("EDITOR", "VISUAL"), shlex.join([sys.executable, "-c", code]))
+    explain, show, models, edited = (
+        printed_by(command.replace("TURN", turn.id), world.relay.home, world.settings, **editor)[1]
+        for command in walk("A wrong answer behind a 200")
+    )
+    assert (re.search(r"answered|lesson", explain), "200 completed" in explain) == (None, True)
+    assert show == "    Always answer in French.\n"
+    assert re.search(r"Bonjour\. +Bonjour\.", models)
+    assert ("Hello." in edited, "Bonjour." in edited) == (True, False)
+
+
+def test_the_walk_from_a_costly_turn_to_its_cause(world, tmp_path):
+    codex = Codex(tmp_path, world.relay.url, config='model_reasoning_effort = "low"')
+    assert codex.run("deepseek-flash", "Look around") == 0
+    config = codex.home / "config.toml"
+    config.write_text(config.read_text().replace('"low"', '"max"'))
+    assert codex.run("deepseek-flash", "Look again", resume=True) == 0
+    earlier, turn = (one.id for one in world.relay.entries(world.deepseek.requests[0].headers["thread-id"], 2))
+    stats, explain, diff = (
+        printed_by(command.replace("TURN", turn).replace("EARLIER", earlier), world.relay.home, world.settings)[1]
+        for command in walk("A costly turn")
+    )
+    assert ("costliest turns" in stats, "the effort changed" in stats) == (True, True)
+    assert f"that turn {earlier} had sent were not cached: the effort changed" in explain
+    assert re.search(r'~ reasoning\n +effort:\n +- "low"\n +\+ "max".*broke at the start', diff, re.DOTALL)
 
 
 if __name__ == "__main__":

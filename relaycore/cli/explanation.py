@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 import click
 
 from relaycore.cli.output import local_time, print_field
+from relaycore.debug.conversation import legend_for
 from relaycore.debug.explain import Explanation, Finding
 from relaycore.debug.refusal import RefusalFacts
 from relaycore.debug.sent import PROOFS
@@ -31,15 +32,14 @@ def print_facts(facts: Iterable[Fact]) -> None:
         print_field(fact.label, fact.text, "yellow" if fact.is_trouble else None)
 
 
-def print_explanation(explanation: Explanation, prices: Sequence[Price] = (), legend: str = "") -> None:
+def print_explanation(explanation: Explanation, prices: Sequence[Price] = ()) -> None:
     """All but its next step."""
     turn = explanation.turn
     print_title(explanation.label, f"{explanation.model} -> {explanation.target}", turn)
     if explanation.before:
         print_field("before", explanation.before)
         print_field("after", explanation.after)
-        if legend:
-            click.secho(f"  {legend}", dim=True)
+        click.secho(f"{'':12}{legend_for(explanation.before, explanation.after)}", dim=True)
     if explanation.proof in ("mismatch", "unchecked"):
         print_field("request", PROOFS[explanation.proof], "yellow")
     by_rule: dict[str, list[Finding]] = {}

@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
 from typing import Any, BinaryIO
 
 import click
@@ -17,6 +18,8 @@ from relaycore.sources.saved import SavedRequests
 from relaycore.sources.secrets import KeyRemover
 
 source_argument = click.argument("source", required=False, metavar="[FILE | TURN_ID | THREAD_ID]")
+channel_flag = click.option("--channel", help="Another channel.")
+model_flag = click.option("--model", help="Another upstream model.")
 flow_flag = click.option("--flow", type=click.IntRange(1), metavar="N", help="Take only the Nth request in the file.")
 
 
@@ -24,8 +27,8 @@ def source_flags[F: Callable[..., Any]](command: F) -> F:
     for flag in (
         settings_flags,
         flow_flag,
-        click.option("--model", help="Another upstream model."),
-        click.option("--channel", help="Another channel."),
+        model_flag,
+        channel_flag,
         source_argument,
     ):
         command = flag(command)
@@ -72,7 +75,11 @@ def commands_for(
     settings: Settings, exchange: Exchange, source: str | None, codex_threads: Collection[str]
 ) -> Commands:
     home = [] if settings.home == home_folder("") else ["--home", str(settings.home)]
-    words = [source or exchange.label, *(["--flow", str(exchange.number)] if exchange.number else [])]
+    # A thread's id stands for another turn as soon as there is one.
+    name = source if source and (exchange.is_from_rollout or Path(source).exists()) else exchange.label
+    given = click.get_current_context().params
+    flags = {"--flow": exchange.number, "--channel": given.get("channel"), "--model": given.get("model")}
+    words = [name, *(str(word) for flag in flags.items() if flag[1] for word in flag)]
     thread = exchange.thread if exchange.thread in codex_threads else ""
     if exchange.is_from_rollout:
         thread = thread or words[0]

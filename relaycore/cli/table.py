@@ -46,9 +46,6 @@ class Table:
         }
         self._widths = wanted if self._limit is None else self._narrowed(wanted, self._limit)
 
-    def shows(self, heading: str) -> bool:
-        return any(self._columns[at].heading == heading for at in self._widths)
-
     def heading(self) -> str:
         return click.style(self.line([column.heading for column in self._columns]), bold=True)
 

@@ -1,5 +1,6 @@
 """A history in short: as a row of letters, or with one line an item."""
 
+import re
 from collections.abc import Collection
 from itertools import groupby
 
@@ -47,6 +48,11 @@ def row(items: list[Json], marked: Collection[int] = (), around: Collection[int]
             count = len(list(repeats))
             parts += [f"{word}*{count}"] if count > 2 else [word] * count
     return " ".join(parts)
+
+
+def legend_for(*rows: str) -> str:
+    used = set(re.findall(r"[A-Za-z]+", " ".join(rows)))
+    return ", ".join(entry for entry in LEGEND.split(", ") if entry.split()[0] in used)
 
 
 def describe(item: Json, limit: int = 60) -> str:

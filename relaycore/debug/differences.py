@@ -35,7 +35,7 @@ class Difference:
     new: str | None
     heading: str = ""
     text: str = ""
-    """Of what was added or removed."""
+    """Of what was added or removed, or the start of what only moved."""
     edits: list[Edit] = field(default_factory=list)
 
 
@@ -115,7 +115,10 @@ def _of_history(old_body: Json, new_body: Json) -> Iterator[Difference]:
         was, now = f"{old_name}[{old_at}]", f"{new_name}[{new_at}]"
         if old_at is not None and new_at is not None:
             if (edits := list(_edits("", old[old_at], new[new_at]))) or has_moved:
-                yield Difference("moved" if has_moved else "changed", was, now, passage_of(new[new_at])[0], "", edits)
+                heading, text = passage_of(new[new_at])
+                yield Difference(
+                    "moved" if has_moved else "changed", was, now, heading, "" if edits else text[:80], edits
+                )
         elif old_at is not None:
             yield Difference("removed", was, None, *passage_of(old[old_at]))
         elif new_at is not None:

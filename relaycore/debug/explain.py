@@ -80,7 +80,7 @@ def explain(
     items, has_happened = input_items(sent.client), sent.proof != "foreseen"
     error = exchange.recorded_error()
     # Only what the upstream was really sent can have caused its error.
-    met = _faults_in(sent) if has_happened and (error or not sent.changes) else []
+    met = _faults_in(sent) if _was_sent_so(sent) and (error or not sent.changes) else []
     if sent.changes:
         problems = problems_in(sent.changes)
     else:  # Repair may have been off. A request that was accepted was not rejected, whatever a rule expects.
@@ -96,7 +96,7 @@ def explain(
     if earlier and "mismatch" not in (sent.proof, earlier.proof):
         explanation.cache_break = cache_break(earlier.body, sent.body)
     if error:
-        _account_for(error, exchange, sent, met if has_happened else problems, explanation, commands)
+        _account_for(error, exchange, sent, met if _was_sent_so(sent) else problems, explanation, commands)
     else:
         explanation.next_step = _after_no_error(explanation, exchange, commands)
     return explanation
@@ -131,6 +131,11 @@ def explain_unreadable(exchange: Exchange, refusal: RelayError, commands: Comman
     return explanation
 
 
+def _was_sent_so(sent: Sent) -> bool:
+    """If not, its error is taken to be about the request as it stands. No client's request is a translation."""
+    return sent.proof != "foreseen" or sent.translation is not None
+
+
 def _faults_in(sent: Sent) -> list[Change]:
     with suppress(RelayError):
         return problems_in(repair(sent.body, sent.target).changes)
@@ -149,7 +154,7 @@ def _account_for(
     explanation: Explanation,
     commands: Commands,
 ) -> None:
-    refused = sent.client if sent.proof == "foreseen" else sent.body
+    refused = sent.body if _was_sent_so(sent) else sent.client
     explanation.error, error = error.message, _in_responses_terms(error, sent)
     kind = classify(sent.target.profile, exchange.status, error, refused).cause
     if error.code != "relay_refused":

@@ -15,7 +15,10 @@ from relaycore.wire.request import check_request
 
 type _Path = tuple[str | int, ...]
 
-_VARYING = re.compile(r"(?<=\[)\d+(?=\])|(?<=line )\d+|(?<=column )\d+|[Rr]equest[ _][Ii][Dd]\W+[\w-]+|\b\d{4,}\b")
+_VARYING = re.compile(
+    r"(?<=\[)\d+(?=\])|(?<=[a-z'][./])\d+\b|(?:(?<=line )|(?<=column )|(?<=index )|(?<=position )|(?<=, ))\d+"
+    r"|[Rr]equest[ _][Ii][Dd]\W+[\w-]+|\b\d{4,}\b"
+)
 # Without these a request means something else; `stream` lets an accepted one be dropped at once.
 _ESSENTIAL = {"model", "input", "stream", "type", "role", "call_id", "name", "content", "output", "arguments", "text"}
 _UNPAIRED = (MissingOutput, OrphanOutput)

@@ -24,13 +24,14 @@ class Sides(NamedTuple):
     sent: Sent | None
 
 
-def sides_of(settings: Settings, exchange: Exchange, remover: KeyRemover, repairs: bool = True) -> Sides:
-    """Without `repairs`, what was sent is not worked out."""
+def sides_of(
+    settings: Settings, exchange: Exchange, remover: KeyRemover, channel: str | None = None, model: str | None = None
+) -> Sides:
     shown, sent = exchange.without_keys(remover), None
-    is_refused = exchange.failure and exchange.failure.code == "relay_refused"
-    if repairs and exchange.is_kept and not (exchange.is_translation or is_refused):
+    is_refused = exchange.failure and exchange.failure.code == "relay_refused" and not (channel or model)
+    if exchange.is_kept and not (exchange.is_translation or is_refused):
         with suppress(RelayError):
-            sent = sent_of(settings, exchange).without_keys(remover)
+            sent = sent_of(settings, exchange, channel, model).without_keys(remover)
     client = as_sent = None
     if sent:
         client, as_sent = sent.client, _document(sent.translation) if sent.translation else sent.body

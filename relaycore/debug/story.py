@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from relaycore.debug.cache_misses import misses
 from relaycore.debug.costs import cost_of, duration
@@ -37,16 +38,22 @@ def facts_of_turn(entry: JournalEntry, earlier: JournalEntry | None, prices: Seq
         yield Fact("lesson", f"{lesson['id']} was applied: {json_text(lesson['remedy'])}")
     for loss in entry.losses:
         yield Fact("lost", loss, True)
-    if entry.warnings:
-        yield Fact("warning", entry.warnings, True)
+    if entry.other_warnings:
+        yield Fact("warning", entry.other_warnings, True)
 
 
 def facts_of_attempts(attempts: list[Json]) -> Iterator[Fact]:
-    for number, attempt in enumerate(attempts, 1):
-        tried = f"{attempt['channel']}:{attempt['model']}, {attempt['remedy'] or 'as repaired'}"
-        outcome = f"{attempt['status'] or 'no answer'} {attempt['error'][:120]}".strip()
-        waited = f"after waiting {duration(attempt['waited'])}, " if attempt.get("waited") else ""
-        yield Fact(f"attempt {number}", f"{waited}{tried} -> {outcome}")
+    """A target or an error that is the same as the last attempt's is not repeated."""
+    for number, (last, attempt) in enumerate(pairwise([{}, *attempts]), 1):
+        target, error = f"{attempt['channel']}:{attempt['model']}", attempt["error"]
+        tried = [
+            f"after waiting {duration(attempt['waited'])}" if attempt.get("waited") else "",
+            "" if target == f"{last.get('channel')}:{last.get('model')}" else target,
+            attempt["remedy"] or "as repaired",
+        ]
+        said = "(the same)" if error and error == last.get("error") else error[:120]
+        outcome = f"{attempt['status'] or 'no answer'} {said}"
+        yield Fact(f"attempt {number}", f"{', '.join(filter(None, tried))} -> {outcome}".strip())
 
 
 def is_by_another_model(entry: JournalEntry) -> bool:

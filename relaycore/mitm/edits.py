@@ -20,6 +20,8 @@ from relaycore.wire.errors import RelayError
 from relaycore.wire.exact import loads_exactly
 from relaycore.wire.items import json_or_none
 
+_UNSENT = "relaycore_unsent_edit"
+
 
 class FlowEdit(NamedTuple):
     """What is put back into a replay, once the relay has planned it from the client's original."""
@@ -41,6 +43,7 @@ class FlowEdit(NamedTuple):
                 message = f"This edit was made for {self.model}, and the routes now send it to {plan.destination}."
                 raise RelayError(f"{message} Nothing was sent.", "edited_elsewhere")
             set_body(flow.request, self.content)
+        vars(flow).pop(_UNSENT, None)
 
 
 def take_edit(flow: http.HTTPFlow, router: Router) -> FlowEdit | None:
@@ -55,6 +58,8 @@ def take_edit(flow: http.HTTPFlow, router: Router) -> FlowEdit | None:
         content = None
     url, first = _address(flow.request), _first_request(flow)
     has_new_url = first is not None and url not in (_address(first), notes.get("url"))
+    if content is not None:
+        vars(flow)[_UNSENT] = flow.request.copy(), notes
     return FlowEdit(content, url if has_new_url else None, notes["model"], "repaired" in notes)
 
 
@@ -71,7 +76,12 @@ def is_edited(flow: http.HTTPFlow) -> bool:
 
 
 def make_readable(flow: http.HTTPFlow) -> None:
-    """In mitmproxy and mitmweb, whose editors show a body as it is. It waits until the flow has been saved."""
+    """Leave a flow that has ended ready for editing. An edit that the relay refused to send is put back.
+
+    The editors of mitmproxy and mitmweb show a body as it is, so there it is indented, once the flow has been saved.
+    """
+    if unsent := vars(flow).pop(_UNSENT, None):
+        flow.request, flow.metadata[KEY] = unsent
     if KEY in flow.metadata and ctx.master.addons.get("view"):
         asyncio.get_running_loop().call_soon(_indent, flow)
 

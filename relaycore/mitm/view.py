@@ -33,7 +33,7 @@ def _request(data: bytes, flow: http.HTTPFlow) -> str:
     """What a replay would start from: the client's request with its repairs marked, or else the edit."""
     notes, repairs = flow.metadata.get(KEY, {}), defaultdict(list)
     if "request" in notes and not is_edited(flow):
-        data, title = notes["request"], "# The client's request. The JSON view has it as sent, and as it is edited."
+        data, title = notes["request"], "# The client's request. The JSON view and the editor have it as it was sent."
         for rule, position, *_ in notes.get("changes", ()):
             repairs[position].append(f"repaired: {rule}")
     else:

@@ -177,9 +177,11 @@ def test_a_refusal_in_another_protocol_is_shown_explained_shrunk_and_shared(desk
     (explained,) = desk.report("explain", turn)
     assert (explained["refusal"]["client_position"], "moderation" in explained["verdict"]) == (7, True)
     shrunk = desk.run("minimize", turn, "-o", tmp_path / "small.json").stdout
+    assert len(json.loads((tmp_path / "small.json").read_text())["input"]) <= 2
     assert ("place     input[7] output (c2)" in shrunk, "--without 7" in shrunk.splitlines()[-1]) == (True, True)
     assert desk.run("share", turn, "-o", tmp_path / "shared.json").exit_code == 0
     assert "forbidden" not in (tmp_path / "shared.json").read_text()
+    assert desk.report("explain", tmp_path / "shared.json")[0]["refusal"]["client_position"] == 7
     assert desk.run("replay", tmp_path / "shared.json", "--offline").exit_code == 0
 
 

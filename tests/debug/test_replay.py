@@ -151,7 +151,8 @@ def test_mitmweb_opens_a_turn_as_readable_json_and_replays_each_edit(desk):
         try:
             next(line for line in process.stdout if "mitmweb is at" in line)
             page.get("/", params={"token": "for-a-test"})
-            page.headers["x-xsrftoken"] = next(value for name, value in page.cookies.items() if "xsrf" in name)
+            page.get("/updates")  # Where the page gets the cookie that its changes must repeat.
+            page.headers["x-xsrftoken"] = page.cookies["_mitmproxy_xsrf"]
             path = f"/flows/{until(lambda: page.get('/flows').json())[0]['id']}"
 
             def body():
@@ -163,11 +164,17 @@ def test_mitmweb_opens_a_turn_as_readable_json_and_replays_each_edit(desk):
                 assert page.post(f"{path}/replay").is_success
                 until(lambda count=count: len(desk.deepseek.requests) == count)
                 until(lambda: page.get("/flows").json()[0].get("response", {}).get("status_code") == 200)
+            page.put(
+                path, json={"request": {"port": desk.chat.server_port, "content": body().replace("third", "last")}}
+            )
+            page.post(f"{path}/replay")
+            until(lambda: page.get("/flows").json()[0].get("response", {}).get("status_code") == 400)
+            assert ("last" in body(), desk.chat.requests) == (True, [])
             assert "Edited" in page.get(f"{path}/request/content/Relaycore.json").json()["text"]
         finally:
             process.terminate()
     said = [re.search(r"Say 鹈鹕 (\w+)", seen.prompt)[1] for seen in desk.deepseek.requests]
-    assert (said, desk.deepseek.requests[1].raw) == (
+    assert (said, desk.deepseek.requests[1].body) == (
         ["first", "first", "second", "second", "third"],
-        desk.deepseek.requests[0].raw,
+        desk.deepseek.requests[0].body,
     )

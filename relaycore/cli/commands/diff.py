@@ -29,11 +29,20 @@ _ALIKE_SHOWN = 3
 @click.argument("second", required=False, metavar="[B]")
 @click.option("--flow", "flows", type=click.IntRange(1), multiple=True, metavar="N", help="The Nth request; A's first.")
 @click.option("--client", is_flag=True, help="Compare two requests as the client wrote them.")
+@sources.channel_flag
+@sources.model_flag
 @full_flag
 @json_flag
 @settings_flags
 def diff(
-    first: str | None, second: str | None, flows: tuple[int, ...], client: bool, full: bool, as_json: bool
+    first: str | None,
+    second: str | None,
+    flows: tuple[int, ...],
+    client: bool,
+    channel: str | None,
+    model: str | None,
+    full: bool,
+    as_json: bool,
 ) -> None:
     """Show what changed from turn A to turn B, or with one turn, what the relay changed in it.
 
@@ -42,16 +51,16 @@ def diff(
     if len(flows) > 2:
         raise click.UsageError("--flow can be given once for each side.")
     settings, numbers = chosen_settings(), [*flows, None, None]
-    exchange, one = _load(settings, first, numbers[0])
+    exchange, one = _load(settings, first, numbers[0], channel, model)
     if second or len(flows) == 2:
-        other_exchange, other = _load(settings, second or first, numbers[1])
+        other_exchange, other = _load(settings, second or first, numbers[1], channel, model)
         labels = exchange.label, other_exchange.label
         old, new = _compared(exchange, one, other, client), _compared(other_exchange, other, one, client)
         before, after = (None, None) if client else (one.sent, other.sent)
     elif one.sent and not client:
         labels = f"{exchange.label}, from the client", f"{exchange.label}, to {one.sent.target}"
         old, new = one.sent.client, one.sent.body
-        before, after = _sent_before(settings, exchange), one.sent
+        before, after = None if channel or model else _sent_before(settings, exchange), one.sent
     else:
         raise Failure("Name a second turn." if client else f"{exchange.label}: only one side of it is known.")
 
@@ -74,9 +83,11 @@ def diff(
         )
 
 
-def _load(settings: Settings, source: str | None, flow: int | None) -> tuple[Exchange, Sides]:
+def _load(
+    settings: Settings, source: str | None, flow: int | None, channel: str | None, model: str | None
+) -> tuple[Exchange, Sides]:
     exchange = sources.with_request(sources.load_one(settings, source, flow, prefers_turns=True))
-    sides = sides_of(settings, exchange, sources.key_remover(settings, exchange))
+    sides = sides_of(settings, exchange, sources.key_remover(settings, exchange), channel, model)
     if sides.sent and sides.sent.proof in ("mismatch", "unchecked"):
         warn(f"{exchange.label} is {PROOFS[sides.sent.proof]}.")
     return exchange, sides

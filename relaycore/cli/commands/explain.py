@@ -6,11 +6,10 @@ import click
 
 from relaycore.cli import sources
 from relaycore.cli.common import chosen_settings, json_flag
-from relaycore.cli.explanation import print_explanation as print_explanation
+from relaycore.cli.explanation import print_explanation
 from relaycore.cli.output import print_field, print_json
 from relaycore.debug import explain as explaining
 from relaycore.debug.advice import Commands
-from relaycore.debug.conversation import LEGEND
 from relaycore.debug.targets import sent_of
 from relaycore.settings import Settings
 from relaycore.sources.exchange import Exchange
@@ -38,7 +37,7 @@ def explain(source: str | None, channel: str | None, model: str | None, flow: in
         for number, explanation in enumerate(explanations):
             if number:
                 click.echo()
-            print_explanation(explanation, settings.prices, "" if number else LEGEND)
+            print_explanation(explanation, settings.prices)
             print_field("next", explanation.next_step, "cyan")
     sys.exit(any(explanation.has_problem for explanation in explanations))
 

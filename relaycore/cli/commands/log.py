@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import asdict
+from itertools import groupby
 
 import click
 
@@ -102,6 +103,7 @@ class _Listing:
     def __init__(self, prices: Sequence[Price], first: list[JournalEntry], leaves_room: bool) -> None:
         self._prices, self._width, self._news = prices, terminal_width(), _News()
         self._drawn: list[str] = []
+        self._losses: dict[str, list[str]] = {}
         rows = [self._row(entry) for entry in first]
         if leaves_room:
             rows.append([*_USUAL_ROW[:7], "0.0000 USD" if prices else "", *_USUAL_ROW[8:]])
@@ -121,7 +123,9 @@ class _Listing:
 
     def _lines(self, entry: JournalEntry) -> list[str]:
         lines = [click.style(self._table.line(self._row(entry)), fg="red" if entry.failed else None)]
-        if self._width and (troubles := "; ".join(_troubles(entry))):
+        # A thread loses the same things on every turn.
+        is_news, self._losses[entry.thread] = self._losses.get(entry.thread) != entry.losses, entry.losses
+        if self._width and (troubles := "; ".join(_troubles(entry, with_losses=is_news))):
             lines.append(click.style(fitted(f"  {printable(troubles, self._width)}", self._width), dim=True))
         return lines
 
@@ -133,7 +137,7 @@ class _Listing:
             f"{entry.status or '---'} {entry.ending}",
             duration(entry.seconds),
             "/".join(map(_rounded if self._width else str, tokens)),
-            str(cost_of(self._prices, entry) or ""),
+            str(cost_of(self._prices, entry) or "") if any(tokens) else "",
             entry.request_id,
             "; ".join(filter(None, notes)),
         ]
@@ -154,13 +158,14 @@ class _Listing:
         return [when, turn.id, short_thread(turn.thread), label + (route if turn.channel else "-")]
 
 
-def _troubles(entry: JournalEntry) -> list[str]:
-    tried = [f"{one['channel']} {one['status'] or '---'} {one['error'][:60]}".strip() for one in entry.attempts]
+def _troubles(entry: JournalEntry, with_losses: bool = True) -> list[str]:
+    told = (f"{one['channel']} {one['status'] or '---'} {one['error'][:60]}".strip() for one in entry.attempts)
+    tried = [outcome for outcome, _ in groupby(told)]
     troubles = (
         entry.error[:200],
-        f"lost: {', '.join(entry.losses)}" if entry.losses else "",
-        entry.warnings,
-        f"{len(tried)} attempts: {' -> '.join(tried)}" if tried else "",
+        f"lost: {', '.join(entry.losses)}" if entry.losses and with_losses else "",
+        entry.other_warnings,
+        f"{len(entry.attempts)} attempts: {' -> '.join(tried)}" if tried else "",
     )
     return [one for one in troubles if one]
 

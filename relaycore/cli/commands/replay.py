@@ -39,7 +39,7 @@ class _Trial(NamedTuple):
 
 @click.command()
 @sources.source_argument
-@click.option("--channel", help="Another channel.")
+@sources.channel_flag
 @click.option("--model", "models", multiple=True, help="Another model. Repeat it to see several side by side.")
 @sources.flow_flag
 @sending.raw_flag

@@ -8,7 +8,7 @@ import click
 
 from relaycore.cli import sources
 from relaycore.cli.bodies import full_flag, most_lines, print_body
-from relaycore.cli.common import chosen_settings, json_flag, settings_flags
+from relaycore.cli.common import chosen_settings, json_flag
 from relaycore.cli.explanation import print_facts, print_title
 from relaycore.cli.failure import Failure
 from relaycore.cli.output import print_field, warn
@@ -24,16 +24,22 @@ _STYLES: dict[str, dict[str, Any]] = {"heading": {"fg": "cyan", "bold": True}, "
 
 
 @click.command()
-@sources.source_argument
-@sources.flow_flag
+@sources.source_flags
 @click.option("--sent", is_flag=True, help="Only the request, as the upstream got it.")
 @click.option("--client", is_flag=True, help="Only the request, as the client wrote it.")
 @click.option("--answer", is_flag=True, help="Only the answer, as the client got it.")
 @full_flag
 @json_flag
-@settings_flags
 def show(
-    source: str | None, flow: int | None, sent: bool, client: bool, answer: bool, full: bool, as_json: bool
+    source: str | None,
+    channel: str | None,
+    model: str | None,
+    flow: int | None,
+    sent: bool,
+    client: bool,
+    answer: bool,
+    full: bool,
+    as_json: bool,
 ) -> None:
     """Print a turn as a conversation, with its repairs, losses, attempts and timings.
 
@@ -46,7 +52,7 @@ def show(
     exchange = sources.load_one(settings, source, flow, prefers_turns=True)
     if chosen:
         sources.with_request(exchange)
-    sides = sides_of(settings, exchange, sources.key_remover(settings, exchange), repairs=not answer)
+    sides = sides_of(settings, exchange, sources.key_remover(settings, exchange), channel, model)
     if chosen:
         _show_side(chosen[0], exchange, sides, most, as_json)
     elif as_json:
