@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 
 from relaycore.dialects import DIALECTS
 from relaycore.routing.channels import Channel
+from relaycore.routing.routes import is_one_model
 from relaycore.turn.ports import TransportError
 from relaycore.upstreams.asking import Asker
 from relaycore.upstreams.listing import ListedModel, read_listing
@@ -36,6 +37,8 @@ def find_models(places: list[Channel], asker: Asker) -> tuple[Channel, list[List
         raise SettingError(f"{channel.url} refuses the key from {channel.key_source}: {refusal}")
     if refusal is not None and not channel.key_source:
         raise SettingError(f"{channel.url} wants a key; give --key-env, --key-file or --key-command")
+    if refusal is not None and not any(map(is_one_model, channel.profile.models)):
+        raise SettingError(f"{channel.url} lists its models only for a key, and {channel.key_source} is not set")
     return None
 
 

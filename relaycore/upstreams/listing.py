@@ -76,6 +76,9 @@ def read_listing(body: bytes) -> list[ListedModel] | None:
 
 def _model(entry: Any) -> ListedModel:
     name = _first(entry, ("id", "slug", "name"), str) or ""
+    owner = _first(entry, ("owned_by",), str) or ""
+    if owner == "google":  # Its requests, and so its profile, name a model without this.
+        name = name.removeprefix("models/")
     inputs, outputs = _first(entry, _INPUTS, list), _first(entry, _OUTPUTS, list)
     endpoints = _first(entry, _ENDPOINTS, list) or []
     sizes = (str(_at(entry, path)) for path in _CONTEXT)
@@ -86,7 +89,7 @@ def _model(entry: Any) -> ListedModel:
         reads_images="image" in inputs if inputs else _first(entry, _READS_IMAGES, bool),
         api=next((api for api, names in _APIS.items() if any(name in endpoints for name in names)), None),
         is_for_chat=not _NOT_FOR_CHAT.search(name) and "text" in (outputs or ["text"]),
-        kind=_KINDS_BY_OWNER.get(_first(entry, ("owned_by",), str) or ""),
+        kind=_KINDS_BY_OWNER.get(owner),
     )
 
 

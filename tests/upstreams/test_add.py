@@ -157,6 +157,7 @@ def test_a_refused_key_is_not_repeated(home, gateway):
     assert (result.exit_code, "refuses the key from GW_KEY" in result.stderr, files(home)) == (2, True, {})
     assert KEY not in result.output
     assert "\x1b" not in result.output
+    assert "UNSET_KEY is not set" in run(home, "add", "gw", "--url", gateway.url, "--key-env", "UNSET_KEY").stderr
 
 
 def test_a_vendor_that_is_out_of_reach_is_added_from_its_profile(home):
@@ -173,6 +174,7 @@ def test_a_vendor_that_is_out_of_reach_is_added_from_its_profile(home):
     [
         ({"meta": {"n_ctx": 512, "n_ctx_train": 131072}, "owned_by": "llamacpp"}, {"context": 512, "kind": "llamacpp"}),
         ({"meta": {"n_ctx_train": 131072}}, {}),
+        ({"id": "models/m", "owned_by": "google"}, {}),
         ({"context_length": 2000, "top_provider": {"context_length": 1000}}, {"context": 1000}),
         ({"context_window": "8192", "max_model_len": None, "max_input_tokens": 0}, {"context": 8192}),
         ({"context_length": True, "architecture": [], "capabilities": "all"}, {}),
