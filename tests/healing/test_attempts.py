@@ -41,7 +41,10 @@ def test_it_heals_and_the_next_turn_keeps_its_prefix(world, refusal, stream):
     assert all(f"<text {number}>" in first.prompt for number in (0, 1, 3, 4, 5, 6))
     assert world.deepseek.requests[-1].prompt.startswith(first.prompt)
     tried = world.relay.entries(thread, 2)[0].attempts
-    assert [(one["status"], bool(one["remedy"])) for one in (tried[0], tried[-1])] == [(refusal.status, False), (200, True)]
+    assert [(one["status"], bool(one["remedy"])) for one in (tried[0], tried[-1])] == [
+        (refusal.status, False),
+        (200, True),
+    ]
 
 
 def after_a_keep_alive(reply):

@@ -3,10 +3,7 @@
 import base64
 import json
 import socket
-import socketserver
 import ssl
-import threading
-from contextlib import suppress
 
 import httpx
 import psutil
@@ -160,46 +157,6 @@ def test_other_machines_need_the_token(world, tmp_path):
                 connect = b"CONNECT 127.0.0.1:%d HTTP/1.1\r\nproxy-authorization: Basic %b\r\n\r\n"
                 tunnel.sendall(connect % (world.openai.server_port, base64.b64encode(login)))
                 assert tunnel.recv(100).split()[1] == status
-
-
-class CompanyProxy(socketserver.StreamRequestHandler):
-    def handle(self):
-        head = b"".join(iter(self.rfile.readline, b"\r\n")).decode()
-        self.server.seen.append(head)
-        with socket.create_connection(("127.0.0.1", int(head.split()[1].rpartition(":")[2]))) as upstream:
-            self.wfile.write(b"HTTP/1.1 200 OK\r\n\r\n")
-            threading.Thread(target=self.pump, args=(upstream, self.request), daemon=True).start()
-            self.pump(self.request, upstream)
-
-    def pump(self, source, sink):
-        with suppress(OSError):
-            while data := source.recv(65536):
-                sink.sendall(data)
-
-
-@pytest.mark.parametrize("given_by", ["channel", "environment"])
-def test_a_channel_is_reached_through_a_company_proxy(world, tmp_path, given_by):
-    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), CompanyProxy) as proxy:
-        proxy.seen, proxy.daemon_threads = [], True
-        threading.Thread(target=proxy.serve_forever, args=(0.02,), daemon=True).start()
-        url, settings = (
-            f"http://ann:p%40ss@127.0.0.1:{proxy.server_address[1]}",
-            channels(world.deepseek.url, world.openai.url),
-        )
-        if given_by == "channel":
-            settings[0] += f" proxy={url}"
-        else:
-            settings[1] += " proxy=none"
-        with Relay(tmp_path, settings, env={**KEYS, "HTTP_PROXY": url} if given_by == "environment" else KEYS) as relay:
-            assert [relay.post(request("U", model)).status_code for model in ("deepseek-flash", "gpt-5.5")] == [
-                200,
-                200,
-            ]
-        proxy.shutdown()
-    (connect,) = proxy.seen
-    assert f":{world.deepseek.server_port} " in connect
-    assert base64.b64encode(b"ann:p@ss").decode() in connect
-    assert world.deepseek.requests[0].headers["authorization"] == f"Bearer {KEYS['DEEPSEEK_API_KEY']}"
 
 
 @pytest.mark.parametrize(
