@@ -111,6 +111,8 @@ class Pointer:
             yield from (PLAIN_SCHEMAS, combined([PLAIN_TOOLS, PLAIN_SCHEMAS]))
         if clues.say(r"instructions\W+(\w+ )?(required|missing)|(missing|required)[^.]{0,24}instructions"):
             yield {"fill": {"instructions": _USUAL_VALUES["instructions"]}}
+        if clues.say("without its required"):  # An id ties an item to one that the client has dropped.
+            yield self._without([Feature("field", "input[].id")])
         if clues.say(_ABOUT_THE_ENCODING) and self._profile.compression:
             yield {"compression": []}
         if clues.say(r"\bthinking\b") and "reasoning.effort" in sent.settings:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from relaycore.healing.remedy import Loss
+from relaycore.profiles.paths import is_field_name
 from relaycore.repair import Change, LossKind
 from relaycore.repair.losses import losses_of_edit
 from relaycore.wire.items import TOOL_HOLDER_TYPES, Json, json_text
@@ -128,14 +129,14 @@ def added_losses(overlay: Json, before: frozenset[Loss], after: frozenset[Loss])
     again = {loss for loss in after if loss[0] in lowered or loss[1] in overlay.get("clamp", ())}
     if "reasoning.effort" in (*overlay.get("clamp", ()), *overlay.get("drop", ())):
         again.add(("effort", "reasoning.effort"))  # A higher one is not what the user chose either.
-    return frozenset(loss for loss in (after - before) | again if not _is_unheard_of(loss, overlay))
+    return frozenset(loss for loss in (after - before) | again if not _is_unheard_of(loss))
 
 
-def _is_unheard_of(loss: Loss, overlay: Json) -> bool:
+def _is_unheard_of(loss: Loss) -> bool:
     """A field that no API is known to have, and that this upstream refuses, cannot have an effect there."""
-    kind, path = loss
-    is_named = kind == "setting" and overlay.keys() == {"drop"} and path in overlay["drop"]
-    return is_named and path not in _TUNING and str(path).rpartition(".")[2] not in FIELD_NAMES
+    kind, path = loss[0], str(loss[1])
+    name = path.rpartition(".")[2]
+    return kind == "setting" and is_field_name(name) and path not in _TUNING and name not in FIELD_NAMES
 
 
 def _strict_schemas(tools: list[Json]) -> Counter[str]:

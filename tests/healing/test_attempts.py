@@ -234,11 +234,11 @@ def test_a_host_that_cannot_be_reached(world):
 
 
 def test_an_established_thread_keeps_its_target_through_an_outage(world, tmp_path):
-    with Server(DeepSeek()) as first:
+    with Server(lambda seen: Reply(200, DeepSeek()(seen).chunks, {"connection": "close"})) as first:
         settings = [*channels(first.url, world.openai.url), "relay_route=either=deepseek:deepseek-flash,second:gpt-5.5"]
         with Relay(tmp_path, settings) as relay:
-            body, closing = {**BODY, "model": "either"}, {"connection": "close"}
-            assert relay.post(body, "old", closing).status_code == 200
+            body = {**BODY, "model": "either"}
+            assert relay.post(body, "old").status_code == 200
             first.__exit__()
-            assert [relay.post(body, thread, closing).status_code for thread in ("old", "new")] == [502, 200]
+            assert [relay.post(body, thread).status_code for thread in ("old", "new")] == [502, 200]
     assert [seen.headers["thread-id"] for seen in world.openai.requests] == ["new"]

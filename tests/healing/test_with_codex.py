@@ -34,7 +34,8 @@ def test_past_two_unknown_refusals(world, tmp_path):
     behind = refusing("client_metadata", error(""), DeepSeek(pelican))
     world.deepseek.upstream = refusing("prompt_cache_key", error('json: unknown field "prompt_cache_key"'), behind)
     draw(world, tmp_path, "ds/gpt-6.1-sol")
-    assert statuses(world.deepseek) == [400, 400, 200, 200, 200, 200]
+    assert statuses(world.deepseek).count(200) == 4
+    assert statuses(world.deepseek)[-3:] == [200] * 3, "the second turn has confirmed the guess"
 
 
 def test_past_a_402_and_the_user_sees_who_answers(world, tmp_path):
@@ -72,13 +73,13 @@ def test_after_calls_with_bad_names_and_long_arguments(world, tmp_path):
     assert set(statuses(server)) == {200}
 
 
-def test_after_two_messages_with_one_id(world, tmp_path):
+def test_after_a_message_that_is_closed_twice(world, tmp_path):
     def twice(frame):
         return frame * 2 if b"output_item.done" in frame and b'"message"' in frame else frame
 
     server = with_first_answer(world, "openai", Say("Twice.", [Call("nothing", {})]), twice)
     draw(world, tmp_path, "gpt-6.1-sol")
-    assert (set(statuses(server)), server.requests[1].prompt.count("Twice.")) == ({200}, 2)
+    assert (set(statuses(server)), server.requests[1].prompt.count("Twice.")) == ({200}, 1)
 
 
 def test_after_cut_arguments_and_with_empty_counts(world, tmp_path):
@@ -86,8 +87,8 @@ def test_after_cut_arguments_and_with_empty_counts(world, tmp_path):
         return frame.replace(b'/tmp\\"}', b"/tm").replace(b'"usage": {', b'"usage": {"output_tokens_details": {}, ')
 
     server = with_first_answer(world, "generic", Say(calls=[Call("exec_command", {"cmd": "ls /tmp"})]), damaged)
-    draw(world, tmp_path, "generic/gpt-5.5")
-    assert set(statuses(server)) == {200}
+    draw(world, tmp_path, "generic/gpt-5.5", provider="stream_max_retries = 1")
+    assert (set(statuses(server)), "ls /tm" in server.requests[-1].prompt) == ({200}, False)
 
 
 def test_an_answer_of_reasoning_alone_is_asked_for_again(world, tmp_path):

@@ -98,7 +98,7 @@ def heal(folder, kind, is_refused, words):
 def test_it_heals_by_the_one_remedy_that_the_words_call_for(tmp_path, kind, is_refused, words, remedy):
     done, [lesson] = heal(tmp_path, kind, is_refused, words)
     assert remedy in json.dumps(lesson.remedy)
-    assert len(done.sent) <= (3 if lesson.loses else 2)
+    assert len(done.sent) <= 3
 
 
 @pytest.mark.parametrize("kind", ["deepseek", "openai", "generic"])

@@ -229,7 +229,7 @@ def test_a_socket_learns_that_the_usage_includes_reasoning(world):
         world.deepseek.upstream = upstream
         with socket_to(world.relay) as client:
             client.turn("hello")
-            told.append("x-reasoning-included" in client.socket.response.headers)
+            told.append("x-reasoning-included" in client.connection.response.headers)
     assert told[1:] == [False, True, False]
 
 

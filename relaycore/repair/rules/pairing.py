@@ -44,6 +44,7 @@ class OrphanOutput(Rule):
         "empty id": _EMPTY_ID,
         "no call anywhere": "No tool call found for <kind> call output with call_id <id>.",
         "no id parameter": _NO_ID_PARAMETER,
+        "needs id": "<start>output requires call_id",
     }
     implies = {"outputs_without_call": False}
     example = example("U O1")

@@ -47,6 +47,7 @@ class ControlCharacters(Rule):
     fix = "Control characters, such as NUL and a terminal's escapes, become the symbols that stand for them."
     effect, evidence = "rejected", "reports"
     symptoms = {"control": "<start>control character<rest>", "null": "<start>null byte<rest>"}
+    symptoms |= {"escape": "<start>\\u0000<rest>"}
     example = _selected("control-characters", "U C1", output(result="\x1b[31mfailed\x1b[0m"))
 
     @classmethod

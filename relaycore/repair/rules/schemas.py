@@ -150,6 +150,7 @@ class SimpleSchema(Rule):
     fix = "Each value gets one type, and each function, object and array its description, `properties` or `items`."
     effect, evidence = "rejected", "reports"
     symptoms = _INVALID_SCHEMA | {"union": "<start>anyOf<rest>", "one of": "<start>oneOf<rest>"}
+    symptoms |= {"enum": "<start>only allowed for STRING type"}
     example = example("U", profile="generic", overlay={"select": ["simple-schema"]})
 
     @classmethod
