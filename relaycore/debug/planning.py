@@ -3,17 +3,18 @@
 import asyncio
 from dataclasses import replace
 
+from relaycore.debug.sent import Sent
 from relaycore.routing.credentials import Client
 from relaycore.routing.environment import relay_environment
 from relaycore.routing.keys import Keys
 from relaycore.routing.routes import Destination
 from relaycore.settings import Settings
 from relaycore.sources.exchange import Exchange
-from relaycore.turn.plan import ClientRequest, Plan
+from relaycore.turn.plan import ClientRequest
 from relaycore.turn.planner import Planner, unnamed_thread
 
 
-def plan_of(settings: Settings, exchange: Exchange, destination: Destination) -> Plan:
+def plan_of(settings: Settings, exchange: Exchange, destination: Destination) -> Sent:
     """Raises a `RelayError` where the relay would refuse it. Nothing is written."""
     body, client, channel = exchange.body(), Client.from_headers(exchange.headers), destination.channel
     # Saved requests hold no keys, so only a channel's own key tells whose ciphertext it can open.
@@ -25,10 +26,11 @@ def plan_of(settings: Settings, exchange: Exchange, destination: Destination) ->
         client, exchange.owner or client.owner, client.thread or unnamed_thread(body), body, 0, None
     )
 
-    async def plan() -> Plan:
-        return await planner.plan(request, destination, await planner.credential(request, destination, is_offline=True))
+    async def planned() -> Sent:
+        plan = await planner.plan(request, destination, await planner.credential(request, destination, is_offline=True))
+        return Sent.of(body, plan.repaired, plan.changes, plan.target, "foreseen")
 
     try:
-        return asyncio.run(plan())
+        return asyncio.run(planned())
     finally:
         planner.history.close()

@@ -39,7 +39,7 @@ PROOFS: dict[Proof, str] = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)  # `asyncio.run` takes the repr of its result, which would take seconds.
 class Sent:
     client: Json
     repaired: Repaired

@@ -65,8 +65,7 @@ def planned(settings: Settings, exchange: Exchange, chosen: ReplayTarget) -> Sen
     """As a live turn would send it now. Raises a `RelayError` where the relay would refuse it."""
     if chosen.channel is None:
         return Sent.foreseen(exchange.body(), chosen.target)
-    plan = plan_of(settings, exchange, Destination(chosen.channel, chosen.target.model))
-    return Sent.of(plan.request.body, plan.repaired, plan.changes, plan.target, "foreseen")
+    return plan_of(settings, exchange, Destination(chosen.channel, chosen.target.model))
 
 
 def sent_of(settings: Settings, exchange: Exchange, channel: str | None = None, model: str | None = None) -> Sent:

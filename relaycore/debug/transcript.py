@@ -69,7 +69,7 @@ def lines_of(text: str, most: int | None = None) -> list[str]:
     """Safe for a terminal. Past `most` lines the middle is left out, and so is the end of a very long one."""
     lines = text.replace("\t", "    ").split("\n") if text else []
     if most is None:
-        return [printable(line) for line in lines]
+        return [line if line.isprintable() else printable(line) for line in lines]
     if len(lines) > most + 1:
         lines = [*lines[: most - most // 3], f"({len(lines) - most} more lines)", *lines[len(lines) - most // 3 :]]
     return [printable(line, _LONGEST_LINE) for line in lines]

@@ -41,7 +41,7 @@ def flow_of(exchange: Exchange, sent: Sent, channel: Channel | None) -> http.HTT
     """`channel` is None if it is no longer in the settings."""
     url = (channel.url if channel else "http://channel.invalid") + DIALECTS[sent.target.profile.api].path
     flow = http.HTTPFlow(connection.Client(peername=("", 0), sockname=("", 0)), connection.Server(address=None))
-    flow.request = http.Request.make("POST", url, sent.content, {"content-type": JSON, "authorization": REDACTED})
+    flow.request = http.Request.make("POST", url, sent.content, http.Headers(content_type=JSON, authorization=REDACTED))
     if exchange.thread:
         flow.request.headers["thread-id"] = exchange.thread
     if exchange.status:
