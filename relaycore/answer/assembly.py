@@ -133,6 +133,8 @@ class Assembly:
                 self._name(draft)
                 self._queue += draft.open()
         draft.has_gap = draft.has_gap or (follows_gap and is_delta and draft is self._last)
+        if is_delta and (draft.opening or draft.parts):
+            draft.has_steady_id = event.get("item_id") in draft.their_ids[:1]
         self._note(draft, event.get("item_id"), event.get("output_index"))
         if draft.is_call:
             draft.opening = {key: event[key] for key in ("name", "call_id") if event.get(key)} | draft.opening

@@ -39,6 +39,8 @@ class Draft:
         self.final: Json = {}
         """The item in the last event's output."""
         self.parts: list[Part] = []
+        self.has_steady_id = False
+        """Its later deltas have had the id that it began with."""
         self.has_gap = False
         """The sequence numbers show that a delta may have been lost."""
         self.is_announced = self.is_closed = False

@@ -31,6 +31,8 @@ def for_text(drafts: list[Draft], kind: str | None, event: Json) -> Draft | None
     """For an event between an item's opening and its closing. `kind` is None if any item can have that event."""
     item_id, index = event.get("item_id") or event.get("call_id"), event.get("output_index")
     alike = [draft for draft in drafts if kind in (None, draft.kind)]
+    if kind and not event["type"].endswith(".done"):
+        alike = [draft for draft in alike if draft.closing or not _is_left_behind(draft, event, draft is drafts[-1])]
     unclosed = [draft for draft in alike if not draft.closing]
     named = [draft for draft in alike if item_id in draft.their_ids and not _has_passed_on_its_id(draft, event)]
     placed = [draft for draft in unclosed if index is not None and draft.their_index == index]
@@ -44,6 +46,15 @@ def for_text(drafts: list[Draft], kind: str | None, event: Json) -> Draft | None
     return None if _begins_another(last, event, is_latest=last is drafts[-1]) else last
 
 
+def _is_left_behind(draft: Draft, event: Json, is_latest: bool) -> bool:
+    """Whether an item that was never closed can have no more text, or none under this id."""
+    starts_anew = draft.kind == "message" and not is_latest and not event.get("content_index")
+    if draft.parts and all(part.is_done for part in draft.parts) and (draft.is_call or starts_anew):
+        return True
+    is_named_otherwise = draft.has_steady_id and event.get("item_id") not in (None, "", *draft.their_ids)
+    return is_named_otherwise and not is_latest
+
+
 def _begins_another(last: Draft, event: Json, is_latest: bool) -> bool:
     """Of an event whose id and index are both unknown."""
     index = event.get("output_index")
@@ -53,9 +64,8 @@ def _begins_another(last: Draft, event: Json, is_latest: bool) -> bool:
         return is_elsewhere or (is_second_object and bool(json_or_none(substance(last.item()))))
     if event["type"].endswith(".done"):
         return False
-    has_steady_id = bool(event.get("item_id")) and len(last.their_ids) == 1
     is_past_its_text = event["type"].endswith(".added") or all(part.is_done for part in last.parts)
-    return not is_latest or (is_elsewhere and (has_steady_id or is_past_its_text))
+    return not is_latest or (is_elsewhere and (last.has_steady_id or is_past_its_text))
 
 
 def for_closing(drafts: list[Draft], item: Json, index: int | None) -> Draft | None:
@@ -64,14 +74,16 @@ def for_closing(drafts: list[Draft], item: Json, index: int | None) -> Draft | N
     unclosed = [draft for draft in alike if not draft.closing]
     fitting = [draft for draft in unclosed if _fits(draft, item)]
     repeated = [draft for draft in alike if draft.closing and _is_repeat(draft, item, index)]
+    same = [draft for draft in repeated if draft.closing == item and index is not None and draft.their_index == index]
     placed = [draft for draft in unclosed if index is not None and draft.their_index == index]
     return _first(
+        [draft for draft in same if substance(item) or item.get("call_id")],
         [draft for draft in fitting if _is_named(draft, item)],
         [draft for draft in unclosed if _is_named(draft, item) and not _is_other_call(draft, item)],
         [draft for draft in repeated if _is_named(draft, item)],
         [draft for draft in reversed(placed) if draft in fitting],
         [draft for draft in reversed(placed) if not _is_other_call(draft, item)],
-        [draft for draft in repeated if draft.closing == item and index is not None],
+        same,
         fitting,
         repeated,
     )

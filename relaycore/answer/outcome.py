@@ -63,7 +63,7 @@ class Outcome:
             response["output"] = items
         if unfinished and status == "completed":
             self.fail("cut", f"the upstream's answer holds an unfinished call of {', '.join(unfinished)}")
-        elif status == "completed" and not any(map(self._is_answer, items)):
+        elif status == "completed" and not any(map(self._is_answer, items)) and not self._may_be_empty():
             self._fail_as_empty()
         else:
             self._mends.warnings += [f"an unfinished call of {name} was left out" for name in unfinished]
@@ -96,6 +96,10 @@ class Outcome:
         if response.get("usage") is not None:
             response["usage"] = with_counts(response["usage"] if isinstance(response["usage"], dict) else {})
         return self._ledger.completed(response) if self._fills or not given else response
+
+    def _may_be_empty(self) -> bool:
+        """OpenAI does answer so at times, and a program that does not stream sees that for itself."""
+        return not (self._fills or self._repaired.summary or self._ledger.request.get("stream"))
 
     def _is_answer(self, item: Json) -> bool:
         if item["type"] == "message":  # GPT may end a turn with an empty one.

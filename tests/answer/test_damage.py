@@ -9,6 +9,8 @@ from tests.answer import damage
 from tests.answer.streams import called, frames, gist, read_with_sdk, said, scripted, sound, thought, through
 
 WORDS = ["Hello", " the", " 鹈鹕", " 🦩", "\n\n", "\t", " a<b", ' "q"', " {x}", "\\", " data:", " [DONE]", "!"]
+TANGLED = [2686, 3958, 6639, 8395, 20629, 21484, 23606, 23658]
+"""Seeds whose mix makes two items hard to tell apart."""
 GROUPS = (damage.TELLINGS, damage.NAMES, damage.IDS, damage.INDEXES, damage.FINALS, damage.NUMBERS)
 
 
@@ -74,7 +76,7 @@ def check_cut(seed):
 
 @pytest.mark.parametrize("batch", range(4))
 def test_a_damaged_stream_gives_the_same_items(batch):
-    for seed in range(batch, 320, 4):
+    for seed in [*range(batch, 320, 4), *TANGLED[batch::4]]:
         check_damaged(seed)
 
 

@@ -170,6 +170,12 @@ def test_gpt_may_end_a_turn_with_an_empty_message_but_not_with_reasoning():
     assert through(sound(thought("Hm."))).failure.kind == "empty"
 
 
+def test_a_program_that_does_not_stream_gets_openais_empty_answer():
+    document, body = json.dumps(sound()[-1]["response"]).encode(), BODY | {"stream": False}
+    assert (through([document], body=body).failure, through([document], body=body).document()) == (None, document)
+    assert through([document], "generic", body).failure.kind == through([document]).failure.kind == "empty"
+
+
 OVERLOADED = {"code": "overloaded", "message": "Too busy."}
 
 
