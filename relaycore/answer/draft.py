@@ -179,7 +179,8 @@ class Draft:
         item = self.item()
         payload, told = substance(item), [told for told in (self.closing, self.final) if told]
         is_stated = any(map(substance, told)) or any(part.stated for part in self.parts)
-        if not item["name"] or (self.has_gap and not is_stated):
+        # One that is closed with no name runs nothing, and Codex tells the model so.
+        if not (item["name"] or (told and is_completed)) or (self.has_gap and not is_stated):
             return False
         if self.kind == "function_call" and payload.strip() and isinstance(value := json_or_none(payload), dict):
             return bool(value) or is_stated or (is_completed and bool(told))

@@ -155,6 +155,7 @@ def test_a_placeholder_does_not_stand_in_for_cut_arguments():
 
 def test_arguments_that_are_finished_but_wrong_go_to_the_client_which_tells_the_model():
     assert items_of(through(sound(called('{"cmd": ls}')))) == [("run", '{"cmd": ls}')]
+    assert items_of(through(sound(called(name="")))) == [("", '{"cmd": "ls"}')]
 
 
 @pytest.mark.parametrize("items", [[], [said("")], [said("\n\n")], [thought(""), said(" ")]])
