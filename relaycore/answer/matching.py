@@ -76,8 +76,9 @@ def for_closing(drafts: list[Draft], item: Json, index: int | None) -> Draft | N
     repeated = [draft for draft in alike if draft.closing and _is_repeat(draft, item, index)]
     same = [draft for draft in repeated if draft.closing == item and index is not None and draft.their_index == index]
     placed = [draft for draft in unclosed if index is not None and draft.their_index == index]
+    replayed = [draft for draft in unclosed if draft.opening and not draft.is_announced]
     return _first(
-        [draft for draft in unclosed if draft.opening and any(draft.opening == twin.opening for twin in same)],
+        [draft for draft in replayed if any(draft.opening == twin.opening for twin in same)],
         [draft for draft in same if substance(item) or item.get("call_id")],
         [draft for draft in fitting if _is_named(draft, item)],
         [draft for draft in unclosed if _is_named(draft, item) and not _is_other_call(draft, item)],
