@@ -146,7 +146,7 @@ class JournalEntry:
 
     @property
     def other_warnings(self) -> str:
-        """`warnings` end with the losses."""
+        """`warnings` end with the losses, which a row holds only once."""
         return self.warnings.removesuffix("; ".join(self.losses)).removesuffix("; ")
 
     @property
@@ -173,7 +173,7 @@ class Journal:
         self._database = Database(home / "turns.db", migrations)
 
     def add(self, entry: JournalEntry, recipe: Recipe | None = None) -> None:
-        row = {name: _storable(value) for name, value in vars(entry).items()}
+        row = _storable(vars(entry) | {"warnings": entry.other_warnings})
         row |= {name: json_text(row[name]) for name in _AS_JSON}
         with self._database.writing() as connection:
             if recipe:
@@ -204,7 +204,7 @@ class Journal:
                 # Each of these has an index. Only a part of an id takes a walk through the table.
                 matches = [*(f"{column} = :search" for column in _IDS), f"{_HAS_TEXT} AND {_contains(_TEXTS)}"]
             else:
-                matches = [_contains((*_IDS, *_TEXTS))]
+                matches = [_contains((*_IDS, *_TEXTS, "losses"))]
             latest_first = "ORDER BY time DESC, rowid DESC LIMIT :latest"
             wanted = f"time >= :since AND {_HAS_FAILED if only_failed else 'TRUE'}"
             found = " UNION ".join(
@@ -263,7 +263,9 @@ class Journal:
 
 
 def _entry(row: sqlite3.Row) -> JournalEntry:
-    return JournalEntry.of(dict(row) | {name: orjson.loads(row[name]) for name in _AS_JSON})
+    entry = JournalEntry.of(dict(row) | {name: orjson.loads(row[name]) for name in _AS_JSON})
+    entry.warnings = "; ".join(filter(None, (entry.warnings, *entry.losses)))
+    return entry
 
 
 def _contains(columns: tuple[str, ...]) -> str:

@@ -10,7 +10,9 @@ from dataclasses import asdict
 
 import orjson
 import pytest
+from click.testing import CliRunner
 
+from relaycore.cli import main
 from relaycore.healing.lessons import LessonBook
 from relaycore.journal import Journal, JournalEntry
 from relaycore.routing.providers import ProviderBook
@@ -35,7 +37,7 @@ def hash_of(items):
     return hashlib.sha256(json.dumps(json.loads(orjson.dumps(items))).encode()).hexdigest()
 
 
-@pytest.mark.parametrize(("number", "turns"), [(1, 28), (2, 26)])
+@pytest.mark.parametrize(("number", "turns"), [(1, 28), (2, 26), (3, 25)])
 def test_the_session_log_opens_whole_and_its_threads_go_on(tmp_path, number, turns):
     config = Config(home_of(number, tmp_path), retention_seconds=FOREVER)
     expected, log = json.loads((FIXTURES / f"format-{number}/expected.json").read_text()), SessionLog(config)
@@ -76,6 +78,55 @@ def test_the_journal_keeps_every_row_and_takes_new_ones(tmp_path, number):
         assert len(rows) > 25
         assert [asdict(entry) for entry in journal.entries()[:-1]] == [asdict(JournalEntry(**row)) for row in rows]
         assert journal.entries("new", latest=1) == [new]
+
+
+def shown(turn_id, home):
+    flags = ["--home", str(home), "--set", f"relay_session_retention_seconds={FOREVER}"]
+    return json.loads(CliRunner().invoke(main, [*flags, "show", turn_id, "--json"], catch_exceptions=False).stdout)
+
+
+def test_a_turn_from_before_checksums_is_shown_and_not_called_exact(tmp_path):
+    home = home_of(2, tmp_path)
+    report = shown(Journal(home).entries("thread-4")[0].id, home)
+    assert (report["proof"], "novelty" in report["client"], bool(report["answer"]["output"])) == (
+        "unchecked",
+        True,
+        True,
+    )
+
+
+def test_a_journal_of_format_3_keeps_what_each_turn_did(tmp_path):
+    home = home_of(3, tmp_path)
+    with closing(Journal(home)) as journal:
+        journal.add(JournalEntry("new", FOREVER))
+        assert len(journal.entries()) == 27
+        taught, child = journal.latest_of("thread-4"), journal.latest_of("thread-5")
+    (lesson,) = (json.loads(path.read_text()) for path in (home / "lessons").iterdir())
+    assert (taught.lessons, "image" in taught.losses[0]) == ([{"id": lesson["id"], "remedy": lesson["remedy"]}], True)
+    assert (child.label, child.parent_thread, child.first_byte_ms > 0) == ("sub-agent", "thread-1", True)
+    sent = json.dumps(shown(taught.id, home)["sent"])
+    assert ("input_image" in sent, "image" in sent) == (False, True)
+
+
+def test_a_confirmed_lesson_stays_confirmed(tmp_path, monkeypatch):
+    monkeypatch.setattr("relaycore.healing.lessons.THREAD_LESSON_SECONDS", FOREVER)
+    (lesson,) = LessonBook(home_of(3, tmp_path), FOREVER).all()
+    assert (lesson.is_confirmed, lesson.loses, lesson.thread) == (True, ("image",), "thread-4")
+
+
+@pytest.mark.parametrize(("thread", "signature"), [("thread-2", '"signature"'), ("thread-3", '"thought_signature"')])
+def test_signatures_in_an_envelope_of_version_1_still_go_back(tmp_path, thread, signature):
+    home = home_of(3, tmp_path)
+    report = shown(Journal(home).entries(thread)[3].id, home)
+    assert json.dumps(report["client"]).count("relaycore.reasoning.1.") == 3
+    values = set(re.findall(rf'{signature}: "([^"]+)"', json.dumps(report["sent"])))
+    assert values and not any("skip" in value for value in values)
+
+
+@pytest.mark.parametrize("source", ["home/failures/*.flow", "shared.json"])
+def test_a_dump_and_a_shared_file_of_a_translated_turn_keep_their_place(tmp_path, source):
+    explanation = explained(next((FIXTURES / "format-3").glob(source)), tmp_path)
+    assert (explanation["refusal"]["client_position"], "moderation" in explanation["verdict"]) == (4, True)
 
 
 def test_a_dump_of_format_1_is_explained_and_shared(tmp_path):
