@@ -10,7 +10,7 @@ from relaycore.dialects.history import BEFORE_ITEMS, Message, runs, written
 from relaycore.dialects.settings import Settings, cannot_carry, present, without_responses_headers
 from relaycore.profiles import Profile
 from relaycore.repair import Repaired, Target
-from relaycore.repair.rules.protocols import (
+from relaycore.repair.rules.forms import (
     CompletionTokens,
     NoStoreField,
     NoStreamOptions,

@@ -16,7 +16,8 @@ from relaycore.dialects.messages_answer import MessagesDecoder
 from relaycore.dialects.settings import Settings, cannot_carry, present, without_responses_headers
 from relaycore.profiles import Profile
 from relaycore.repair import Repaired, Target
-from relaycore.repair.rules.protocols import SMALLEST_BUDGET, BoundThinking, NoCacheControl, thinks_adaptively
+from relaycore.repair.rules.forms import BoundThinking, NoCacheControl, thinks_adaptively
+from relaycore.repair.rules.protocols import SMALLEST_BUDGET
 from relaycore.wire.errors import ApiError
 from relaycore.wire.items import Json, input_items, is_from_model, parts_of, text_of, type_of, without
 from relaycore.wire.signatures import Signer

@@ -4,6 +4,7 @@ from relaycore.repair.rule import Rule
 from relaycore.repair.rules import (
     ciphertext,
     edits,
+    forms,
     ids,
     images,
     items,
@@ -27,7 +28,7 @@ from relaycore.repair.rules.answers import MENDS
 # fmt: off
 _MODULES = (
     rounds, placeholders, pairing, tools, schemas, ciphertext, ids, summary, images, reasoning, items, messages, parts,
-    sizes, settings, precautions, edits, protocols, recalled,
+    sizes, settings, precautions, edits, forms, protocols, recalled,
 )
 # fmt: on
 

@@ -5,14 +5,23 @@ from itertools import groupby
 
 from relaycore.profiles import Profile
 from relaycore.profiles.paths import ABSENT, edited, parse_path
-from relaycore.repair.examples import THOUGHT, Example, call, example, output
+from relaycore.repair.examples import THOUGHT, call, output
 from relaycore.repair.losses import has_readable_reasoning, losses_of_edit
 from relaycore.repair.rule import Rule
+from relaycore.repair.rules.forms import (
+    BOTH,
+    CHAT,
+    FORMS,
+    HIGH_EFFORT,
+    MESSAGES,
+    RenamedReasoning,
+    example_in,
+    thinks_adaptively,
+)
 from relaycore.repair.run import Run
 from relaycore.wire.items import Json, digest, input_items, is_from_model, message, without
 from relaycore.wire.signatures import Signer
 
-CHAT, MESSAGES, BOTH = ("chat",), ("messages",), ("chat", "messages")
 SMALLEST_BUDGET = 1024
 
 _NOT_IN_EITHER = (
@@ -26,29 +35,6 @@ UNFIT_SETTINGS = {"chat": _NOT_IN_EITHER, "messages": _NOT_IN_EITHER + _NOT_IN_M
 
 _NOT_OF_A_FUNCTION = ("allowed_callers", "async", "output_schema")
 _TOOL_USE_ID = re.compile(r"[a-zA-Z0-9_-]+")
-_UNKNOWN_FIELD = {
-    "unsupported": "<start>{}' is unsupported<rest>",
-    "not supported": "<start>{}' is not supported<rest>",
-    "extra": "<start>{}: Extra inputs are not permitted<rest>",
-    "unknown": "<start>unknown <noun>{}'<rest>",
-    "unknown to JSON": '<start>unknown <noun>{}"<rest>',
-    "unknown to serde": "<start>unknown field `{}`<rest>",
-    "unsupported first": "<start>unsupported parameter<noun>{}<rest>",
-    "unexpected": "<start>'{}' was unexpected<rest>",
-    "keyword": "<start>unexpected keyword argument '{}'<rest>",
-    "unrecognized": "<start>unrecognized <noun>{}<rest>",
-}
-_EFFORT = {"effort": "high"}
-
-
-def _example(api: str, *history: str | Json, select: str = "", **fields: object) -> Example:
-    overlay: Json = {"api": api, "select": [select]} if select else {"api": api}
-    return example(*history, profile="generic", overlay=overlay, logged="", **fields)
-
-
-def _refusals_of(field: str) -> dict[str, str]:
-    """How servers say that they do not know a field."""
-    return {f"{field}, {case}": wording.format(field) for case, wording in _UNKNOWN_FIELD.items()}
 
 
 def _is_own(reasoning: Json, run: Run) -> bool:
@@ -60,87 +46,10 @@ def _withhold_reasoning(rule: type[Rule], item: Json, run: Run) -> None:
     run.note(rule, symptom=symptom, loss="reasoning" if has_readable_reasoning(item) else None)
 
 
-def thinks_adaptively(profile: Profile) -> bool:
-    return AdaptiveThinking.is_on(profile) and not ThinkingBudget.is_on(profile)
-
-
-# Each of the following chooses a form of the translation, and so leaves the repaired request as it is.
-
-
-class CompletionTokens(Rule):
-    fix = "The limit on output goes as `max_completion_tokens`."
-    effect, evidence, apis = "rejected", "reports", CHAT
-    symptoms = {"use the other": "<start>max_tokens<between>max_completion_tokens<rest>"} | _refusals_of("max_tokens")
-    example = _example("chat", "U", select="completion-tokens", max_output_tokens=100)
-
-
-class NoStreamOptions(Rule):
-    fix = "Usage is not asked for with `stream_options`."
-    effect, evidence, apis = "rejected", "reports", CHAT
-    symptoms = {"named": "<start>stream_options<rest>", "its field": "<start>include_usage<rest>"}
-    example = _example("chat", "U", select="no-stream-options", stream=True)
-
-
-class NoStoreField(Rule):
-    fix = "`store: false` is not sent to a server that has no such store."
-    effect, evidence, apis = "rejected", "reports", CHAT
-    symptoms = _refusals_of("store")
-    example = _example("chat", "U", select="no-store-field", store=False)
-
-
-class RenamedReasoning(Rule):
-    fix = "Reasoning that another upstream wrote goes as `reasoning`."
-    effect, evidence, apis = "rejected", "reports", CHAT
-    symptoms = _refusals_of("reasoning_content")
-    example = _example("chat", "U R A U", select="renamed-reasoning")
-
-
-class UnsignedCall(Rule):
-    fix = "Calls that Gemini did not sign get the value that it takes in place of a signature."
-    effect, evidence, apis = "rejected", "docs, reports", CHAT
-    symptoms = {"missing": "<start>missing a thought_signature<rest>"}
-    example = _example("chat", "U C1 O1", select="unsigned-call")
-
-
-class AdaptiveThinking(Rule):
-    fix = "The effort goes as `output_config.effort`, with adaptive thinking."
-    effect, evidence, apis = "rejected", "docs, reports", MESSAGES
-    symptoms = {"no budget": "<start>thinking.type.enabled<quote> is not supported<rest>"}
-    example = _example("messages", "U", select="adaptive-thinking", reasoning=_EFFORT)
-
-
-class ThinkingBudget(Rule):
-    fix = "The effort goes as a budget of tokens, even where `adaptive-thinking` is selected."
-    effect, evidence, apis = "rejected", "reports", MESSAGES
-    symptoms = {"not adaptive": "<start>adaptive<between> is not supported<rest>"}
-    example = example("U", profile="anthropic", overlay={"select": ["thinking-budget"]}, reasoning=_EFFORT)
-
-
-class BoundThinking(Rule):
-    fix = "Claude is asked to pass over thinking that it wrote under other tools or earlier messages."
-    effect, evidence, apis = "rejected", "docs", MESSAGES
-    implies = {"select": ["adaptive-thinking"]}
-    symptoms = {"bound": "<start>Invalid `signature` in `thinking` block. The block is bound to a different<rest>"}
-    example = example("U", profile="anthropic", overlay={"select": ["bound-thinking"]})
-
-
-class NoCacheControl(Rule):
-    fix = "The upstream is not asked to cache."
-    effect, evidence, apis = "rejected", "reports", MESSAGES
-    symptoms = _refusals_of("cache_control")
-    example = _example("messages", "U", select="no-cache-control")
-
-
-FORMS = (
-    *(CompletionTokens, NoStreamOptions, NoStoreField, RenamedReasoning, UnsignedCall),
-    *(AdaptiveThinking, ThinkingBudget, BoundThinking, NoCacheControl),
-)
-
-
 class UnfitSetting(Rule):
     fix = "A setting that the upstream's protocol lacks is left out."
     effect, evidence, apis = "adapted", "docs", BOTH
-    example = _example("chat", "U", truncation="auto")
+    example = example_in("chat", "U", truncation="auto")
 
     @classmethod
     def is_needed(cls, profile: Profile) -> bool:
@@ -177,7 +86,7 @@ def _has_no_room_to_think(body: Json, profile: Profile) -> bool:
 class OutputLimit(Rule):
     fix = "A request with no limit on its output gets the profile's, since Messages needs one."
     effect, evidence, apis = "adapted", "docs", MESSAGES
-    example = _example("messages", "U")
+    example = example_in("messages", "U")
 
     @classmethod
     def is_needed(cls, profile: Profile) -> bool:
@@ -195,7 +104,7 @@ class OutputLimit(Rule):
 class ForeignSignature(Rule):
     fix = "Reasoning loses what another upstream signed or encrypted."
     effect, evidence, apis = "adapted", "docs", BOTH
-    example = _example("chat", "U", {**THOUGHT, "encrypted_content": Signer("", "messages", "other").seal({})}, "A U")
+    example = example_in("chat", "U", {**THOUGHT, "encrypted_content": Signer("", "messages", "other").seal({})}, "A U")
     item_types = ("reasoning",)
 
     @classmethod
@@ -220,7 +129,7 @@ class OthersReasoning(Rule):
         "renamed, unknown": "<start>unknown <noun>].reasoning<rest>",
         "renamed, unknown name": '<start>unknown name "reasoning"<rest>',
     }
-    example = _example("messages", "U R A U")
+    example = example_in("messages", "U R A U")
     item_types = ("reasoning",)
 
     @classmethod
@@ -244,7 +153,7 @@ class RefusedReasoning(Rule):
         "corrupted": "<start>Corrupted thought signature<rest>",
         "not valid": "<start>Thought signature is not valid<rest>",
     }
-    example = _example("chat", "U R A U", select="refused-reasoning")
+    example = example_in("chat", "U R A U", select="refused-reasoning")
     item_types = ("reasoning",)
 
     @classmethod
@@ -256,7 +165,7 @@ class ToolUseId(Rule):
     fix = "A `call_id` with anything but letters, digits, `_` and `-` is replaced."
     effect, evidence, apis = "rejected", "docs, reports", MESSAGES
     symptoms = {"pattern": "<start>tool_use.id: String should match pattern<rest>"}
-    example = _example("messages", "U", call("functions.shell:0"), output("functions.shell:0"))
+    example = example_in("messages", "U", call("functions.shell:0"), output("functions.shell:0"))
 
     @classmethod
     def is_needed(cls, profile: Profile) -> bool:
@@ -274,7 +183,7 @@ class LoneReasoning(Rule):
     fix = "Reasoning that led to nothing is followed by a notice, since it cannot be a message alone."
     effect, evidence, apis = "rejected", "converter, reports", BOTH
     symptoms = {"last block": "<start>final block in an assistant message cannot be `thinking`<rest>"}
-    example = _example("chat", "U R U")
+    example = example_in("chat", "U R U")
 
     @classmethod
     def is_needed(cls, profile: Profile) -> bool:
@@ -297,7 +206,7 @@ class UserAfterTool(Rule):
     fix = "A short assistant message stands between tools' results and the next user message."
     effect, evidence, apis = "rejected", "reports", CHAT
     symptoms = {"order": "<start>Unexpected role 'user' after role 'tool'<rest>"}
-    example = _example("chat", "U C1 O1 U", select="user-after-tool")
+    example = example_in("chat", "U C1 O1 U", select="user-after-tool")
 
     @classmethod
     def arranged(cls, items: list[Json], run: Run) -> list[Json]:
@@ -317,7 +226,7 @@ class ClosingMessage(Rule):
         "prefill": "<start>does not support assistant message prefill<rest>",
         "last role": "<start>Expected last role User or Tool<rest>",
     }
-    example = _example("messages", "U A")
+    example = example_in("messages", "U A")
 
     @classmethod
     def is_needed(cls, profile: Profile) -> bool:
@@ -337,7 +246,7 @@ class UnthoughtTurn(Rule):
     fix = "Thinking is off until the user speaks, if the calls since the user last did began with none."
     effect, evidence, apis = "rejected", "reports", MESSAGES
     symptoms = {"expected": "<start>Expected `thinking` or `redacted_thinking`, but found<rest>"}
-    example = _example("messages", "U C1 O1", select="unthought-turn", reasoning=_EFFORT)
+    example = example_in("messages", "U C1 O1", select="unthought-turn", reasoning=HIGH_EFFORT)
 
     @classmethod
     def finish(cls, body: Json, run: Run) -> Json:
