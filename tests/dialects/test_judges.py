@@ -18,7 +18,7 @@ from relaycore.profiles.library import BUILT_IN_NAMES
 from relaycore.repair import repair
 from relaycore.sim import Chat, DeepSeek, Messages, for_saved_requests
 from relaycore.wire.items import text_of
-from tests.build import CAPTURES, FLASH, PRO, capture, reasoning, request
+from tests.build import CAPTURES, FLASH, PRO, call, capture, output, reasoning, request, user
 from tests.dialects.kit import each_api, encoded, sent, target
 from tests.strategies import histories, tool_lists
 
@@ -61,7 +61,8 @@ def test_one_conversation_is_one_prompt_in_all_three_protocols():
 
 @pytest.mark.parametrize("version", [TokenizerVersion.v7, TokenizerVersion.v13, TokenizerVersion.v15])
 def test_mistrals_validator_accepts_every_capture(version):
-    for body in BODIES.values():
+    from_deepseek = request([user(), call("call_00_ET_a"), output("call_00_ET_a")])
+    for body in (*BODIES.values(), from_deepseek):
         form = sent(body, target(profile="mistral"))
         get_validator(version, ValidationMode.serving).validate_request(ChatCompletionRequest.from_openai(**form))
         Chat(vendor="mistral").accept(form)

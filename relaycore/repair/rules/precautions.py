@@ -89,15 +89,17 @@ class PlainCallId(Rule):
     @classmethod
     def finish(cls, body: Json, run: Run) -> Json:
         items = body.get("input")
-        if not isinstance(items, list) or (plain := list(map(_with_plain_id, items))) == items:
+        if not isinstance(items, list) or (plain := [_with_plain_id(item, run) for item in items]) == items:
             return body
         run.note(cls)
         return {**body, "input": plain}
 
 
-def _with_plain_id(item: Json) -> Json:
+def _with_plain_id(item: Json, run: Run) -> Json:
     given = item.get("call_id")
-    is_kept = not given or _PLAIN_ID.fullmatch(given) or MADE_WITHOUT_THINKING in given
+    is_kept = (
+        not given or _PLAIN_ID.fullmatch(given) or (run.profile.needs_reasoning and MADE_WITHOUT_THINKING in given)
+    )
     return item if is_kept else {**item, "call_id": digest(str(given), 9)}
 
 
