@@ -29,10 +29,15 @@ def repair(body: Json, target: Target, cache: RepairCache | None = None) -> Repa
     cache, limit = cache or RepairCache(), target.profile.limits.body_bytes
     for share in _BODY_SHARES:
         repaired = _repair(body, target, cache, share)
-        if limit is None or len(repaired.content) <= limit:
+        if limit is None or _size(repaired, target) <= limit:
             break
         cache = repaired.cache
     return repaired
+
+
+def _size(repaired: Repaired, target: Target) -> int:
+    """A translation is about as long, and is sent in place of these bytes."""
+    return len(repaired.content) if target.profile.api == "responses" else repaired.cache.size(repaired.body)
 
 
 @functools.lru_cache(maxsize=256)

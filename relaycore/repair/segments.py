@@ -7,6 +7,7 @@ the work of one round.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import orjson
@@ -42,6 +43,11 @@ class _Written:
     items: list[Json]
     text: memoryview | None = None
 
+    @cached_property
+    def size(self) -> int:
+        """With a comma after each item."""
+        return len(orjson.dumps(self.items)) - 1
+
 
 @dataclass(frozen=True)
 class RepairCache:
@@ -71,6 +77,13 @@ class RepairCache:
             part.text = part.text or memoryview(orjson.dumps(part.items))[1:-1]
             pieces += part.text, b","
         return b"".join([head, *pieces[:-1], tail])
+
+    def size(self, body: Json) -> int:
+        """What `serialise` would give, counted without keeping or copying the history's bytes."""
+        items, known = body.get("input"), self.repaired.items
+        if not isinstance(items, list) or len(items) <= len(known) or not goes_on(known, items):
+            return len(orjson.dumps(body))
+        return len(orjson.dumps({**body, "input": items[len(known) :]})) + sum(part.size for part in self.written)
 
 
 type Mend = Callable[[range, RepairedSegment], RepairedSegment]

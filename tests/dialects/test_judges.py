@@ -127,6 +127,7 @@ def test_reusing_the_last_request_changes_no_byte(api, items, other):
         repaired = repair(body, to, cache)
         earlier, cache = DIALECTS[api].encode(repaired, to, earlier), repaired.cache
         assert earlier.content == encoded(body, to).content
+        assert cache.size(repaired.body) == len(repaired.content)
 
 
 @pytest.mark.parametrize("name", JUDGED)
