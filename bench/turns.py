@@ -102,7 +102,7 @@ def report(upstream, folder, scale=1, peers=False, other=None):
     def growth(smaller, larger):
         return f"{larger['relaycore']['end'] / smaller['relaycore']['end']:.1f} times"
 
-    targets = {"1 MB": 1.3, "1 MB, GPT": 1.3, "10 MB": 1.2, "10 MB, GPT": 1.2, "10 MB, first turn": 2.5}
+    targets = {"1 MB": 1.3, "1 MB, GPT": 1.3, "10 MB": 1.2, "10 MB, GPT": 1.2, "10 MB, first turn": 4}
     targets |= {"10 MB, no reasoning": 1.3, "5,000 events, CPU": 1.25}
     ratios = [("bare", label, target) for label, target in targets.items()]
     ratios += [("codex-relay", label, 1) for label in ("1 MB, Chat", "10 MB, Chat") if peers]

@@ -15,11 +15,11 @@ from relaycore.codex import overrides, pelican
 from relaycore.codex.catalog import with_routed_models
 from relaycore.codex.installed import InstalledCodex
 from relaycore.codex.pointing import OWN_PROVIDER, Pointing
-from relaycore.upstreams.probe import Probe
 from relaycore.journal import Journal
 from relaycore.models import RoutedModels
 from relaycore.routing.routes import Destination
 from relaycore.settings import Settings
+from relaycore.upstreams.probe import Probe
 from relaycore.wire.errors import SettingError
 
 _TASK_SECONDS = 900

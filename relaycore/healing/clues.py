@@ -113,7 +113,9 @@ def clues_in(error: ApiError, body: Json) -> Clues:
     # A word in quotes may be a value that happens to be a field's name too.
     places = [place for place in places if "[]" in place.path or "." in place.path] or places
     allowed = [word for word in allowed if word in API_WORDS]  # Any other may be a key, or the user's.
-    return Clues(said, f"{text} {error.code}", places, quoted, _TOKEN.findall(rest), allowed, [*amounts.values()], limits)
+    return Clues(
+        said, f"{text} {error.code}", places, quoted, _TOKEN.findall(rest), allowed, [*amounts.values()], limits
+    )
 
 
 def _allowed_values(text: str) -> tuple[list[str], str]:

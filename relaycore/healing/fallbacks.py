@@ -80,7 +80,12 @@ def lossy_suspects(sent: Inventory, accepted: Inventory) -> tuple[Remedies, Reme
     effort = settings.get("reasoning.effort")
     suspects: list[tuple[str, object, Json, object]] = [
         (WITHOUT_HOSTED, hosted, {"refuses": {"tools": hosted}}, set(hosted) <= set(accepted.tool_names)),
-        (WITHOUT_TUNING, tuning, {"drop": tuning}, all(accepted.settings.get(one) == settings.get(one) for one in tuning)),
+        (
+            WITHOUT_TUNING,
+            tuning,
+            {"drop": tuning},
+            all(accepted.settings.get(one) == settings.get(one) for one in tuning),
+        ),
         (WITHOUT_EFFORT, effort, {"drop": ["reasoning.effort"]}, accepted.settings.get("reasoning.effort") == effort),
         (WITHOUT_IMAGES, sent.image_urls, NO_IMAGES, set(sent.image_urls) <= set(accepted.image_urls)),
         (WITHOUT_SEALED, _has_sealed_reasoning(body), {"refuses": {"items": ["reasoning"]}}, False),

@@ -12,7 +12,7 @@ from relaycore.repair import LossKind
 from relaycore.wire.items import Json, digest, json_text
 
 UNNAMED = "unnamed"
-_WAIT_SECONDS = 0.5
+_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 0.5, 5
 _WRONG_GUESSES, _HALVINGS = 2, 4
 _MOST_REPEATS = 3
 
@@ -62,7 +62,9 @@ class Search:
         # What was tried for this complaint has not cured it, and is taken back.
         self._kept = tuple(one for one in refusals[-1].remedies if one.cures != complaint)
         # A complaint that gave way to another may have ended by itself, unless it has come back since.
-        self.trusted = tuple(one for one in self._kept if one.is_sure or _came_back(one.cures, complaints))
+        self.trusted = tuple(
+            one for one in self._kept if one.is_sure or not one.cures or _came_back(one.cures, complaints)
+        )
         self._unchanged = [one for one in self._same if all(its.cures != complaint for its in one.remedies)]
 
     @property
@@ -139,7 +141,8 @@ class Search:
         """Until the unchanged request has been refused so often. Words that differ each time end it too."""
         in_all = sum(one.remedies == self._kept for one in self._refusals)
         if len(self._unchanged) < times and in_all <= _MOST_REPEATS:
-            yield Again(self._kept, max(_WAIT_SECONDS * len(self._unchanged), self._verdict.wait or 0))
+            stated = min(self._verdict.wait or 0, _LONGEST_WAIT_SECONDS)
+            yield Again(self._kept, max(_WAIT_SECONDS * len(self._unchanged), stated))
 
     def _was_tried(self, trial: Remedies) -> bool:
         overlays = [one.overlay for one in trial]

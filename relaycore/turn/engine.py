@@ -30,7 +30,17 @@ from relaycore.turn.outcome import Completed, Refused
 from relaycore.turn.overflow import Overflows, full_from
 from relaycore.turn.plan import ClientRequest, Plan
 from relaycore.turn.planner import Planner
-from relaycore.turn.policy import MAX_ATTEMPTS, Budget, Circumstances, Finish, GiveUp, Move, Step, next_steps
+from relaycore.turn.policy import (
+    MAX_ATTEMPTS,
+    Budget,
+    Circumstances,
+    Finish,
+    GiveUp,
+    Move,
+    Step,
+    is_refused_like,
+    next_steps,
+)
 from relaycore.turn.posting import Incoming, post_of
 from relaycore.turn.telling import Teller
 from relaycore.turn.turn import Replay, Turn
@@ -42,6 +52,7 @@ _PATIENCE_FOR_THE_LOG_SECONDS = 3
 
 
 class _GivenUp(NamedTuple):
+    fingerprint: bytes
     turn_id: str
     was_searched: bool
 
@@ -58,8 +69,8 @@ class Engine:
         """By owner and response id, for when the session log is off or behind."""
         self._teller, self._overflows = Teller(settings.home), Overflows()
         self._never_reached: LRUCache[tuple[str, str], bool] = LRUCache(1024)
-        self._given_up: TTLCache[bytes, _GivenUp] = TTLCache(256, _GIVEN_UP_SECONDS)
-        """By request, so that the client's own retries are not multiplied by the relay's."""
+        self._given_up: TTLCache[tuple[str, str], _GivenUp] = TTLCache(256, _GIVEN_UP_SECONDS)
+        """By owner and thread, so that the client's own retries are not multiplied by the relay's."""
 
     def begin(self, incoming: Incoming, replay: Replay = None) -> Turn:
         client = Client.from_headers(incoming.headers)
@@ -126,8 +137,10 @@ class Engine:
             return Finish(), last.plan
         if not turn.replay:
             learning.learn_from_refusal(turn, self.planner)
-        fingerprint = await asyncio.to_thread(_fingerprint, turn.attempts[0].plan)
-        earlier = self._given_up.get(fingerprint)
+        thread = turn.owner, last.plan.request.thread
+        fingerprint = await asyncio.to_thread(_fingerprint, turn.attempts[0].plan.request)
+        earlier = self._given_up.get(thread)
+        earlier = earlier if earlier and earlier.fingerprint == fingerprint else None
         turn.searched_in = earlier.turn_id if earlier else ""
         steps = next_steps(turn.attempts, budget, self._circumstances(turn, earlier))
         for step in await asyncio.to_thread(list, steps):
@@ -135,7 +148,7 @@ class Engine:
                 turn.shown = step.shown
                 was_searched = any(one.plan.remedies for one in turn.attempts) or bool(earlier and earlier.was_searched)
                 if earlier or len(turn.attempts) > 1 or not budget.seconds:
-                    self._given_up[fingerprint] = _GivenUp(turn.searched_in or turn.entry.id, was_searched)
+                    self._given_up[thread] = _GivenUp(fingerprint, turn.searched_in or turn.entry.id, was_searched)
                 return step, last.plan
             if plan := await self._plan_for(turn, step):
                 return step, plan
@@ -152,8 +165,7 @@ class Engine:
         turn.is_recorded, attempt = True, turn.attempts[-1]
         if not (isinstance(attempt.outcome, Completed) or (turn.ledger.has_output and attempt.answer.items)):
             return
-        if self._given_up and len(turn.attempts) == 1:
-            self._given_up.pop(_fingerprint(attempt.plan), None)
+        self._given_up.pop((turn.owner, attempt.plan.request.thread), None)
         self._teller.settle(turn, attempt.plan)
         learning.learn_from_answer(turn, self.planner)
         if learning.record(turn, self.history):
@@ -186,14 +198,16 @@ class Engine:
 
     async def _plan_for(self, turn: Turn, step: Step) -> Plan | None:
         last = turn.attempts[-1]
-        here = [one.plan for one in turn.attempts if one.plan.destination == last.plan.destination]
+        here = [one for one in turn.attempts if one.plan.destination == last.plan.destination]
+        first = here[0].plan
         match step:
             case Again(remedies):
-                sent = next((plan for plan in here if plan.remedies == remedies), None)
-                return sent or await self.planner.amended(here[0], remedies)
+                sent = next((one.plan for one in here if one.plan.remedies == remedies), None)
+                return sent or await self.planner.amended(first, remedies)
             case Amend():
                 with suppress(RelayError, ValueError):
-                    return _if_allowed(await self.planner.amended(here[0], step.remedies), step, here)
+                    refused = [first, *(one.plan for one in here[1:] if is_refused_like(one, last))]
+                    return _if_allowed(await self.planner.amended(first, step.remedies), step, refused)
             case Move():
                 said = last.outcome.verdict.message if isinstance(last.outcome, Refused) else ""
                 return await self._moved(turn, last.plan.request, last.plan.destination, step, said)
@@ -225,11 +239,14 @@ def _others(turn: Turn, current: Destination) -> list[Destination]:
 
 
 def _if_allowed(plan: Plan, step: Amend, earlier: list[Plan]) -> Plan | None:
-    """The plan, with what its newest remedy loses; unless it has been sent, lifts a restriction or loses too much."""
+    """The plan, with what its newest remedy loses; unless it has been refused, lifts a restriction or loses too much."""
     first, (*kept, newest) = earlier[0], plan.remedies
     if any(_as_sent(plan) == _as_sent(one) for one in earlier):
         return None
-    if not (plan.repaired.summary or keeps_the_essentials(first.repaired.body, plan.repaired.body, plan.request.client.is_codex)):
+    if not (
+        plan.repaired.summary
+        or keeps_the_essentials(first.repaired.body, plan.repaired.body, plan.request.client.is_codex)
+    ):
         return None
     before = losses_in(first.losses).union(*(one.loses for one in kept))
     loses = added_losses(newest.overlay, before, losses_in(plan.losses))
@@ -243,7 +260,6 @@ def _as_sent(plan: Plan) -> tuple[str, bytes, bool]:
     return plan.path, plan.content or plan.repaired.content, is_compressed
 
 
-def _fingerprint(plan: Plan) -> bytes:
+def _fingerprint(request: ClientRequest) -> bytes:
     """Equal for a client's own retries, which differ at most in their metadata."""
-    request = plan.request
-    return blake2b(orjson.dumps([request.owner, request.thread, without(request.body, "client_metadata")])).digest()
+    return blake2b(orjson.dumps(without(request.body, "client_metadata"))).digest()

@@ -140,7 +140,7 @@ def _through_trouble(verdict: Verdict, here: list[Attempt], budget: Budget, give
     # A loss that has not been seen to help is taken back, and so is a guess at this very trouble.
     unchanged = _search(here, budget).trusted
     troubles = sum((_is_trouble(one) or one.status >= 500) and one.plan.remedies == unchanged for one in here)
-    wait = verdict.wait if verdict.wait is not None else _WAITS[min(max(troubles, 1), len(_WAITS)) - 1]
+    wait = max(verdict.wait or 0, _WAITS[min(max(troubles, 1), len(_WAITS)) - 1])
     can_wait = not given.is_retry and troubles <= len(_WAITS) and 0 < budget.seconds >= wait
     if given.moves_in_an_outage and (troubles > 1 or not can_wait):
         why = "is overloaded or rate-limited" if verdict.cause is Cause.BUSY else "keeps failing"
@@ -208,6 +208,13 @@ def _giving_up(attempts: Sequence[Attempt], here: list[Attempt], given: Circumst
     if cause in (Cause.REQUEST, Cause.CIPHERTEXT, Cause.NO_ENDPOINT):
         return GiveUp(next(one for one in attempts if isinstance(one.outcome, Refused) and not _is_trouble(one)))
     return GiveUp(last)
+
+
+def is_refused_like(attempt: Attempt, last: Attempt) -> bool:
+    """A form that only met passing trouble has not been judged, unless that trouble is what is being healed."""
+    if not isinstance(attempt.outcome, Refused):
+        return isinstance(last.outcome, Cut)
+    return not _is_trouble(attempt) or (attempt.outcome.verdict.cause is Cause.MISHAP and _is_trouble(last))
 
 
 def _is_trouble(attempt: Attempt) -> bool:
