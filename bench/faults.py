@@ -96,7 +96,7 @@ _LEAST_LIMITS = {"description": 200, "arguments": 500, "output": 500, "text": 20
 
 
 def random_fault(random, body):
-    """The name of a rule that this request breaks, and its check. Some request with all of the user's words keeps it."""
+    """A rule that this request breaks, by name, and its check. Some request with all of the user's words keeps it."""
     things = sorted({thing for thing, _ in occurrences(body) if thing[1] not in _NEEDED})
     largest = {}
     for name, violation in sizes(body):

@@ -34,8 +34,8 @@ _AMOUNT = re.compile(
     r"(?<![\w.\[-])(\d{1,3}(?:,\d{3})+|\d+(?:\.\d+)?)(?:x\d+)? ?([kmg]i?b\b|k\b|px)?(?![\w\]]|\.\w)", re.I
 )
 _CALLED_A_LIMIT = re.compile(
-    r"(?:at most|max\w*|limit\w*|than|<=?|\d\D{0,12} >|exceed\w*|up to|only|allowed|under|within|超过|上限|最[大多长]|限制)"
-    r"[^\d,;.]{0,32}(?=\d)",
+    r"(?:at most|max\w*|limit\w*|than|<=?|\d\D{0,12} >|exceed\w*|up to|only|allowed|under|within"
+    r"|超过|上限|最[大多长]|限制)[^\d,;.]{0,32}(?=\d)",
     re.IGNORECASE,
 )
 _THEN_CALLED_A_LIMIT = re.compile(r"\d[\d,]*[ -](?:\w+ )?(?:is |are )?(?:max|limit|allowed|or (?:less|fewer))", re.I)

@@ -18,32 +18,36 @@ class Wording:
 
 MODERATION = Wording(
     r"content.exists.risk|request (was |has been )?blocked|moderation (\w+ )?(block|flag|reject|fail|error)",
-    r"moderation_\w|(content|usage|safety|cyber|bio)[ _-]?(management )?(polic|filter|system|violation|moderation|safety)",
+    r"(content|usage|safety|cyber|bio)[ _-]?(management )?(polic|filter|system|violation|moderation|safety)",
     r"policy.violation|violat\w* (\w+ ){0,4}(polic|guideline|terms)|\bflagged\b|safety (reason|check|review)",
     r"(inappropriate|sensitive|unsafe|harmful|prohibited|disallowed|objectionable|offensive|illegal|high.risk)"
     r"[ _]?(content|information|word|material)",
     r"considered (high.risk|unsafe|harmful)|_sensitive\b|guardrail|jailbreak|\babus(e|ive)\b|terms of (service|use)",
     r"(blocked|refused|rejected|denied) (due to|for|by) (\w+'?s? ){0,3}(safety|polic|security|filter|hook|admin)",
     r"data.?inspection.?failed|responsible.?ai|infring|hook.denied|\bdlp\b|data loss prevention|compliance",
-    r"^130[01]$|敏感|违规|审核|不合规|不安全|侵权|安全策略|策略阻止",
+    r"moderation_\w|^130[01]$|敏感|违规|审核|不合规|不安全|侵权|安全策略|策略阻止",
 )
 FIREWALL = Wording(
     r"firewall|\bwaf\b|mod_?security|you have been blocked|attention required|access denied|just a moment",
-    r"unsupported.(country|region)|(country|region|territory|location) (\w+ ){0,3}not supported|in your (country|region)",
+    r"unsupported.(country|region)|in your (country|region)",
+    r"(country|region|territory|location) (\w+ ){0,3}not supported",
 )
 CIPHERTEXT = Wording(
     r"invalid_encrypted_content|encrypted_context_invalid|Item with id 'rs_\S*' not found",
     r"encrypted (function output )?(content|continuation)|could not (be )?decrypt|decode the compaction",
 )
 ACCOUNT = Wording(
-    r"insufficient[ _](user_)?(quota|balance|credits?|funds)|usage_not_included|(spend(ing)?|usage|billing)[ _](\w+[ _])?limit",
-    r"(hour|day|daily|week|weekly|month|monthly|plan|subscription)\W(\w+ )?(limit|quota|allowance)|per (day|week|month)",
+    r"insufficient[ _](user_)?(quota|balance|credits?|funds)|usage_not_included",
+    r"per (day|week|month)|(spend(ing)?|usage|billing)[ _](\w+[ _])?limit",
+    r"(hour|day|daily|week|weekly|month|monthly|plan|subscription)\W(\w+ )?(limit|quota|allowance)",
     r"credit_balance_exhausted|billing_not_active|balance is too low|arrearage|account.?overdue|payment required",
-    r"(used|out of|no|exhausted|more) (\w+ ){0,3}credits|(quota|credits?|balance) (\w+ ){0,3}(exhausted|depleted|used up)",
+    r"(used|out of|no|exhausted|more) (\w+ ){0,3}credits",
+    r"(quota|credits?|balance) (\w+ ){0,3}(exhausted|depleted|used up)",
     r"^(1008|1113|1308|1309|1310|2056)$|\((1008|2056)\)|余额不足|额度不足|额度已|欠费|使用上限|套餐已",
 )
 BAD_KEY = Wording(
-    r"invalid_api_key|authenticat|unauthori[sz]ed|(incorrect|invalid|missing|expired|revoked) (\w+ )?(api.?key|credential)",
+    r"invalid_api_key|authenticat|unauthori[sz]ed",
+    r"(incorrect|invalid|missing|expired|revoked) (\w+ )?(api.?key|credential)",
     r"(api.?key|(access|bearer|auth\w*) token) (\w+ ){0,2}(invalid|not valid|expired|revoked)|token_expired",
 )
 NOT_THERE = Wording(
@@ -62,7 +66,8 @@ RATE_LIMIT = Wording(
 )
 LOAD = Wording(r"overload|capacity|\bbusy\b|peak|high (demand|load|traffic)|flex_unavailable|繁忙|过载|负载|访问量")
 MISHAP = Wording(
-    r"try (it )?again|retry|temporar|momentar|transient|unavailable|\btimed? ?out\b(?!['\"`_])|crash|restart|maintenance",
+    r"try (it )?again|retry|temporar|momentar|transient|unavailable|\btimed? ?out\b(?!['\"`_])",
+    r"crash|restart|maintenance",
     r"internal.(server.)?error|cannot be reached|unreachable|connection (\w+ )?(reset|refused|closed|error)|稍后|重试",
 )
 REFUSING = Wording(
@@ -80,7 +85,8 @@ FAULT_OF_THE_REQUEST = Wording(r"invalid|bad.?request|validation|unsupported|unp
 OVERFLOW = Wording(
     r"context[ _]length[ _]exceeded|maximum context length|exceed\w*[ _](\w+'?s? ){0,3}context|exceed_context",
     r"context (window|size|length|limit) (\w+ ){0,2}(exceed|reached|full)|maximum (model|prompt) length",
-    r"than the (model's )?context|(fit|fits) (\w+ ){0,3}context|reduce the length of the messages|上下文.{0,4}(长度|窗口)",
+    r"than the (model's )?context|(fit|fits) (\w+ ){0,3}context",
+    r"reduce the length of the messages|上下文.{0,4}(长度|窗口)",
     r"no user query found",  # Ollama has cut the prompt down to its window, and the template finds nothing left.
 )
 WHOLE_PROMPT = Wording(

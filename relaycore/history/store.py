@@ -226,7 +226,7 @@ class HistoryStore:
             return
         if lacks_tools and last.request.get("tools") and last.request["model"] == body["model"]:
             body = {**body, "tools": last.request["tools"]}
-        if KeptTools.is_on(asker.profile) and (late := late_names(body, last)):
+        if KeptTools.is_on(asker.profile) and (late := late_names(result.whole, body, last)):
             result.late_tools, body = late, with_late_tools(body, late)
         if body is not result.body:
             result.body = body

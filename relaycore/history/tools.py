@@ -20,9 +20,12 @@ def tool_names(tools: list[Json] | None) -> list[str]:
     return [f"{declared.tool.namespace} {declared.tool.name}" for declared in declarations(tools, None)]
 
 
-def late_names(body: Json, last: LastTurn) -> LateNames:
-    """Empty once the history no longer goes on from the last turn's, since its cache is then lost anyway."""
-    items, before = input_items(body), input_items(last.request)
+def late_names(whole: Json, body: Json, last: LastTurn) -> LateNames:
+    """Empty once the history no longer goes on from the last turn's, since its cache is then lost anyway.
+
+    `whole` is the request as the log keeps it, and `body` has what was recalled for it too.
+    """
+    items, before = input_items(whole), input_items(last.request)
     if not before or len(items) < len(before) or items[len(before) - 1] != before[-1]:
         return []
     if not last.request.get("tools") or body.get("tools") == last.request["tools"]:
@@ -31,7 +34,7 @@ def late_names(body: Json, last: LastTurn) -> LateNames:
     if not set(old) <= set(new):
         return []
     added = [name for name in new if name not in old]
-    return [*last.late, (len(items), added)] if added else last.late
+    return [*last.late, (len(input_items(body)), added)] if added else last.late
 
 
 def with_late_tools(body: Json, late: LateNames) -> Json:

@@ -72,7 +72,7 @@ class FrameWriter:
             elif self.answer.ending and not self.answer.error:
                 self._remember(self.answer, self._size)
             elif event.get("type") == "error":
-                return  # On a socket it ends a turn, so the `response.failed` after it would be read as the next turn's.
+                return  # On a socket it ends a turn, so a `response.failed` after it would count for the next.
         await self._send(in_lane(payload, self._lane))
 
     async def _write(self, event: Json) -> None:

@@ -239,7 +239,7 @@ def _others(turn: Turn, current: Destination) -> list[Destination]:
 
 
 def _if_allowed(plan: Plan, step: Amend, earlier: list[Plan]) -> Plan | None:
-    """The plan, with what its newest remedy loses; unless it has been refused, lifts a restriction or loses too much."""
+    """The plan, with what its newest remedy loses; unless it was refused, lifts a restriction or loses too much."""
     first, (*kept, newest) = earlier[0], plan.remedies
     if any(_as_sent(plan) == _as_sent(one) for one in earlier):
         return None

@@ -1,4 +1,4 @@
-"""What follows an attempt. Pure: it reads the attempts so far, and gives the steps that may come next, the best first."""
+"""What follows an attempt. Pure: from the attempts so far, the steps that may come next, the best first."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple

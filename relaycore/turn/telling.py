@@ -68,12 +68,13 @@ class Teller:
         if remedy and remedy.scope == "turn":
             return f"{lost} It did not fit the model's context; a model with a larger one (/model) would get it whole."
         if remedy:
-            return f"{lost} The upstream refused the request with it. If it does so again, that is kept; {forget} undoes it."
+            return f"{lost} The upstream refused it. If it does so again, that is kept; {forget} undoes this."
         if lesson := next((one for one in plan.knowledge.lessons if _is_due_to(change, one.remedy, one.loses)), None):
             return f"{lost} The upstream has refused it before; `relaycore lessons forget {lesson.id}` undoes this."
         name = plan.destination.channel.profile.name
         undo = f"`ignore: [{change.rule.name}]` in {self._home / 'profiles' / name}.yaml"
-        return f"{lost} By the profile {name} this model cannot take it: choose another with /model, or undo this with {undo}."
+        cause = f"By the profile {name} this model cannot take it"
+        return f"{lost} {cause}: choose another with /model, or undo this with {undo}."
 
 
 def notice_item(turn: Turn, text: str) -> Json:
@@ -103,7 +104,7 @@ def own_headers(turn: Turn) -> dict[str, str]:
 
 
 def explained(turn: Turn, step: GiveUp, command: str) -> str:
-    """The error's message. Other clients than Codex get more than the upstream's words only where they can act on it."""
+    """The error's message. Other clients than Codex get more than the upstream's words only if they can act on it."""
     shown = step.shown
     assert shown.error
     plan, lines = shown.plan, [shown.error.message]

@@ -92,6 +92,18 @@ def test_dropped_reasoning_is_put_back(kinds, kept):
     assert counts(kinds.server, "A thought.", "argument-1") == [1, 1]
 
 
+def test_a_tool_that_joins_stays_in_its_place_though_reasoning_is_dropped(kinds):
+    question, answer = first_turn(kinds, "deepseek")
+    given, prompts = [question], []
+    for tools in ([SHELL], [SHELL, STRICT], [SHELL, STRICT]):
+        items = [{name: value for name, value in item.items() if name != "id"} for item in answer["output"][1:]]
+        given += [*items, *results_for({"output": items})]
+        kinds.server.upstream = DeepSeek(lambda _: Say("", [Call("shell", {"n": len(given)})], "A thought."))
+        answer = ask(kinds.relay, "on-deepseek", given, tools=tools).json()
+        prompts.append(kinds.server.requests[-1].prompt)
+    assert all(later.startswith(earlier) for earlier, later in itertools.pairwise(prompts))
+
+
 @pytest.mark.parametrize(
     "following",
     [

@@ -42,7 +42,7 @@ WORDINGS = {
     Cause.REQUEST: [
         "max_tokens is too large: 64000. This model supports at most 8192 completion tokens.",
         "Too many tools in this request: the maximum is 128",
-        "litellm.ContentPolicyViolationError: Error code: 400 - {'error': {'message': \"Unknown parameter: 'model'.\"}}",
+        "litellm.ContentPolicyViolationError: 400 - {'error': {'message': \"Unknown parameter: 'model'.\"}}",
         "Unknown parameter: 'safety_identifier'.",
         "Invalid schema for function 'content_filter': bad",
         "Invalid schema for function 'set_rate_limit': bad",

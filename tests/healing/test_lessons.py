@@ -130,6 +130,13 @@ def test_the_commands_list_print_and_forget_lessons(world, tmp_path):
     assert [attempts(world.relay, model) for model in (FLASH, PRO)] == [2, 1]
 
 
+def test_a_thread_is_named_as_the_log_prints_it(world):
+    world.deepseek.upstream, home = refusing("phase", NAMED, DeepSeek()), world.relay.home
+    assert world.relay.post(BODY, thread="0123456789-abcdefgh").status_code == 200
+    world.relay.entries(at_least=1)
+    assert relaycore("--home", home, "lessons", "forget", "abcdefgh").stdout == "Forgot 1 lesson.\n"
+
+
 def test_minimize_does_not_heal_and_names_the_line_that_cures(world, tmp_path):
     world.deepseek.upstream = refusing("phase", error("No."), DeepSeek())
     (tmp_path / "body.json").write_text(json.dumps(BODY))

@@ -6,6 +6,7 @@ from relaycore.cli.output import local_time, print_field, print_json, print_yaml
 from relaycore.healing.lessons import Lesson, LessonBook
 from relaycore.healing.remedy import combined
 from relaycore.settings import Settings
+from relaycore.sources.ids import look_up
 from relaycore.wire.items import json_text
 from relaycore.wire.text import printable
 
@@ -21,7 +22,8 @@ def lessons(context: click.Context, as_json: bool) -> None:
     book = _book(chosen_settings())
     found = book.all()
     if as_json:
-        print_json([one.model_dump(exclude={"format", "address", "values", "complaint"}) | {"expires_at": book.expiry(one)} for one in found])
+        internal = {"format", "address", "values", "complaint"}
+        print_json([one.model_dump(exclude=internal) | {"expires_at": book.expiry(one)} for one in found])
         return
     for one in found:
         scope = f"thread {one.thread}" if one.thread else "every thread"
@@ -42,8 +44,8 @@ def forget(names: tuple[str, ...], everything: bool) -> None:
     """Forget lessons. A running relay notices at its next turn."""
     if not (names or everything):
         raise Failure("Name a lesson, a channel or a thread, or give --all.")
-    book = _book(chosen_settings())
-    chosen = _chosen(book, names)
+    book = _book(settings := chosen_settings())
+    chosen = _chosen(book, _in_full(settings, names))
     for lesson in chosen:
         book.forget(lesson)
     click.echo(f"Forgot {len(chosen)} lesson{'' if len(chosen) == 1 else 's'}.")
@@ -57,7 +59,7 @@ def profile(names: tuple[str, ...]) -> None:
 
     A guess is printed only if its id is given.
     """
-    settings = chosen_settings()
+    names = _in_full(settings := chosen_settings(), names)
     chosen = [one for one in _chosen(_book(settings), names) if one.is_confirmed or one.id in names]
     chosen = [one for one in chosen if not one.thread or {one.id, one.thread} & set(names)] or chosen
     for number, name in enumerate(dict.fromkeys(one.channel for one in chosen)):
@@ -87,6 +89,12 @@ def _state_of(lesson: Lesson) -> str:
 
 def _book(settings: Settings) -> LessonBook:
     return LessonBook(settings.home, settings["relay_lesson_seconds"])
+
+
+def _in_full(settings: Settings, names: tuple[str, ...]) -> tuple[str, ...]:
+    """A thread may be named by any id that another command prints."""
+    known = {name for one in _book(settings).all() for name in (one.id, one.channel, one.thread)}
+    return tuple(named.thread if name not in known and (named := look_up(settings, name)) else name for name in names)
 
 
 def _chosen(book: LessonBook, names: tuple[str, ...]) -> list[Lesson]:
