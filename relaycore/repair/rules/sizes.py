@@ -124,8 +124,10 @@ class LongHistory(Rule):
         room = min(filter(None, (limits.history_bytes, of_body)), default=None)
         if room is None or (excess := text_bytes(items) - room) <= 0:
             return items
-        # In large steps, so that a growing thread seldom breaks its cache.
-        excess, items = math.ceil(excess / (room / 4)) * room // 4, items.copy()
+        # In large steps, so that a growing thread seldom breaks its cache. What a summary misses is gone for good.
+        is_summary, items = summary_wanted(run.given, items), items.copy()
+        slack = 0 if is_summary else room // 4
+        excess = excess if is_summary else math.ceil(excess / (room / 4)) * room // 4
         for of_outputs, length in [(kind, length) for kind in (True, False) for length in _SHORTENED_TO]:
             for position, item in enumerate(items):
                 name = "content" if item.get("role") == "assistant" else _FIELD_TO_SHORTEN.get(item.get("type") or "")
@@ -134,9 +136,9 @@ class LongHistory(Rule):
                     if short is not item:
                         excess -= len(orjson.dumps(item)) - len(orjson.dumps(short))
                         run.use(cls, position, "older tool outputs" if of_outputs else "older answers", loss="text")
-            if excess <= room // 4:
+            if excess <= slack:
                 return items
-        return _without_oldest_rounds(items, excess, run) if summary_wanted(run.given, items) else items
+        return _without_oldest_rounds(items, excess, run) if is_summary else items
 
 
 def _without_oldest_rounds(items: list[Json], excess: int, run: Run) -> list[Json]:
