@@ -16,6 +16,7 @@ from storage.database import Database
 
 _DAY = 86_400
 RETENTION_SECONDS = 90 * _DAY
+STALLED_SECONDS = 30
 UNCACHED_TOKENS = 512
 """No miss: upstreams cache in blocks, so the very end of the last prompt is never found."""
 _IDS = ("id", "response_id", "request_id", "thread")
@@ -138,6 +139,15 @@ class JournalEntry:
     @property
     def failed(self) -> bool:
         return self.ending in _FAILED
+
+    @property
+    def has_stalled(self) -> bool:
+        return (self.longest_silence_ms or 0) >= 1000 * STALLED_SECONDS
+
+    @property
+    def needs_dump(self) -> bool:
+        """A turn that the client gave up on in a long silence may be in no log."""
+        return self.failed or (self.ending == "abandoned" and self.has_stalled)
 
     @property
     def is_search(self) -> bool:

@@ -10,7 +10,7 @@ import click
 from relaycore.cli.common import settings_flags
 from relaycore.cli.failure import Failure
 from relaycore.cli.output import warn
-from relaycore.debug.advice import Commands
+from relaycore.debug.advice import CommandLines
 from relaycore.routing.credentials import Client
 from relaycore.settings import Settings, home_folder
 from relaycore.sources.exchange import Exchange
@@ -73,7 +73,7 @@ def key_remover(settings: Settings, exchange: Exchange) -> KeyRemover:
 
 def commands_for(
     settings: Settings, exchange: Exchange, source: str | None, codex_threads: Collection[str]
-) -> Commands:
+) -> CommandLines:
     home = [] if settings.home == home_folder("") else ["--home", str(settings.home)]
     # A thread's id stands for another turn as soon as there is one.
     name = source if source and (exchange.is_from_rollout or Path(source).exists()) else exchange.label
@@ -83,4 +83,4 @@ def commands_for(
     thread = exchange.thread if exchange.thread in codex_threads else ""
     if exchange.is_from_rollout:
         thread = thread or words[0]
-    return Commands(lambda *words: shlex.join(["relaycore", *words, *home]), tuple(words), thread)
+    return CommandLines(lambda *words: shlex.join(["relaycore", *words, *home]), tuple(words), thread)

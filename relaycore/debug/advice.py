@@ -7,7 +7,7 @@ from relaycore.healing.classify import Cause
 from relaycore.wire.errors import ApiError
 
 
-class Commands(NamedTuple):
+class CommandLines(NamedTuple):
     """Writes command lines that can be pasted."""
 
     line: Callable[..., str]
@@ -31,7 +31,7 @@ class Advice(NamedTuple):
     next_step: str
 
 
-def advice_on(status: int, error: ApiError, cause: Cause, is_compaction: bool, commands: Commands) -> Advice:
+def advice_on(status: int, error: ApiError, cause: Cause, is_compaction: bool, commands: CommandLines) -> Advice:
     too_long = "The history is longer than the model's context"
     minimize = commands.on_it("minimize", "-o", "small.json")
     check = f"{commands.plain('doctor')} checks the channels, their keys and their models."

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
-type Key[T] = Callable[[T], Hashable | None]
+type Likeness[T] = Callable[[T], Hashable | None]
 """None for an element of which this key says nothing."""
 
 
@@ -15,7 +15,9 @@ class Pair(NamedTuple):
     has_moved: bool = False
 
 
-def align[T](old: Sequence[T], new: Sequence[T], keys: Sequence[Key[T]], nearby: Sequence[Key[T]] = ()) -> list[Pair]:
+def align[T](
+    old: Sequence[T], new: Sequence[T], keys: Sequence[Likeness[T]], nearby: Sequence[Likeness[T]] = ()
+) -> list[Pair]:
     """Every element of both, in reading order. `keys` go from the strictest to the loosest.
 
     Elements whose key is unique are paired wherever they are, as in patience diff. The rest are paired in order,
@@ -40,7 +42,7 @@ def align[T](old: Sequence[T], new: Sequence[T], keys: Sequence[Key[T]], nearby:
     return list(_in_reading_order(len(old), len(new), old_of))
 
 
-def _common_ends[T](old: Sequence[T], new: Sequence[T], key: Key[T]) -> dict[int, int]:
+def _common_ends[T](old: Sequence[T], new: Sequence[T], key: Likeness[T]) -> dict[int, int]:
     shorter = min(len(old), len(new))
     head = next((at for at in range(shorter) if key(old[at]) != key(new[at])), shorter)
     tail = next((at for at in range(shorter - head) if key(old[-1 - at]) != key(new[-1 - at])), shorter - head)
@@ -48,7 +50,7 @@ def _common_ends[T](old: Sequence[T], new: Sequence[T], key: Key[T]) -> dict[int
 
 
 def _unpaired[T](
-    old: Sequence[T], new: Sequence[T], old_of: dict[int, int], key: Key[T]
+    old: Sequence[T], new: Sequence[T], old_of: dict[int, int], key: Likeness[T]
 ) -> tuple[dict[int, Hashable], dict[int, Hashable]]:
     def keyed(elements: Sequence[T], paired: set[int]) -> dict[int, Hashable]:
         values = ((at, key(element)) for at, element in enumerate(elements) if at not in paired)

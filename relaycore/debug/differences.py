@@ -12,7 +12,7 @@ from relaycore.debug.align import Pair, align
 from relaycore.debug.transcript import history_of, passage_of, tools_in
 from relaycore.wire.items import CALL_TYPES, OUTPUT_TYPES, TOOL_HOLDER_TYPES, Json, json_text, without
 
-type Line = tuple[Literal["-", "+"], str]
+type SignedLine = tuple[Literal["-", "+"], str]
 
 _CONTEXT = 40
 _LONG_LINE = 160
@@ -54,7 +54,7 @@ def origins_of(old: list[Json], new: list[Json]) -> dict[int, int]:
     return {pair.new: pair.old for pair in _aligned(old, new) if pair.new is not None and pair.old is not None}
 
 
-def lines_of_edit(edit: Edit) -> Iterator[Line]:
+def lines_of_edit(edit: Edit) -> Iterator[SignedLine]:
     """Texts are compared line by line, and a long line is shown only around what differs."""
     old, new = (_lines(side) for side in (edit.old, edit.new))
     gone: list[str] = []
@@ -76,7 +76,7 @@ def _lines(side: str | None) -> list[str]:
     return str(orjson.loads(side)).split("\n") if is_text else [side]
 
 
-def _hunk(gone: list[str], come: list[str]) -> Iterator[Line]:
+def _hunk(gone: list[str], come: list[str]) -> Iterator[SignedLine]:
     if len(gone) == len(come) == 1 and max(len(gone[0]), len(come[0])) > _LONG_LINE:
         head = len(commonprefix(gone + come))
         tail = len(commonprefix([line[head:][::-1] for line in gone + come]))

@@ -6,7 +6,7 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from relaycore.debug.advice import Commands, advice_on
+from relaycore.debug.advice import CommandLines, advice_on
 from relaycore.debug.conversation import describe, row
 from relaycore.debug.prefix import cache_break
 from relaycore.debug.refusal import RefusalFacts, facts_of
@@ -24,7 +24,7 @@ from relaycore.sources.exchange import Exchange
 from relaycore.wire.errors import ApiError, RelayError
 from relaycore.wire.items import Json, input_items
 
-_ANY_COMMANDS = Commands(lambda *words: shlex.join(["relaycore", *words]))
+_ANY_COMMANDS = CommandLines(lambda *words: shlex.join(["relaycore", *words]))
 _HOLE = re.compile(r"<\w+>")
 
 
@@ -73,7 +73,7 @@ def explain(
     sent: Sent | Target,
     earlier: Sent | None = None,
     earlier_turn: JournalEntry | None = None,
-    commands: Commands = _ANY_COMMANDS,
+    commands: CommandLines = _ANY_COMMANDS,
 ) -> Explanation:
     """`earlier` is the request before it in its thread. A target stands for what the rules alone would send there."""
     sent = Sent.foreseen(exchange.body(), sent) if isinstance(sent, Target) else sent
@@ -103,7 +103,7 @@ def explain(
 
 
 def explain_record(
-    exchange: Exchange, entry: JournalEntry, earlier_turn: JournalEntry | None, commands: Commands
+    exchange: Exchange, entry: JournalEntry, earlier_turn: JournalEntry | None, commands: CommandLines
 ) -> Explanation:
     """For a turn of which only the journal's row is left."""
     target, changes = f"{entry.channel}:{entry.upstream_model}", recorded_changes(entry, [])
@@ -124,7 +124,7 @@ def explain_record(
     return explanation
 
 
-def explain_unreadable(exchange: Exchange, refusal: RelayError, commands: Commands) -> Explanation:
+def explain_unreadable(exchange: Exchange, refusal: RelayError, commands: CommandLines) -> Explanation:
     explanation = Explanation(exchange.label, "?", "the relay", status=400, error=str(refusal), turn=exchange.entry)
     explanation.verdict = "The relay refuses this request itself, and sends nothing on."
     explanation.next_step = f"Mend what the error names. {commands.on_it('replay', '--edit')} opens the request."
@@ -152,7 +152,7 @@ def _account_for(
     sent: Sent,
     suspects: list[Change],
     explanation: Explanation,
-    commands: Commands,
+    commands: CommandLines,
 ) -> None:
     refused = sent.body if _was_sent_so(sent) else sent.client
     explanation.error, error = error.message, _in_responses_terms(error, sent)
@@ -175,14 +175,16 @@ def _in_responses_terms(error: ApiError, sent: Sent) -> ApiError:
     return error
 
 
-def _after_a_known_fault(exchange: Exchange, commands: Commands) -> str:
+def _after_a_known_fault(exchange: Exchange, commands: CommandLines) -> str:
     if exchange.is_from_rollout:
         return f"Go on through the relay, which repairs this, or make a copy: {commands.on_its_thread('rescue')}."
     return f"The relay repairs this. {commands.on_it('replay', '--compare')} sends it with the repair and without."
 
 
-def _after_no_error(explanation: Explanation, exchange: Exchange, commands: Commands) -> str:
+def _after_no_error(explanation: Explanation, exchange: Exchange, commands: CommandLines) -> str:
     turn, earlier = explanation.turn, explanation.earlier_turn
+    if turn and turn.has_stalled:
+        return f"The upstream fell silent. {commands.on_it('replay')} shows whether it does so again."
     if turn and turn.losses and turn.lessons:
         forget = commands.plain("lessons", "forget", *(lesson["id"] for lesson in turn.lessons))
         return f"{commands.on_it('diff')} shows what the model did not get, and {forget} undoes what was learned."

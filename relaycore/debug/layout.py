@@ -14,12 +14,12 @@ SHORT_TEXT_LINES = 12
 _PROMPT_FIELDS = ("instructions", "system")
 
 
-class Line(NamedTuple):
+class StyledLine(NamedTuple):
     kind: Literal["heading", "text", "note"]
     text: str
 
 
-def request_lines(body: Json, notes: Notes, most: int | None) -> Iterator[Line]:
+def request_lines(body: Json, notes: Notes, most: int | None) -> Iterator[StyledLine]:
     """Each text is cut to `most` lines, if that is given."""
     name, items = history_of(body)
     fields = without(body, name, "tools", "client_metadata", *_PROMPT_FIELDS)
@@ -33,18 +33,18 @@ def request_lines(body: Json, notes: Notes, most: int | None) -> Iterator[Line]:
     yield from item_lines(name, items, notes, most)
 
 
-def item_lines(name: str, items: list[Any], notes: Notes, most: int | None) -> Iterator[Line]:
+def item_lines(name: str, items: list[Any], notes: Notes, most: int | None) -> Iterator[StyledLine]:
     for position, item in enumerate(items):
         heading, text = passage_of(item)
         yield from _section(f"{name}[{position}] {heading}", text, most)
         yield from _notes(notes.get(position, ()))
 
 
-def _section(heading: str, text: str, most: int | None) -> Iterator[Line]:
-    yield Line("heading", printable(heading, 200))
+def _section(heading: str, text: str, most: int | None) -> Iterator[StyledLine]:
+    yield StyledLine("heading", printable(heading, 200))
     if text:
-        yield Line("text", "    " + "\n    ".join(lines_of(text, most)))
+        yield StyledLine("text", "    " + "\n    ".join(lines_of(text, most)))
 
 
-def _notes(notes: Iterable[str]) -> Iterator[Line]:
-    return (Line("note", f"  # {printable(note)}") for note in dict.fromkeys(notes))
+def _notes(notes: Iterable[str]) -> Iterator[StyledLine]:
+    return (StyledLine("note", f"  # {printable(note)}") for note in dict.fromkeys(notes))

@@ -25,7 +25,7 @@ def facts_of_turn(entry: JournalEntry, earlier: JournalEntry | None, prices: Seq
     """`earlier` is the thread's last accepted turn."""
     left = ": the client left first" if entry.ending == "abandoned" else ""
     yield Fact("ended", f"{entry.status or 'no answer,'} {entry.ending}{left}", entry.ending != "completed")
-    yield Fact("time", _timings(entry))
+    yield Fact("time", _timings(entry), entry.has_stalled)
     if entry.input_tokens or entry.output_tokens:
         tokens = f"{entry.input_tokens:,} in, {entry.cached_tokens:,} of them cached; {entry.output_tokens:,} out"
         yield Fact("tokens", f"{tokens}; {cost}" if (cost := cost_of(prices, entry)) else tokens)

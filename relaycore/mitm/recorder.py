@@ -39,7 +39,7 @@ class TurnRecorder:
 
     def report(self, turn: Turn, flow: http.HTTPFlow, explain_command: str) -> None:
         entry, line = turn.entry, printable(turn.entry.line(), 600)
-        if entry.failed and self._failures.max_count > 0 and not turn.replay:
+        if entry.needs_dump and self._failures.max_count > 0 and not turn.replay:
             state = flow.get_state()
             self._write(lambda: self._failures.keep(entry.id, tnetstring.dumps(state)))
         if not turn.replay:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from mitmproxy import contentviews, http
 
-from relaycore.debug.layout import SHORT_TEXT_LINES, Line, item_lines, request_lines
+from relaycore.debug.layout import SHORT_TEXT_LINES, StyledLine, item_lines, request_lines
 from relaycore.mitm.dumps import KEY
 from relaycore.mitm.edits import is_edited
 from relaycore.mitm.gate import is_turn
@@ -53,5 +53,5 @@ def _answer(data: bytes) -> str:
     return _text(opening, item_lines("output", answer.items, {}, None))
 
 
-def _text(opening: list[str], lines: Iterable[Line]) -> str:
+def _text(opening: list[str], lines: Iterable[StyledLine]) -> str:
     return "\n".join([*opening, *(f"{text}: |" if kind == "heading" else text for kind, text in lines)]) + "\n"

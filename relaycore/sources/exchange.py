@@ -100,7 +100,10 @@ class Exchange:
         content = self.reply if is_translated else self.answer
         if not content or not (failure := read_saved(content).failure):
             return None
-        return failure.error if failure.kind == "reported" else failure.error._replace(code="interrupted")
+        if failure.kind == "reported":
+            return failure.error
+        # It stops where the client left.
+        return None if self.entry and not self.entry.failed else failure.error._replace(code="interrupted")
 
 
 def assemble(body: bytes) -> Answer:

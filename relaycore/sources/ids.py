@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from relaycore.journal import Journal, JournalEntry
 from relaycore.settings import Settings
+from relaycore.sources.in_flight import TurnInFlight, turns_in_flight
 from relaycore.sources.threads import Thread, list_threads, thread_ids
 from relaycore.wire.errors import SettingError
 from storage import SessionLog, upkeep
@@ -20,6 +21,7 @@ class Named(NamedTuple):
     """The turn, or the thread's latest."""
     response_id: str
     is_turn: bool
+    running: TurnInFlight | None = None
 
 
 def short_thread(thread: str) -> str:
@@ -35,6 +37,8 @@ def look_up(settings: Settings, given: str) -> Named | None:
             return Named(entry.thread, entry, entry.response_id, True)
         if has_log and (header := log.header(None, given)):
             return Named(header.thread, None, given, True)
+        if running := next((turn for turn in turns_in_flight(settings.home) if turn.id == given), None):
+            return Named(running.thread, None, "", True, running)
         heads = {row["thread"]: row["response_id"] for row in upkeep.threads(log)} if has_log else {}
         if thread := _one_of({*thread_ids(), *heads, *journal.ids_with(given, "thread")}, given, "threads"):
             entry = journal.latest_of(thread)

@@ -9,11 +9,11 @@ from typing import NamedTuple
 import orjson
 
 from relaycore.files import replacing
+from relaycore.journal import STALLED_SECONDS
 from relaycore.wire.exact import whole_characters
 from relaycore.wire.items import Json
 
 REFRESH_SECONDS = 1
-STALLED_SECONDS = 30
 _ABANDONED_SECONDS = 10
 """A file that is older was left by a relay that was killed."""
 

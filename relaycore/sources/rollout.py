@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from relaycore.sources.codex_items import as_loaded, is_known, is_sealed
 from relaycore.sources.rollout_lines import Line, RolloutLines
-from relaycore.sources.rollout_state import TURN_STARTS, ThreadState
+from relaycore.sources.rollout_state import TURN_STARTS, RolloutState
 from relaycore.wire.codex_context import typed_text, without_context
 from relaycore.wire.items import CALL_TYPES, OUTPUT_TYPES, Json, is_from_model, message, text_of, text_part
 from relaycore.wire.limits import MIB
@@ -50,7 +50,7 @@ class Rollout:
         self._lines = RolloutLines(path)
         self.meta, self.warnings = self._lines.meta, self._lines.warnings
         self.id: str = self.meta["id"]
-        self.state = ThreadState()
+        self.state = RolloutState()
         self.compactions: list[Compaction] = []
         self._rolled_back: list[range] = []
         self._checkpoints = [0]

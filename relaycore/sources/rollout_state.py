@@ -17,7 +17,7 @@ _CODES = {"context_window_exceeded": "context_length_exceeded", "usage_limit_exc
 
 
 @dataclass
-class ThreadState:
+class RolloutState:
     model: str = ""
     effort: str = ""
     settings: Json = field(default_factory=dict)

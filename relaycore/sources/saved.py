@@ -49,7 +49,9 @@ class SavedRequests:
         if dump := self._failures.find(source):
             return [self._from_failure(dump)]
         named = look_up(self._settings, source) if prefers_turns else None
-        if not (named and named.entry) and (thread := codex_thread(self._settings, source, by_turn=False)):
+        if not (named and (named.entry or named.running)) and (
+            thread := codex_thread(self._settings, source, by_turn=False)
+        ):
             return [self._from_rollout(thread.path)]
         if named := named or look_up(self._settings, source):
             return [self._turn(named)]
@@ -97,6 +99,11 @@ class SavedRequests:
         raise SettingError(f"No turn is recorded in {self._settings.home}; name a file or a thread. {_LISTS}.")
 
     def _turn(self, named: Named) -> Exchange:
+        if running := named.running:
+            raise SettingError(
+                f"Turn {running.id} is still running, with nothing from {running.channel} for "
+                f"{running.silence():.0f} seconds. It is recorded when it ends; `relaycore log -f` follows it."
+            )
         entry = named.entry
         if entry and (dump := self._failures.find(entry.id)):
             return self._from_failure(dump)

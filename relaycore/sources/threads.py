@@ -17,7 +17,7 @@ from relaycore.sources.codex_home import FOLDERS, given_names, indexed_threads, 
 from relaycore.sources.codex_items import is_known
 from relaycore.sources.exchange import Unreadable
 from relaycore.sources.rollout_lines import LINE_START, open_rollout, parse_line, read_meta, shown_message
-from relaycore.sources.rollout_state import ThreadState
+from relaycore.sources.rollout_state import RolloutState
 from relaycore.wire.codex_context import typed_text
 from relaycore.wire.items import Json
 
@@ -104,7 +104,7 @@ def _thread(thread_id: str, paths: dict[str, str], row: Json, name: str) -> Thre
     folder, model, provider = (str(row.get(key) or "") for key in ("cwd", "model", "model_provider"))
     status = os.stat(live)  # noqa: PTH116
     thread = Thread(thread_id, live, status.st_mtime, status.st_size, _listed_title(row, name), folder, model, provider)
-    state = ThreadState(model)
+    state = RolloutState(model)
     with suppress(OSError, Unreadable, zstandard.ZstdError), open_rollout(live) as opened:
         # A packed file has no end to jump to, so only a small one has its end read.
         start = None if opened.seekable() else opened.read(_UNPACKED_BYTES)
@@ -140,7 +140,7 @@ def _read_head(file: IO[bytes], thread: Thread) -> bytes:
     return on_model
 
 
-def _read_tail(file: IO[bytes], state: ThreadState, needs_model: bool) -> None:
+def _read_tail(file: IO[bytes], state: RolloutState, needs_model: bool) -> None:
     """The last line that starts or ends a turn, and the last that names the model."""
     needs_ending = True
     for raw in _last_lines(file):

@@ -68,6 +68,7 @@ def test_the_log_has_turns_in_flight_but_not_those_of_a_killed_relay(home):
         ("live", "running"),
         ("stuck", "stalled"),
     ]
+    assert "nothing from c for 9" in run(home, "explain", "stuck").stderr
     os.utime(next((state / "running").iterdir()), (now - 60, now - 60))
     assert run(home, "log").stdout == "No turns found.\n"
 

@@ -197,6 +197,24 @@ def test_a_turn_whose_content_is_gone_is_told_from_its_row_which_has_no_text(des
     assert [word for word in ("needle", "<text", "words words", CLIENT_KEY, *KEYS.values()) if word in stored] == []
 
 
+def test_a_turn_that_the_client_left_in_a_silence_is_a_stall_and_no_error(desk, monkeypatch):
+    def silent(seen):
+        frames = DeepSeek()(seen).chunks
+        return Reply(200, (frame for frame in frames if frame is not frames[-1] or release.wait(60)))
+
+    desk.deepseek.upstream, release = silent, threading.Event()
+    with desk.relay.http.stream("POST", "/v1/responses", json=codex_request("U")) as response:
+        lines = response.iter_lines()
+        next(line for line in lines if "Done." in line)
+        time.sleep(0.4)
+    (entry,) = desk.relay.entries(response.headers["x-relay-turn"])
+    release.set()
+    monkeypatch.setattr("relaycore.journal.STALLED_SECONDS", 0.2)
+    (explained,) = desk.report("explain", entry.id)
+    assert (entry.ending, entry.needs_dump, explained["error"]) == ("abandoned", True, None)
+    assert explained["next_step"].startswith("The upstream fell silent.")
+
+
 def test_log_follows_a_turn_from_its_start_and_status_shows_it_stalled(desk, monkeypatch):
     def held(seen):
         frames = DeepSeek()(seen).chunks

@@ -9,7 +9,7 @@ from relaycore.cli.common import chosen_settings, json_flag
 from relaycore.cli.explanation import print_explanation
 from relaycore.cli.output import print_field, print_json
 from relaycore.debug import explain as explaining
-from relaycore.debug.advice import Commands
+from relaycore.debug.advice import CommandLines
 from relaycore.debug.targets import sent_of
 from relaycore.settings import Settings
 from relaycore.sources.exchange import Exchange
@@ -43,7 +43,7 @@ def explain(source: str | None, channel: str | None, model: str | None, flow: in
 
 
 def _explained(
-    settings: Settings, exchange: Exchange, channel: str | None, model: str | None, commands: Commands
+    settings: Settings, exchange: Exchange, channel: str | None, model: str | None, commands: CommandLines
 ) -> explaining.Explanation:
     saved, remover = sources.saved_requests(settings), sources.key_remover(settings, exchange)
     earlier_turn, shown = saved.earlier_entry(exchange), exchange.without_keys(remover)

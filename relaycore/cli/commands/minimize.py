@@ -9,7 +9,7 @@ import click
 from relaycore.cli import sending, sources
 from relaycore.cli.common import chosen_settings, json_flag
 from relaycore.cli.output import print_field, print_json, warn, write_json
-from relaycore.debug.advice import Commands
+from relaycore.debug.advice import CommandLines
 from relaycore.debug.conversation import describe, row
 from relaycore.debug.culprit import Culprit, culprit_in, number_in_thread
 from relaycore.debug.minimize import Shrinker, known_faults, signature
@@ -150,7 +150,7 @@ def _print_culprit(culprit: Culprit) -> None:
         print_field("cure", f"{key}: {json.dumps(value)}  # in a profile; {comment}", indent=0)
 
 
-def _numbers(settings: Settings, commands: Commands, items: list[Json], places: list[int]) -> list[int]:
+def _numbers(settings: Settings, commands: CommandLines, items: list[Json], places: list[int]) -> list[int]:
     """As `rescue --without` counts them."""
     if not commands.thread:
         return places
@@ -164,7 +164,7 @@ def _numbers(settings: Settings, commands: Commands, items: list[Json], places: 
     return [number for number in found if number is not None and request.numbered[number][1]]
 
 
-def _next_step(culprit: Culprit, numbers: list[int], target: Target, commands: Commands, output: Path) -> str:
+def _next_step(culprit: Culprit, numbers: list[int], target: Target, commands: CommandLines, output: Path) -> str:
     if culprit.is_known:
         return f"Go on through the relay, which repairs this, or make a copy: {commands.on_its_thread('rescue')}."
     without = (word for number in numbers for word in ("--without", str(number)))

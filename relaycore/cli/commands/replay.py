@@ -139,17 +139,16 @@ def _confirm(settings: Settings, trials: list[_Trial]) -> None:
 def _send(
     settings: Settings, exchange: Exchange, trials: list[_Trial], offline: bool
 ) -> list[tuple[_Trial, dict[str, Any]]]:
-    # All are checked for a channel and a key before the first is paid for.
-    senders = [sending.sender_for(settings, trial.chosen, offline) for trial in trials]
-    results, remover = [], sources.key_remover(settings, exchange)
-    for trial, sender in zip(trials, senders, strict=True):
+    ready, remover = [], sources.key_remover(settings, exchange)
+    for trial in trials:
         try:
             sent = _prepared(settings, exchange, trial)
         except RelayError as error:
             warn(f"{exchange.label} is not sent to {trial.where}: {error}")
             continue
-        results.append((trial, _report(sender.send(sent), trial, settings, remover)))
-    return results
+        ready.append((trial, sent, sending.sender_for(settings, replace(trial.chosen, target=sent.target), offline)))
+    # Only now, so that none is paid for if another lacks its channel or its key.
+    return [(trial, _report(sender.send(sent), trial, settings, remover)) for trial, sent, sender in ready]
 
 
 def _prepared(settings: Settings, exchange: Exchange, trial: _Trial) -> Sent:

@@ -12,7 +12,7 @@ from relaycore.cli.common import chosen_settings, json_flag
 from relaycore.cli.explanation import print_facts, print_title
 from relaycore.cli.failure import Failure
 from relaycore.cli.output import print_field, warn
-from relaycore.debug.layout import Line, item_lines, request_lines
+from relaycore.debug.layout import StyledLine, item_lines, request_lines
 from relaycore.debug.sent import PROOFS, Sent
 from relaycore.debug.sides import Sides, sides_of
 from relaycore.debug.story import facts_of_attempts, facts_of_turn
@@ -137,7 +137,7 @@ def _print_answer(sides: Sides, most: int | None) -> None:
         print_field("error", sides.error, "red", indent=0)
 
 
-def _print_lines(lines: Iterable[Line]) -> None:
+def _print_lines(lines: Iterable[StyledLine]) -> None:
     # Written at once, and styled only for a terminal: a turn can have tens of thousands.
     styles = _STYLES if sys.stdout.isatty() else {}
     texts = (click.style(text, **styles[kind]) if kind in styles else text for kind, text in lines)

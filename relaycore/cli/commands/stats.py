@@ -15,6 +15,7 @@ from relaycore.journal import Journal, JournalEntry
 from relaycore.routing.prices import Price
 from relaycore.settings import CONF_NAME
 from relaycore.sources.ids import short_thread
+from relaycore.sources.secrets import KeyRemover
 from relaycore.sources.threads import thread_titles
 from relaycore.wire.items import Json
 from relaycore.wire.text import printable
@@ -63,6 +64,9 @@ def stats(by: tuple[str, ...], days: int, as_json: bool) -> None:
     entries, prices = Journal(settings.home).entries(since=time.time() - days * 86_400), settings.prices
     searches, entries = _searches(entries), [entry for entry in entries if not entry.is_search]
     groups = {name: _grouped(entries, name, prices) for name in by or ("channel", "model", "day")}
+    remover = KeyRemover.of(settings)
+    for summary in groups.get("thread", {}).values():
+        summary["title"] = remover.text(summary["title"] or "") or None
     missed = list(misses(entries))
     total = _summary(entries, prices) | {"missed_tokens": Counter[str]()}
     for _, tokens, cause in missed:
