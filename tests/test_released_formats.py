@@ -11,6 +11,7 @@ from dataclasses import asdict
 import orjson
 import pytest
 from click.testing import CliRunner
+from mitmproxy import io
 
 from relaycore.cli import main
 from relaycore.healing.lessons import LessonBook
@@ -135,6 +136,16 @@ def test_a_dump_of_format_1_is_explained_and_shared(tmp_path):
     explanation = explained(failed["id"], home)
     assert (explanation["error"], explanation["after"]) == ("Something new.", "U R A C1 O1")
     assert relaycore("share", failed["id"], "-o", tmp_path / "out.json", "--home", home).returncode == 0
+
+
+def test_the_dumps_of_every_release_answer_a_server_replay(world, tmp_path):
+    dumps = sorted(FIXTURES.glob("format-[12]/home/failures/*.flow"))
+    arguments = [word for dump in dumps for word in ("-S", dump)]
+    with Relay(tmp_path, world.settings, *arguments, "--set", "keepserving", env={}) as relay:
+        for dump in dumps:
+            (flow,) = io.read_flows_from_paths([str(dump)])
+            assert relay.post(flow.metadata["relaycore"]["request"]).content == flow.response.content
+    assert (len(dumps), world.deepseek.requests) == (2, [])
 
 
 def test_a_shared_file_of_format_1_is_explained(tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import sqlite3
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
@@ -18,7 +20,9 @@ from relaycore.sim.script import Rejection
 from relaycore.wire.checksum import Checksums
 from relaycore.wire.items import without
 from tests.build import FLASH, PRO, capture, history, output, request, user
-from tests.harness import CLIENT_KEY, KEYS, clean_environment, events_of, output_of, until
+from tests.harness import CLIENT_KEY, KEYS, Codex, clean_environment, events_of, output_of, until
+from tests.models import errand_runner
+from tests.threads import rollouts
 
 LONG = [user("words " * 3000)]
 UPSTREAM_OF = {FLASH: "deepseek", PRO: "deepseek", "gpt-5.5": "openai", "chat": "chat", "messages": "messages"}
@@ -240,3 +244,29 @@ def test_log_follows_a_turn_from_its_start_and_status_shows_it_stalled(desk, mon
             log.kill()
     assert events_of(answer.result())[-1]["type"] == "response.completed"
     until(lambda: not list((desk.relay.home / "running").iterdir()))
+
+
+@pytest.mark.parametrize("model", ["ds/gpt-6.1-sol", "gpt-5.5"])
+def test_codexs_turns_over_its_socket_are_rebuilt(desk, tmp_path, model):
+    server = desk.openai if model == "gpt-5.5" else desk.deepseek
+    server.upstream.script = errand_runner
+    assert Codex(tmp_path, desk.relay.url, built_in=True).run(model, "errand 1") == 0
+    entries = desk.relay.entries(server.requests[0].headers["thread-id"], 2)
+    for entry, seen in zip(entries, server.requests, strict=True):
+        assert_exact(desk, entry.id, seen)
+
+
+def test_the_rescue_that_minimize_prints_drops_the_item_of_the_turn(desk, tmp_path):
+    def moderate(body):
+        if "forbidden" in json.dumps(body):
+            raise Rejection("Content Exists Risk")
+
+    desk.deepseek.upstream, env = DeepSeek(check=moderate), {"CODEX_HOME": str(tmp_path)}
+    path = rollouts.write(tmp_path, [*rollouts.turn(1), *rollouts.turn(2, " A forbidden word."), *rollouts.turn(3)])
+    items = json.loads(desk.run("threads", path, "--json", env=env).stdout)["input"]
+    # The request has an item that the rollout lacks, so the two count differently.
+    turn = desk.turn(codex_request([*history("D"), *items, user()]), thread=rollouts.id_of(path))
+    printed = desk.run("minimize", turn, "-o", tmp_path / "small.json", env=env).stdout
+    rescued = desk.run(*shlex.split(re.findall("`relaycore (.*?)`", printed)[-1]), "--json", env=env).stdout
+    copy = Path(json.loads(rescued)["path"]).read_text()
+    assert [words in copy for words in ("forbidden", "result 1.", "question 2.", "result 3.")] == [0, 1, 1, 1]

@@ -9,8 +9,10 @@ from types import SimpleNamespace
 
 import pytest
 import zstandard
+from click.testing import CliRunner
 from mitmproxy import contentviews, io
 
+from relaycore.cli import main
 from relaycore.mitm.view import ConversationView
 from relaycore.sim import Call, DeepSeek, OpenAI, Reply, Say, Server
 from relaycore.sim.script import Rejection
@@ -22,6 +24,10 @@ from tests.harness import CLIENT_KEY, KEYS, Relay, as_flags, channels, clean_env
 BROKEN = request([CODE_MODE, *history("U R C1 A O1")], "ds/gpt-6.1-sol", stream=True)
 PRIVATE = {"cookie": "session=cookie-secret", "chatgpt-account-id": "account-0123456789", "x-api-key": "another-secret"}
 SECRETS = [CLIENT_KEY, *KEYS.values(), *PRIVATE.values(), "served-secret"]
+
+
+def in_process(*arguments):
+    return CliRunner().invoke(main, list(map(str, arguments)), env={"COLUMNS": None}, catch_exceptions=False)
 
 
 def flows_in(path):
@@ -113,10 +119,10 @@ def test_a_failures_log_line_gives_a_command_that_explains_it(captured):
 def test_the_log_is_searched_by_either_id_thread_or_error(captured):
     entry = captured.relay.entries("echo")[0]
     for search in (entry.id, entry.request_id, "echo", "bad KEY"):
-        found = json.loads(relaycore("log", search, "--json", "--home", captured.relay.home).stdout)
+        found = json.loads(in_process("log", search, "--json", "--home", captured.relay.home).stdout)
         assert entry.id in [row["id"] for row in found]
         assert len(found) == 1
-    table = relaycore("log", "--home", captured.relay.home).stdout
+    table = in_process("log", "--home", captured.relay.home).stdout
     assert ("ds/gpt-6.1-sol -> deepseek:deepseek-flash" in table, "\x1b" in table) == (True, False)
 
 
@@ -125,11 +131,11 @@ def test_every_kind_of_source_is_explained(captured, tmp_path):
     (tmp_path / "cut.har").write_bytes((captured.folder / "flows.har").read_bytes()[:-500])
     whole = captured.relay.entries("whole")[0]
     for source, count in ((captured.dump, 5), (tmp_path / "cut", 4), (whole.id, 1), (whole.response_id, 1), (None, 1)):
-        result = relaycore("explain", *filter(None, [source]), "--json", "--home", captured.relay.home)
+        result = in_process("explain", *filter(None, [source]), "--json", "--home", captured.relay.home)
         explanations = json.loads(result.stdout)
         assert (len(explanations), explanations[0]["findings"][1]["where"]) == (count, "input[4]")
         assert ("cut off" in result.stderr) == (count == 4)
-    result = relaycore("explain", tmp_path / "cut.har", "--json", "--home", captured.relay.home)
+    result = in_process("explain", tmp_path / "cut.har", "--json", "--home", captured.relay.home)
     assert (len(json.loads(result.stdout)), "cut off" in result.stderr) == (3, True)
 
 
