@@ -4,11 +4,13 @@ The answer comes from the far end of a server connection that has no socket. mit
 every hook, HTTP version and kind of tunnel.
 """
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
 from mitmproxy import connection, ctx, http
+from mitmproxy.net.http import status_codes
 from mitmproxy.proxy import events, layer
 from mitmproxy.proxy.layers import http as layers
 from mitmproxy.proxy.layers import tcp
@@ -63,11 +65,9 @@ class FlowReceiver:
 
 def response_of(status: int, headers: Pairs) -> http.Response:
     """With no body yet, and no header but those given."""
-    response = http.Response.make(status)
-    response.headers = http.Headers(
-        [(name.encode(), value.encode(errors="surrogateescape")) for name, value in headers]
-    )
-    return response
+    fields = tuple((name.encode(), value.encode(errors="surrogateescape")) for name, value in headers)
+    reason = status_codes.RESPONSES.get(status, "").encode()
+    return http.Response(b"HTTP/1.1", status, reason, fields, b"", None, time.time(), None)
 
 
 _ends: WeakKeyDictionary[layer.Layer, connection.Server] = WeakKeyDictionary()
