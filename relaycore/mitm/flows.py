@@ -245,7 +245,7 @@ class Flows:
         self._sockets.note_turn(turn, flow.response)
         is_shown = bool(ctx.master.addons.get("view") or ctx.options.hardump)
         is_saved = bool(ctx.options.save_stream_file)
-        if is_shown or is_saved or entry.failed:
+        if is_shown or is_saved or entry.needs_dump:
             dumps.annotate(flow, turn, served.sent)
         flow.comment = printable(f"{entry.line()} {entry.error}".strip(), 300)
         if entry.failed:
