@@ -75,7 +75,8 @@ class _Calling:
 async def run_turn(engine, upstream, body, thread="t", is_codex=True):
     """The relay's own loop. Its waits are noted, and take no time."""
     headers = {"authorization": "Bearer sk-bench", "thread-id": thread, "originator": "codex" if is_codex else "sdk"}
-    turn, transport, got = engine.begin(Incoming(headers, json.dumps(body).encode())), _Calling(upstream), Collector()
+    content = json.dumps(body, separators=(",", ":")).encode()
+    turn, transport, got = engine.begin(Incoming(headers, content)), _Calling(upstream), Collector()
     await engine.prepare(turn)
     with mock.patch("relaycore.turn.run.sleep") as sleep:
         await run(turn, engine, transport, got)

@@ -12,6 +12,8 @@ from tests.harness import NO_CODEX_HOME, Relay, channels
 
 # The relay reads the `.env` there.
 os.environ["CODEX_HOME"] = NO_CODEX_HOME
+# Parallel workers are given the terminal's width, to which tables would be cut.
+os.environ.pop("COLUMNS", None)
 
 settings.register_profile(
     "quick", max_examples=150, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -45,6 +45,7 @@ class Draft:
         """The sequence numbers show that a delta may have been lost."""
         self.is_announced = self.is_closed = False
         self._closing_event: Json = {}
+        self._as_closed: Json = {}
         self._call = STRAND_OF_CALL.get(kind)
         self._fills = not mends.profile.complete_answers
 
@@ -135,6 +136,8 @@ class Draft:
 
     def item(self) -> Json:
         """In its fullest form so far."""
+        if self._as_closed:
+            return self._as_closed
         tellings = [item for item in (self.closing, self.final) if item]
         item = {**(tellings[0] if tellings else without(self.opening, "status")), "type": self.kind}
         for other in (*tellings[1:], without(self.opening, "status")):
@@ -193,13 +196,13 @@ class Draft:
     def close(self, status: str) -> list[Json]:
         """`status` is for an item that the upstream has not closed."""
         self.is_closed = True
-        item = self.item()
+        item = self._as_closed = self.item()
         if self.closing and item != self.closing and not self._mends.is_lean:
             self._mends.need(FULLEST_ITEM)
         if not self.closing or not self.is_announced:
             self._mends.need(MISSING_EVENT)
         if item.get("status") == "in_progress":
-            item["status"] = status
+            item = {**item, "status": status}
         item = self._completed(item, status, not (self.closing or self.final))
         if not self.is_announced:
             return item_events(item, self.index)

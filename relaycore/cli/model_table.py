@@ -47,5 +47,3 @@ def _cells(row: Json) -> tuple[str, ...]:
         " ".join(row["efforts"]),
         f"{row['missing_key']} is not set" if row["missing_key"] else "",
     )
-
-

@@ -189,9 +189,9 @@ def _without_ciphertext(here: list[Attempt]) -> Iterator[Step]:
     kept = tuple(one for one in here[-1].plan.remedies if not one.sealed)
     if doubtful := frozenset(one for one in sent if not is_own.get(one)):
         yield Amend((*kept, Remedy({}, sealed=doubtful)), harm.WHEN_MEASURED)
-    if sum(one.plan.remedies == kept for one in here) < 2:
-        yield Again(kept, _WAITS[0])
     if sent != doubtful:
+        if sum(one.plan.remedies == kept for one in here) < 2:
+            yield Again(kept, _WAITS[0])
         yield Amend((*kept, Remedy({}, "without its own ciphertext", sealed=sent)), harm.WHEN_MEASURED)
 
 

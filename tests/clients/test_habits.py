@@ -98,7 +98,7 @@ def test_a_tool_that_joins_stays_in_its_place_though_reasoning_is_dropped(kinds)
     for tools in ([SHELL], [SHELL, STRICT], [SHELL, STRICT]):
         items = [{name: value for name, value in item.items() if name != "id"} for item in answer["output"][1:]]
         given += [*items, *results_for({"output": items})]
-        kinds.server.upstream = DeepSeek(lambda _: Say("", [Call("shell", {"n": len(given)})], "A thought."))
+        kinds.server.upstream = DeepSeek(lambda _: Say("", [Call("shell", {"n": uuid.uuid4().hex})], "A thought."))
         answer = ask(kinds.relay, "on-deepseek", given, tools=tools).json()
         prompts.append(kinds.server.requests[-1].prompt)
     assert all(later.startswith(earlier) for earlier, later in itertools.pairwise(prompts))

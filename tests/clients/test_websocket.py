@@ -144,8 +144,9 @@ def test_long_integers_stay_exact_in_both_directions(world):
     world.openai.upstream = lambda _: Reply(200, [f"data: {json.dumps(event)}\n\n".encode() for event in events])
     with socket_to(world.relay) as socket:
         socket.create([{"type": "new_kind", "n": -big}], model="gpt-5.5")
-        assert socket.until()[-2]["item"].items() >= search.items()
-        socket.turn("go on", response, "gpt-5.5")
+        *_, done, last = socket.until()
+        assert done["item"].items() >= search.items()
+        socket.turn("go on", last["response"], "gpt-5.5")
     assert world.openai.requests[-1].body["input"][:2] == [{"type": "new_kind", "n": -big}, search]
 
 

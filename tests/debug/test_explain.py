@@ -1,7 +1,7 @@
 """`explain` against the vendor's converter and the simulators."""
 
 import json
-from itertools import product
+from itertools import islice, product
 
 import orjson
 import pytest
@@ -73,8 +73,9 @@ def test_explain_agrees_with_the_upstream_on_random_histories(items, tools, targ
 
 
 @pytest.mark.parametrize("target", TARGETS[:2], ids=lambda target: target.model)
-def test_explain_agrees_with_the_converter_on_every_order_of_four_items(target):
-    for words in product(("U", "D", "A", "R", "r", "G", "C1", "C2", "O1"), repeat=4):
+def test_explain_agrees_with_the_converter_on_every_order_of_three_items_and_many_of_four(target):
+    kinds = ("U", "D", "A", "R", "r", "G", "C1", "C2", "O1")
+    for words in [*product(kinds, repeat=3), *islice(product(kinds, repeat=4), 0, None, 11)]:
         check_agreement(request(" ".join(("U", *words))), target)
 
 

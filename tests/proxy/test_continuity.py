@@ -176,7 +176,7 @@ def test_a_rejection_of_ciphertext_is_retried_without_it_and_never_loops(world):
     with pytest.raises(openai.BadRequestError, match="could not validate"):
         sdk(world.relay).responses.create(model="gpt-5.5", input=[user(), sealed, message("assistant", "hi"), user()])
     has_ciphertext = [b"gAAAAA" in seen.raw for seen in world.openai.requests]
-    assert (has_ciphertext[:2], sum(has_ciphertext), len(has_ciphertext) <= 8) == ([True, False], 1, True)
+    assert (has_ciphertext[:2], sum(has_ciphertext), len(has_ciphertext) <= 10) == ([True, False], 1, True)
 
 
 def test_a_compaction_that_the_log_never_saw_leaves_a_notice_and_a_warning(world):

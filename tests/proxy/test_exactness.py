@@ -8,10 +8,11 @@ import uuid
 
 import pytest
 
-from relaycore.routing.credentials import Client
+from bench.healing import run_turn
 from relaycore.settings import load_settings
 from relaycore.sim import Call, DeepSeek, OpenAI, Reply, Request, Say
 from relaycore.turn import Engine
+from relaycore.turn.posting import Incoming
 from relaycore.wire.items import without
 from tests.build import FLASH, PRO, SHELL, WAIT, call, for_deepseek, output, reasoning, request, user
 from tests.harness import KEYS, Relay, channels, events_of
@@ -43,23 +44,18 @@ def test_a_warm_relay_sends_what_a_cold_one_does(tmp_path, seed):
         calls = [Call("shell", {})] * (chance.random() < 0.3)
         return Say("Done.", calls, reasoning=f"Thought {chance.random()}.")
 
-    async def planned(engine, body):
-        turn = engine.begin(Client("sk-one", thread="t"))
-        return turn, await engine.prepare(turn, json.dumps(body, separators=(",", ":")).encode(), "")
-
     async def converse():
         warm, body, deepseek, openai = Engine(settings, KEYS), request("U"), DeepSeek(model), OpenAI(model)
         for _ in range(40):
             cold = Engine(settings, KEYS)
-            (turn, plan), (_, afresh) = await planned(warm, body), await planned(cold, body)
+            headers = {"authorization": "Bearer sk-bench", "thread-id": "t", "originator": "codex"}
+            await cold.prepare(
+                afresh := cold.begin(Incoming(headers, json.dumps(body, separators=(",", ":")).encode()))
+            )
             cold.history.close()
-            assert plan.repaired.content == afresh.repaired.content
-            reply = (openai if "gpt" in body["model"] else deepseek)(Request(json.loads(plan.repaired.content)))
-            assert reply.status == 200, reply.chunks
-            turn.attempt.status = 200
-            turn.attempt.take_whole(b"".join(reply.chunks))
-            assert await warm.advance(turn) is None
-            body = evolved(chance, body, turn.attempt.stream.answer.items)
+            done = await run_turn(warm, openai if "gpt" in body["model"] else deepseek, body)
+            assert [(one.raw, one.status) for one in done.sent] == [(afresh.attempt.post.content, 200)]
+            body = evolved(chance, body, done.turn.attempt.answer.items)
         warm.history.close()
 
     asyncio.run(converse())

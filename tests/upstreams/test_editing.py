@@ -38,7 +38,8 @@ def test_entries_go_first_or_last_and_the_rest_stays(tmp_path, text, encoding, l
     file.extend("relay_route", NEW, first=True)
     file.write()
     old = before.get("relay_route") or []
-    assert YamlFile.read(path).document == before | {"relay_route": [*NEW, *([old] if isinstance(old, str) else old), "z=gw"]}
+    routes = [*NEW, *([old] if isinstance(old, str) else old), "z=gw"]
+    assert YamlFile.read(path).document == before | {"relay_route": routes}
     written = path.read_bytes().decode(encoding)
     assert all(line[line.index("#") :] in written for line in text.splitlines() if "#" in line)
     if "\n" in text:
