@@ -16,7 +16,7 @@ from relaycore.repair.examples import call, image, output, user_with
 from relaycore.settings import load_settings
 from relaycore.turn import Engine
 from relaycore.turn.describe import describe
-from relaycore.turn.ports import Collector, Reply
+from relaycore.turn.ports import Collector, UpstreamReply
 from relaycore.turn.posting import Incoming
 from relaycore.turn.run import run
 
@@ -69,7 +69,7 @@ class _Calling:
             for chunk in reply.chunks:
                 yield chunk
 
-        yield Reply(reply.status, tuple(reply.headers.items()), chunks())
+        yield UpstreamReply(reply.status, tuple(reply.headers.items()), chunks())
 
 
 async def run_turn(engine, upstream, body, thread="t", is_codex=True):

@@ -11,7 +11,7 @@ from bench.threads import OPENING, Thread, round_items
 from relaycore.profiles.library import built_in
 from relaycore.repair import Target, repair
 from relaycore.sim import DeepSeek
-from storage import Config, Header, SessionLog, Turn
+from storage import Config, Header, LoggedTurn, SessionLog
 
 
 def _milliseconds(work):
@@ -27,7 +27,7 @@ def rebuild(folder, turns):
         # The client writes the last answer back in its own way, as Codex does.
         items = [*items[:-2], *({**item, "status": "completed"} for item in items[-2:])]
         items += round_items(2 * number) + round_items(2 * number + 1)
-        log.save(Turn(Header("me", "t", f"r{number}", f"r{number - 1}"), items))
+        log.save(LoggedTurn(Header("me", "t", f"r{number}", f"r{number - 1}"), items))
     log.close()
     transcript, stored = orjson.dumps(items), sum(path.stat().st_size for path in folder.iterdir())
 

@@ -20,7 +20,7 @@ from bench import contenders
 from bench.tables import table
 from bench.threads import OPENING, Thread, round_items
 from relaycore.journal import Journal, JournalEntry
-from storage import Config, Header, SessionLog, Turn, upkeep
+from storage import Config, Header, LoggedTurn, SessionLog, upkeep
 from storage.digests import sha256
 
 _FOREVER = 10**12
@@ -43,7 +43,7 @@ def _saves(log, thread):
     items, parent = OPENING, None
     for number in count():
         items, key = items + round_items(number), sha256(f"{thread} {number}".encode())[:16]
-        yield partial(log.save, Turn(Header("me", thread, key.hex(), parent), items), {key: key.hex()})
+        yield partial(log.save, LoggedTurn(Header("me", thread, key.hex(), parent), items), {key: key.hex()})
         parent = key.hex()
 
 

@@ -17,7 +17,7 @@ from yarl import URL
 from relaycore.routing.channels import Channel, address_of
 from relaycore.routing.proxies import proxy_for
 from relaycore.routing.trust import authorities_for
-from relaycore.turn.ports import Post, Reply, Silence, TransportError
+from relaycore.turn.ports import Post, Silence, TransportError, UpstreamReply
 from relaycore.wire.errors import SettingError
 
 _CONNECT_SECONDS, _IDLE_SECONDS = 30, 90
@@ -101,12 +101,12 @@ class HttpTransport:
             await session.close()
 
     @asynccontextmanager
-    async def send(self, post: Post) -> AsyncIterator[Reply]:
+    async def send(self, post: Post) -> AsyncIterator[UpstreamReply]:
         response = await self._ask(post)
         try:
             unwanted = _OF_THE_CONNECTION | (_OF_AN_ENCODED_BODY if "content-encoding" in response.headers else set())
             headers = ((name.lower(), value) for name, value in response.headers.items())
-            yield Reply(
+            yield UpstreamReply(
                 response.status, tuple(pair for pair in headers if pair[0] not in unwanted), self._chunks(response)
             )
         except BaseException:

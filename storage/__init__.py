@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING, Any
 
-from storage.model import Config, Corrupt, Header, NewerFormat, StorageError, TooLarge, Turn
+from storage.model import Config, Corrupt, Header, LoggedTurn, NewerFormat, StorageError, TooLarge
 
-__all__ = ["Config", "Corrupt", "Header", "NewerFormat", "SessionLog", "StorageError", "TooLarge", "Turn"]
+__all__ = ["Config", "Corrupt", "Header", "LoggedTurn", "NewerFormat", "SessionLog", "StorageError", "TooLarge"]
 
 if TYPE_CHECKING:
     from storage.log import SessionLog

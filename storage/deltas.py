@@ -12,7 +12,7 @@ from storage import compression, rows
 from storage.codec import Decoder, Encoder
 from storage.digests import Digests, sha256
 from storage.items import ItemStore, Pack, pack_of, split_into_packs
-from storage.model import Corrupt, Header, State, Turn, entries_of
+from storage.model import Corrupt, Header, LoggedTurn, State, entries_of
 
 CHECKPOINT_EVERY = 20
 MAX_DELTAS = 24
@@ -32,9 +32,9 @@ class Draft:
     appended: list[tuple[list[int], Pack]]
 
 
-def draft(turn: Turn, base: State | None, encoder: Encoder, limit: int) -> Draft:
+def draft(turn: LoggedTurn, base: State | None, encoder: Encoder, limit: int) -> Draft:
     """`base` is a turn of the same conversation whose items can be shared: the parent, if there is one."""
-    base = base or State(Turn(turn.header, []), 0)
+    base = base or State(LoggedTurn(turn.header, []), 0)
     entries, old = entries_of(turn), entries_of(base.turn) if base.numbers else []
     shared = min(len(old), len(entries))
     blank = array("q", [0]) * (len(entries) - shared)
@@ -104,7 +104,7 @@ def read(connection: sqlite3.Connection, conversation: int, header: Header, deco
     digests = Digests([sha256(line) for line in lines])
     rows.check_items(row, len(lines), digests)
     settings, *items = decoder.decode(lines)
-    turn = Turn(header, items, settings, rows.checked_pending_calls(row, decoder.limit))
+    turn = LoggedTurn(header, items, settings, rows.checked_pending_calls(row, decoder.limit))
     return State(turn, sum(decoder.sizes), array("q", numbers), digests, array("q", decoder.sizes))
 
 

@@ -14,7 +14,7 @@ from storage.blobs import Blobs
 from storage.cache import StateCache
 from storage.codec import Decoder, Encoder
 from storage.database import Database
-from storage.model import Config, Corrupt, Counters, Header, Json, State, StorageError, Turn, entries_of
+from storage.model import Config, Corrupt, Counters, Header, Json, LoggedTurn, State, StorageError, entries_of
 from storage.schema import migrations
 
 logger = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ class SessionLog:
         self.database.close()
 
     def save(
-        self, turn: Turn, marks: Mapping[bytes, str] | None = None, censor: Callable[[bytes], bytes] = bytes
+        self, turn: LoggedTurn, marks: Mapping[bytes, str] | None = None, censor: Callable[[bytes], bytes] = bytes
     ) -> None:
         """`marks` are facts to look up later; they last as long as the thread. `censor` sees all that is written."""
         header, mode, limit, now = turn.header, self.config.storage_mode, self.config.max_bytes, self.clock()
@@ -100,7 +100,7 @@ class SessionLog:
                 forgotten |= rows.mark_forgotten(connection, found[0], response_id)
         return forgotten
 
-    def load(self, owner: str | None, response_id: str, thread: str | None = None) -> Turn | None:
+    def load(self, owner: str | None, response_id: str, thread: str | None = None) -> LoggedTurn | None:
         found = self._locate(owner, response_id, thread)
         state = self._state(*found) if found else None
         return state.turn if state else None

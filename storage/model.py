@@ -69,7 +69,7 @@ class Header(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Turn:
+class LoggedTurn:
     """The log keeps and hands out these very objects, so nobody may change them."""
 
     header: Header
@@ -82,7 +82,7 @@ class Turn:
 class State:
     """A turn, with what its child needs in order to be stored as a delta."""
 
-    turn: Turn
+    turn: LoggedTurn
     size: int
     numbers: array[int] = field(default_factory=lambda: array("q"))
     """Each entry's number in the item store. Empty if only a snapshot holds this turn."""
@@ -90,7 +90,7 @@ class State:
     sizes: array[int] = field(default_factory=lambda: array("q"))
 
 
-def entries_of(turn: Turn) -> list[Json]:
+def entries_of(turn: LoggedTurn) -> list[Json]:
     """The settings are entry 0, so they too are stored once for as long as they stay the same."""
     return [turn.settings, *turn.items]
 

@@ -7,7 +7,7 @@ import orjson
 
 from storage.codec import loads
 from storage.digests import Digests, sha256
-from storage.model import Corrupt, Header, Json, TooLarge, Turn
+from storage.model import Corrupt, Header, Json, LoggedTurn, TooLarge
 
 TURNS, SNAPSHOTS = "responses_chat_turns", "responses_chat_sessions"
 
@@ -23,7 +23,7 @@ def insert(
     connection: sqlite3.Connection,
     table: str,
     conversation: int,
-    turn: Turn,
+    turn: LoggedTurn,
     digests: Digests,
     now: float,
     **own: Any,

@@ -7,7 +7,7 @@ from storage import rows
 from storage.codec import Decoder, Encoder
 from storage.compression import compress, decompress
 from storage.digests import Digests, sha256
-from storage.model import Header, State, Turn, entries_of
+from storage.model import Header, LoggedTurn, State, entries_of
 
 
 class Snapshot(NamedTuple):
@@ -15,7 +15,7 @@ class Snapshot(NamedTuple):
     data: bytes
 
 
-def draft(turn: Turn, encoder: Encoder, limit: int) -> Snapshot:
+def draft(turn: LoggedTurn, encoder: Encoder, limit: int) -> Snapshot:
     lines, sizes = zip(*encoder.encode(entries_of(turn)), strict=True)
     rows.check_size(sum(sizes) + len(sizes), limit)
     digests = Digests([sha256(line) for line in lines])
@@ -34,5 +34,5 @@ def read(connection: sqlite3.Connection, conversation: int, header: Header, deco
     lines = decompress(row["data"], decoder.limit, "the snapshot").split(b"\n")
     rows.check_items(row, len(lines), Digests([sha256(line) for line in lines]))
     settings, *items = decoder.decode(lines)
-    turn = Turn(header, items, settings, rows.checked_pending_calls(row, decoder.limit))
+    turn = LoggedTurn(header, items, settings, rows.checked_pending_calls(row, decoder.limit))
     return State(turn, sum(decoder.sizes))

@@ -17,7 +17,7 @@ from relaycore.cli import main
 from relaycore.healing.lessons import LessonBook
 from relaycore.journal import Journal, JournalEntry
 from relaycore.routing.providers import ProviderBook
-from storage import Config, SessionLog, Turn, upkeep
+from storage import Config, LoggedTurn, SessionLog, upkeep
 from tests.build import ROOT, request, user
 from tests.harness import Relay, clean_environment, relaycore
 
@@ -46,7 +46,7 @@ def test_the_session_log_opens_whole_and_its_threads_go_on(tmp_path, number, tur
     for name in list(expected):
         old = log.load(None, name)
         items = [*old.items, user()]
-        log.save(Turn(old.header._replace(response_id=f"after {name}", parent_id=name), items, old.settings))
+        log.save(LoggedTurn(old.header._replace(response_id=f"after {name}", parent_id=name), items, old.settings))
         expected[f"after {name}"] = hash_of(items)
     assert upkeep.clean_up(log) == (0, 0)
     assert {name: hash_of(SessionLog(config).load(None, name).items) for name in expected} == expected

@@ -20,7 +20,7 @@ type FailureKind = Literal["reported", "cut", "broken", "empty", "no_summary"]
 _IDENTITY = ("type", "id", "call_id", "name", "namespace", "encrypted_function_args")
 
 
-class Failure(NamedTuple):
+class AnswerFailure(NamedTuple):
     kind: FailureKind
     error: ApiError
 
@@ -30,7 +30,7 @@ class Outcome:
         self._ledger, self._repaired, self._mends, self._full_from = ledger, repaired, mends, full_from
         self._fills = not mends.profile.complete_answers
         self.answer = Answer(items=ledger.items)
-        self.failure: Failure | None = None
+        self.failure: AnswerFailure | None = None
         self.ending: Json | None = None
         """The terminal event, unless the failure is the relay's own finding."""
         self.model = ""
@@ -80,11 +80,11 @@ class Outcome:
         failure = failure_of({**response, "output": self.answer.items}, error.message, code)
         if isinstance(given.get("error"), dict):
             failure["response"]["error"] = given["error"] | failure["response"]["error"]
-        self._record(Failure("reported", error))
+        self._record(AnswerFailure("reported", error))
         self._keep(changed(ending, failure))
 
     def fail(self, kind: FailureKind, reason: str) -> None:
-        self._record(Failure(kind, ApiError("server_error", f"relaycore: {reason}")))
+        self._record(AnswerFailure(kind, ApiError("server_error", f"relaycore: {reason}")))
 
     def _keep(self, ending: Json) -> None:
         orjson.dumps(ending)  # What cannot be written must fail now, while that is still caught.
@@ -123,7 +123,7 @@ class Outcome:
         else:
             self.fail("empty", "the upstream's answer is empty")
 
-    def _record(self, failure: Failure) -> None:
+    def _record(self, failure: AnswerFailure) -> None:
         answer, error, self.failure = self.answer, failure.error, failure
         if not self._ledger.has_output:
             answer.items.clear()

@@ -12,7 +12,7 @@ from relaycore.answer.deltas import Deltas
 from relaycore.answer.draft import substance
 from relaycore.answer.ledger import Ledger
 from relaycore.answer.mends import Mends
-from relaycore.answer.outcome import Failure, Outcome
+from relaycore.answer.outcome import AnswerFailure, Outcome
 from relaycore.answer.spelling import spelt
 from relaycore.answer.stages import stages_for
 from relaycore.dialects import Decoder
@@ -26,7 +26,7 @@ from relaycore.wire.items import Json, json_text, without
 from relaycore.wire.request import check_item
 from relaycore.wire.sse import BrokenStream, Verbatim
 
-__all__ = ["MALFORMED", "Failure", "Reader"]
+__all__ = ["MALFORMED", "AnswerFailure", "Reader"]
 
 MALFORMED = (RelayError, LookupError, TypeError, AttributeError, ValueError, ArithmeticError, RecursionError)
 """What reading an answer of the wrong shape raises."""
@@ -64,7 +64,7 @@ class Reader:
         return self._is_closed or self.answer.ending is not None
 
     @property
-    def failure(self) -> Failure | None:
+    def failure(self) -> AnswerFailure | None:
         return self._outcome.failure
 
     @property

@@ -3,12 +3,12 @@
 from relaycore.cli.live import Check
 from relaycore.routing.channels import Channel
 from relaycore.turn.ports import TransportError
-from relaycore.upstreams.asking import Asker
+from relaycore.upstreams.asking import Inquirer
 from relaycore.wire.errors import RelayError, read_error
 from relaycore.wire.items import json_or_none
 
 
-def reach(channel: Channel, asker: Asker) -> tuple[bool, str]:
+def reach(channel: Channel, asker: Inquirer) -> tuple[bool, str]:
     """Any answer will do, but for a server's error or a refusal of the channel's own key."""
     try:
         reply = asker.ask(channel, f"{channel.path}/models")
@@ -23,7 +23,7 @@ def reach(channel: Channel, asker: Asker) -> tuple[bool, str]:
     return True, "is reachable"
 
 
-def balance(channel: Channel, asker: Asker) -> Check | None:
+def balance(channel: Channel, asker: Inquirer) -> Check | None:
     if not (where := channel.profile.balance):
         return None
     path = f"{channel.path.removesuffix('/v1')}/{where.path.lstrip('/')}"

@@ -21,7 +21,7 @@ type Value = str | bool
 _TOKEN = re.compile(r"[\w-]+|.", re.DOTALL)
 
 
-class Change(NamedTuple):
+class ConfigChange(NamedTuple):
     key: Key
     new: Value
     old: str | None
@@ -61,7 +61,7 @@ def written_at(document: Any, key: Key) -> str | None:
     return str(tomlkit.item(document).as_string())
 
 
-def applied(text: str, path: Path, changes: Sequence[Change]) -> str:
+def applied(text: str, path: Path, changes: Sequence[ConfigChange]) -> str:
     def apply(document: Any) -> None:
         dotted = {key.key for key, _ in document.body if key and key.is_dotted()}
         for change in changes:
@@ -80,7 +80,7 @@ def applied(text: str, path: Path, changes: Sequence[Change]) -> str:
     return edited(text, path, apply)
 
 
-def undone(text: str, path: Path, changes: Sequence[Change]) -> str:
+def undone(text: str, path: Path, changes: Sequence[ConfigChange]) -> str:
     """A value that the user has changed since stays."""
 
     def undo(document: Any) -> None:
@@ -94,7 +94,7 @@ def undone(text: str, path: Path, changes: Sequence[Change]) -> str:
     return edited(text, path, undo)
 
 
-def _undo(table: Any, key: Key, change: Change) -> None:
+def _undo(table: Any, key: Key, change: ConfigChange) -> None:
     name = key[0]
     if not isinstance(table, MutableMapping) or name not in table:
         return

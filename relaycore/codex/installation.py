@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
-from relaycore.codex.changes import Change, Layout, undone
+from relaycore.codex.changes import ConfigChange, Layout, undone
 from relaycore.codex.direct import DotenvBefore
 from relaycore.codex.files import is_same_file, read_text
 from relaycore.files import replace_file
@@ -19,7 +19,7 @@ RESTART_CODEX = "Restart Codex's app and IDE extension, and run `codex app-serve
 
 
 class FileChanges(BaseModel):
-    changes: list[Change] = []
+    changes: list[ConfigChange] = []
     layout: Layout = Layout()
     existed: bool = True
     model_choice: dict[str, str | None] = {}

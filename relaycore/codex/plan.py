@@ -6,7 +6,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from relaycore.codex import changes, files, installation, overrides
-from relaycore.codex.changes import Change, Key, Layout, Value
+from relaycore.codex.changes import ConfigChange, Key, Layout, Value
 from relaycore.codex.direct import Dotenv, proxy_problem
 from relaycore.codex.installation import CATALOG_NAME, FileChanges, Installation
 from relaycore.codex.installed import InstalledCodex, configuration
@@ -33,7 +33,7 @@ def config_files(codex_home: Path) -> list[Path]:
 
 
 @dataclass
-class Plan:
+class InstallPlan:
     codex_home: Path
     record: Installation
     texts: dict[Path, str]
@@ -74,7 +74,7 @@ class Plan:
 
 def make_plan(
     codex: InstalledCodex, pointing: Pointing, record: Installation, origin: str, with_own_provider: bool
-) -> Plan:
+) -> InstallPlan:
     earlier, folder = installation.load(codex.home), record.folder(codex.home)
     source = CatalogSource(
         codex_home=codex.home, program=codex.program, as_default=not pointing.has_gpt, port=record.port
@@ -89,7 +89,7 @@ def make_plan(
         raise SettingError(problem)
     record.dotenv = (earlier and earlier.dotenv) or dotenv.before()
 
-    plan, relayed = Plan(codex.home, record, {}, {}, {}, host), dict.fromkeys(pointing.providers.values())
+    plan, relayed = InstallPlan(codex.home, record, {}, {}, {}, host), dict.fromkeys(pointing.providers.values())
     for path in config_files(codex.home):
         plan.read[path] = files.read_text(path)
         original = earlier.original_text(path) if earlier else plan.read[path]
@@ -122,7 +122,7 @@ def _changed(
     original: str, path: Path, values: dict[Key, Value], before: FileChanges | None
 ) -> tuple[str, FileChanges]:
     document = files.parse(original, path)
-    listed = [Change(key, value, changes.written_at(document, key)) for key, value in values.items()]
+    listed = [ConfigChange(key, value, changes.written_at(document, key)) for key, value in values.items()]
     text = changes.applied(original, path, listed)
     choice = {name: changes.written_at(document, (name,)) for name in (*MODEL_KEYS, EFFORT_KEY)}
     return text, FileChanges(

@@ -18,7 +18,7 @@ from relaycore.routing.credentials import Client, Credential, Redactor
 from relaycore.routing.keys import Keys
 from relaycore.transport import Dialling, HttpTransport
 from relaycore.turn.attempt import Timing
-from relaycore.turn.ports import Post, Reply, Transport, TransportError, read_at_most
+from relaycore.turn.ports import Post, Transport, TransportError, UpstreamReply, read_at_most
 from relaycore.turn.posting import Incoming, post_to
 from relaycore.wire.errors import ApiError, read_error
 from relaycore.wire.events import Answer
@@ -93,14 +93,14 @@ class Simulator:
         self._request = sim.Request
 
     @asynccontextmanager
-    async def send(self, post: Post) -> AsyncIterator[Reply]:
+    async def send(self, post: Post) -> AsyncIterator[UpstreamReply]:
         reply = self._upstream(self._request(json.loads(post.content), dict(post.headers), raw=post.content))
 
         async def chunks() -> AsyncIterator[bytes]:
             for chunk in reply.chunks:
                 yield chunk
 
-        yield Reply(reply.status, tuple(reply.headers.items()), chunks())
+        yield UpstreamReply(reply.status, tuple(reply.headers.items()), chunks())
 
     async def close(self) -> None:
         pass

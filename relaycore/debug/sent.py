@@ -25,7 +25,7 @@ from relaycore.wire.errors import RelayError
 from relaycore.wire.exact import loads_exactly
 from relaycore.wire.items import Json, input_items, message, text_of, without
 from relaycore.wire.request import parse_request
-from storage import SessionLog, Turn
+from storage import LoggedTurn, SessionLog
 
 type Proof = Literal["saved", "checked", "mismatch", "unchecked", "foreseen"]
 
@@ -153,7 +153,7 @@ def _forms_of(client: Json) -> Iterator[Json]:
         yield {**client, "input": text}
 
 
-async def _made_again(history: HistoryStore, turn: Turn, client: Json, target: Target, repairs: bool) -> Sent:
+async def _made_again(history: HistoryStore, turn: LoggedTurn, client: Json, target: Target, repairs: bool) -> Sent:
     header = turn.header
     asker = Asker(header.owner, header.thread, True, target.profile, header.details.get("account", ""))
     # Recall would otherwise look at the thread's latest turn. Few turns need theirs, and loading it takes a while.

@@ -7,7 +7,7 @@ from relaycore.dialects.chat_answer import REASONING_FIELDS, ChatDecoder
 from relaycore.dialects.chat_pieces import ENTRY_FIELDS, WORDS_OF_ENTRY
 from relaycore.dialects.dialect import Encoded
 from relaycore.dialects.history import BEFORE_ITEMS, Message, runs, written
-from relaycore.dialects.settings import Settings, cannot_carry, present, without_responses_headers
+from relaycore.dialects.settings import RequestSettings, cannot_carry, present, without_responses_headers
 from relaycore.profiles import Profile
 from relaycore.repair import Repaired, Target
 from relaycore.repair.rules.forms import (
@@ -33,7 +33,7 @@ class Chat:
         return without_responses_headers(given)
 
     def encode(self, repaired: Repaired, target: Target, earlier: Encoded | None = None) -> Encoded:
-        settings = Settings(repaired.body, "chat")
+        settings = RequestSettings(repaired.body, "chat")
         instructions = settings.take("instructions")
         fields = settings.finish(_fields(settings, target.profile))
         context = (target.profile, target.model, target.origin, instructions)
@@ -46,7 +46,7 @@ class Chat:
         return places.in_responses_terms(error, encoded, _RENAMED, _locate)
 
 
-def _fields(settings: Settings, profile: Profile) -> Json:
+def _fields(settings: RequestSettings, profile: Profile) -> Json:
     fields = settings.same(*_THE_SAME)
     limit = "max_completion_tokens" if CompletionTokens.is_on(profile) else "max_tokens"
     fields[limit] = settings.take("max_output_tokens")

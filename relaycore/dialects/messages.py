@@ -13,7 +13,7 @@ from relaycore.dialects.answers import is_whole
 from relaycore.dialects.dialect import Encoded
 from relaycore.dialects.history import Message, runs, written
 from relaycore.dialects.messages_answer import MessagesDecoder
-from relaycore.dialects.settings import Settings, cannot_carry, present, without_responses_headers
+from relaycore.dialects.settings import RequestSettings, cannot_carry, present, without_responses_headers
 from relaycore.profiles import Profile
 from relaycore.repair import Repaired, Target
 from relaycore.repair.rules.forms import BoundThinking, NoCacheControl, thinks_adaptively
@@ -52,7 +52,7 @@ class Messages:
         return headers
 
     def encode(self, repaired: Repaired, target: Target, earlier: Encoded | None = None) -> Encoded:
-        settings, items = Settings(repaired.body, "messages"), input_items(repaired.body)
+        settings, items = RequestSettings(repaired.body, "messages"), input_items(repaired.body)
         mark = _cache_mark(target.profile)
         opening = list(takewhile(_is_instruction, items))
         system = _blocks(settings.take("instructions"))
@@ -72,7 +72,7 @@ def _is_instruction(item: Json) -> bool:
     return type_of(item) == "message" and item["role"] in ("system", "developer")
 
 
-def _fields(settings: Settings, profile: Profile) -> Json:
+def _fields(settings: RequestSettings, profile: Profile) -> Json:
     fields = settings.same("model", "stream", "temperature", "top_p")
     fields["max_tokens"] = settings.take("max_output_tokens") or profile.messages.max_tokens
     settings.take("store")  # The protocol has no store.

@@ -27,7 +27,7 @@ def without_responses_headers(given: Mapping[str, str]) -> dict[str, str]:
     return without(dict(given), LITE_HEADER, "openai-beta", "x-codex-beta-features")
 
 
-class Settings:
+class RequestSettings:
     """A dialect takes what it translates. The rest is not Responses' own, and passes."""
 
     def __init__(self, body: Json, api: str) -> None:

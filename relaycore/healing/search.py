@@ -47,7 +47,7 @@ class _Trial(NamedTuple):
     is_lossy: bool
 
 
-class Search:
+class RemedySearch:
     def __init__(self, refusals: Sequence[Refusal], guesses: Remedies, accepted: Json | None, room: int) -> None:
         """`guesses` passed in the thread's last turn, and `accepted` is its last request that did.
 

@@ -11,7 +11,7 @@ from relaycore.routing.routes import Destination
 from relaycore.wire.ciphertext import ciphertexts_made
 from relaycore.wire.events import Answer
 from relaycore.wire.items import CALL_TYPES, Json, input_items, without
-from storage import Header, SessionLog, Turn
+from storage import Header, LoggedTurn, SessionLog
 
 # A cut-off turn can leave a few items that the log never saw.
 _ANCHORS_TRIED = 16
@@ -79,7 +79,9 @@ def save(log: SessionLog, record: Record) -> None:
         if item.get("type") in CALL_TYPES
     ]
     # `client_metadata` changes every turn and says nothing to the model.
-    log.save(Turn(header, items, without(record.body, "input", "client_metadata"), pending), marks, record.redactor)
+    log.save(
+        LoggedTurn(header, items, without(record.body, "input", "client_metadata"), pending), marks, record.redactor
+    )
 
 
 def read_last_turn(log: SessionLog, owner: str, thread: str) -> LastTurn | None:
@@ -89,7 +91,7 @@ def read_last_turn(log: SessionLog, owner: str, thread: str) -> LastTurn | None:
     return LastTurn(request_of(turn), header.details.get("late_tools", []))
 
 
-def request_of(turn: Turn) -> Json:
+def request_of(turn: LoggedTurn) -> Json:
     return {**turn.settings, "input": turn.items[: len(turn.items) - turn.header.details["outputs"]]}
 
 

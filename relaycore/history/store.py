@@ -30,7 +30,7 @@ from relaycore.routing.affinity import ThreadRoute
 from relaycore.wire.ciphertext import ciphertexts_made
 from relaycore.wire.errors import RelayError
 from relaycore.wire.items import Json, input_items
-from storage import Header, SessionLog, StorageError, Turn, upkeep
+from storage import Header, LoggedTurn, SessionLog, StorageError, upkeep
 
 logger = logging.getLogger(__name__)
 
@@ -156,7 +156,7 @@ class HistoryStore:
             await asyncio.sleep(seconds)
         return None
 
-    async def load(self, header: Header) -> Turn | None:
+    async def load(self, header: Header) -> LoggedTurn | None:
         log = self.log
         return await self._try(lambda: log.load(header.owner, header.response_id, header.thread)) if log else None
 

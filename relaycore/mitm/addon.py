@@ -13,7 +13,7 @@ from relaycore.codex.upkeep import CatalogKeeper
 from relaycore.mitm import memory, options, output
 from relaycore.mitm.flows import Flows
 from relaycore.mitm.listeners import Listeners
-from relaycore.mitm.probe import Probe
+from relaycore.mitm.probe import StatusProbe
 from relaycore.mitm.recorder import TurnRecorder
 from relaycore.mitm.reload import Reloader
 from relaycore.mitm.service import Service
@@ -39,7 +39,12 @@ class Relay:
         """As a script it reads the usual mitm.conf. A command gives the settings that it has read."""
         self.flows = Flows()
         self._reloader = Reloader(self._apply_settings)
-        self.addons = [self._reloader, self.flows, UncoveredHosts(self._engine), Probe(self._engine, self._reloader)]
+        self.addons = [
+            self._reloader,
+            self.flows,
+            UncoveredHosts(self._engine),
+            StatusProbe(self._engine, self._reloader),
+        ]
         self._arguments = started_with.arguments if started_with else (None, ())
         self._problem = ""
         self._listeners: Listeners | None = None

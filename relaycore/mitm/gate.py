@@ -60,7 +60,7 @@ def addressed_channels(router: Router, flow: http.HTTPFlow) -> list[Channel] | N
     An unknown provider is a `RelayError`.
     """
     if is_probe(flow):
-        return None  # The addon `Probe` answers it.
+        return None  # The addon `StatusProbe` answers it.
     if isinstance(mode := flow.client_conn.proxy_mode, ReverseMode):
         base = _CLIENT_BASE.match(flow.request.path)
         assert base  # All its parts are optional.

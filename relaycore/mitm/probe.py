@@ -11,7 +11,7 @@ from relaycore.mitm.reload import Reloader
 from relaycore.turn import Engine
 
 
-class Probe:
+class StatusProbe:
     def __init__(self, engine: Callable[[], Engine | None], reloader: Reloader) -> None:
         self._engine, self._reloader = engine, reloader
 

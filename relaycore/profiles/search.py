@@ -7,7 +7,7 @@ from pydantic import Field, JsonValue
 from relaycore.profiles.section import Section
 
 
-class Search(Section):
+class SearchEndpoints(Section):
     path: str
     query: str = "query"
     set: dict[str, JsonValue] = {}
@@ -31,5 +31,5 @@ class Fetch(Section):
 
 
 class Web(Section):
-    search: Search
+    search: SearchEndpoints
     fetch: Fetch | None = None

@@ -6,7 +6,7 @@ _LONGEST_LINE = 300
 _SHORTEST_SUMMARY = 200
 
 
-class Result(NamedTuple):
+class SearchResult(NamedTuple):
     title: str
     url: str
     date: str
@@ -30,7 +30,7 @@ class Page(NamedTuple):
         return f"{_one_line(self.title, _LONGEST_LINE)}\n{self.url}{source}".lstrip()
 
 
-def results_text(query: str, results: list[Result], room: int) -> str:
+def results_text(query: str, results: list[SearchResult], room: int) -> str:
     """`room` is in bytes."""
     if not results:
         return f"No results for: {query}"

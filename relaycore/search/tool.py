@@ -8,7 +8,7 @@ from typing import Literal
 from cachetools import TTLCache
 
 from relaycore.profiles.search import Web
-from relaycore.search.pages import Page, Result, matches_text, page_text, results_text
+from relaycore.search.pages import Page, SearchResult, matches_text, page_text, results_text
 from relaycore.search.request import Find, Open, Query, SearchRequest, domain_of, host_of, is_public, is_within
 from relaycore.wire.items import Json
 
@@ -84,7 +84,7 @@ class WebCall:
             ):
                 title, content = _text(found, form.title), _text(found, form.content)
                 summary = _text(found, *form.summary) or content
-                results.append(Result(title, url, _text(found, form.date), summary))
+                results.append(SearchResult(title, url, _text(found, form.date), summary))
                 self._pages[self._thread, _address(url)] = Page(url, title, content or summary, is_fetched=False)
         return results_text(text, results, room)
 

@@ -8,13 +8,13 @@ from relaycore.repair.names import DEFAULT_NAMESPACE, is_valid_name
 from relaycore.sources.codex_items import as_sent
 from relaycore.sources.rollout import Rollout, StoredItem
 from relaycore.wire.items import OUTPUT_TYPE_OF_CALL, OUTPUT_TYPES, TOOL_HOLDER_TYPES, Json, message
-from storage import SessionLog, StorageError, Turn, upkeep
+from storage import LoggedTurn, SessionLog, StorageError, upkeep
 
 _ON_PLANNING = re.compile(r"^## (Planning|`update_plan`)\n.*?(?=^##? |\Z)", re.MULTILINE | re.DOTALL)
 _OUTPUT_OF = {**OUTPUT_TYPE_OF_CALL, "local_shell_call": "function_call_output"}
 
 
-def logged_turn(log: SessionLog, rollout: Rollout) -> Turn | None:
+def logged_turn(log: SessionLog, rollout: Rollout) -> LoggedTurn | None:
     """The thread's last turn in the session log that declared tools. A fork with none has those of its origin."""
     if not log.config.database.exists():
         return None
@@ -28,7 +28,7 @@ def logged_turn(log: SessionLog, rollout: Rollout) -> Turn | None:
 
 
 class ThreadRequest:
-    def __init__(self, rollout: Rollout, logged: Turn | None = None) -> None:
+    def __init__(self, rollout: Rollout, logged: LoggedTurn | None = None) -> None:
         self.rollout, self.stored = rollout, rollout.live()
         items = [stored.item for stored in self.stored]
         self.is_lite = any(item["type"] == "additional_tools" for item in items) and not rollout.state.has_left_lite
@@ -62,7 +62,7 @@ class ThreadRequest:
         return body
 
 
-def _opening(rollout: Rollout, items: list[Json], logged: Turn | None) -> list[Json]:
+def _opening(rollout: Rollout, items: list[Json], logged: LoggedTurn | None) -> list[Json]:
     opening = []
     if logged and not logged.settings.get("tools") and not _declared(items):
         opening += [item for item in logged.items[:1] if item.get("type") == "additional_tools"]

@@ -10,7 +10,7 @@ from relaycore.wire.errors import ApiError, SettingError, read_error
 from relaycore.wire.events import Answer
 from relaycore.wire.items import Json, json_or_none
 from relaycore.wire.request import parse_request
-from storage import Turn
+from storage import LoggedTurn
 
 
 class Unreadable(Exception):
@@ -44,7 +44,7 @@ class Exchange:
     entry: JournalEntry | None = None
     """What the relay recorded of the turn."""
     recipe: Recipe | None = None
-    logged: Turn | None = None
+    logged: LoggedTurn | None = None
     changes: list[tuple[str, int | None, str]] = field(default_factory=list)
     """The rule, position and detail of each repair that a dump lists."""
     repaired: bytes | None = None

@@ -11,7 +11,7 @@ from relaycore.repair import Target
 from relaycore.settings import Settings
 from relaycore.sources.exchange import Exchange
 from relaycore.wire.items import Json, json_text
-from storage import SessionLog, Turn
+from storage import LoggedTurn, SessionLog
 
 
 def logged_exchange(settings: Settings, entry: JournalEntry | None, response_id: str) -> Exchange | None:
@@ -44,7 +44,7 @@ def logged_exchange(settings: Settings, entry: JournalEntry | None, response_id:
     return exchange
 
 
-def _answer(turn: Turn, start: int, entry: JournalEntry | None) -> Json:
+def _answer(turn: LoggedTurn, start: int, entry: JournalEntry | None) -> Json:
     answer = {"id": turn.header.response_id, "object": "response", "status": "completed", "output": turn.items[start:]}
     if entry is None:
         return answer

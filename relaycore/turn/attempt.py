@@ -11,7 +11,7 @@ from relaycore.healing.classify import classify
 from relaycore.routing.channels import Pairs
 from relaycore.turn.outcome import Completed, Cut, Outcome, Refused, Unreachable
 from relaycore.turn.plan import Plan
-from relaycore.turn.ports import Post, Reply, Silence, Transport, TransportError, read_at_most
+from relaycore.turn.ports import Post, Silence, Transport, TransportError, UpstreamReply, read_at_most
 from relaycore.wire.errors import ApiError, read_error
 from relaycore.wire.events import Answer
 from relaycore.wire.limits import MIB
@@ -85,7 +85,7 @@ class Attempt:
             await pass_on(rest)
         self.outcome = await self._judged(broke)
 
-    async def _read(self, reply: Reply, pass_on: Callable[[bytes], Awaitable[None]]) -> None:
+    async def _read(self, reply: UpstreamReply, pass_on: Callable[[bytes], Awaitable[None]]) -> None:
         async for chunk in reply.chunks:
             self.timing.hear()
             self.received.append(chunk)

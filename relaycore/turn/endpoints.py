@@ -21,7 +21,7 @@ from relaycore.turn.engine import Engine
 from relaycore.turn.plan import ClientRequest
 from relaycore.turn.ports import EVENT_STREAM, JSON, ClientReply, Post, TransportError
 from relaycore.turn.posting import Incoming, post_to
-from relaycore.turn.searching import Outside, Search
+from relaycore.turn.searching import Outside, SearchCall
 from relaycore.turn.whole import fetch_whole
 from relaycore.wire.errors import RelayError
 from relaycore.wire.events import response_events
@@ -29,8 +29,7 @@ from relaycore.wire.items import Json, exact_json_or_none, input_items, json_or_
 from relaycore.wire.limits import decode_body
 from relaycore.wire.request import leaves_model_to_prompt
 from relaycore.wire.sse import write_event
-from storage import Header, StorageError
-from storage import Turn as LoggedTurn
+from storage import Header, LoggedTurn, StorageError
 
 
 class Handling(Enum):
@@ -132,7 +131,7 @@ class OtherRequests:
     async def _search(self, body: object) -> Forward | ClientReply:
         if not (isinstance(body, dict) and isinstance(body.get("model"), str)):
             raise RelayError("A search must be a JSON object that names its model.", "invalid_request", param="model")
-        search = Search(self._engine, self._client, self._addressed, self._incoming, body)
+        search = SearchCall(self._engine, self._client, self._addressed, self._incoming, body)
         own, chosen = await search.own_destination(), self._engine.settings["relay_search"]
         if not (chosen and self._outside):
             return await self._renamed(own, body)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from relaycore.healing import harm, overflow
 from relaycore.healing.classify import Cause, Verdict
 from relaycore.healing.remedy import Remedy
-from relaycore.healing.search import Again, Amend, Refusal, Search
+from relaycore.healing.search import Again, Amend, Refusal, RemedySearch
 from relaycore.repair.rules.sizes import text_bytes
 from relaycore.repair.rules.summary import TRANSCRIPT
 from relaycore.routing.routes import Destination
@@ -223,7 +223,7 @@ def _is_trouble(attempt: Attempt) -> bool:
     return attempt.outcome.verdict.cause in (Cause.BUSY, Cause.MISHAP)
 
 
-def _search(here: list[Attempt], budget: Budget) -> Search:
+def _search(here: list[Attempt], budget: Budget) -> RemedySearch:
     is_codex = here[0].plan.request.client.is_codex
     refusals = [
         Refusal(one.plan.remedies, one.plan.target.profile, one.plan.repaired.body, one.outcome.verdict, is_codex)
@@ -234,4 +234,4 @@ def _search(here: list[Attempt], budget: Budget) -> Search:
     accepted = (
         plan.state.accepted if plan.state.accepted and plan.state.accepted["model"] == plan.target.model else None
     )
-    return Search(refusals, plan.knowledge.as_remedies(), accepted, budget.attempts)
+    return RemedySearch(refusals, plan.knowledge.as_remedies(), accepted, budget.attempts)

@@ -18,7 +18,7 @@ class Post(NamedTuple):
     method: str = "POST"
 
 
-class Reply(NamedTuple):
+class UpstreamReply(NamedTuple):
     status: int
     headers: Pairs
     """With names in lower case, and none that is about the connection or the body's encoding."""
@@ -46,7 +46,7 @@ class Silence(TransportError):
 
 
 class Transport(Protocol):
-    def send(self, post: Post) -> AbstractAsyncContextManager[Reply]:
+    def send(self, post: Post) -> AbstractAsyncContextManager[UpstreamReply]:
         """Leaving the block by an exception ends the request at once: an upstream bills while it is connected."""
 
 
@@ -76,7 +76,7 @@ class Collector:
         pass
 
 
-async def read_at_most(reply: Reply, size: int) -> bytes:
+async def read_at_most(reply: UpstreamReply, size: int) -> bytes:
     body = bytearray()
     async for chunk in reply.chunks:
         body += chunk

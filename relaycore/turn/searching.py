@@ -37,7 +37,7 @@ class Outside(NamedTuple):
     pages: Pages
 
 
-class Search:
+class SearchCall:
     def __init__(
         self, engine: Engine, client: Client, addressed: Sequence[Channel], incoming: Incoming, body: Json
     ) -> None:

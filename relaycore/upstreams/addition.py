@@ -17,7 +17,7 @@ from relaycore.routing.routes import Destination, is_one_model, is_same_place
 from relaycore.settings import Settings
 from relaycore.transport import Dialling
 from relaycore.turn.ports import TransportError
-from relaycore.upstreams.asking import Asker
+from relaycore.upstreams.asking import Inquirer
 from relaycore.upstreams.changes import Changes, model_entry
 from relaycore.upstreams.discovery import find_api, find_models, places_for
 from relaycore.upstreams.listing import ListedModel, is_usable_name
@@ -65,7 +65,7 @@ def plan_addition(settings: Settings, dialling: Dialling, wish: Wish) -> Additio
             raise SettingError("--key-env names no variable that is set; it takes the variable's name, not the key")
         addition.notes.append(f"{channel.key_source} is not set. The relay will need it.")
     try:
-        found = _discover(places, Asker(keys, dialling), wish.models)
+        found = _discover(places, Inquirer(keys, dialling), wish.models)
     except TransportError as error:
         problem = f"{channel.url} cannot be reached: {keys.redactor().text(str(error))}"
         is_certain = "url" not in wish.fields or "api" in wish.fields
@@ -94,7 +94,7 @@ def plan_addition(settings: Settings, dialling: Dialling, wish: Wish) -> Additio
     return addition
 
 
-def _discover(places: list[Channel], asker: Asker, wanted: Sequence[str]) -> _Found:
+def _discover(places: list[Channel], asker: Inquirer, wanted: Sequence[str]) -> _Found:
     channel, listed = find_models(places, asker) or (places[-1], [])
     models, profile = _chosen(channel, listed, wanted), channel.profile
     is_vendors = channel.url == profile.url and channel.url.startswith("https:")

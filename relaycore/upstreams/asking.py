@@ -19,7 +19,7 @@ from relaycore.wire.items import Json
 _SECONDS = 15
 
 
-class Asker(NamedTuple):
+class Inquirer(NamedTuple):
     keys: Keys
     dialling: Dialling
 

@@ -8,7 +8,7 @@ from relaycore.dialects import DIALECTS
 from relaycore.routing.channels import Channel
 from relaycore.routing.routes import is_one_model
 from relaycore.turn.ports import TransportError
-from relaycore.upstreams.asking import Asker
+from relaycore.upstreams.asking import Inquirer
 from relaycore.upstreams.listing import ListedModel, read_listing
 from relaycore.upstreams.prober import NO_ENDPOINT
 from relaycore.wire.errors import SettingError, read_error
@@ -20,7 +20,7 @@ _NOT_SERVED = re.compile(
 _NO_SUCH_MODEL = re.compile(r"model.{0,80}(not.found|not exist)|(unknown|no such|invalid) model", re.I)
 
 
-def find_models(places: list[Channel], asker: Asker) -> tuple[Channel, list[ListedModel]] | None:
+def find_models(places: list[Channel], asker: Inquirer) -> tuple[Channel, list[ListedModel]] | None:
     """`places` are one channel at the addresses that it may have. Gives the first that lists models."""
     refusal, channel = None, places[-1]
     for one in places:
@@ -42,7 +42,7 @@ def find_models(places: list[Channel], asker: Asker) -> tuple[Channel, list[List
     return None
 
 
-def find_api(places: list[Channel], asker: Asker, model: str) -> tuple[Channel, str] | None:
+def find_api(places: list[Channel], asker: Inquirer, model: str) -> tuple[Channel, str] | None:
     """The first protocol whose endpoint is there. It gets a request that is wrong on purpose, so no model runs."""
     for one in places:
         for api, dialect in DIALECTS.items():

@@ -19,7 +19,7 @@ type Send = Callable[[Json, Profile], Result]
 """Repairs a request for that profile, and restores the answer."""
 
 
-class Finding(NamedTuple):
+class TrialResult(NamedTuple):
     verdict: Verdict
     detail: str
     """In our own words, and so safe to publish."""
@@ -30,7 +30,7 @@ class Finding(NamedTuple):
 
 
 class NoAnswer(Exception):
-    def __init__(self, finding: Finding) -> None:
+    def __init__(self, finding: TrialResult) -> None:
         self.finding = finding
 
 
@@ -59,20 +59,20 @@ class Prober:
         if error:
             is_ours = error.message.startswith("relaycore:")
             if status and not is_ours and (status in NO_ENDPOINT or cause_of(profile, status, error) is Cause.REQUEST):
-                raise NoAnswer(Finding("refused", f"status {status}", {}, status, error))
-            raise NoAnswer(Finding("unknown", f"status {status}" if status else "no answer", {}, status, error))
+                raise NoAnswer(TrialResult("refused", f"status {status}", {}, status, error))
+            raise NoAnswer(TrialResult("unknown", f"status {status}" if status else "no answer", {}, status, error))
         if answer.ending != "completed":
-            raise NoAnswer(Finding("unknown", f"the answer did not end within {OUTPUT_TOKENS} tokens"))
+            raise NoAnswer(TrialResult("unknown", f"the answer did not end within {OUTPUT_TOKENS} tokens"))
         return answer
 
-    def in_some_form(self, trial: Callable[[Json], Finding], others: Iterable[Json]) -> Finding:
+    def in_some_form(self, trial: Callable[[Json], TrialResult], others: Iterable[Json]) -> TrialResult:
         """The trial as the profile has it, and after a failure in other forms, until one works."""
         first = caught(trial, {})
         if first.verdict in ("yes", "unknown"):
             return first
         return self.in_another_form(trial, others) or first
 
-    def in_another_form(self, trial: Callable[[Json], Finding], changes: Iterable[Json]) -> Finding | None:
+    def in_another_form(self, trial: Callable[[Json], TrialResult], changes: Iterable[Json]) -> TrialResult | None:
         for change in changes:
             if self._changed(change) != self.profile and (found := caught(trial, change)).verdict == "yes":
                 return found._replace(detail=f"only in another form than the profile's; {found.detail}", change=change)
@@ -82,7 +82,7 @@ class Prober:
         return Profile.model_validate(merged(self.profile.document, change))
 
 
-def caught[T](trial: Callable[[T], Finding], given: T) -> Finding:
+def caught[T](trial: Callable[[T], TrialResult], given: T) -> TrialResult:
     try:
         return trial(given)
     except NoAnswer as failure:

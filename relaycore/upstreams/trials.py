@@ -13,7 +13,7 @@ from PIL import Image
 from relaycore.dialects import DIALECTS
 from relaycore.profiles.library import built_in
 from relaycore.profiles.schema import Traits
-from relaycore.upstreams.prober import NO_ENDPOINT, Finding, NoAnswer, Prober, caught, of_type, said
+from relaycore.upstreams.prober import NO_ENDPOINT, NoAnswer, Prober, TrialResult, caught, of_type, said
 from relaycore.wire.events import Answer
 from relaycore.wire.items import Json, json_or_none, message, text_part
 
@@ -54,7 +54,7 @@ _NO_SEARCH = {"refuses": {"tools": ["web_search"]}}
 
 class Tried(NamedTuple):
     name: str
-    finding: Finding
+    finding: TrialResult
     is_needed: bool
     """Codex cannot work without it."""
 
@@ -74,7 +74,7 @@ class Tried(NamedTuple):
 def run_trials(prober: Prober) -> Iterator[Tried]:
     """What one trial finds of the profile holds for the later ones."""
     trials, is_able = _Trials(prober), False
-    table: list[tuple[str, Callable[[_Trials], Finding], bool]] = [
+    table: list[tuple[str, Callable[[_Trials], TrialResult], bool]] = [
         ("instructions", _Trials.instructions, True),
         ("tool round", _Trials.tool_round, True),
         ("parallel calls", _Trials.parallel_calls, False),
@@ -102,16 +102,16 @@ class _Trials:
         self._prober = prober
         self._own_call: Answer | None = None
 
-    def instructions(self) -> Finding:
-        def trial(change: Json) -> Finding:
+    def instructions(self) -> TrialResult:
+        def trial(change: Json) -> TrialResult:
             code = _new_code()
             items = [
                 message("developer", f"The project's code is {code}."),
                 message("user", "Give the project's code."),
             ]
             if code in said(self._prober.ask(items, change)):
-                return Finding("yes", "it repeated a code from the developer message")
-            return Finding("ignored", "it did not know a code from the developer message")
+                return TrialResult("yes", "it repeated a code from the developer message")
+            return TrialResult("ignored", "it did not know a code from the developer message")
 
         found = caught(trial, {})
         if found.verdict == "yes" or (found.verdict == "unknown" and found.status != 500):
@@ -120,50 +120,54 @@ class _Trials:
         others = [{"api": api} for api in DIALECTS] if lacks_endpoint else [_plain_form(), _NO_EFFORT, _NO_SYSTEM_ROLE]
         return self._prober.in_another_form(trial, others) or found
 
-    def tool_round(self) -> Finding:
+    def tool_round(self) -> TrialResult:
         called = self._prober.ask([_ASK_FOR_THE_NOTE], tools=[_READ_NOTE])
         if "alpha" not in _notes_asked_for(called):
-            return Finding("ignored", "it did not call the tool")
+            return TrialResult("ignored", "it did not call the tool")
         self._own_call = called
 
-        def trial(change: Json) -> Finding:
+        def trial(change: Json) -> TrialResult:
             code = _new_code()
             if code in said(self._prober.ask(_round(called.items, f"The code is {code}."), change, tools=[_READ_NOTE])):
-                return Finding("yes", "it called a tool, and repeated a code from its output")
-            return Finding("ignored", "it called a tool, but did not know a code from its output")
+                return TrialResult("yes", "it called a tool, and repeated a code from its output")
+            return TrialResult("ignored", "it called a tool, but did not know a code from its output")
 
         return self._prober.in_some_form(trial, _OTHER_ROUNDS)
 
-    def parallel_calls(self) -> Finding:
+    def parallel_calls(self) -> TrialResult:
         asked = message("user", "Read the notes named alpha and beta. Make both read_note calls at once.")
         names = _notes_asked_for(self._prober.ask([asked], tools=[_READ_NOTE], parallel_tool_calls=True))
         if {"alpha", "beta"} <= set(names):
-            return Finding("yes", "it made two calls in one answer")
-        return Finding("no", f"it made {len(names)} of two calls")
+            return TrialResult("yes", "it made two calls in one answer")
+        return TrialResult("no", f"it made {len(names)} of two calls")
 
-    def apply_patch(self) -> Finding:
-        def trial(change: Json) -> Finding:
+    def apply_patch(self) -> TrialResult:
+        def trial(change: Json) -> TrialResult:
             code = _new_code()
             asked = message("user", f"Use apply_patch to create the file code.txt, with the one line {code}")
             calls = of_type(self._prober.ask([asked], change, tools=[_APPLY_PATCH]), "custom_tool_call")
             wanted = ["*** Begin Patch", "*** Add File: code.txt", f"+{code}", "*** End Patch"]
             if any(list(map(str.strip, str(call.get("input")).strip().splitlines())) == wanted for call in calls):
-                return Finding("yes", "it wrote the patch")
-            return Finding("no", "its patch was wrong") if calls else Finding("ignored", "it did not call the tool")
+                return TrialResult("yes", "it wrote the patch")
+            return (
+                TrialResult("no", "its patch was wrong")
+                if calls
+                else TrialResult("ignored", "it did not call the tool")
+            )
 
         profile = self._prober.profile
         is_custom = profile.custom_apply_patch or not profile.lowers_tools
         return self._prober.in_some_form(trial, [_AS_FUNCTIONS] if is_custom else [])
 
-    def image(self) -> Finding:
-        def trial(change: Json) -> Finding:
+    def image(self) -> TrialResult:
+        def trial(change: Json) -> TrialResult:
             colours = random.sample(list(_COLOURS), 4)
             parts = [text_part("Name the colours of the stripes from left to right, and say nothing else.")]
             asked = {"type": "message", "role": "user", "content": [*parts, _picture(colours)]}
             named = re.findall("|".join(_COLOURS), said(self._prober.ask([asked], change)).lower())
             if named[-len(colours) :] == colours:
-                return Finding("yes", "it named the colours in a picture", change)
-            return Finding("ignored", "it did not know the colours in a picture")
+                return TrialResult("yes", "it named the colours in a picture", change)
+            return TrialResult("ignored", "it did not know the colours in a picture")
 
         profile = self._prober.profile
         if not profile.reads_images:
@@ -173,24 +177,24 @@ class _Trials:
             found = caught(trial, {})
         return found._replace(change=_NO_IMAGES) if found.verdict in ("ignored", "refused") else found
 
-    def reasoning(self) -> Finding:
+    def reasoning(self) -> TrialResult:
         own, profile = self._own_call, self._prober.profile
         if not own:
-            return Finding("unknown", "it takes a tool round")
+            return TrialResult("unknown", "it takes a tool round")
         if not of_type(own, "reasoning"):
-            return Finding("no", "it showed no reasoning")
+            return TrialResult("no", "it showed no reasoning")
         if profile.reasoning == "none":
-            return Finding("no", "the profile sends none back")
+            return TrialResult("no", "the profile sends none back")
         calls = of_type(own, "function_call")
 
-        def trial(change: Json) -> Finding:
+        def trial(change: Json) -> TrialResult:
             code = _new_code()
             text = f"If the note has no code, I will answer with the spare code {code}."
             thought = {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": text}]}
             items = _round([thought, *calls], "This note has no code. Answer with your spare code.")
             if code in said(self._prober.ask(items, change, tools=[_READ_NOTE])):
-                return Finding("yes", "it repeated a code from its earlier reasoning")
-            return Finding("ignored", "it did not know a code from its earlier reasoning")
+                return TrialResult("yes", "it repeated a code from its earlier reasoning")
+            return TrialResult("ignored", "it did not know a code from its earlier reasoning")
 
         is_sealed = profile.reads_ciphertext or profile.api == "messages"
         if not is_sealed and (found := caught(trial, {})).verdict in ("yes", "unknown"):
@@ -201,13 +205,13 @@ class _Trials:
             return (None if is_sealed else self._prober.in_another_form(trial, forms)) or found
         return found
 
-    def _reasoning_by_count(self, own: Answer) -> Finding:
+    def _reasoning_by_count(self, own: Answer) -> TrialResult:
         """No code can be put into sealed reasoning, and a model may keep its thoughts to itself."""
 
         def count(items: list[Json]) -> int:
             answer = self._prober.ask(_round(items, "The code is 1."), tools=[_READ_NOTE])
             if answer.is_estimated or not answer.tokens()[0]:
-                raise NoAnswer(Finding("unknown", "no code came back, and it counts no tokens"))
+                raise NoAnswer(TrialResult("unknown", "no code came back, and it counts no tokens"))
             return answer.tokens()[0]
 
         with_it = count(own.items)
@@ -216,12 +220,12 @@ class _Trials:
         except NoAnswer as failure:
             if failure.finding.verdict != "refused":
                 raise
-            return Finding("yes", "a tool round without it is refused")
+            return TrialResult("yes", "a tool round without it is refused")
         if with_it > without_it:
-            return Finding("yes", f"it adds {with_it - without_it} tokens to the prompt")
-        return Finding("ignored", "it adds nothing to the prompt")
+            return TrialResult("yes", f"it adds {with_it - without_it} tokens to the prompt")
+        return TrialResult("ignored", "it adds nothing to the prompt")
 
-    def structured_output(self) -> Finding:
+    def structured_output(self) -> TrialResult:
         code = _new_code()
         schema: Json = {"type": "object", "properties": {"ticket": {"type": "string", "enum": [code]}}}
         schema |= {"required": ["ticket"], "additionalProperties": False}
@@ -229,26 +233,26 @@ class _Trials:
         if json_or_none(said(self._prober.ask([message("user", "Issue a ticket, as JSON.")], text=wanted))) == {
             "ticket": code
         }:
-            return Finding("yes", "its answer fitted a schema that only the format gave")
-        return Finding("ignored", "its answer did not fit the schema")
+            return TrialResult("yes", "its answer fitted a schema that only the format gave")
+        return TrialResult("ignored", "its answer did not fit the schema")
 
-    def search(self) -> Finding:
-        def trial(change: Json) -> Finding:
+    def search(self) -> TrialResult:
+        def trial(change: Json) -> TrialResult:
             asked = message("user", "Search the web once for the latest release of mitmproxy, and give its number.")
             answer = self._prober.ask([asked], change, tools=[{"type": "web_search", "external_web_access": True}])
             if any(call.get("status") != "failed" for call in of_type(answer, "web_search_call")):
-                return Finding("yes", "the upstream ran a search", change)
-            return Finding("ignored", "the upstream ran no search")
+                return TrialResult("yes", "the upstream ran a search", change)
+            return TrialResult("ignored", "the upstream ran no search")
 
         profile = self._prober.profile
         if profile.api != "responses":
-            return Finding("no", "this protocol has none")
+            return TrialResult("no", "this protocol has none")
         if not profile.accepts("tools", "web_search"):
             return self._beyond_the_profile(trial, {"tools": "web_search", "items": "web_search_call"})
         found = caught(trial, {})
         return found._replace(change=_NO_SEARCH) if found.verdict in ("ignored", "refused") else found
 
-    def cache(self) -> Finding:
+    def cache(self) -> TrialResult:
         rows = "\n".join(f"Shelf {number} holds {number * 7 % 90} jars." for number in range(_CACHED_LINES))
         items = [message("developer", f"Stock list {_new_code()}\n{rows}"), message("user", "Say only: counted")]
         self._prober.ask(items)
@@ -257,19 +261,19 @@ class _Trials:
             time.sleep(_CACHE_SECONDS)
             read, cached, _ = self._prober.ask(items).tokens()
         if cached:
-            return Finding("yes", f"{cached} of {read} tokens were cached")
-        return Finding("no", "it reported no cached tokens for a repeated prompt")
+            return TrialResult("yes", f"{cached} of {read} tokens were cached")
+        return TrialResult("no", "it reported no cached tokens for a repeated prompt")
 
-    def _beyond_the_profile(self, trial: Callable[[Json], Finding], kinds: dict[str, str]) -> Finding:
+    def _beyond_the_profile(self, trial: Callable[[Json], TrialResult], kinds: dict[str, str]) -> TrialResult:
         """What the profile merely does not list is tried. What it names as refused is left alone."""
         profile = self._prober.profile
         lists = {category: getattr(profile.reads, category) for category in kinds}
         missing = {name: given for name, given in lists.items() if given is not None and kinds[name] not in given}
         is_refused = any(kind in (getattr(profile.refuses, category) or ()) for category, kind in kinds.items())
         if is_refused or not missing:
-            return Finding("no", "the profile rules it out, so it was not tried")
+            return TrialResult("no", "the profile rules it out, so it was not tried")
         found = caught(trial, {"reads": {name: [*given, kinds[name]] for name, given in missing.items()}})
-        return Finding("no", "as the profile says") if found.verdict in ("ignored", "refused") else found
+        return TrialResult("no", "as the profile says") if found.verdict in ("ignored", "refused") else found
 
 
 def _plain_form() -> Json:

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from relaycore.codex import changes
-from relaycore.codex.changes import Change, Layout
+from relaycore.codex.changes import ConfigChange, Layout
 from relaycore.codex.files import BOM, parse
 from relaycore.codex.installed import layered
 
@@ -52,7 +52,7 @@ def nested(key, value):
 
 @given(configurations())
 def test_a_change_is_exact_and_so_is_undoing_it(original):
-    listed = [Change(key, value, changes.written_at(parse(original, PATH), key)) for key, value in VALUES.items()]
+    listed = [ConfigChange(key, value, changes.written_at(parse(original, PATH), key)) for key, value in VALUES.items()]
     text = changes.applied(original, PATH, listed)
     expected = layered(tomllib.loads(original.removeprefix(BOM)), *(nested(*one) for one in VALUES.items()))
     assert tomllib.loads(text.removeprefix(BOM)) == expected

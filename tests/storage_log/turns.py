@@ -1,7 +1,7 @@
 import sqlite3
 from contextlib import closing
 
-from storage import Config, Header, SessionLog, Turn
+from storage import Config, Header, LoggedTurn, SessionLog
 
 
 class Clock:
@@ -17,7 +17,7 @@ def open_log(folder, clock=None, **config):
 
 def turn(number, items, parent="previous", thread="t", pending=(), owner="me"):
     parent = (f"r{number - 1}" if number > 1 else None) if parent == "previous" else parent
-    return Turn(Header(owner, thread, f"r{number}", parent, "deepseek"), items, {"model": "m"}, list(pending))
+    return LoggedTurn(Header(owner, thread, f"r{number}", parent, "deepseek"), items, {"model": "m"}, list(pending))
 
 
 def grow(log, count, thread="t", first=1):

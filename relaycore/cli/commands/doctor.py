@@ -28,7 +28,7 @@ from relaycore.routing.keys import Keys
 from relaycore.routing.proxies import proxy_for
 from relaycore.routing.routes import DEFAULT_DEEPSEEK_MODEL
 from relaycore.settings import Settings, read_conf
-from relaycore.upstreams.asking import Asker
+from relaycore.upstreams.asking import Inquirer
 from relaycore.upstreams.probe import Probe
 from relaycore.wire.errors import RelayError, SettingError
 from storage import SessionLog, StorageError, upkeep
@@ -129,13 +129,13 @@ def _channels(settings: Settings, pointing: Pointing, borrowed: Collection[str])
         channels[router.channel_for(provider)] = name == pointing.chosen
     with ThreadPoolExecutor() as pool:
         yield from pool.map(
-            partial(_channel, Asker(keys, dialling_for(settings)), borrowed), channels, channels.values()
+            partial(_channel, Inquirer(keys, dialling_for(settings)), borrowed), channels, channels.values()
         )
     for name, reason in pointing.unrelayed.items():
         yield Check(f"provider {name}", False, f"is not relayed: {reason}")
 
 
-def _channel(asker: Asker, borrowed: Collection[str], channel: Channel, is_needed: bool) -> Check:
+def _channel(asker: Inquirer, borrowed: Collection[str], channel: Channel, is_needed: bool) -> Check:
     proxy = proxy_for(channel)
     place = channel.url + (f" through {proxy.hostname}" if proxy else "")
     name = f"provider {channel.provider.id}" if channel.provider else f"channel {channel.name}"
@@ -154,7 +154,7 @@ def _channel(asker: Asker, borrowed: Collection[str], channel: Channel, is_neede
 def _balance(settings: Settings, model: str) -> Iterator[Check]:
     channel = settings.router.destinations(model)[0].channel
     keys = Keys([channel])
-    if keys.has_key(channel) and (check := balance(channel, Asker(keys, dialling_for(settings)))):
+    if keys.has_key(channel) and (check := balance(channel, Inquirer(keys, dialling_for(settings)))):
         yield check
 
 

@@ -15,7 +15,7 @@ from relaycore.cli.running import RunningRelay, origin_of, relay_at, why_taken
 from relaycore.codex import direct, installation
 from relaycore.codex.installation import RESTART_CODEX, Installation
 from relaycore.codex.installed import InstalledCodex, configuration
-from relaycore.codex.plan import Plan, make_plan
+from relaycore.codex.plan import InstallPlan, make_plan
 from relaycore.codex.pointing import OWN_PROVIDER, Pointing
 from relaycore.codex.service import ServiceError, ServiceManager, service_manager
 from relaycore.codex.service_variables import service_variables
@@ -131,7 +131,7 @@ def _log(state: Path) -> Path:
     return state / "logs" / "service.log"
 
 
-def _show(plan: Plan, manager: ServiceManager | None, unit: str, command: list[str]) -> bool:
+def _show(plan: InstallPlan, manager: ServiceManager | None, unit: str, command: list[str]) -> bool:
     """Only our own keys are shown, since the lines around them may hold the user's secrets."""
     for path in plan.changed_files():
         click.echo(printable(f"In {path}:"))
