@@ -50,7 +50,7 @@ def lossless_forms(sent: Inventory, profile: Profile) -> Remedies:
         CACHE_KEY: {"drop": ["prompt_cache_key"]} if "prompt_cache_key" in inert else {},
         TOOLS: combined([_plain_tools(), {} if _is_strict(body) else PLAIN_SCHEMAS]) if sent.tool_names else {},
         HISTORY: combined([_PLAIN_HISTORY, {} if profile.needs_reasoning else _reasoning_as_text(body)]),
-        STRINGS: {"refuses": {"parts": ["input_text"]}},
+        STRINGS: {"refuses": {"parts": ["input_text"], "output_parts": ["input_text"]}},
     }
     return tuple(Remedy(overlay, name) for name, overlay in overlays.items() if overlay)
 

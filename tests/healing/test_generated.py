@@ -13,6 +13,12 @@ def test_lasting_refusals_heal_unless_that_is_forbidden():
     assert max(len(one.attempts) for one in results) <= 10
 
 
+def test_an_upstream_that_takes_text_only_as_strings_teaches_nothing_against_images():
+    for result in healing.measure([918, 1213, 1528, 1666], with_burst=True):
+        assert "part type input_text" in result.faults
+        assert (result.is_healed, result.wrong_lessons) == (True, [])
+
+
 def test_errors_that_pass_do_no_lasting_harm():
     results = healing.measure(range(30), with_burst=True)
     assert any(one.losses for one in results), "some guess must go wrong, or this shows nothing"
