@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 from functools import partial
 
 import orjson
@@ -250,18 +251,20 @@ class Flows:
         flow.comment = printable(f"{entry.line()} {entry.error}".strip(), 300)
         if entry.failed:
             flow.marked = ":x:"
-        loop = asyncio.get_running_loop()
-        report = partial(served.service.recorder.report, turn, flow, engine.explain_command(turn))
+        command = engine.explain_command(turn) if entry.failed else ""
+        report = partial(served.service.recorder.report, turn, flow, command)
         if entry.failed or interruption:
             report()
         else:
-            loop.call_soon(report)  # The end of the answer goes out first.
-        if not is_shown:
-            loop.call_later(1 if is_saved else 0, _release, served, turn)  # Once later addons have seen it.
+            _after_the_answer(report)
+        if is_saved and not is_shown:
+            asyncio.get_running_loop().call_later(1, _release, served, turn)  # Once later addons have seen it.
+        elif not is_shown:
+            _after_the_answer(partial(_release, served, turn))
 
     def _retire(self, service: Service | None) -> None:
         if service and service is not self.service and all(one.service is not service for one in self._served.values()):
-            asyncio.get_running_loop().call_soon(service.close)  # After the reports that are waiting.
+            _after_the_answer(service.close)  # After the reports that are waiting.
 
 
 async def _prepare_parsed(served: Served, turn: Turn, parsed: ParsedBody, addressed: list[Channel]) -> None:
@@ -272,6 +275,12 @@ async def _prepare_parsed(served: Served, turn: Turn, parsed: ParsedBody, addres
     except Exception:
         served.flow.request.content = orjson.dumps(parsed.body)  # For its dump.
         raise
+
+
+def _after_the_answer(work: Callable[[], object]) -> None:
+    """mitmproxy writes an answer's end in the loop's next round, behind whatever a hook has put there."""
+    loop = asyncio.get_running_loop()
+    loop.call_soon(loop.call_soon, work)
 
 
 def _release(served: Served, turn: Turn) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import orjson
 
 _LONG_INTEGER = re.compile(rb"[:,\[]\s*-?\d{19}")
+_DIGITS_AS_ZERO = bytes.maketrans(b"123456789", b"000000000")
 _INTEGERS = range(-(2**63), 2**64)
 
 
@@ -24,7 +25,8 @@ def without_lone_surrogates(raw: bytes) -> bytes:
 
 
 def has_long_integer(raw: bytes) -> bool:
-    return bool(_LONG_INTEGER.search(raw))
+    # The first test is several times as quick as the pattern, and nearly always enough.
+    return b"0" * 19 in raw.translate(_DIGITS_AS_ZERO) and bool(_LONG_INTEGER.search(raw))
 
 
 def loads_exactly(raw: bytes) -> Any:
