@@ -1,6 +1,4 @@
-import inspect
 import os
-import re
 from contextlib import ExitStack
 from types import SimpleNamespace
 
@@ -20,13 +18,6 @@ settings.register_profile(
 )
 settings.register_profile("long", settings.get_profile("quick"), max_examples=10_000, derandomize=False)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
-
-
-def pytest_itemcollected(item):
-    """Marks the tests that run the real Codex: those of a file about it, and others that name it."""
-    is_about_it = "codex" in item.path.name or item.path.parent.name == "e2e"
-    if is_about_it or re.search(r"\bCodex\(|\bCODEX\b|\.codex\b", inspect.getsource(item.function)):
-        item.add_marker("codex")
 
 
 @pytest.fixture(scope="session")

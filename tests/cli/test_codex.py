@@ -124,6 +124,7 @@ def test_an_idle_relay_stops_by_itself_and_is_not_killed(world, tmp_path):
 
 
 @pytest.mark.skipif(not shutil.which("tmux"), reason="needs tmux")
+@pytest.mark.slow
 def test_model_switches_in_the_interactive_codex(world, flags, tmp_path):
     codex = Codex(tmp_path, config=trusting(tmp_path), PATH=CODEX_ON_PATH, **KEYS)
     store_api_key(codex)
@@ -153,6 +154,7 @@ def doctor(flags, tmp_path, *more, **env):
     return result, {check["name"]: check["detail"] for check in json.loads(result.stdout) if not check["ok"]}
 
 
+@pytest.mark.slow
 def test_doctor_finds_each_kind_of_problem(world, flags, tmp_path):
     result, problems = doctor(flags, tmp_path, **KEYS)
     assert (result.returncode, problems, f" at {CODEX}" in result.stdout) == (0, {}, True)

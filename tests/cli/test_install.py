@@ -31,7 +31,8 @@ experimental_bearer_token = "{TOKEN}"
 """
 
 
-@pytest.mark.parametrize("manager", ["systemctl", pytest.param("launchctl", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("manager", ["systemctl", "launchctl"])
+@pytest.mark.slow
 def test_the_app_server_goes_through_the_service_until_it_is_removed(world, user, tmp_path, manager):
     world.deepseek.upstream, world.openai.upstream = DeepSeek(errand_runner), OpenAI(errand_runner)
     user.add_manager(manager)

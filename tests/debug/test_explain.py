@@ -73,6 +73,7 @@ def test_explain_agrees_with_the_upstream_on_random_histories(items, tools, targ
 
 
 @pytest.mark.parametrize("target", TARGETS[:2], ids=lambda target: target.model)
+@pytest.mark.slow
 def test_explain_agrees_with_the_converter_on_every_order_of_three_items_and_many_of_four(target):
     kinds = ("U", "D", "A", "R", "r", "G", "C1", "C2", "O1")
     for words in [*product(kinds, repeat=3), *islice(product(kinds, repeat=4), 0, None, 11)]:

@@ -118,6 +118,7 @@ def test_a_copy_that_lost_a_finding_exits_1(tmp_path):
     assert (result.returncode, "acme" in (tmp_path / "out.json").read_text()) == (1, False)
 
 
+@pytest.mark.slow
 def test_a_real_dump_with_attempts_is_shared_and_explained(world, tmp_path):
     canaries = Canaries(1)
     field, thread = canaries.word(), canaries.word()

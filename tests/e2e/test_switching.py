@@ -47,6 +47,7 @@ def test_deepseek_gpt_second_key_and_back_with_a_restart(tmp_path):
 
 
 @pytest.mark.parametrize("inside_200", [False, True])
+@pytest.mark.slow
 def test_ciphertext_of_unknown_origin_costs_one_retry(world, tmp_path, inside_200):
     world.openai.upstream = OpenAI(errand_runner, rejects_inside_200=inside_200)
     with Relay(tmp_path, [*world.settings, "relay_session_log=false"]) as forgetful:

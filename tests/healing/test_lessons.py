@@ -102,6 +102,7 @@ def test_a_lesson_of_the_last_release_is_unconfirmed(tmp_path):
     assert requests(relay, BODY, refusing("phase", error("No."), relay.simulator), "a", "a") == [3, 1]
 
 
+@pytest.mark.slow
 def test_the_commands_list_print_and_forget_lessons(world, tmp_path):
     world.deepseek.upstream, home = refusing("phase", NAMED, DeepSeek()), world.relay.home
 

@@ -90,6 +90,7 @@ def test_codex_waits_out_a_slow_compaction_with_its_cache_kept(world, tmp_path, 
     assert not (codex.work / "called").exists()
 
 
+@pytest.mark.slow
 def test_a_short_working_day_misses_no_more_than_it_must():
     _, missed, least = day.measure(FLASH, turns=50)
     assert missed < 1.05 * least

@@ -228,6 +228,7 @@ def test_the_log_can_be_switched_off(world, tmp_path):
     assert list(relay.home.glob("sessions*")) == []
 
 
+@pytest.mark.slow
 def test_the_state_folder_is_smaller_than_the_transcript_and_grows_in_step(world, tmp_path):
     source = "".join(path.read_text("latin-1") for path in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")))
     pieces = (source[start : start + 4096] for start in range(0, len(source), 4096))

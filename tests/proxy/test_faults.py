@@ -148,6 +148,7 @@ def test_a_client_that_hangs_up_ends_the_upstream_request(world, sent):
         assert until(lambda: SessionLog(Config(world.relay.home)).load(None, thread)).items[-1]["name"] == "exec"
 
 
+@pytest.mark.slow
 def test_a_zstd_bomb_is_refused_within_bounded_memory(world, tmp_path):
     compressor = zstandard.ZstdCompressor().compressobj()
     bomb = b"".join(compressor.compress(b" " * 2**20) for _ in range(1024)) + compressor.flush()

@@ -116,6 +116,7 @@ def test_certificates_are_checked_unless_an_option_says_otherwise(secure, tmp_pa
         assert output_of(relay.post(BODY))
 
 
+@pytest.mark.slow
 def test_a_clients_certificate_is_shown(secure, tmp_path):
     secure.context.verify_mode = ssl.CERT_REQUIRED
     secure.context.load_verify_locations(secure.authority)

@@ -4,6 +4,7 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 
 import orjson
+import pytest
 
 from bench.upkeep import fill_log
 from storage import Config, SessionLog, upkeep
@@ -22,6 +23,7 @@ def chain(relay, goes_on):
     return ids
 
 
+@pytest.mark.slow
 def test_no_turn_is_lost_to_the_relays_clean_up_or_to_prune(world, tmp_path):
     home = tmp_path / "home"
     log = SessionLog(Config(home))

@@ -21,6 +21,7 @@ def codex_in(folder):
     return Codex(folder, PATH=CODEX_ON_PATH, TMPDIR=str(folder), **KEYS)
 
 
+@pytest.mark.slow
 def test_live_runs_the_task_and_the_probe_and_leaves_nothing(world, tmp_path, monkeypatch):
     world.deepseek.upstream = DeepSeek(lambda seen: pelican(seen) if "pelican" in seen.prompt else able(seen))
     balance = {"is_available": True, "balance_infos": [{"currency": "CNY", "total_balance": "12.34"}]}
