@@ -1,7 +1,7 @@
 """What is tried when an error points nowhere. No text is cut, and at most one kind of thing is withheld."""
 
 from relaycore.healing.candidates import PLAIN_SCHEMAS, PLAIN_TOOLS, USUAL_EFFORTS
-from relaycore.healing.features import CORE_ITEMS, Feature, Inventory, without_feature
+from relaycore.healing.features import CORE_ITEMS, TEXT_AS_STRINGS, Feature, Inventory, without_feature
 from relaycore.healing.harm import OWN_TOOLS, is_inert, restrictions_in, settings_of, tools_in
 from relaycore.healing.limits import NO_IMAGES
 from relaycore.healing.remedy import Remedies, Remedy, combined
@@ -50,7 +50,7 @@ def lossless_forms(sent: Inventory, profile: Profile) -> Remedies:
         CACHE_KEY: {"drop": ["prompt_cache_key"]} if "prompt_cache_key" in inert else {},
         TOOLS: combined([_plain_tools(), {} if _is_strict(body) else PLAIN_SCHEMAS]) if sent.tool_names else {},
         HISTORY: combined([_PLAIN_HISTORY, {} if profile.needs_reasoning else _reasoning_as_text(body)]),
-        STRINGS: {"refuses": {"parts": ["input_text"], "output_parts": ["input_text"]}},
+        STRINGS: {"refuses": TEXT_AS_STRINGS},
     }
     return tuple(Remedy(overlay, name) for name, overlay in overlays.items() if overlay)
 

@@ -12,6 +12,8 @@ from relaycore.wire.items import Json, input_items, type_of
 
 CORE_ITEMS = ("function_call", "function_call_output", "reasoning")
 PLAIN_KEYWORDS = ["type", "description", "properties", "required", "items", "enum"]
+TEXT_AS_STRINGS = {"parts": ["input_text"], "output_parts": ["input_text"]}
+"""With these refused, messages and outputs both go as strings, and nothing is lost."""
 
 _NEEDED = {"model", "input", "tools", "stream", "conversation", "prompt"}
 _NEEDED_IN_LISTS = {"type", "role", "content", "call_id", "name", "arguments", "input", "output", "text", "tools"}
@@ -137,9 +139,7 @@ def without_feature(feature: Feature, inventory: Inventory, profile: Profile) ->
         return {}
     if category == "reasoning_parts":
         return {"refuses": {"items": ["reasoning"]}}
-    refuses = {category: [name]}
-    if name == "input_text":  # Both then go as strings, and nothing is lost.
-        refuses = {"parts": [name], "output_parts": [name]}
+    refuses = dict(TEXT_AS_STRINGS) if name == "input_text" else {category: [name]}
     if category == "parts" and Feature("items", "agent_message") in inventory.features:
         refuses["items"] = ["agent_message"]  # Its parts are mended once it is a message.
     return {"refuses": refuses}
