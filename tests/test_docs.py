@@ -155,7 +155,8 @@ def test_the_walk_from_a_wrong_answer_to_its_cause(world, tmp_path):
     world.deepseek.upstream = DeepSeek(lambda seen: Say("Bonjour." if "French" in seen.prompt else "Hello."))
     codex = Codex(tmp_path, world.relay.url)
     (codex.work / "AGENTS.md").write_text("Always answer in French.\n")
-    assert (codex.run("deepseek-flash", "Greet me"), "Bonjour." in codex.output) == (0, True)
+    assert codex.run("deepseek-flash", "Greet me") == 0
+    assert "Bonjour." in codex.output
     (turn,) = world.relay.entries(world.deepseek.requests[0].headers["thread-id"])
     code = (
         "import sys, pathlib; f = pathlib.Path(sys.argv[1]); f.write_bytes(f.read_bytes().replace(b'French', b'kind'))"
@@ -165,10 +166,12 @@ def test_the_walk_from_a_wrong_answer_to_its_cause(world, tmp_path):
         printed_by(command.replace("TURN", turn.id), world.relay.home, world.settings, **editor)[1]
         for command in walk("A wrong answer behind a 200")
     )
-    assert (re.search(r"answered|lesson", explain), "200 completed" in explain) == (None, True)
+    assert re.search(r"answered|lesson", explain) is None
+    assert "200 completed" in explain
     assert show == "    Always answer in French.\n"
     assert re.search(r"Bonjour\. +Bonjour\.", models)
-    assert ("Hello." in edited, "Bonjour." in edited) == (True, False)
+    assert "Hello." in edited
+    assert "Bonjour." not in edited
 
 
 def test_the_walk_from_a_costly_turn_to_its_cause(world, tmp_path):
@@ -182,7 +185,8 @@ def test_the_walk_from_a_costly_turn_to_its_cause(world, tmp_path):
         printed_by(command.replace("TURN", turn).replace("EARLIER", earlier), world.relay.home, world.settings)[1]
         for command in walk("A costly turn")
     )
-    assert ("costliest turns" in stats, "the effort changed" in stats) == (True, True)
+    assert "costliest turns" in stats
+    assert "the effort changed" in stats
     assert f"that turn {earlier} had sent were not cached: the effort changed" in explain
     assert re.search(r'~ reasoning\n +effort:\n +- "low"\n +\+ "max".*broke at the start', diff, re.DOTALL)
 

@@ -21,7 +21,8 @@ def test_a_failure_leaves_the_old_file_and_no_draft(tmp_path):
     with pytest.raises(OSError, match="full"), replacing(path) as file:
         file.write(b"new")
         raise OSError("full")
-    assert (path.read_text(), list(tmp_path.iterdir())) == ("old", [path])
+    assert path.read_text() == "old"
+    assert list(tmp_path.iterdir()) == [path]
 
 
 @pytest.mark.parametrize("link", ["symlink_to", "hardlink_to"])
@@ -31,7 +32,9 @@ def test_links_and_the_mode_stay(tmp_path, link, text):
     path.chmod(0o640)
     getattr(other := tmp_path / "other", link)(path)
     replace_file(other, text)
-    assert (path.read_text(), other.samefile(path), mode_of(path)) == (text, True, 0o640)
+    assert path.read_text() == text
+    assert other.samefile(path) is True
+    assert mode_of(path) == 0o640
     assert set(tmp_path.iterdir()) == {path, other}
 
 
@@ -46,4 +49,6 @@ def test_the_owner_stays(tmp_path, monkeypatch, may_give_away):
     if not may_give_away:
         monkeypatch.setattr(os, "chown", refuse)
     replace_file(path, "new")
-    assert (path.read_text(), path.stat().st_uid, path.stat().st_gid) == ("new", 1234, 4321)
+    assert path.read_text() == "new"
+    assert path.stat().st_uid == 1234
+    assert path.stat().st_gid == 4321

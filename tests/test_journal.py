@@ -49,7 +49,9 @@ def test_no_header_or_count_costs_a_turn_its_row(tmp_path):
     with closing(Journal(tmp_path)) as journal:
         journal.add(JournalEntry("a", 1, "t\udcff", input_tokens=2**63 + 5, attempts=[{"error": "\ud800"}]))
         (entry,) = journal.entries("t\udcff")
-    assert (entry.thread, entry.input_tokens, entry.attempts) == ("t\ufffd", 2**63 - 1, [{"error": "\ufffd"}])
+    assert entry.thread == "t\ufffd"
+    assert entry.input_tokens == 2**63 - 1
+    assert entry.attempts == [{"error": "\ufffd"}]
 
 
 def test_reads_take_far_fewer_steps_than_there_are_rows(tmp_path, monkeypatch):

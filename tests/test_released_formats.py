@@ -91,11 +91,9 @@ def shown(turn_id, home):
 def test_a_turn_from_before_checksums_is_shown_and_not_called_exact(tmp_path):
     home = home_of(2, tmp_path)
     report = shown(Journal(home).entries("thread-4")[0].id, home)
-    assert (report["proof"], "novelty" in report["client"], bool(report["answer"]["output"])) == (
-        "unchecked",
-        True,
-        True,
-    )
+    assert report["proof"] == "unchecked"
+    assert "novelty" in report["client"]
+    assert bool(report["answer"]["output"]) is True
 
 
 def test_a_journal_of_format_3_keeps_what_each_turn_did(tmp_path):
@@ -105,10 +103,14 @@ def test_a_journal_of_format_3_keeps_what_each_turn_did(tmp_path):
         assert len(journal.entries()) == 27
         taught, child = journal.latest_of("thread-4"), journal.latest_of("thread-5")
     (lesson,) = (json.loads(path.read_text()) for path in (home / "lessons").iterdir())
-    assert (taught.lessons, "image" in taught.losses[0]) == ([{"id": lesson["id"], "remedy": lesson["remedy"]}], True)
-    assert (child.label, child.parent_thread, child.first_byte_ms > 0) == ("sub-agent", "thread-1", True)
+    assert taught.lessons == [{"id": lesson["id"], "remedy": lesson["remedy"]}]
+    assert "image" in taught.losses[0]
+    assert child.label == "sub-agent"
+    assert child.parent_thread == "thread-1"
+    assert child.first_byte_ms > 0
     sent = json.dumps(shown(taught.id, home)["sent"])
-    assert ("input_image" in sent, "image" in sent) == (False, True)
+    assert "input_image" not in sent
+    assert "image" in sent
 
 
 def test_a_journal_of_format_4_keeps_its_costs_and_what_budgets_have_counted(tmp_path):
@@ -132,7 +134,9 @@ def test_turns_from_before_stored_costs_have_the_users_price(tmp_path, number):
 def test_a_confirmed_lesson_stays_confirmed(tmp_path, monkeypatch):
     monkeypatch.setattr("relaycore.proxy.healing.lessons.THREAD_LESSON_SECONDS", FOREVER)
     (lesson,) = LessonStore(home_of(3, tmp_path), FOREVER).all()
-    assert (lesson.is_confirmed, lesson.loses, lesson.thread) == (True, ("image",), "thread-4")
+    assert lesson.is_confirmed is True
+    assert lesson.loses == ("image",)
+    assert lesson.thread == "thread-4"
 
 
 @pytest.mark.parametrize(("thread", "signature"), [("thread-2", '"signature"'), ("thread-3", '"thought_signature"')])
@@ -147,14 +151,16 @@ def test_signatures_in_an_envelope_of_version_1_still_go_back(tmp_path, thread, 
 @pytest.mark.parametrize("source", ["home/failures/*.flow", "shared.json"])
 def test_a_dump_and_a_shared_file_of_a_translated_turn_keep_their_place(tmp_path, source):
     explanation = explained(next((FIXTURES / "format-3").glob(source)), tmp_path)
-    assert (explanation["refusal"]["client_position"], "moderation" in explanation["verdict"]) == (4, True)
+    assert explanation["refusal"]["client_position"] == 4
+    assert "moderation" in explanation["verdict"]
 
 
 def test_a_dump_of_format_1_is_explained_and_shared(tmp_path):
     home = home_of(1, tmp_path)
     (failed,) = json.loads(relaycore("log", "Something new", "--json", "--home", home).stdout)
     explanation = explained(failed["id"], home)
-    assert (explanation["error"], explanation["after"]) == ("Something new.", "U R A C1 O1")
+    assert explanation["error"] == "Something new."
+    assert explanation["after"] == "U R A C1 O1"
     assert relaycore("share", failed["id"], "-o", tmp_path / "out.json", "--home", home).returncode == 0
 
 
@@ -165,7 +171,8 @@ def test_the_dumps_of_every_release_answer_a_server_replay(world, tmp_path):
         for dump in dumps:
             (flow,) = io.read_flows_from_paths([str(dump)])
             assert relay.post(flow.metadata["relaycore"]["request"]).content == flow.response.content
-    assert (len(dumps), world.deepseek.requests) == (2, [])
+    assert len(dumps) == 2
+    assert world.deepseek.requests == []
 
 
 def test_a_shared_file_of_format_1_is_explained(tmp_path):
@@ -181,13 +188,15 @@ def test_a_dump_and_a_shared_file_of_format_2_keep_their_findings_and_attempts(t
         ("input[3]", "late-preamble")
     ]
     attempts = explanation["refusal"]["attempts"]
-    assert ([attempt["status"] for attempt in attempts], attempts[-1]["remedy"]) == ([400] * 5, "a short transcript")
+    assert [attempt["status"] for attempt in attempts] == [400] * 5
+    assert attempts[-1]["remedy"] == "a short transcript"
 
 
 def test_a_healed_turn_and_its_lessons_open(tmp_path):
     home = home_of(2, tmp_path)
     (healed,) = Journal(home).entries("thread-4")
-    assert (healed.ending, [attempt["status"] for attempt in healed.attempts]) == ("completed", [400, 400, 200])
+    assert healed.ending == "completed"
+    assert [attempt["status"] for attempt in healed.attempts] == [400, 400, 200]
     assert [lesson.remedy for lesson in LessonStore(home, FOREVER).all()] == [
         {"drop": ["novelty"]},
         {"drop": ["oddity"]},

@@ -91,4 +91,6 @@ def test_a_sound_stream_passes_byte_for_byte(seed):
     data = b"".join(frames(sound(*some_items(chance), size=chance.choice([1, 4, 500]))))
     data = data.replace(b"\n", chance.choice([b"\n", b"\r\n"]))
     reader = through(in_pieces(data, chance))
-    assert (reader.sent, reader.repairs, reader.has_upstream_id) == (data, {}, True)
+    assert reader.sent == data
+    assert reader.repairs == {}
+    assert reader.has_upstream_id is True

@@ -84,7 +84,9 @@ def test_text_passes_at_once_and_untouched():
 )
 def test_near_misses_are_accepted(made, name, expected):
     item = read_with_sdk(restored(upstream_frames(Say(calls=[made]))))[-1]
-    assert (item["type"], item["name"], item["input"]) == ("custom_tool_call", name, expected)
+    assert item["type"] == "custom_tool_call"
+    assert item["name"] == name
+    assert item["input"] == expected
 
 
 def test_a_plain_task_is_marked_as_not_encrypted():
@@ -158,14 +160,16 @@ def test_no_text_is_lost_around_markup(pieces):
 def test_a_compaction_is_exactly_one_item():
     body = capture("compact_remote_trigger")["body"]
     (item,) = read_with_sdk(restored(upstream_frames(Say("We ran echo."), body), body))
-    assert (item["type"], open_envelope(item["encrypted_content"])) == ("compaction", "We ran echo.")
+    assert item["type"] == "compaction"
+    assert open_envelope(item["encrypted_content"]) == "We ran echo."
 
 
 @pytest.mark.parametrize("name", ["compact_remote_trigger", "compact_local_request"])
 def test_an_empty_summary_is_an_error_rather_than_a_lost_thread(name):
     body = capture(name)["body"]
     last = events_of(restored(upstream_frames(Say(LEAK), body), body).decode())[-1]
-    assert (last["type"], "no summary" in last["response"]["error"]["message"]) == ("response.failed", True)
+    assert last["type"] == "response.failed"
+    assert "no summary" in last["response"]["error"]["message"]
 
 
 FRAMES = upstream_frames(BUSY)

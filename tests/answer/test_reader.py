@@ -45,8 +45,12 @@ def types_in(sent):
 def test_everything_after_the_first_word_passes_at_once():
     reader, chunks = reader_for(), frames(EVENTS)
     assert [reader.feed(chunk) for chunk in chunks] == [b""] * 4 + [b"".join(chunks[:5]), *chunks[5:-1], b""]
-    assert (reader.is_over, reader.feed(b"data: {broken\n\n"), reader.last_event()) == (True, b"", chunks[-1])
-    assert (reader.model, reader.answer.id, reader.answer.tokens()) == ("m-1", "resp_1", (9, 0, 3))
+    assert reader.is_over is True
+    assert reader.feed(b"data: {broken\n\n") == b""
+    assert reader.last_event() == chunks[-1]
+    assert reader.model == "m-1"
+    assert reader.answer.id == "resp_1"
+    assert reader.answer.tokens() == (9, 0, 3)
 
 
 def test_calls_that_interleave_and_close_in_reverse_pass_byte_for_byte():
@@ -85,7 +89,8 @@ def test_half_a_character_waits_for_its_other_half():
 
 def test_bytes_that_are_no_text_never_reach_a_call():
     data = b"".join(frames(sound(called('{"cmd": "rm é"}'), size=99))).replace("é".encode(), b"\xe9")
-    assert (through([data]).failure.kind, items_of(through([data]))) == ("broken", [])
+    assert through([data]).failure.kind == "broken"
+    assert items_of(through([data])) == []
 
 
 def test_a_large_integer_in_arguments_as_an_object_keeps_its_digits():
@@ -116,7 +121,9 @@ def test_a_stream_that_is_sent_twice_runs_nothing_twice():
 
 def test_done_completes_only_a_stream_whose_items_are_closed():
     whole = through([*frames(EVENTS[:-1]), DONE])
-    assert (items_of(whole), whole.answer.ending, "missing-ending" in whole.repairs) == (gist(ITEMS), "completed", True)
+    assert items_of(whole) == gist(ITEMS)
+    assert whole.answer.ending == "completed"
+    assert "missing-ending" in whole.repairs
     for chunks in (frames(EVENTS[:-1]), [*frames(EVENTS[:-2]), DONE], [*frames(EVENTS[:12]), DONE], [DONE], []):
         assert through(chunks).failure.kind == "cut"
 
@@ -126,14 +133,17 @@ def test_done_completes_only_a_stream_whose_items_are_closed():
 def test_a_call_with_unfinished_arguments_is_never_released(call, closed):
     events = sound(said("On it."), call, called())
     reader = through(events if closed else without_events(events, "arguments.done", "item.done"))
-    assert (items_of(reader), reader.failure.kind) == ([("message", "On it.")], "cut")
+    assert items_of(reader) == [("message", "On it.")]
+    assert reader.failure.kind == "cut"
     assert "unfinished call of run" in reader.failure.error.message
 
 
 @pytest.mark.parametrize("call", [called('{"cmd": "l'), scripted("rm(dir + '/tm")])
 def test_a_call_that_the_token_limit_cut_is_left_out(call):
     reader = through(sound(said("On it."), call | {"status": "incomplete"}, status="incomplete"))
-    assert (items_of(reader), reader.answer.ending, reader.failure) == ([("message", "On it.")], "incomplete", None)
+    assert items_of(reader) == [("message", "On it.")]
+    assert reader.answer.ending == "incomplete"
+    assert reader.failure is None
     assert reader.warnings == [f"an unfinished call of {call['name']} was left out"]
 
 
@@ -142,7 +152,8 @@ def test_a_call_that_lost_a_delta_and_has_no_other_telling_is_not_released():
     events[-1]["response"]["output"] = []
     assert items_of(through(events)) == [("run", '{"cmd": "rm -r build/tmp"}')]
     del events[8]
-    assert (items_of(through(events)), through(events).failure.kind) == ([], "cut")
+    assert items_of(through(events)) == []
+    assert through(events).failure.kind == "cut"
 
 
 def test_a_placeholder_does_not_stand_in_for_cut_arguments():
@@ -159,7 +170,8 @@ def test_arguments_that_are_finished_but_wrong_go_to_the_client_which_tells_the_
 @pytest.mark.parametrize("items", [[], [said("")], [said("\n\n")], [thought(""), said(" ")]])
 def test_an_empty_answer_hands_out_nothing_so_it_can_be_asked_again(items):
     reader = reader_for("generic", ledger=(ledger := ClientStream(BODY, "turn", 1)))
-    assert (reader.feed(b"".join(frames(sound(*items)))), reader.failure.kind) == (b"", "empty")
+    assert reader.feed(b"".join(frames(sound(*items)))) == b""
+    assert reader.failure.kind == "empty"
     assert not ledger.has_output
     assert items_of(through(EVENTS, "generic", ledger=ledger)) == gist(ITEMS)
 
@@ -171,7 +183,8 @@ def test_gpt_may_end_a_turn_with_an_empty_message_but_not_with_reasoning():
 
 def test_a_program_that_does_not_stream_gets_openais_empty_answer():
     document, body = json.dumps(sound()[-1]["response"]).encode(), BODY | {"stream": False}
-    assert (through([document], body=body).failure, through([document], body=body).document()) == (None, document)
+    assert through([document], body=body).failure is None
+    assert through([document], body=body).document() == document
     assert through([document], "generic", body).failure.kind == through([document]).failure.kind == "empty"
 
 
@@ -193,18 +206,17 @@ OVERLOADED = {"code": "overloaded", "message": "Too busy."}
 )
 def test_an_error_inside_a_200_is_reported_as_the_upstreams_own(chunks):
     reader = through(chunks)
-    assert (reader.failure.kind, reader.failure.error[:2], items_of(reader)) == (
-        "reported",
-        (*OVERLOADED.values(),),
-        [],
-    )
+    assert reader.failure.kind == "reported"
+    assert reader.failure.error[:2] == (*OVERLOADED.values(),)
+    assert items_of(reader) == []
     assert events_of(reader.sent.decode())[-1]["response"]["error"] == OVERLOADED
 
 
 @pytest.mark.parametrize("body", [b"<html>\n<h1>Sign in</h1>", b'{"choices": "Sign in"}', b"data: Sign in\n\n"])
 def test_a_200_that_is_no_response_is_quoted(body):
     failure = through([body]).failure
-    assert (failure.kind, "Sign in" in failure.error.message) == ("broken", True)
+    assert failure.kind == "broken"
+    assert "Sign in" in failure.error.message
 
 
 def test_an_oversized_event_fails_the_stream(monkeypatch):
@@ -223,7 +235,8 @@ def test_an_oversized_event_fails_the_stream(monkeypatch):
 def test_any_value_in_any_field_leaves_exactly_one_ending(index, field, value, profile):
     events = [*EVENTS[:index], EVENTS[index] | {field: value}, *EVENTS[index + 1 :]]
     types = types_in(through([f"data: {json.dumps(event)}\n\n".encode() for event in events], profile).sent)
-    assert (types[0], types[-1] in ("completed", "failed")) == ("created", True)
+    assert types[0] == "created"
+    assert types[-1] in ("completed", "failed")
     assert types.count("completed") + types.count("failed") == 1
 
 
@@ -231,14 +244,18 @@ def test_any_value_in_any_field_leaves_exactly_one_ending(index, field, value, p
 def test_a_document_streams_and_keeps_its_own_bytes(indent):
     document = json.dumps(EVENTS[-1]["response"], indent=indent).encode()
     reader = through([b"\n\n", document[:50], document[50:]])
-    assert (items_of(reader), reader.document(), reader.repairs) == (gist(ITEMS), document, {})
+    assert items_of(reader) == gist(ITEMS)
+    assert reader.document() == document
+    assert reader.repairs == {}
     assert gist(json.loads(through(EVENTS).document())["output"]) == gist(ITEMS)
 
 
 def test_a_background_response_has_no_ending_yet():
     document = json.dumps({"id": "resp_1", "status": "queued", "background": True, "output": []}).encode()
     reader = through([document])
-    assert (types_in(reader.sent), reader.failure, reader.document()) == (["created"], None, document)
+    assert types_in(reader.sent) == ["created"]
+    assert reader.failure is None
+    assert reader.document() == document
     assert through([document.replace(b"true", b"false")]).failure.kind == "cut"
 
 
@@ -249,13 +266,16 @@ def test_missing_usage_is_estimated_without_the_bytes_of_images(usage):
     reader = through([*EVENTS[:-1], EVENTS[-1] | {"response": EVENTS[-1]["response"] | {"usage": usage}}], body=body)
     told = events_of(reader.sent.decode())[-1]["response"]["usage"]
     assert 11_000 < told["input_tokens"] < told["total_tokens"] < 12_000
-    assert (reader.answer.is_estimated, reader.repairs) == (True, {"estimated-usage": 1})
+    assert reader.answer.is_estimated is True
+    assert reader.repairs == {"estimated-usage": 1}
 
 
 def test_usage_in_the_terms_of_chat_is_read():
     ending = {"type": "response.completed", "response": {"usage": {"prompt_tokens": "70", "completion_tokens": 5.0}}}
     answer = through([*EVENTS[:-1], ending]).answer
-    assert (answer.tokens(), answer.response["usage"]["total_tokens"], answer.is_estimated) == ((70, 0, 5), 75, False)
+    assert answer.tokens() == (70, 0, 5)
+    assert answer.response["usage"]["total_tokens"] == 75
+    assert answer.is_estimated is False
 
 
 @pytest.mark.parametrize(("full_from", "total"), [(9, FULL_CONTEXT_TOKENS), (10, 12)])
@@ -270,7 +290,8 @@ def test_a_keep_alive_is_valid_at_any_moment(fed):
     reader, chunks = reader_for(ledger=(ledger := ClientStream(BODY, "turn", 1))), frames(EVENTS)
     sent = reader.feed(b"".join(chunks[:fed])) + (kept := ledger.keep_alive() + ledger.keep_alive())
     sent += reader.feed(b"".join(chunks[fed:])) + reader.last_event()
-    assert (gist(read_with_sdk(sent)), types_in(kept)[-1]) == (gist(ITEMS), "in_progress")
+    assert gist(read_with_sdk(sent)) == gist(ITEMS)
+    assert types_in(kept)[-1] == "in_progress"
     assert reader.has_upstream_id == (fed > 0)
 
 
@@ -279,12 +300,14 @@ def test_a_second_attempt_continues_the_response_that_the_first_opened():
     reader_for(ledger=ledger).feed(b"".join(frames(EVENTS[:4])).replace(b"resp_1", b"resp_first"))
     opening, second = ledger.keep_alive(), through(EVENTS, ledger=ledger)
     assert gist(read_with_sdk(opening + second.sent)) == gist(ITEMS)
-    assert (second.answer.id, second.has_upstream_id) == ("resp_first", False)
+    assert second.answer.id == "resp_first"
+    assert second.has_upstream_id is False
 
 
 def test_a_failure_before_any_event_is_a_valid_stream():
     sent = ClientStream(BODY, "turn", 1).fail(ApiError("server_error", "No."))
-    assert (read_with_sdk(sent), types_in(sent)) == ([], ["created", "failed"])
+    assert read_with_sdk(sent) == []
+    assert types_in(sent) == ["created", "failed"]
 
 
 def test_a_notice_goes_before_the_answer_and_is_no_part_of_it():
@@ -324,7 +347,8 @@ def test_deltas_of_the_wrong_kind_of_call_go_to_their_item():
 def test_a_search_that_was_only_opened_is_not_run():
     search = {"type": "tool_search_call", "id": "tsc_1", "call_id": "c", "execution": "client", "arguments": {}}
     reader = through([EVENTS[2] | {"item": search}, {"type": "response.completed", "response": {}}])
-    assert (items_of(reader), reader.failure.kind) == ([], "cut")
+    assert items_of(reader) == []
+    assert reader.failure.kind == "cut"
 
 
 @pytest.mark.parametrize("at", [0, 2, -2, -1])

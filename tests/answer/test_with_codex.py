@@ -32,7 +32,8 @@ def draw(tmp_path_factory):
                 codex = Codex(tmp_path_factory.mktemp("codex"), relay.url, provider=NO_RETRIES)
                 assert codex.run(model, task.TASK) == 0, codex.output
                 assert (codex.work / task.FILE).read_text() == PAGE + "".join(f"<!-- {name} -->\n" for name in steps)
-                assert (task.problem_with(codex.work), "The pelican rides." in codex.output) == (None, True)
+                assert task.problem_with(codex.work) is None
+                assert "The pelican rides." in codex.output
                 return codex.output
 
             yield draw

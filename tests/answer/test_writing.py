@@ -59,7 +59,8 @@ def confirmed(text, size):
 def test_a_call_that_is_the_whole_answer_becomes_a_call(form):
     for size in (0, 1, 7, 9999):
         ((name, arguments),) = items_for(f"\n{form}\n", size)
-        assert (name, json.loads(arguments)) == ("run", ARGUMENTS)
+        assert name == "run"
+        assert json.loads(arguments) == ARGUMENTS
 
 
 @each_form
@@ -68,7 +69,8 @@ def test_a_call_after_any_prose_is_a_call_only_once_confirmed(form, prose):
     assert items_for(prose + form, 7) == [("message", prose + form)]
     for size in (1, 9999):
         before, (name, _) = confirmed(prose + form, size)
-        assert (before, name) == (("message", prose), "run")
+        assert before == ("message", prose)
+        assert name == "run"
 
 
 @each_form

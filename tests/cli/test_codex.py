@@ -59,7 +59,8 @@ def test_an_existing_thread_is_resumed_on_deepseek_and_no_file_changes(world, fl
     assert "fallback metadata" not in output
     assert last_line.startswith("relaycore: this run cost ~0.0")
     seen = world.deepseek.requests[-1]
-    assert ("fact-111" in seen.prompt, '{"name": "apply_patch"' in seen.prompt) == (True, True)
+    assert "fact-111" in seen.prompt
+    assert '{"name": "apply_patch"' in seen.prompt
     assert user_files(codex) == before
     assert "deepseek-v4-pro 200 completed" in next((tmp_path / "state/logs").iterdir()).read_text()
 
@@ -84,7 +85,8 @@ def test_the_secrets_of_a_users_own_provider_go_to_that_provider_alone(world, fl
     sent = [f"{server.requests[-1].path} {server.requests[-1].headers}" for server in (world.openai, world.deepseek)]
     saved = dump.read_text(errors="replace")
     found = [[one in text for one in (CLIENT_KEY, "own-header", "own-query")] for text in (*sent, saved)]
-    assert (found, "errand 1" in saved) == ([[True] * 3, [False] * 3, [False] * 3], True)
+    assert found == [[True] * 3, [False] * 3, [False] * 3]
+    assert "errand 1" in saved
 
 
 def test_a_failure_gives_its_exit_status_and_the_command_that_explains_it(world, flags, tmp_path):
@@ -99,7 +101,8 @@ def test_a_relay_that_cannot_start_says_why_in_the_codex_that_is_already_running
     codex = Codex(tmp_path, PATH=CODEX_ON_PATH, **KEYS)
     assert codex.run("deepseek-flash", "hello", command=launcher([*flags, "--set", "lisen_port=1"])) == 2
     *from_codex, ours = [line for line in codex.output.splitlines() if "did you mean listen_port?" in line]
-    assert (bool(from_codex), ours.startswith("Error: The relay did not start")) == (True, True), codex.output
+    assert bool(from_codex) is True, codex.output
+    assert ours.startswith("Error: The relay did not start") is True, codex.output
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
@@ -171,7 +174,9 @@ def doctor(flags, tmp_path, *more, **env):
 @pytest.mark.slow
 def test_doctor_finds_each_kind_of_problem(world, flags, tmp_path):
     result, problems = doctor(flags, tmp_path, **KEYS)
-    assert (result.returncode, problems, f" at {CODEX}" in result.stdout) == (0, {}, True)
+    assert result.returncode == 0
+    assert problems == {}
+    assert f" at {CODEX}" in result.stdout
     (tmp_path / "state").chmod(0o755)
     bad = as_flags(
         ["allow_hosts=x", "relay_route=*=deepseek", "relay_route=a=openai", f"listen_port={world.openai.server_port}"]
@@ -188,7 +193,8 @@ def test_doctor_asks_the_channels_in_use_and_spends_nothing(world, flags, tmp_pa
     more = [f"relay_channel=name={name} kind=generic url={DEAD_END}" for name in ("down", "spare")]
     _, problems = doctor([*flags, *as_flags([*more, "relay_route=a=down"])], tmp_path, **KEYS)
     assert set(problems) == {"channel deepseek", "channel down"}
-    assert ("refuses the key" in problems["channel deepseek"], "be reached" in problems["channel down"]) == (True, True)
+    assert "refuses the key" in problems["channel deepseek"]
+    assert "be reached" in problems["channel down"]
     assert {seen.path for seen in world.deepseek.requests + world.openai.requests} == {"/models", "/v1/models"}
 
 

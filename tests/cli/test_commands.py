@@ -32,7 +32,8 @@ def test_demo_shows_the_400_the_repairs_and_the_200():
     result = relaycore("demo")
     marks = ["400       No tool output found", "late-preamble", "200       completed", "400 then 200"]
     places = [result.stdout.index(mark) for mark in marks]
-    assert (result.returncode, places) == (0, sorted(places))
+    assert result.returncode == 0
+    assert places == sorted(places)
 
 
 def test_help_imports_nothing_heavy():
@@ -74,7 +75,8 @@ def test_config_says_where_each_setting_came_from_and_hides_passwords(run, tmp_p
     rows = json.loads(run("config", "--json", "--set", "relay_keep_failures=2").stdout)
     found = {row["option"]: (row["value"], row["source"]) for row in rows}
     assert found["relay_session_storage_mode"] == ("shadow", "$RESPONSES_SESSION_STORAGE_MODE")
-    assert (found["relay_keep_failures"], found["relay_repair"]) == ((2, "--set"), (False, str(tmp_path / "mitm.conf")))
+    assert found["relay_keep_failures"] == (2, "--set")
+    assert found["relay_repair"] == (False, str(tmp_path / "mitm.conf"))
     assert "hunter2" not in run("config").stdout
 
 
@@ -96,7 +98,9 @@ def test_config_says_where_each_setting_came_from_and_hides_passwords(run, tmp_p
 def test_a_bad_setting_is_one_line(run, tmp_path, conf, message):
     (tmp_path / "mitm.conf").write_text(conf)
     result = run("config")
-    assert (result.exit_code, result.stderr.count("\n"), message in result.stderr) == (2, 1, True), result.stderr
+    assert result.exit_code == 2, result.stderr
+    assert result.stderr.count("\n") == 1, result.stderr
+    assert message in result.stderr, result.stderr
     assert "sk-secret" not in result.stderr
 
 
@@ -122,11 +126,9 @@ def test_files_saved_on_windows_give_the_same_result(run, tmp_path, encoding):
     (tmp_path / "clean.json").write_text(text)
     (tmp_path / "saved.json").write_text(text, encoding, newline="\r\n")
     clean, saved = (run("explain", tmp_path / name) for name in ("clean.json", "saved.json"))
-    assert (saved.stdout.replace("saved.json", "clean.json"), saved.exit_code, "input[14]" in saved.stdout) == (
-        clean.stdout,
-        1,
-        True,
-    )
+    assert saved.stdout.replace("saved.json", "clean.json") == clean.stdout
+    assert saved.exit_code == 1
+    assert "input[14]" in saved.stdout
 
 
 @pytest.mark.parametrize(
@@ -148,7 +150,9 @@ def test_an_unreadable_file_is_one_line(run, tmp_path, content, cause):
     if content is not None:
         (tmp_path / "in.json").write_bytes(content)
     result = run("explain", tmp_path / "in.json")
-    assert (result.exit_code, result.stderr.count("\n"), cause in result.stderr) == (2, 1, True), result.stderr
+    assert result.exit_code == 2, result.stderr
+    assert result.stderr.count("\n") == 1, result.stderr
+    assert cause in result.stderr, result.stderr
 
 
 def test_captured_text_never_acts_on_the_terminal(run, tmp_path):
@@ -157,19 +161,15 @@ def test_captured_text_never_acts_on_the_terminal(run, tmp_path):
     (tmp_path / "in.json").write_text(json.dumps(body))
     for command in (["explain"], ["explain", "--json"], ["replay", "--offline", "--raw"]):
         result = run(*command, tmp_path / "in.json")
-        assert (result.exit_code, "[red]" in result.stdout, set(result.output) & set("\x1b\x07\x9b\u202e")) == (
-            1,
-            True,
-            set(),
-        )
+        assert result.exit_code == 1
+        assert "[red]" in result.stdout
+        assert set(result.output) & set("\x1b\x07\x9b\u202e") == set()
 
 
 def test_a_sound_request_exits_0(run, tmp_path):
     (tmp_path / "in.json").write_text(json.dumps(request("U R C1 O1")))
-    assert (
-        run("explain", tmp_path / "in.json").exit_code,
-        run("replay", "--offline", tmp_path / "in.json").exit_code,
-    ) == (0, 0)
+    assert run("explain", tmp_path / "in.json").exit_code == 0
+    assert run("replay", "--offline", tmp_path / "in.json").exit_code == 0
 
 
 def test_stats_adds_up_tokens_and_keeps_currencies_apart(run, tmp_path):
@@ -204,13 +204,14 @@ def test_sessions_are_listed_shown_verified_pruned_and_deleted(run, tmp_path):
         ("thread-old", 2, 2),
     ]
     assert sessions("verify") == {"checked": 5, "problems": []}
-    assert (sessions("prune")["threads"], sessions("stats")["turns"]) == (1, 3)
-    assert (len(sessions("show", "new")["items"]), len(sessions("show", "r2")["items"])) == (3, 2)
+    assert sessions("prune")["threads"] == 1
+    assert sessions("stats")["turns"] == 3
+    assert len(sessions("show", "new")["items"]) == 3
+    assert len(sessions("show", "r2")["items"]) == 2
     sql(tmp_path, "UPDATE responses_chat_turns SET item_count = 9 WHERE depth = 2")
     damaged = run("sessions", "verify")
-    assert (damaged.exit_code, "turn r2: it has 2 items instead of 9" in damaged.stdout) == (1, True)
-    assert (
-        sessions("delete", "thread-new")["threads"],
-        sessions("list"),
-        run("sessions", "show", "gone").exit_code,
-    ) == (1, [], 2)
+    assert damaged.exit_code == 1
+    assert "turn r2: it has 2 items instead of 9" in damaged.stdout
+    assert sessions("delete", "thread-new")["threads"] == 1
+    assert sessions("list") == []
+    assert run("sessions", "show", "gone").exit_code == 2

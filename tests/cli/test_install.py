@@ -45,7 +45,8 @@ def test_the_app_server_goes_through_the_service_until_it_is_removed(world, user
     user.run("install", "--yes", "--port", free_port(), *as_flags([channel, *routes]))
     report = json.loads(user.run("status", "--json"))
     unit = Path(report["service"])
-    assert (report["providers"], key in unit.read_text()) == ({"openai": True, "own": True}, False)
+    assert report["providers"] == {"openai": True, "own": True}
+    assert key not in unit.read_text()
 
     with AppServer(user.codex) as app:
         listed = {one["model"]: one["inputModalities"] for one in app.ask("model/list")["data"]}
@@ -57,12 +58,14 @@ def test_the_app_server_goes_through_the_service_until_it_is_removed(world, user
         app.ask("config/value/write", keyPath="model", value="deepseek-flash", mergeStrategy="replace")
     assert [(user.codex.work / f"errand-{n}").read_text() for n in (2, 3)] == ["fact-222\n", "fact-333\n"]
     seen = world.deepseek.requests[-1]
-    assert ("fact-111" in seen.prompt, seen.headers["authorization"]) == (True, f"Bearer {key}")
+    assert "fact-111" in seen.prompt
+    assert seen.headers["authorization"] == f"Bearer {key}"
     assert world.openai.requests[-1].headers["authorization"] == f"Bearer {CLIENT_KEY}"
     assert "keyed:deepseek-flash 200 completed" in (tmp_path / "my state/logs/service.log").read_text()
 
     assert thread in user.run("uninstall")
-    assert (files_in(user.codex.home), unit.exists()) == (before, False)
+    assert files_in(user.codex.home) == before
+    assert unit.exists() is False
     assert "down: nothing answers" in user.run("status", "--set", f"listen_port={report['url'][17:]}", status=1)
     assert "is not installed" in user.run("uninstall")
 
@@ -78,7 +81,8 @@ def test_nothing_changes_without_consent_or_a_relay_that_answers(world, user, tm
     assert "holds a password" in user.run("install", "--port", free_port(), "--set", "proxyauth=a:b", status=2)
     monkeypatch.setenv("NO_BUS", "1")
     assert "Failed to connect to bus" in user.run("install", "--yes", "--port", free_port(), status=1)
-    assert (files_in(user.codex.home), list(tmp_path.rglob("*.service"))) == (before, [])
+    assert files_in(user.codex.home) == before
+    assert list(tmp_path.rglob("*.service")) == []
     user.config.write_text("model = ")
     assert "config.toml is not valid TOML (at line 1" in user.install("--yes", status=2)
 
@@ -89,7 +93,8 @@ def test_later_edits_and_profiles_survive_and_the_model_is_put_back(world, user)
     user.install("--yes")
     installed_files = files_in(user.codex.home)
     assert world.relay.url in tomllib.loads(profile.read_text())["openai_base_url"]
-    assert ("needs no change" in user.install(), files_in(user.codex.home)) == (True, installed_files)
+    assert "needs no change" in user.install()
+    assert files_in(user.codex.home) == installed_files
     assert not any(TOKEN in path.read_text() for path in world.relay.home.glob("installed/*/*"))
 
     edited = user.config.read_text().replace("gpt-5.5", "ds/gpt-6").replace("reasoning = true", "reasoning = false")
@@ -105,10 +110,12 @@ def test_a_profile_that_links_to_the_configuration_stays_a_link(world, user, lin
     user.config.write_text(OWN)
     getattr(profile := user.codex.home / "work.config.toml", link)(user.config)
     user.install("--yes")
-    assert (world.relay.url in profile.read_text(), "needs no change" in user.install()) == (True, True)
+    assert world.relay.url in profile.read_text()
+    assert "needs no change" in user.install()
     assert installed.configuration(user.codex.home, "work") == tomllib.loads(OWN)
     user.run("uninstall")
-    assert (profile.samefile(user.config), profile.read_text()) == (True, OWN)
+    assert profile.samefile(user.config) is True
+    assert profile.read_text() == OWN
 
 
 def test_search_is_switched_on_in_codex_and_off_again(user):
@@ -167,7 +174,8 @@ def test_status_shows_a_new_login_and_the_last_failure_and_lesson(world, user):
     turn = world.relay.post({"model": "deepseek-flash", "input": "hi"}).headers["x-relay-turn"]
     world.relay.entries(turn)
     shown = user.run("status")
-    assert (f"relaycore explain {turn}" in shown, "gpt-for-status on openai" in shown) == (True, True), shown
+    assert f"relaycore explain {turn}" in shown, shown
+    assert "gpt-for-status on openai" in shown, shown
     assert "\x1b" not in shown
     store_api_key(user.codex)
     assert "login has changed" in user.run("status", status=1)
@@ -202,7 +210,8 @@ def test_a_provider_of_the_whole_machine_is_relayed_too(world, user, tmp_path, m
 
 def test_launchd_does_not_throttle_the_relay_and_keeps_its_errors(tmp_path):
     agent = plistlib.loads(Launchd().text(["relaycore"], {}, tmp_path / "log").encode())
-    assert (agent["ProcessType"], agent["StandardErrorPath"]) == ("Interactive", str(tmp_path / "log"))
+    assert agent["ProcessType"] == "Interactive"
+    assert agent["StandardErrorPath"] == str(tmp_path / "log")
 
 
 @pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd-analyze")
@@ -214,6 +223,7 @@ def test_systemd_reads_the_unit_and_its_words_stay_words(tmp_path):
     environment = {"SYSTEMD_LOG_LEVEL": "debug", "XDG_RUNTIME_DIR": str(tmp_path), "PATH": os.defpath}
     run = subprocess.run(["systemd-analyze", "--user", "verify", unit], env=environment, capture_output=True, text=True)
     lines = [line.strip() for line in run.stdout.splitlines()]
-    assert (run.returncode, "Environment: PATH=/a b:%h" in lines) == (0, True), run.stdout
+    assert run.returncode == 0, run.stdout
+    assert "Environment: PATH=/a b:%h" in lines, run.stdout
     (command,) = (line for line in lines if line.startswith("Command Line"))
     assert command.endswith(r''' "a \"b\" %h \$\$HOME \\n;\nExecStartPre=/bin/false" ";"''')

@@ -89,7 +89,8 @@ def test_one_run_of_codex(company, tmp_path):
 
     (codex.home / ".env").write_text(f"{company.dotenv}\nNO_PROXY=corp.example\n")
     assert codex.run("deepseek-flash", "errand 2", command=command) == 2
-    assert ('NO_PROXY="${NO_PROXY}' in codex.output, PASSWORD in codex.output) == (True, False)
+    assert 'NO_PROXY="${NO_PROXY}' in codex.output
+    assert PASSWORD not in codex.output
 
 
 @pytest.mark.slow
@@ -137,7 +138,8 @@ def test_install_exempts_the_relay_and_uninstall_undoes_it(user, monkeypatch, te
     user.install("--yes")
     assert "needs no change" in user.install()
     exempt = with_dotenv(os.environ, path.read_text(errors="replace"))["NO_PROXY"].split(",")
-    assert ("127.0.0.1" in exempt, "corp" in exempt) == (True, b"corp" in (text or b""))
+    assert "127.0.0.1" in exempt
+    assert ("corp" in exempt) == (b"corp" in (text or b""))
     assert proxy_for(Router([f"name=a kind=generic url={DEAD_END}"]).channels["a"]), "the line is for Codex alone"
     user.run("uninstall")
     assert files_in(user.codex.home) == before
@@ -159,7 +161,8 @@ def test_a_service_is_not_installed_to_go_round_a_proxy_whose_password_it_lacks(
     monkeypatch.delenv("NO_PROXY")
     monkeypatch.setenv("http_proxy", f"ann:{PASSWORD}@127.0.0.1:9")
     said = user.run("install", "--dry-run", "--port", free_port(), status=2)
-    assert ("Set HTTP_PROXY in" in said, PASSWORD in said) == (True, False)
+    assert "Set HTTP_PROXY in" in said
+    assert PASSWORD not in said
 
 
 @pytest.mark.parametrize(
@@ -201,4 +204,5 @@ def test_a_prompt_never_passes_through_a_batch_file(tmp_path):
         folder.mkdir(parents=True)
         (folder / "codex.exe").touch()
     program, *words = CodexProgram(shim).command(["exec", "this & that"])
-    assert (program.endswith("codex.exe"), words) == (True, ["exec", "this & that"])
+    assert program.endswith("codex.exe") is True
+    assert words == ["exec", "this & that"]

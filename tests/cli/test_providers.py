@@ -80,7 +80,8 @@ def test_a_workspace_keeps_its_backend_until_the_login_changes(tmp_path):
 
 def test_a_prefix_that_names_no_known_provider_is_refused(world):
     reply = world.relay.http.post("/via/x-01234567/v1/responses", json={"model": "gpt-6", "input": "hi"})
-    assert (reply.json()["error"]["code"], world.openai.requests) == ("unknown_provider", [])
+    assert reply.json()["error"]["code"] == "unknown_provider"
+    assert world.openai.requests == []
 
 
 @pytest.mark.parametrize("given", [{"show_raw_agent_reasoning": False}, {"hide_agent_reasoning": True}, {}])
@@ -128,7 +129,8 @@ base_url = "{own.url}/v1?sig=1"
         run = subprocess.run(
             [*command, *arguments], env=codex.env, cwd=codex.work, input="", capture_output=True, text=True
         )
-    assert ("Finished 1." in run.stdout, "provider signed is NOT relayed" in run.stderr) == (True, True), run.stderr
+    assert "Finished 1." in run.stdout, run.stderr
+    assert "provider signed is NOT relayed" in run.stderr, run.stderr
     assert {seen.headers["authorization"] for seen in own.requests} == {f"Bearer {TOKEN}"}
     assert world.deepseek.requests + world.openai.requests == []
     assert "deepseek-flash 200 completed" in next((tmp_path / "state/logs").iterdir()).read_text()
@@ -145,7 +147,8 @@ def test_a_thread_begun_with_no_login_goes_on_to_gpt_with_one(world, tmp_path):
     store_api_key(codex)
     assert codex.run("gpt-6.1-sol", "errand 2", resume=True, command=command) == 0, codex.output
     seen = world.openai.requests[-1]
-    assert (seen.headers["authorization"], "fact-111" in seen.prompt) == (f"Bearer {CLIENT_KEY}", True)
+    assert seen.headers["authorization"] == f"Bearer {CLIENT_KEY}"
+    assert "fact-111" in seen.prompt
     archived = subprocess.run([*command, "archive", thread], env=codex.env, capture_output=True, text=True)
     assert len(list(codex.home.glob(f"archived_sessions/*{thread}*"))) == 1, archived.stderr
 

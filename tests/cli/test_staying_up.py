@@ -67,7 +67,8 @@ def test_a_relay_that_is_killed_comes_back_and_codex_finishes(world, tmp_path):
     command = launcher(["--home", str(tmp_path / "state"), *as_flags(world.settings)])
     with codex.spawn("deepseek-flash", "errand 1", command=command) as process:
         output = process.communicate(timeout=90)[0]
-    assert (process.returncode, "is started again" in output) == (0, True), output
+    assert process.returncode == 0, output
+    assert "is started again" in output, output
     assert (codex.work / "errand-1").read_text() == "fact-111\n"
 
 
@@ -82,5 +83,6 @@ def test_a_log_keeps_its_end_within_a_bound(tmp_path, monkeypatch):
 
 def test_a_busy_port_says_who_holds_it(world, tmp_path):
     result = relaycore("serve", "--home", tmp_path, "--port", world.relay.port)
-    assert (result.returncode, f"process {world.relay.process.pid}" in result.stderr) == (1, True)
+    assert result.returncode == 1
+    assert f"process {world.relay.process.pid}" in result.stderr
     assert "--port" in result.stderr

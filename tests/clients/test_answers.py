@@ -66,7 +66,8 @@ def test_every_event_and_response_is_valid(kinds, kind, case):
     check_stream(events)
     done = [event["item"] for event in events if event["type"] == "response.output_item.done"]
     assert events[-1]["response"]["output"] == done
-    assert (whole.status, [item.type for item in whole.output]) == ("completed", [item["type"] for item in done])
+    assert whole.status == "completed"
+    assert [item.type for item in whole.output] == [item["type"] for item in done]
     with socket_to(kinds.relay) as socket:
         socket.send(type="response.create", stream_id="lane", **body)
         check_stream(socket.until(), OVER_A_SOCKET)

@@ -72,7 +72,9 @@ def test_one_session_switches_models_and_compacts(world, relay, tmp_path):
     assert (codex.work / "errand-3").read_text() == "fact-333\n"
     assert {seen.status for seen in world.deepseek.requests + world.openai.requests} == {200}
     prompt = world.deepseek.requests[-1].prompt
-    assert ("So far: fact-111 fact-222." in prompt, "Planning 2." in prompt, CHINESE in prompt) == (True, False, True)
+    assert "So far: fact-111 fact-222." in prompt
+    assert "Planning 2." not in prompt
+    assert CHINESE in prompt
 
 
 def test_a_message_typed_during_an_answer_interrupts_it(world, relay, tmp_path):

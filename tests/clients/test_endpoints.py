@@ -71,7 +71,8 @@ def test_tokens_are_counted_for_the_request_that_would_be_sent(world, paths):
     with sdk(world.relay) as client:
         assert client.responses.input_tokens.count(model="second/x", input=history("U C1")).input_tokens == 7
     (seen,) = world.openai.requests
-    assert (seen.body["model"], seen.headers["authorization"]) == ("gpt-6.1-sol", SECOND)
+    assert seen.body["model"] == "gpt-6.1-sol"
+    assert seen.headers["authorization"] == SECOND
     assert seen.body["input"][-1]["type"] == "function_call_output"
 
 
@@ -100,8 +101,11 @@ def test_the_log_answers_for_an_upstream_that_stores_nothing(kinds, kind):
 
         read = strictly(Response, kinds.relay.http.get(f"/v1/responses/{made.id}", headers=SIGNED).json())
         assert [item.to_dict() for item in read.output] == [item.to_dict() for item in made.output]
-        assert (read.id, read.created_at, read.status) == (made.id, made.created_at, "completed")
-        assert (read.usage.total_tokens, read.previous_response_id) == (made.usage.total_tokens, first.id)
+        assert read.id == made.id
+        assert read.created_at == made.created_at
+        assert read.status == "completed"
+        assert read.usage.total_tokens == made.usage.total_tokens
+        assert read.previous_response_id == first.id
 
         page = kinds.relay.http.get(f"/v1/responses/{made.id}/input_items", headers=SIGNED).json()
         newest_first = strictly(ResponseItemList, page).data
@@ -129,7 +133,8 @@ def test_a_stored_response_is_streamed_again_from_the_log(world):
         made = client.responses.create(model=FLASH, input="hello")
         events = list(client.responses.retrieve(made.id, stream=True))
         later = list(client.responses.retrieve(made.id, stream=True, starting_after=2))
-    assert (events[0].type, events[-1].response.output_text) == ("response.created", "Done.")
+    assert events[0].type == "response.created"
+    assert events[-1].response.output_text == "Done."
     assert later == events[3:]
 
 
@@ -163,6 +168,7 @@ def test_a_stored_prompt_may_name_the_model_even_when_all_else_goes_to_deepseek(
         with socket_to(relay) as socket:
             first = socket.turn("remember 17", model=None, prompt={"id": "pmpt_1"})
             socket.turn("go on", first, model=None, prompt={"id": "pmpt_1"})
-    assert (world.openai.requests[0].raw, world.openai.requests[0].path) == (raw, "/v1/responses")
+    assert world.openai.requests[0].raw == raw
+    assert world.openai.requests[0].path == "/v1/responses"
     assert "remember 17" in str(world.openai.requests[-1].body["input"])
     assert world.deepseek.requests == []

@@ -67,7 +67,8 @@ def test_a_reference_stands_for_its_item(world, kinds, made_on, typed):
 
     for key, items in (("sk-stranger-0123456789", given), (CLIENT_KEY, [question, {**typed, "id": "msg_unknown"}])):
         refused = ask(kinds.relay, FLASH, items, key)
-        assert (refused.status_code, refused.json()["error"]["code"]) == (400, "item_not_found")
+        assert refused.status_code == 400
+        assert refused.json()["error"]["code"] == "item_not_found"
     assert len(world.deepseek.requests) == 1
 
 
@@ -140,7 +141,8 @@ def test_an_image_url_may_be_an_object(kinds, kind):
     kinds.server.upstream = simulator_of(kind, lambda _: Say("Red."))
     ask(kinds.relay, f"on-{kind}", with_image(image_url={"url": url, "detail": "low"}))
     (seen,) = kinds.server.requests
-    assert (seen.status, seen.body["input"][0]["content"][1]["image_url"]) == (200, url)
+    assert seen.status == 200
+    assert seen.body["input"][0]["content"][1]["image_url"] == url
 
 
 def test_an_image_by_file_id_reaches_only_who_has_the_file(world):
@@ -178,5 +180,6 @@ def test_leaked_markup_may_have_single_quotes(world, quoted):
         markup = markup.replace(word, word.replace('"', "'"))
     world.deepseek.upstream = DeepSeek(lambda seen: Say(markup if "On it." in seen.prompt else f"On it.\n\n{markup}"))
     *_, said, call = ask(world.relay, FLASH, "hello").json()["output"]
-    assert (said["content"][0]["text"].strip(), call["name"]) == ("On it.", "shell")
+    assert said["content"][0]["text"].strip() == "On it."
+    assert call["name"] == "shell"
     assert json.loads(call["arguments"]) == {"n": 1, "text": "it's"}

@@ -117,7 +117,8 @@ def test_an_id_from_elsewhere_is_refused_unless_it_was_to_be_stored(world):
     with socket_to(world.relay) as socket:
         for previous, store in ((first, False), ({"id": "resp_unknown"}, True)):
             error = socket.last_event("go on", previous, store=store)
-            assert (error["status"], error["error"]["code"]) == (400, "previous_response_not_found")
+            assert error["status"] == 400
+            assert error["error"]["code"] == "previous_response_not_found"
         assert len(world.deepseek.requests) == 1
         second = socket.turn("then 18", socket.turn([], first, store=True, generate=False), store=True)
         socket.turn("then 19", second)
@@ -189,7 +190,9 @@ def test_an_error_keeps_its_status_and_leaves_a_dump_and_the_history(world):
         first = socket.turn("remember 17")
         world.deepseek.upstream = lambda _: Reply(429, [body], {"retry-after": "7"})
         event = socket.last_event("go on", first)
-        assert (event["type"], event["status"], event["headers"]["retry-after"]) == ("error", 429, "7")
+        assert event["type"] == "error"
+        assert event["status"] == 429
+        assert event["headers"]["retry-after"] == "7"
         assert event["error"].items() >= json.loads(body)["error"].items()
         world.deepseek.upstream = DeepSeek()
         socket.turn("try again", first)
@@ -245,14 +248,17 @@ def test_an_interrupted_response_keeps_its_finished_items(world):
         response = socket.until("response.output_text.delta")[0]["response"]
         socket.send(type="response.interrupt", response_id=response["id"], mode="discard_partial_items")
         accepted, last = socket.until()
-        assert (accepted["type"], last["type"]) == ("response.interrupt.accepted", "response.incomplete")
+        assert accepted["type"] == "response.interrupt.accepted"
+        assert last["type"] == "response.incomplete"
         assert [item["type"] for item in last["response"]["output"]] == ["reasoning"]
         assert upstream.was_closed.wait(20)
         socket.send(type="response.interrupt", response_id=response["id"])
         socket.until("response.interrupt.failed")
         socket.turn("stop that", response)
     prompt = world.deepseek.requests[-1].prompt
-    assert ("set out" in prompt, "Step 1." in prompt, "stop that" in prompt) == (True, False, True)
+    assert "set out" in prompt
+    assert "Step 1." not in prompt
+    assert "stop that" in prompt
 
 
 def test_lanes_run_side_by_side_and_only_so_much_may_wait(world):
@@ -264,7 +270,8 @@ def test_lanes_run_side_by_side_and_only_so_much_may_wait(world):
         socket.create("quick", shared, stream_id="b")
         assert {event["stream_id"] for event in socket.until()} == {"b"}
         prompt = world.deepseek.requests[-1].prompt
-        assert ("remember 17" in prompt, "slow" in prompt) == (True, False)
+        assert "remember 17" in prompt
+        assert "slow" not in prompt
 
         ends = [socket.last_event([], generate=False, stream_id=str(number)) for number in range(MAX_LANES - 2)]
         assert [event["type"] for event in ends[-2:]] == ["response.completed", "error"]
@@ -292,7 +299,8 @@ def test_a_bad_frame_gets_a_clear_error_and_the_socket_goes_on(world):
         for frame, cause in bad.items():
             socket.connection.send(frame)
             (event,) = socket.until()
-            assert (event["status"], cause in event["error"]["message"]) == (400, True), event
+            assert event["status"] == 400, event
+            assert cause in event["error"]["message"], event
         socket.send(type="response.steer", input="left", previous_response_id=first["id"])
         assert socket.until("response.steer.failed")[0]["steer"]["input"] == "left"
         frame = {"type": "response.create", "model": FLASH, "previous_response_id": first["id"], "input": "half \ud83d"}

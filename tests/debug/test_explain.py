@@ -95,7 +95,8 @@ def test_explain_agrees_with_the_converter_on_every_order_of_three_items_and_man
 )
 def test_a_rule_predicts_the_error_and_names_the_item(rule, where):
     explanation = explained_after_sending(RULES[rule].example.body, TARGETS[0])
-    assert (explanation.cause.rule, explanation.cause.where) == (rule, where)
+    assert explanation.cause.rule == rule
+    assert explanation.cause.where == where
     assert all(piece in explanation.error for piece in explanation.cause.upstream.split("..."))
 
 
@@ -111,7 +112,8 @@ def test_a_rule_predicts_the_error_and_names_the_item(rule, where):
 def test_what_is_reported_as_dropped_is_missing_from_the_prompt(item, rule):
     body = request([user(), item, user()])
     assert [(one.rule, one.effect) for one in explained_after_sending(body, TARGETS[0]).findings] == [(rule, "dropped")]
-    assert ("needle" in prompt_of(body), "needle" in prompt_of(repair(body, TARGETS[0]).body)) == (False, True)
+    assert "needle" not in prompt_of(body)
+    assert "needle" in prompt_of(repair(body, TARGETS[0]).body)
 
 
 def test_an_error_is_not_blamed_on_what_the_relay_had_already_repaired():
@@ -121,7 +123,8 @@ def test_an_error_is_not_blamed_on_what_the_relay_had_already_repaired():
     exchange.changes = [("late-preamble", 3, "c1")]
     explanation = explain(exchange, as_saved(exchange))
     assert [(one.rule, one.was_repaired) for one in explanation.findings] == [("late-preamble", True)]
-    assert (explanation.cause, explanation.verdict[:13]) == (None, "No known rule")
+    assert explanation.cause is None
+    assert explanation.verdict[:13] == "No known rule"
 
 
 @pytest.mark.parametrize(
@@ -156,7 +159,8 @@ def test_a_shared_copy_has_no_text_and_fails_in_the_same_way(items, tools, targe
     assert is_faithful
     assert "<t" not in json.dumps(document)
     before, after = (explained_after_sending(one, target) for one in (body, document["body"]))
-    assert (before.status, kind_of_error(before)) == (after.status, kind_of_error(after))
+    assert before.status == after.status
+    assert kind_of_error(before) == kind_of_error(after)
 
 
 def test_nothing_private_survives_sharing():

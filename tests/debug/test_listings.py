@@ -55,7 +55,8 @@ def test_in_a_pipe_one_long_error_widens_only_its_own_row(home):
     record(home, "aaaa0001")
     record(home, "aaaa0002", ending="error", error="long " * 100)
     _, short, long = run(home, "log").stdout.splitlines()
-    assert (short.endswith("100000/0/1000  unknown"), "long long" in long) == (True, True)
+    assert short.endswith("100000/0/1000  unknown") is True
+    assert "long long" in long
 
 
 def test_the_log_has_turns_in_flight_but_not_those_of_a_killed_relay(home):
@@ -87,7 +88,8 @@ def test_stats_adds_children_to_their_thread_and_names_the_costliest_turns(home)
     assert [one["id"] for one in found["costliest"]] == ["child000", "review00", "first000", "circle00"]
     assert found["searches"] == {"deepseek": {"searches": 1, "fetches": 0, "failures": 0}}
     printed = run(home, "stats").stdout
-    assert ([len(bar) for bar in re.findall("█+", printed)], "\\n" in printed) == ([1, 16], False)
+    assert [len(bar) for bar in re.findall("█+", printed)] == [1, 16]
+    assert "\\n" not in printed
 
 
 def test_every_id_that_is_printed_works_in_every_command(home):
@@ -111,7 +113,8 @@ def test_every_id_that_is_printed_works_in_every_command(home):
 
 def test_with_no_failure_kept_explain_points_to_threads(home):
     result = run(home, "explain")
-    assert (result.exit_code, "`relaycore threads`" in result.stderr) == (2, True)
+    assert result.exit_code == 2
+    assert "`relaycore threads`" in result.stderr
 
 
 @pytest.mark.parametrize(
@@ -134,8 +137,10 @@ def test_rescue_takes_the_last_thread_on_its_own_model(home):
     last = write(home, dead_turn(), "deepseek-v4-pro")
     os.utime(write(home, turn(1)), (1, 1))
     rescued = report(home, "rescue", "--last")
-    assert (rescued["original"], rescued["model"]) == (id_of(last), "deepseek-v4-pro")
-    assert (run(home, "rescue").exit_code, run(home, "rescue", last, "--last").exit_code) == (2, 2)
+    assert rescued["original"] == id_of(last)
+    assert rescued["model"] == "deepseek-v4-pro"
+    assert run(home, "rescue").exit_code == 2
+    assert run(home, "rescue", last, "--last").exit_code == 2
 
 
 @pytest.mark.parametrize(
@@ -153,8 +158,6 @@ def test_a_mistyped_model_gets_its_name_and_a_new_one_its_copy(home, monkeypatch
     monkeypatch.setenv("PATH", CODEX_ON_PATH)
     result = run(home, "rescue", write(home, turn(1)), "--model", model)
     found = re.search(r"did you mean (\S+)\?", result.stderr)
-    assert (result.exit_code, found and found[1], len(list(home.rglob("*.jsonl")))) == (
-        status,
-        suggestion,
-        1 + (not status),
-    )
+    assert result.exit_code == status
+    assert (found and found[1]) == suggestion
+    assert len(list(home.rglob("*.jsonl"))) == 1 + (not status)

@@ -38,7 +38,8 @@ def minimize(world, tmp_path):
 @pytest.mark.parametrize("at", [0, 77, 199])
 def test_one_bad_round_among_600_items(world, minimize, at):
     result = minimize(long_thread("R Cx Cy Cz A Oz Ox Oy", at), "--raw")
-    assert (result.returncode, "at most 99 requests" in result.stderr.splitlines()[0]) == (0, True), result.stderr
+    assert result.returncode == 0, result.stderr
+    assert "at most 99 requests" in result.stderr.splitlines()[0], result.stderr
     assert len(world.deepseek.requests) < 100
     assert re.fullmatch(r"R C(.) A O\1", row_of(minimize.result()["input"]))
     with pytest.raises(Rejection, match="No tool output found for tool call"):
@@ -58,7 +59,8 @@ def test_a_rule_that_repair_does_not_know_is_found(world, minimize):
     )
     assert minimize(body).returncode == 0
     smallest = minimize.result()
-    assert (row_of(smallest["input"]), smallest["input"][-1]["output"]) == ("Cx Ox", "forbidden")
+    assert row_of(smallest["input"]) == "Cx Ox"
+    assert smallest["input"][-1]["output"] == "forbidden"
     assert set(smallest) == {"model", "stream", "input"}
 
 
@@ -77,7 +79,8 @@ def test_an_accepted_request_is_dropped_at_once_and_not_shrunk(world, minimize):
 
     world.deepseek.upstream = slow
     result = minimize(request("U", stream=True))
-    assert (result.returncode, "is accepted" in result.stderr) == (1, True)
+    assert result.returncode == 1
+    assert "is accepted" in result.stderr
 
 
 def test_the_best_result_is_kept_when_interrupted_or_out_of_budget(world, minimize):

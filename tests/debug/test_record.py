@@ -29,7 +29,8 @@ UPSTREAM_OF = {FLASH: "deepseek", PRO: "deepseek", "gpt-5.5": "openai", "chat": 
 
 def assert_exact(desk, turn, seen):
     shown = desk.report("show", turn)
-    assert (shown["sent"], shown["proof"]) == (without(seen.body, "client_metadata"), "checked")
+    assert shown["sent"] == without(seen.body, "client_metadata")
+    assert shown["proof"] == "checked"
     return shown
 
 
@@ -86,11 +87,9 @@ def test_a_client_that_sends_text_and_response_ids_is_rebuilt_too(desk, model):
 def test_a_rebuild_that_is_not_exact_says_so_and_keeps_no_key(desk):
     turn = desk.turn(codex_request([user(f"my key is {CLIENT_KEY}"), *history("R C1 A O1")]))
     result = desk.run("show", turn, "--sent", "--json")
-    assert ("NOT EXACT" in result.stderr, CLIENT_KEY in result.output, "input" in json.loads(result.stdout)) == (
-        1,
-        0,
-        1,
-    )
+    assert ("NOT EXACT" in result.stderr) == 1
+    assert (CLIENT_KEY in result.output) == 0
+    assert ("input" in json.loads(result.stdout)) == 1
     assert [finding["rule"] for finding in desk.report("explain", turn)[0]["findings"]] == ["late-preamble"]
 
 
@@ -110,7 +109,8 @@ def test_a_history_that_was_restored_is_not_called_lost(desk):
     assert "the needle" in desk.deepseek.requests[0].prompt
     assert_exact(desk, turn, desk.deepseek.requests[0])
     printed = desk.run("explain", turn).stdout
-    assert ("recalled-compaction" in printed, re.search(r"\blost\b|\bsealed\n", printed)) == (True, None)
+    assert "recalled-compaction" in printed
+    assert re.search(r"\blost\b|\bsealed\n", printed) is None
 
 
 def test_a_lesson_that_dropped_an_image_is_named_with_its_undoing(desk):
@@ -125,7 +125,8 @@ def test_a_lesson_that_dropped_an_image_is_named_with_its_undoing(desk):
     assert_exact(desk, taught, desk.deepseek.requests[-1])
     result = desk.run("explain", taught)
     (lesson,) = (one["id"] for one in desk.report("lessons") if one["thread"] == desk.thread)
-    assert (result.exit_code, "an image was left out" in result.stdout) == (1, True)
+    assert result.exit_code == 1
+    assert "an image was left out" in result.stdout
     assert re.search(rf"^  next .*relaycore lessons forget {lesson}", result.stdout, re.M)
     desk.run("lessons", "forget", lesson)
     assert_exact(desk, taught, desk.deepseek.requests[-1])
@@ -163,7 +164,8 @@ def test_the_time_and_the_model_that_answered_are_told(desk, named, is_another):
         <= entry["last_event_ms"] + 2
     )
     assert entry["last_event_ms"] >= 400
-    assert ("longest silence" in printed, f"Another model answered: {named}" in printed) == (True, is_another)
+    assert "longest silence" in printed
+    assert (f"Another model answered: {named}" in printed) == is_another
 
 
 @pytest.mark.parametrize("model", ["chat", "messages"])
@@ -178,7 +180,8 @@ def test_a_refusal_in_another_protocol_is_shown_explained_shrunk_and_shared(desk
     turn = desk.turn(codex_request(items, model))
     assert desk.report("show", turn, "--sent") == server.requests[0].body
     (explained,) = desk.report("explain", turn)
-    assert (explained["refusal"]["client_position"], "moderation" in explained["verdict"]) == (7, True)
+    assert explained["refusal"]["client_position"] == 7
+    assert "moderation" in explained["verdict"]
     shrunk = desk.run("minimize", turn, "-o", tmp_path / "small.json").stdout
     assert len(json.loads((tmp_path / "small.json").read_text())["input"]) <= 2
     assert "place     input[7] output (c2)" in shrunk
@@ -240,7 +243,8 @@ def test_log_follows_a_turn_from_its_start_and_status_shows_it_stalled(desk, mon
             status = desk.run("status", "--set", f"listen_port={desk.relay.port}").stdout
             release.set()
             turn = answer.result().headers["x-relay-turn"]
-            assert (turn in running, f"stalled   {turn}" in status) == (True, True)
+            assert turn in running
+            assert f"stalled   {turn}" in status
             assert re.search(rf"{turn} .* 200 completed .* USD", log.stdout.readline())
         finally:
             release.set()

@@ -62,7 +62,8 @@ def old_flow(number):
 def test_an_edit_is_sent_and_kept(desk, tmp_path):
     turn = desk.turn(BODY)
     result = desk.run("replay", turn, "--edit", env=editor(tmp_path, "text.replace('鹈鹕 first', 'other')"))
-    assert (result.exit_code, "Say other." in desk.deepseek.requests[1].prompt) == (0, True)
+    assert result.exit_code == 0
+    assert "Say other." in desk.deepseek.requests[1].prompt
     assert desk.follow(re.search("`(.*)`", result.stderr)[1]).exit_code == 0
     assert desk.deepseek.requests[2].body == desk.deepseek.requests[1].body
 
@@ -70,7 +71,9 @@ def test_an_edit_is_sent_and_kept(desk, tmp_path):
 @pytest.mark.parametrize(("change", "cause"), [("text[:-9]", "cut off"), ("1 / 0", "Editing failed")])
 def test_an_edit_that_fails_sends_nothing_and_loses_nothing(desk, tmp_path, change, cause):
     result = desk.run("replay", desk.turn(BODY), "--edit", "-o", tmp_path / "edit.json", env=editor(tmp_path, change))
-    assert (result.exit_code, cause in result.stderr, len(desk.deepseek.requests)) == (2, True, 1)
+    assert result.exit_code == 2
+    assert cause in result.stderr
+    assert len(desk.deepseek.requests) == 1
     assert "鹈鹕" in (tmp_path / "edit.json").read_text()
 
 
@@ -104,7 +107,9 @@ def test_at_a_terminal_it_asks_before_paying_twice(desk, typed, status, sent):
     done = subprocess.run(command, stdin=terminal, capture_output=True, text=True, env=clean_environment(**KEYS))
     for end in (keyboard, terminal):
         os.close(end)
-    assert ("Send 2 requests" in done.stderr, done.returncode, len(desk.deepseek.requests) - 1) == (True, status, sent)
+    assert "Send 2 requests" in done.stderr
+    assert done.returncode == status
+    assert len(desk.deepseek.requests) - 1 == sent
 
 
 def test_a_dump_is_replayed_as_edited_and_otherwise_as_before(desk, tmp_path):
@@ -120,14 +125,15 @@ def test_a_dump_is_replayed_as_edited_and_otherwise_as_before(desk, tmp_path):
         flow.request.text = json.dumps(flow.request.json() | {"user": "edited"})
     client_replay(desk, tmp_path, [*flows, *old])
     _, _, _, again, as_edited, *of_old = desk.deepseek.requests
-    assert (again.raw, as_edited.body, as_edited.status) == (plain.request.content, unanswered, 400)
+    assert again.raw == plain.request.content
+    assert as_edited.body == unanswered
+    assert as_edited.status == 400
     assert [(seen.body.get("user"), seen.status) for seen in of_old] == [(None, 200)] * 2 + [("edited", 200)] * 2
-    assert (desk.openai.requests[0].body["model"], desk.openai.requests[0].status) == ("gpt-6.1-sol", 200)
+    assert desk.openai.requests[0].body["model"] == "gpt-6.1-sol"
+    assert desk.openai.requests[0].status == 200
     for server in (desk.chat, desk.messages):
-        assert (server.requests[1].raw, server.requests[1].status) == (
-            server.requests[0].raw.replace(b"first", b"second"),
-            200,
-        )
+        assert server.requests[1].raw == server.requests[0].raw.replace(b"first", b"second")
+        assert server.requests[1].status == 200
 
 
 def test_a_script_edits_a_replay_but_cannot_send_the_key_elsewhere(desk, tmp_path):
@@ -136,7 +142,8 @@ def test_a_script_edits_a_replay_but_cannot_send_the_key_elsewhere(desk, tmp_pat
     flows = saved(desk, desk.turn(BODY), desk.turn(request([user("elsewhere")])))
     log = client_replay(desk, tmp_path, flows, tmp_path / "edit.py")
     assert ["second" in seen.prompt for seen in desk.deepseek.requests] == [False, False, True]
-    assert ("goes only where the routes send it" in log, desk.chat.requests) == (True, [])
+    assert "goes only where the routes send it" in log
+    assert desk.chat.requests == []
 
 
 def test_mitmweb_opens_a_turn_as_readable_json_and_replays_each_edit(desk):
@@ -169,12 +176,11 @@ def test_mitmweb_opens_a_turn_as_readable_json_and_replays_each_edit(desk):
             )
             page.post(f"{path}/replay")
             until(lambda: page.get("/flows").json()[0].get("response", {}).get("status_code") == 400)
-            assert ("last" in body(), desk.chat.requests) == (True, [])
+            assert "last" in body()
+            assert desk.chat.requests == []
             assert "Edited" in page.get(f"{path}/request/content/Relaycore.json").json()["text"]
         finally:
             process.terminate()
     said = [re.search(r"Say 鹈鹕 (\w+)", seen.prompt)[1] for seen in desk.deepseek.requests]
-    assert (said, desk.deepseek.requests[1].body) == (
-        ["first", "first", "second", "second", "third"],
-        desk.deepseek.requests[0].body,
-    )
+    assert said == ["first", "first", "second", "second", "third"]
+    assert desk.deepseek.requests[1].body == desk.deepseek.requests[0].body

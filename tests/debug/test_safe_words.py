@@ -76,4 +76,5 @@ def test_a_name_that_is_also_a_word_is_replaced_only_where_it_is_quoted():
 def test_a_known_error_stays_although_the_request_quotes_it():
     message = "Tool names must be unique."
     body = {"input": f"Why do I get: {message}"}
-    assert (safe_error(message, body, phrases=[message]), safe_error(message, body)) == (message, "***.")
+    assert safe_error(message, body, phrases=[message]) == message
+    assert safe_error(message, body) == "***."

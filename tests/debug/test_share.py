@@ -71,7 +71,8 @@ def test_references_still_resolve():
     properties = {"a": {"$ref": "#/$defs/an%20acme~1x"}, "b": {"$ref": "#/$defs/two/anyOf/1"}}
     schema = {"type": "object", "properties": properties, "$defs": {"an acme/x": {}, "two": {"anyOf": [{}, {}]}}}
     copy = shared(request("U", tools=[{**SHELL, "parameters": schema}]))
-    assert (findings_of(copy.body(), DEEPSEEK), b"acme" in copy.request) == ([], False)
+    assert findings_of(copy.body(), DEEPSEEK) == []
+    assert b"acme" not in copy.request
 
 
 def test_sizes_are_given_away_only_for_a_finding_that_needs_them():
@@ -83,7 +84,8 @@ def test_sizes_are_given_away_only_for_a_finding_that_needs_them():
     )
     wide = shared(request([user_with(image("data:image/png;base64," + base64.b64encode(file.getvalue()).decode()))]))
     blank = Image.open(io.BytesIO(base64.b64decode(wide.body()["input"][0]["content"][0]["image_url"].split(",")[1])))
-    assert (blank.size, blank.getextrema()) == ((9000, 3), (0, 0))
+    assert blank.size == (9000, 3)
+    assert blank.getextrema() == (0, 0)
 
 
 @pytest.mark.parametrize(("tokens", "rounded"), [(393_215, 390_000), (393_216, 393_216), (393_217, 400_000)])
@@ -108,14 +110,16 @@ def test_the_error_names_the_stand_in_of_what_it_named():
 def test_the_user_can_vouch_for_a_word():
     body, error = request([{**user(), "novelty": "shiny"}]), "Unknown parameter: 'input[0].novelty'."
     copy = shared(body, error=error, keep=["novelty", "shiny"])
-    assert (copy.body()["input"][0]["novelty"], copy.recorded_error().message) == ("shiny", error)
+    assert copy.body()["input"][0]["novelty"] == "shiny"
+    assert copy.recorded_error().message == error
 
 
 def test_a_copy_that_lost_a_finding_exits_1(tmp_path):
     """A prefix with no separator after it goes with the rest of its word."""
     (tmp_path / "in.json").write_text(json.dumps(request([{**user(), "id": "msgacme"}], "gpt-5.5")))
     result = relaycore("share", tmp_path / "in.json", "-o", tmp_path / "out.json", "--home", tmp_path)
-    assert (result.returncode, "acme" in (tmp_path / "out.json").read_text()) == (1, False)
+    assert result.returncode == 1
+    assert "acme" not in (tmp_path / "out.json").read_text()
 
 
 @pytest.mark.slow

@@ -103,7 +103,8 @@ TWO_CALLS = {
 @pytest.mark.parametrize("habit", TWO_CALLS)
 def test_calls_are_joined_whatever_the_servers_habit(habit, reason):
     answer = chat(*TWO_CALLS[habit], chunk(reason)).answer
-    assert (answer.ending, calls_in(answer.items)) == ("completed", [("one", {"a": 1}), ("two", {"b": {"c": 2}})])
+    assert answer.ending == "completed"
+    assert calls_in(answer.items) == [("one", {"a": 1}), ("two", {"b": {"c": 2}})]
     assert len({item["call_id"] for item in answer.items if item["call_id"]}) == 2
 
 
@@ -182,7 +183,8 @@ def test_of_several_choices_one_is_read():
 
     chunks = choice(1, content="Hi"), choice(2, content="Ho"), choice(1, "stop"), choice(2, "length")
     answer = chat(*chunks).answer
-    assert (text_in(answer.items), answer.ending) == ("Hi", "completed")
+    assert text_in(answer.items) == "Hi"
+    assert answer.ending == "completed"
 
 
 def test_calls_in_a_second_choice_count_unless_the_first_has_its_own():
@@ -349,7 +351,8 @@ THINKING = {
 def test_reasoning_goes_back_in_the_field_that_it_came_in(habit):
     deltas, fields = THINKING[habit]
     reader = chat(*(chunk(**delta) for delta in deltas), chunk("stop", content="Hi"))
-    assert (text_in(reader.answer.items, "reasoning"), text_in(reader.answer.items)) == ("Look first", "Hi")
+    assert text_in(reader.answer.items, "reasoning") == "Look first"
+    assert text_in(reader.answer.items) == "Hi"
     assert sent_back(reader, CHAT) == {"role": "assistant", "content": "Hi", **fields}
 
 
@@ -364,7 +367,8 @@ def test_signatures_that_come_late_go_back_in_their_places():
     first = chunk(reasoning_details=[detail("Look")]), chunk(content="Hi"), piece(A, "shell", id="x")
     answer = sent_back(chat(*first, *late, piece(B, "shell", id="y"), chunk("stop")), CHAT)
     assert [call.get("extra_content") for call in answer["tool_calls"]] == [extra, None]
-    assert (answer["content"], answer["reasoning_details"]) == ("Hi", [detail("Look", signature="late")])
+    assert answer["content"] == "Hi"
+    assert answer["reasoning_details"] == [detail("Look", signature="late")]
 
 
 def test_claudes_blocks_go_back_unchanged_and_in_place():
@@ -392,7 +396,9 @@ def test_a_whole_document_is_taken_for_a_stream():
         (CLAUDE, {"type": "message", "content": blocks, "stop_reason": "tool_use"}),
     ):
         items = read(json_reply(document).chunks, to).answer.items
-        assert (text_in(items, "reasoning"), text_in(items), calls_in(items)) == ("Look", "Hi", [("one", {})] * 2)
+        assert text_in(items, "reasoning") == "Look"
+        assert text_in(items) == "Hi"
+        assert calls_in(items) == [("one", {})] * 2
 
 
 @pytest.mark.parametrize("to", [CHAT, CLAUDE], ids=["chat", "messages"])

@@ -72,7 +72,8 @@ def test_claude_gets_its_own_key_and_headers(running, serve):
     lite = {"x-openai-internal-codex-responses-lite": "true"}
     whole = running.relay.post(request("U", "claude/m"), headers=lite).json()
     assert [item["type"] for item in whole["output"]] == ["reasoning", "message", "function_call"]
-    assert (seen[0].path, seen[0].headers["x-api-key"]) == ("/v1/messages", KEYS["SECOND_KEY"])
+    assert seen[0].path == "/v1/messages"
+    assert seen[0].headers["x-api-key"] == KEYS["SECOND_KEY"]
     assert seen[0].headers.keys().isdisjoint({"authorization", *lite})
 
 
@@ -206,7 +207,9 @@ def test_a_server_with_no_responses_gets_chat_from_then_on(running, serve):
 def test_a_setting_that_cannot_be_carried_goes_nowhere(running, serve):
     seen = serve("claude", calling)
     refusal = running.relay.post(request("U", "claude/m", service_tier="flex"))
-    assert (refusal.status_code, refusal.json()["error"]["param"], seen) == (400, "service_tier", [])
+    assert refusal.status_code == 400
+    assert refusal.json()["error"]["param"] == "service_tier"
+    assert seen == []
 
 
 @pytest.mark.parametrize("name", ["claude", "gemini", "dchat", "dmessages"])
@@ -269,7 +272,8 @@ def test_codex_moves_among_the_protocols_over_a_socket(running, serve, tmp_path)
     assert {one.status for name in ("gemini", "dresponses") for one in seen[name]} == {200}
     last = seen["claude"][-1].prompt
     assert all(f"fact-{number * 111}" in last for number in range(1, 8))
-    assert ("Planning 1." in last, "Planning 3." in last) == (True, False)
+    assert "Planning 1." in last
+    assert "Planning 3." not in last
     assert "Planning 4." in seen["dresponses"][-1].prompt
     assert not any(b"relaycore.reasoning" in one.raw for requests in seen.values() for one in requests)
     assert not any(b"sig-" in one.raw for one in seen["dresponses"])

@@ -54,7 +54,9 @@ def test_one_answer_is_one_message_and_its_results_follow_it():
 def test_a_tools_image_stays_an_image():
     body = request([user(), call("c1"), call("c2"), output("c1", [image()]), output("c2")])
     *_, first, second, after = sent(body, CHAT)["messages"]
-    assert (first["role"], second["role"], after["role"]) == ("tool", "tool", "user")
+    assert first["role"] == "tool"
+    assert second["role"] == "tool"
+    assert after["role"] == "user"
     assert after["content"][-1] == {"type": "image_url", "image_url": {"url": image()["image_url"]}}
     [block] = sent(body, CLAUDE)["messages"][-1]["content"][0]["content"]
     assert block["source"] == {"type": "base64", "media_type": "image/png", "data": image()["image_url"][22:]}
@@ -117,13 +119,15 @@ def test_settings_in_messages():
 )
 def test_claudes_effort(model, effort, thinking, named):
     form = sent(request("U", reasoning={"effort": effort}), target(profile="anthropic", model=model))
-    assert (form["thinking"]["type"], form.get("output_config", {}).get("effort")) == (thinking, named)
+    assert form["thinking"]["type"] == thinking
+    assert form.get("output_config", {}).get("effort") == named
 
 
 def test_a_profile_reaches_the_protocols_own_fields():
     to = target("messages", set={"thinking": {"display": "omitted"}, "top_k": 5})
     form = sent(request("U", reasoning={"effort": "low"}), to)
-    assert (form["thinking"], form["top_k"]) == ({"type": "enabled", "budget_tokens": 2048, "display": "omitted"}, 5)
+    assert form["thinking"] == {"type": "enabled", "budget_tokens": 2048, "display": "omitted"}
+    assert form["top_k"] == 5
 
 
 @pytest.mark.parametrize(
@@ -169,7 +173,8 @@ def test_claude_is_asked_to_cache_where_the_last_request_ended_too():
     turn(request(items[:4]), CLAUDE, upstream)
     seen, _ = turn(request(items), CLAUDE, upstream)
     marked = [one["content"][-1].get("cache_control") for one in seen.body["messages"]]
-    assert (seen.body["system"][-1]["cache_control"], marked) == (MARK, [None, None, MARK, None, MARK])
+    assert seen.body["system"][-1]["cache_control"] == MARK
+    assert marked == [None, None, MARK, None, MARK]
     assert "cache_control" not in json.dumps(sent(request(items), target("messages", messages={"cache": "none"})))
 
 
@@ -205,7 +210,8 @@ def test_a_signature_goes_back_to_its_maker_and_nowhere_else(name):
 
 def test_an_envelope_is_taken_for_no_summary_or_ciphertext():
     for item in (one for one in signed_history(*SIGNERS["gemini"]) if one["type"] == "reasoning"):
-        assert (open_envelope(item["encrypted_content"]), list(ciphertexts_in([item]))) == (None, [])
+        assert open_envelope(item["encrypted_content"]) is None
+        assert list(ciphertexts_in([item])) == []
 
 
 def test_the_first_version_of_the_envelope_opens():
@@ -268,7 +274,8 @@ def test_an_errors_place_is_that_of_the_item(api, theirs, ours):
 )
 def test_a_channel_chooses_its_protocol(fields, api, url, is_stated):
     channel = parse_channel(f"name=c {fields}", ProfileLibrary())
-    assert (Target.of(channel.profile, "qwen4").profile.api, channel.url) == (api, url)
+    assert Target.of(channel.profile, "qwen4").profile.api == api
+    assert channel.url == url
     assert channel.states_api("qwen4") == is_stated
 
 

@@ -33,14 +33,14 @@ def test_it_heals_and_the_next_turn_keeps_its_prefix(world, refusal, stream):
     world.deepseek.upstream = refusing("novelty", refusal, DeepSeek())
     thread, body = str(uuid.uuid4()), {**BODY, "stream": stream}
     healed, is_named = world.relay.post(body, thread), b"novelty" in b"".join(refusal.chunks)
-    assert (healed.status_code, healed.headers["x-relay-healed"]) == (
-        200,
-        f"attempts={len(real_requests(world.deepseek))}",
-    )
-    assert (len(world.deepseek.requests) == 2, "resp_refused" in healed.text) == (is_named, False)
+    assert healed.status_code == 200
+    assert healed.headers["x-relay-healed"] == f"attempts={len(real_requests(world.deepseek))}"
+    assert (len(world.deepseek.requests) == 2) == is_named
+    assert "resp_refused" not in healed.text
     first, answer = world.deepseek.requests[-1], output_of(healed) if stream else healed.json()["output"]
     following = world.relay.post({**body, "input": [*body["input"], *answer, user("more")]}, thread)
-    assert (following.status_code, "x-relay-healed" in following.headers) == (200, not is_named)
+    assert following.status_code == 200
+    assert ("x-relay-healed" in following.headers) == (not is_named)
     assert all(f"<text {number}>" in first.prompt for number in (0, 1, 3, 4, 5, 6))
     assert world.deepseek.requests[-1].prompt.startswith(first.prompt)
     tried = world.relay.entries(thread, 2)[0].attempts
@@ -64,7 +64,9 @@ def test_a_refusal_after_a_keep_alive_heals_inside_the_same_stream(world):
     world.openai.upstream = refusing("novelty", late, refusing("oddity", error("No 'oddity'."), OpenAI()))
     events = events_of(world.relay.post(request("U", "gpt-6", stream=True, novelty=1, oddity=1)))
     kinds = [event["type"] for event in events]
-    assert (kinds.count("response.created"), "response.failed" in kinds, kinds[-1]) == (1, False, "response.completed")
+    assert kinds.count("response.created") == 1
+    assert "response.failed" not in kinds
+    assert kinds[-1] == "response.completed"
     [known_as] = {event["response"]["id"] for event in events if "response" in event}
     assert world.relay.post(request([user("more")], "gpt-6", previous_response_id=known_as)).status_code == 200
     assert statuses(world.openai) == [200, 400, 200, 200]
@@ -114,7 +116,9 @@ def test_the_attempt_that_succeeds_still_streams(world):
 def test_with_no_time_to_wait_these_are_sent_once_and_nowhere_else(world, reply):
     world.deepseek.upstream = lambda _: reply
     answer = world.relay.post({**BODY, "model": "either"})
-    assert (answer.status_code, len(world.deepseek.requests), world.openai.requests) == (reply.status, 1, [])
+    assert answer.status_code == reply.status
+    assert len(world.deepseek.requests) == 1
+    assert world.openai.requests == []
     assert reply.status != 200 or events_of(answer)[-1]["type"] == "response.failed"
 
 
@@ -144,7 +148,9 @@ def test_a_hopeless_request_gets_the_first_error_and_its_retry_starts_no_search(
     tried = len(world.deepseek.requests)
     assert 2 < len(real_requests(world.deepseek)) <= 10
     for seen in real_requests(world.deepseek):
-        assert (seen.body["model"], seen.body["store"], seen.body["text"]) == (body["model"], False, body["text"])
+        assert seen.body["model"] == body["model"]
+        assert seen.body["store"] is False
+        assert seen.body["text"] == body["text"]
         assert seen.body["tools"]
         assert all(text in json.dumps(seen.body) for text in ("<text 0>", "<text 6>"))
     assert world.relay.post({**body, "client_metadata": {"retry": "1"}}, thread).status_code == 400
@@ -175,7 +181,8 @@ def test_an_automations_output_passes_to_openai_and_heals_where_it_is_refused(wo
     refusal = error("Invalid Value: 'input.call_id'. Function call output requires call_id.")
     world.openai.upstream = refusing("function_call_output", refusal, OpenAI())
     assert world.relay.post(body).status_code == 200
-    assert (world.openai.requests[0].body, statuses(world.openai)) == (body, [200, 400, 200])
+    assert world.openai.requests[0].body == body
+    assert statuses(world.openai) == [200, 400, 200]
     assert "Check the build." in world.openai.requests[-1].prompt
 
 
@@ -183,7 +190,8 @@ def test_a_client_that_keeps_ids_and_drops_openais_reasoning(world):
     thread, body = str(uuid.uuid4()), request("U", "gpt-6", stream=True)
     _, said = output_of(world.relay.post(body, thread))
     assert world.relay.post({**body, "input": [user(), said, user()]}, thread).status_code == 200
-    assert (statuses(world.openai), "Done." in world.openai.requests[-1].prompt) == ([200, 400, 200], True)
+    assert statuses(world.openai) == [200, 400, 200]
+    assert "Done." in world.openai.requests[-1].prompt
     assert [json.loads(path.read_text())["thread"] for path in world.relay.home.glob("lessons/*")] == [thread]
 
 
@@ -223,13 +231,13 @@ def test_a_bad_key_or_a_spent_account_moves_this_request_on(world, reply):
     thread = str(uuid.uuid4())
     for _ in range(2):
         answer = world.relay.post({**BODY, "model": "either"}, thread)
-        assert (events_of(answer)[-1]["type"], answer.headers["x-relay-failover"]) == (
-            "response.completed",
-            "second:gpt-5.5",
-        )
-    assert (len(world.deepseek.requests), statuses(world.openai)) == (1, [200, 200])
+        assert events_of(answer)[-1]["type"] == "response.completed"
+        assert answer.headers["x-relay-failover"] == "second:gpt-5.5"
+    assert len(world.deepseek.requests) == 1
+    assert statuses(world.openai) == [200, 200]
     moved = world.openai.requests[0]
-    assert (moved.body["model"], moved.headers["authorization"]) == ("gpt-5.5", f"Bearer {KEYS['SECOND_KEY']}")
+    assert moved.body["model"] == "gpt-5.5"
+    assert moved.headers["authorization"] == f"Bearer {KEYS['SECOND_KEY']}"
     assert KEYS["DEEPSEEK_API_KEY"] not in str(moved.headers)
 
 

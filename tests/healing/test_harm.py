@@ -57,7 +57,8 @@ def test_an_error_that_passes_changes_nothing_and_teaches_nothing(relay, replies
 def test_a_loss_follows_a_second_refusal_and_a_wait_and_takes_nothing_else(relay):
     done = relay.ask(BODY, refusing("input_image", NO_IMAGES, relay.simulator))
     first, again, healed = done.sent
-    assert (again.raw, done.waits[0] > 0) == (first.raw, True)
+    assert again.raw == first.raw
+    assert done.waits[0] > 0
     assert {**healed.body, "input": healed.body["input"][:-1]} == {**first.body, "input": first.body["input"][:-1]}
 
 
@@ -72,7 +73,8 @@ def test_a_wrong_guess_does_not_ride_along(relay, words):
 def test_what_seemed_to_cure_a_passing_error_is_taken_back_for_the_lasting_one(relay):
     lasting = refusing("prompt_cache_key", error("Unknown parameter: 'prompt_cache_key'."), relay.simulator)
     done = relay.ask(BODY, in_turn([NO_IMAGES] * 2, lasting))
-    assert (done.is_answered, has(done, "input_image")) == (True, True)
+    assert done.is_answered is True
+    assert has(done, "input_image") is True
     assert [one.remedy for one in relay.lessons] == [{"drop": ["prompt_cache_key"]}]
 
 
@@ -98,9 +100,12 @@ def test_a_restriction_is_never_lifted(relay, name, value, words):
         return error(words.format(name)) if seen.body.get(name) == value else relay.simulator(seen)
 
     done = relay.ask(BODY | {name: value}, upstream, is_codex=False)
-    assert (done.got.status, relay.lessons, len(done.sent) <= 10) == (400, [], True)
+    assert done.got.status == 400
+    assert relay.lessons == []
+    assert len(done.sent) <= 10
     if "'" in words and name != "text":
-        assert (len(done.sent), "To allow it, add this to" in done.got.content.decode()) == (2, True)
+        assert len(done.sent) == 2
+        assert "To allow it, add this to" in done.got.content.decode()
 
 
 def test_the_line_that_the_error_gives_allows_it(tmp_path):
@@ -146,7 +151,8 @@ def test_a_lesson_does_not_lift_another_requests_restriction(relay):
 )
 def test_no_text_is_cut_on_a_guess(relay, refusal):
     done = relay.ask(BODY, refusing("line 1000 ", refusal, relay.simulator))
-    assert (done.is_answered, relay.lessons) == (False, [])
+    assert done.is_answered is False
+    assert relay.lessons == []
     assert all(b"line 1000 " in one.raw for one in done.sent)
 
 
@@ -156,8 +162,10 @@ def test_no_text_is_cut_on_a_guess(relay, refusal):
 )
 def test_text_is_cut_for_a_stated_size_or_a_413(relay, refusal):
     done = relay.ask(BODY, lambda seen: refusal if len(seen.raw) > 12_000 else relay.simulator(seen))
-    assert (done.is_answered, done.sent[0].raw == done.sent[1].raw) == (True, True)
-    assert (has(done, "marmalade"), "shortened" in notices_in(done)[0]) == (True, True)
+    assert done.is_answered is True
+    assert done.sent[0].raw == done.sent[1].raw
+    assert has(done, "marmalade") is True
+    assert "shortened" in notices_in(done)[0]
 
 
 def test_nothing_that_an_error_quotes_is_stored(relay, tmp_path):
@@ -166,7 +174,8 @@ def test_nothing_that_an_error_quotes_is_stored(relay, tmp_path):
     done = relay.ask(BODY, refusing('"high"', error(words), relay.simulator))
     assert done.sent[-1].body["reasoning"] == {"effort": "low"}
     stored = str(done.record.entry) + "".join(path.read_text() for path in tmp_path.glob("lessons/*"))
-    assert ("reasoning.effort" in stored, [word for word in (key, "marmalade", "7741") if word in stored]) == (True, [])
+    assert "reasoning.effort" in stored
+    assert [word for word in (key, "marmalade", "7741") if word in stored] == []
 
 
 def test_only_the_hosted_tool_that_is_named_stays_behind(relay):
@@ -174,7 +183,8 @@ def test_only_the_hosted_tool_that_is_named_stays_behind(relay):
     refusal = error("Hosted tool 'web_search_preview' is not supported with this model.")
     done = relay.ask(body, refusing('"web_search"', refusal, relay.simulator))
     assert [tool["type"] for tool in done.sent[-1].body["tools"]] == ["function", "image_generation"]
-    assert (len(done.sent), has(done, "prompt_cache_key")) == (3, True)
+    assert len(done.sent) == 3
+    assert has(done, "prompt_cache_key") is True
 
 
 def test_a_call_id_that_two_rounds_share_is_renamed(tmp_path):
@@ -195,12 +205,14 @@ def test_codex_is_told_once_a_thread_before_the_answer_and_the_model_never_reads
     (notice,) = notices_in(first)
     assert all(words in notice for words in ("image", "relaycore lessons forget"))
     items = [one["item"] for one in events_of(first.got.content.decode()) if one["type"].endswith("item.done")]
-    assert (items[0]["phase"], items[-1]["content"][0]["text"]) == ("partial_answer", "Done.")
+    assert items[0]["phase"] == "partial_answer"
+    assert items[-1]["content"][0]["text"] == "Done."
 
     later = BODY | {"input": [*ITEMS, *items, user()]}
     for same_or_restarted in (relay, InProcess(tmp_path)):
         second = same_or_restarted.ask(later, upstream)
-        assert (notices_in(second), "relaycore notice" in second.sent[-1].prompt) == ([], False)
+        assert notices_in(second) == []
+        assert "relaycore notice" not in second.sent[-1].prompt
     assert len(notices_in(relay.ask(BODY, upstream, "another"))) == 1
 
 
@@ -219,7 +231,8 @@ def test_what_a_compaction_lost_is_told_in_the_next_answer(tmp_path):
     too_long = error("This model's maximum context length is 3000 tokens.")
     body = request([*ITEMS[:4], {"type": "compaction_trigger"}], stream=True)
     summary = relay.ask(body, lambda seen: too_long if len(seen.raw) > 30_000 else relay.simulator(seen))
-    assert (summary.is_answered, notices_in(summary)) == (True, [])
+    assert summary.is_answered is True
+    assert notices_in(summary) == []
     after = request([user(), message("assistant", "Hm."), user()], stream=True)
     assert [len(notices_in(relay.ask(after))) for _ in range(2)] == [1, 0]
 
@@ -228,11 +241,9 @@ def test_what_a_compaction_lost_is_told_in_the_next_answer(tmp_path):
 def test_a_final_refusal_keeps_its_status_and_ends_in_the_command(relay, status):
     done = relay.ask(BODY, lambda _: error("Content Exists Risk", status, code="risky"))
     told = json.loads(done.got.content)["error"]
-    assert (done.got.status, told["code"], len(done.sent)) == (
-        status,
-        "invalid_prompt" if status == 400 else "risky",
-        1,
-    )
+    assert done.got.status == status
+    assert told["code"] == ("invalid_prompt" if status == 400 else "risky")
+    assert len(done.sent) == 1
     assert told["message"].startswith("Content Exists Risk")
     assert f"relaycore explain {done.record.entry.id} --home " in told["message"].splitlines()[-1]
     untouched = relay.ask(BODY, lambda _: error("Content Exists Risk", status), is_codex=False)

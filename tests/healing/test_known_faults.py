@@ -115,10 +115,8 @@ def test_a_character_split_between_two_deltas(world):
     ]
     world.deepseek.upstream = lambda _: Reply(200, [f"data: {json.dumps(one)}\n\n".encode() for one in events])
     received = events_of(world.relay.post(request("U", stream=True)))
-    assert ("".join(one.get("delta", "") for one in received), received[-1]["type"]) == (
-        "\U0001f600",
-        "response.completed",
-    )
+    assert "".join(one.get("delta", "") for one in received) == "\U0001f600"
+    assert received[-1]["type"] == "response.completed"
 
 
 @pytest.mark.parametrize("upstream", ["deepseek", "openai"])
@@ -162,11 +160,10 @@ def test_missing_counts_are_zero(world, upstream):
     ]
     getattr(world, upstream).upstream = lambda _: reply_with(events, True)
     counts = events_of(world.relay.post(request("U", MODELS[upstream], stream=True)))[-1]["response"]["usage"]
-    assert (counts["output_tokens_details"]["reasoning_tokens"], counts["input_tokens_details"]["cached_tokens"]) == (
-        0,
-        0,
-    )
-    assert (counts["output_tokens"], counts["total_tokens"]) == (0, 5)
+    assert counts["output_tokens_details"]["reasoning_tokens"] == 0
+    assert counts["input_tokens_details"]["cached_tokens"] == 0
+    assert counts["output_tokens"] == 0
+    assert counts["total_tokens"] == 5
 
 
 def test_reasoning_and_nothing_else_is_a_failure(world):

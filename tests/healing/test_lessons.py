@@ -143,7 +143,8 @@ def test_minimize_does_not_heal_and_names_the_line_that_cures(world, tmp_path):
     (tmp_path / "body.json").write_text(json.dumps(BODY))
     flags = ["--home", tmp_path, *as_flags(world.settings)]
     replayed = relaycore(*flags, "replay", "--raw", tmp_path / "body.json", env=world.relay.env)
-    assert (replayed.returncode, statuses(world.deepseek)) == (1, [400])
+    assert replayed.returncode == 1
+    assert statuses(world.deepseek) == [400]
     shrunk = relaycore(*flags, "minimize", "body.json", "-o", "small.json", env=world.relay.env, cwd=tmp_path).stdout
     assert "the field input[].phase" in shrunk
     assert "drop" in shrunk.partition("the field input[].phase")[2]

@@ -39,8 +39,12 @@ def places(exchange):
 def test_it_is_asked_again_and_the_client_sees_one_answer(relay, reply):
     done = relay.ask(BODY, in_turn([reply] * 2, relay.simulator))
     kinds = [event["type"] for event in events_of(done.got.content.decode())]
-    assert (kinds.count("response.created"), kinds[-1], "response.failed" in kinds) == (1, "response.completed", False)
-    assert (len(done.sent), is_unchanged(done), done.waits) == (3, True, [0.5, 1])
+    assert kinds.count("response.created") == 1
+    assert kinds[-1] == "response.completed"
+    assert "response.failed" not in kinds
+    assert len(done.sent) == 3
+    assert is_unchanged(done) is True
+    assert done.waits == [0.5, 1]
 
 
 def test_a_stated_wait_is_kept_to_and_a_long_one_goes_to_the_client(relay):
@@ -49,14 +53,17 @@ def test_a_stated_wait_is_kept_to_and_a_long_one_goes_to_the_client(relay):
     in_words = inside_200("Rate limit reached. Please try again in 1.5s.", "rate_limit_exceeded")
     assert relay.ask(BODY, in_turn([in_words], relay.simulator)).waits == [1.5]
     long = relay.ask(BODY, lambda _: with_wait(limited, 61))
-    assert (long.got.status, dict(long.got.headers)["retry-after"], len(long.sent)) == (429, "61", 1)
+    assert long.got.status == 429
+    assert dict(long.got.headers)["retry-after"] == "61"
+    assert len(long.sent) == 1
 
 
 @pytest.mark.parametrize("seconds", [0, 3, 30])
 def test_the_budget_holds_and_the_clients_retries_are_not_multiplied(tmp_path, seconds):
     relay = InProcess(tmp_path, "generic", f"relay_retry_seconds={seconds}")
     first = relay.ask(BODY, lambda _: error("Overloaded", 503))
-    assert (first.got.status, is_unchanged(first)) == (503, True)
+    assert first.got.status == 503
+    assert is_unchanged(first) is True
     assert seconds / 3 <= sum(first.waits) <= seconds
     retries = [relay.ask(BODY | {"client_metadata": {"n": n}}, lambda _: error("Overloaded", 503)) for n in "abc"]
     assert [len(one.sent) for one in retries] == [1, 1, 1]
@@ -77,7 +84,8 @@ def test_codex_is_told_of_an_answer_that_stays_empty_and_asks_no_more(relay):
 
 def test_an_answer_that_stays_empty_is_bought_three_times_and_then_fails(relay):
     done = relay.ask(BODY, lambda _: EMPTY, is_codex=False)
-    assert (len(done.sent), events_of(done.got.content.decode())[-1]["type"]) == (3, "response.failed")
+    assert len(done.sent) == 3
+    assert events_of(done.got.content.decode())[-1]["type"] == "response.failed"
 
 
 @pytest.mark.parametrize(
@@ -92,7 +100,8 @@ def test_an_answer_that_stays_empty_is_bought_three_times_and_then_fails(relay):
 )
 def test_a_refusal_under_another_status_heals_by_the_same_rules(relay, reply):
     done = relay.ask(BODY, refusing("input_image", reply, relay.simulator))
-    assert ([one.status for one in done.sent], len(notices_in(done))) == ([reply.status] * 2 + [200], 1)
+    assert [one.status for one in done.sent] == [reply.status] * 2 + [200]
+    assert len(notices_in(done)) == 1
 
 
 @pytest.mark.parametrize("seconds", [30, 0])
@@ -121,7 +130,8 @@ def test_a_5xx_that_keeps_coming_gets_the_lossless_remedies_once(tmp_path, secon
 )
 def test_a_firewall_or_a_policy_is_explained_and_not_evaded(tmp_path, reply):
     done = InProcess(tmp_path, "generic", *TWO_TARGETS).ask(BODY, first_target(reply))
-    assert (places(done), b"does not evade" in done.got.content) == ("c", True)
+    assert places(done) == "c"
+    assert b"does not evade" in done.got.content
 
 
 def test_a_model_that_does_not_exist_takes_one_request(relay):
@@ -135,19 +145,22 @@ def test_a_thread_keeps_its_target_in_an_outage_unless_the_option_says_otherwise
     down = first_target(error("Service Unavailable", 503))
     assert set(places(InProcess(tmp_path, "generic", *TWO_TARGETS).ask(BODY, down))) == {"c"}
     moved = InProcess(tmp_path, "generic", *TWO_TARGETS, "relay_outage_failover=true").ask(BODY, down)
-    assert (places(moved), "because c:m is overloaded" in notices_in(moved)[0]) == ("ccd", True)
+    assert places(moved) == "ccd"
+    assert "because c:m is overloaded" in notices_in(moved)[0]
 
 
 def test_a_thread_goes_back_after_the_stated_reset_when_the_user_next_speaks(tmp_path):
     relay = InProcess(tmp_path, "generic", *TWO_TARGETS)
     spent = first_target(with_wait(error("You've reached your usage limit for this billing cycle.", 403), 0.5))
     moved = relay.ask(BODY, spent)
-    assert (places(moved), "reached your usage limit" in notices_in(moved)[0]) == ("cd", True)
+    assert places(moved) == "cd"
+    assert "reached your usage limit" in notices_in(moved)[0]
     assert places(relay.ask(BODY)) == "d"
     time.sleep(0.5)
     assert places(relay.ask(BODY | {"input": [user(), call(), output()]})) == "d"
     back = relay.ask(BODY)
-    assert (places(back), notices_in(back)) == ("c", [])
+    assert places(back) == "c"
+    assert notices_in(back) == []
 
 
 def test_with_no_stated_reset_it_stays(tmp_path):
@@ -171,10 +184,8 @@ def test_a_prompt_that_fits_but_not_beside_its_reserve(relay, words):
     body = request([user("word " * 16_000)], "m", stream=True, max_output_tokens=30_000)
     done = relay.ask(body, lambda seen: error(words) if seen.body["max_output_tokens"] > 12_768 else Generic()(seen))
     assert [one.body["max_output_tokens"] for one in done.sent] == [30_000, 12_768]
-    assert ("max_output_tokens" in notices_in(done)[0], [one.remedy for one in relay.lessons]) == (
-        True,
-        [{"context": 32768}],
-    )
+    assert "max_output_tokens" in notices_in(done)[0]
+    assert [one.remedy for one in relay.lessons] == [{"context": 32768}]
 
 
 @pytest.mark.parametrize(
@@ -194,10 +205,13 @@ def test_an_unknown_server_with_no_responses_path_gets_chat_and_that_is_remember
     turns = [relay.ask(BODY, upstream, thread) for thread in ("one", "two")]
     assert [(len(one.sent), b"By Chat." in one.got.content) for one in turns] == [(2, True), (1, True)]
     known = InProcess(tmp_path / "known", "vllm").ask(BODY, upstream, is_codex=False)
-    assert (len(known.sent), known.got.status) == (1, reply.status)
+    assert len(known.sent) == 1
+    assert known.got.status == reply.status
 
 
 def test_a_wrong_address_gets_its_first_404_and_teaches_nothing(relay):
     done = relay.ask(BODY, lambda _: Reply(404, [b"Not Found"], {}))
-    assert (done.got.status, len(done.sent), relay.lessons) == (404, 2, [])
+    assert done.got.status == 404
+    assert len(done.sent) == 2
+    assert relay.lessons == []
     assert f"{DEAD_END}/responses" in json.loads(done.got.content)["error"]["message"]

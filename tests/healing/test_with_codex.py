@@ -41,7 +41,8 @@ def test_past_two_unknown_refusals(world, tmp_path):
 def test_past_a_402_and_the_user_sees_who_answers(world, tmp_path):
     world.openai.upstream, world.deepseek.upstream = lambda _: error("Insufficient Balance", 402), DeepSeek(pelican)
     codex = draw(world, tmp_path, "gpt-5.5")
-    assert (statuses(world.openai), statuses(world.deepseek)) == ([402], [200] * 4)
+    assert statuses(world.openai) == [402]
+    assert statuses(world.deepseek) == [200] * 4
     shown = [json.loads(line)["item"] for line in codex.output.splitlines() if '"agent_message"' in line]
     assert "deepseek:deepseek-flash is answering" in shown[0]["text"]
     assert not any("is answering" in seen.prompt for seen in world.deepseek.requests)
@@ -79,7 +80,8 @@ def test_after_a_message_that_is_closed_twice(world, tmp_path):
 
     server = with_first_answer(world, "openai", Say("Twice.", [ScriptedCall("nothing", {})]), twice)
     draw(world, tmp_path, "gpt-6.1-sol")
-    assert (set(statuses(server)), server.requests[1].prompt.count("Twice.")) == ({200}, 1)
+    assert set(statuses(server)) == {200}
+    assert server.requests[1].prompt.count("Twice.") == 1
 
 
 def test_after_cut_arguments_and_with_empty_counts(world, tmp_path):
@@ -88,7 +90,8 @@ def test_after_cut_arguments_and_with_empty_counts(world, tmp_path):
 
     server = with_first_answer(world, "generic", Say(calls=[ScriptedCall("exec_command", {"cmd": "ls /tmp"})]), damaged)
     draw(world, tmp_path, "generic/gpt-5.5", provider="stream_max_retries = 1")
-    assert (set(statuses(server)), "ls /tm" in server.requests[-1].prompt) == ({200}, False)
+    assert set(statuses(server)) == {200}
+    assert "ls /tm" not in server.requests[-1].prompt
 
 
 def test_an_answer_of_reasoning_alone_is_asked_for_again(world, tmp_path):

@@ -58,10 +58,8 @@ def test_headers_and_query_are_sent_and_their_secrets_kept_nowhere(vendors):
         upstream.upstream = Generic()
     seen = upstream.requests[-1]
     assert seen.path == f"/v1/responses?api-version=preview&sig={SECRETS['SIG']}"
-    assert (seen.headers["api-key"], seen.headers["x-gate"]) == (
-        SECRETS["AZURE_OPENAI_API_KEY"],
-        f"Token {SECRETS['GATE']}",
-    )
+    assert seen.headers["api-key"] == SECRETS["AZURE_OPENAI_API_KEY"]
+    assert seen.headers["x-gate"] == f"Token {SECRETS['GATE']}"
     assert CLIENT_KEY not in str(seen.headers)
     assert "Refused" in relay.entries("azure-thread")[0].error
     until(lambda: list(relay.home.glob("failures/*.flow")))
@@ -77,7 +75,8 @@ def test_a_variable_that_is_not_set_is_named(vendors):
 def test_a_name_and_a_kind_are_a_whole_channel(tmp_path):
     router = load_settings(None, [f"relay_home={tmp_path}", "relay_channel=name=kimi kind=kimi"]).router
     channel = router.destinations("kimi-k3")[0].channel
-    assert (channel.url, channel.key_variables[0]) == ("https://api.moonshot.ai/v1", "KIMI_API_KEY")
+    assert channel.url == "https://api.moonshot.ai/v1"
+    assert channel.key_variables[0] == "KIMI_API_KEY"
 
 
 @pytest.mark.parametrize(

@@ -103,7 +103,8 @@ def test_any_yaml_that_stands_for_too_much_is_refused_quickly(tmp_path, text):
 
 def test_a_merge_of_the_usual_kind_is_read(tmp_path):
     models = library(tmp_path, mine="models:\n  a: &a {context: 9}\n  b: {<<: *a, title: B}").get("mine").models
-    assert (models["b"].context, models["b"].title) == (9, "B")
+    assert models["b"].context == 9
+    assert models["b"].title == "B"
 
 
 def test_a_cycle_is_named(tmp_path):
@@ -121,7 +122,8 @@ def test_a_wrong_file_stops_the_relay_though_no_channel_uses_it(tmp_path):
 
 def test_a_file_with_a_built_in_name_adds_to_that_profile(tmp_path):
     mine = library(tmp_path, deepseek="drop: include").get("deepseek")
-    assert (mine.drop, mine.needs_reasoning) == (("include",), True)
+    assert mine.drop == ("include",)
+    assert mine.needs_reasoning is True
 
 
 @pytest.mark.parametrize(
@@ -154,7 +156,8 @@ def test_the_commands_list_and_resolve(tmp_path):
     listed = json.loads(relaycore("--home", tmp_path, "profiles", "--json").stdout)
     proofs = {row["name"]: row["proof"] for row in listed}
     assert proofs.pop("mine") == "yours"
-    assert (list(proofs), set(proofs.values())) == (BUILT_IN_NAMES, {"run", "recorded", "read", "reported"})
+    assert list(proofs) == BUILT_IN_NAMES
+    assert set(proofs.values()) == {"run", "recorded", "read", "reported"}
 
     printed = relaycore("--home", tmp_path, "profiles", "mine").stdout
     copy = library(tmp_path / "copy", mine=printed).get("mine")
@@ -164,7 +167,8 @@ def test_the_commands_list_and_resolve(tmp_path):
     assert "U R C1 A O1" in shown
     assert "U R A C1 O1" in shown
     wrong = relaycore("--home", tmp_path, "rules", "late-preambel")
-    assert (wrong.returncode, "did you mean late-preamble" in wrong.stderr) == (2, True)
+    assert wrong.returncode == 2
+    assert "did you mean late-preamble" in wrong.stderr
 
 
 @pytest.mark.slow

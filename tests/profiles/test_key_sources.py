@@ -37,7 +37,8 @@ def test_abandoned_turns_share_one_run_and_hold_up_no_other_channel(tmp_path):
     assert asyncio.run(turns()) == "slow-key"
     newer, same = keys_with(f'''key_command="sh -c '{script}'"''')
     newer.take_over(keys)
-    assert (newer.credential(same, Client()).key, (tmp_path / "runs").read_text()) == ("slow-key", "run\n")
+    assert newer.credential(same, Client()).key == "slow-key"
+    assert (tmp_path / "runs").read_text() == "run\n"
     newer.forget(same)
     newer.credential(same, Client())
     assert (tmp_path / "runs").read_text() == "run\nrun\n"

@@ -110,7 +110,8 @@ def test_retries_and_forks_branch_and_no_placeholder_is_stored(world, tmp_path):
     parents = {name: log.header(None, name).parent_id for name in (first, second, retry, third, fork)}
     assert parents == {first: None, second: first, retry: first, third: retry, fork: first}
     stored = log.load(None, retry)
-    assert (stored.items, stored.pending_calls[0]["call_id"]) == (two[:-1], two[-1]["call_id"])
+    assert stored.items == two[:-1]
+    assert stored.pending_calls[0]["call_id"] == two[-1]["call_id"]
     assert " ph " in row_of(world.deepseek.requests[0].body["input"])
 
 
@@ -178,7 +179,9 @@ def test_a_rejection_of_ciphertext_is_retried_without_it_and_never_loops(world):
     with pytest.raises(openai.BadRequestError, match="could not validate"):
         sdk(world.relay).responses.create(model="gpt-5.5", input=[user(), sealed, message("assistant", "hi"), user()])
     has_ciphertext = [b"gAAAAA" in seen.raw for seen in world.openai.requests]
-    assert (has_ciphertext[:2], sum(has_ciphertext), len(has_ciphertext) <= 10) == ([True, False], 1, True)
+    assert has_ciphertext[:2] == [True, False]
+    assert sum(has_ciphertext) == 1
+    assert len(has_ciphertext) <= 10
 
 
 def test_a_compaction_that_the_log_never_saw_leaves_a_notice_and_a_warning(world):
@@ -193,7 +196,8 @@ def test_a_restored_history_is_trimmed_by_whole_rounds_and_doubles_nothing():
     kept = [replaced[0], replaced[1], replaced[9]]
     assert compaction.merge(kept, replaced, 10_000) == (replaced, 0)
     merged, trimmed = compaction.merge(kept, replaced, 800)
-    assert (row_of(merged), trimmed) == ("D U U R A U R C3 O3", 6)
+    assert row_of(merged) == "D U U R A U R C3 O3"
+    assert trimmed == 6
     assert "oldest 6 items" in str(merged[2])
 
 

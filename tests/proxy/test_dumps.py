@@ -86,7 +86,9 @@ def test_a_dump_holds_the_original_the_changes_and_both_streams(captured):
     assert whole.response.content == captured.answer.content
     for flow in (whole, hung_up, in_flight):
         assert b'"functions_exec"' in flow.metadata["relaycore"]["upstream"]
-    assert ("late-preamble" in whole.comment, whole.marked, failed.marked) == (True, "", ":x:")
+    assert "late-preamble" in whole.comment
+    assert whole.marked == ""
+    assert failed.marked == ":x:"
 
 
 def test_no_file_holds_a_secret_and_all_are_private(captured):
@@ -107,7 +109,8 @@ def test_no_file_holds_a_secret_and_all_are_private(captured):
 def test_a_failures_log_line_gives_a_command_that_explains_it(captured):
     line = next(line for line in captured.relay.log.splitlines() if " 401 error" in line)
     result = relaycore(*line.partition("| relaycore ")[2].split())
-    assert (result.returncode, "key, balance or quota" in result.stdout) == (1, True)
+    assert result.returncode == 1
+    assert "key, balance or quota" in result.stdout
     assert "\x1b" not in line + result.stdout
 
 
@@ -118,7 +121,8 @@ def test_the_log_is_searched_by_either_id_thread_or_error(captured):
         assert entry.id in [row["id"] for row in found]
         assert len(found) == 1
     table = in_process("log", "--home", captured.relay.home).stdout
-    assert ("ds/gpt-6.1-sol -> deepseek:deepseek-flash" in table, "\x1b" in table) == (True, False)
+    assert "ds/gpt-6.1-sol -> deepseek:deepseek-flash" in table
+    assert "\x1b" not in table
 
 
 def test_every_kind_of_source_is_explained(captured, tmp_path):
@@ -128,10 +132,12 @@ def test_every_kind_of_source_is_explained(captured, tmp_path):
     for source, count in ((captured.dump, 5), (tmp_path / "cut", 4), (whole.id, 1), (whole.response_id, 1), (None, 1)):
         result = in_process("explain", *filter(None, [source]), "--json", "--home", captured.relay.home)
         explanations = json.loads(result.stdout)
-        assert (len(explanations), explanations[0]["findings"][1]["where"]) == (count, "input[4]")
+        assert len(explanations) == count
+        assert explanations[0]["findings"][1]["where"] == "input[4]"
         assert ("cut off" in result.stderr) == (count == 4)
     result = in_process("explain", tmp_path / "cut.har", "--json", "--home", captured.relay.home)
-    assert (len(json.loads(result.stdout)), "cut off" in result.stderr) == (3, True)
+    assert len(json.loads(result.stdout)) == 3
+    assert "cut off" in result.stderr
 
 
 def run_to_the_end(relay):
@@ -155,7 +161,8 @@ def test_a_client_replay_repairs_the_original_once_with_the_configured_key(captu
     run_to_the_end(relay)
     assert world.deepseek.requests[0].raw == captured.deepseek.requests[0].raw
     assert {seen.headers["authorization"] for seen in world.deepseek.requests} == {f"Bearer {KEYS['DEEPSEEK_API_KEY']}"}
-    assert ("A replay has no key" in relay.log, world.openai.requests) == (True, [])
+    assert "A replay has no key" in relay.log
+    assert world.openai.requests == []
     assert upkeep.threads(SessionLog(Config(relay.home))) == []
 
 
@@ -165,7 +172,8 @@ def test_a_server_replay_stays_offline(captured, tmp_path):
         assert output_of(relay.post(BROKEN)) == output_of(captured.answer)
         answers = [relay.post(body) for body in (*[BROKEN] * 4, request("U"))]
     assert [answer.json()["error"]["code"] for answer in answers[-2:]] == ["not_recorded"] * 2
-    assert (len(captured.deepseek.requests), upkeep.threads(SessionLog(Config(relay.home)))) == (before, [])
+    assert len(captured.deepseek.requests) == before
+    assert upkeep.threads(SessionLog(Config(relay.home))) == []
 
 
 def test_replay_sends_keys_to_configured_channels_only(captured, world):
@@ -177,8 +185,11 @@ def test_replay_sends_keys_to_configured_channels_only(captured, world):
         "replay", captured.dump, "--flow", 1, "--compare", "--json", *flags, env=clean_environment(**KEYS)
     )
     (report,) = json.loads(result.stdout)
-    assert (report["raw"]["status"], report["repaired"]["ending"], result.returncode) == (400, "completed", 0)
-    assert (len(world.deepseek.requests), len(captured.deepseek.requests)) == (2, before)
+    assert report["raw"]["status"] == 400
+    assert report["repaired"]["ending"] == "completed"
+    assert result.returncode == 0
+    assert len(world.deepseek.requests) == 2
+    assert len(captured.deepseek.requests) == before
 
     moved = relaycore(
         "replay",
@@ -192,9 +203,11 @@ def test_replay_sends_keys_to_configured_channels_only(captured, world):
         *flags,
         env=clean_environment(**KEYS),
     )
-    assert (moved.returncode, world.openai.requests[0].headers["authorization"]) == (0, f"Bearer {KEYS['SECOND_KEY']}")
+    assert moved.returncode == 0
+    assert world.openai.requests[0].headers["authorization"] == f"Bearer {KEYS['SECOND_KEY']}"
     keyless = relaycore("replay", captured.dump, "--flow", 2, *flags)
-    assert (keyless.returncode, "key_env" in keyless.stderr) == (2, True)
+    assert keyless.returncode == 2
+    assert "key_env" in keyless.stderr
 
 
 def test_the_content_view_shows_a_conversation_and_assembled_items(captured):

@@ -88,7 +88,8 @@ def test_a_json_error_under_a_200_keeps_its_message(world, headers):
     said = {"error": {"message": "The night shift is overloaded.", "code": "server_error"}}
     world.deepseek.upstream = lambda _: Reply(200, [json.dumps(said, indent=1).encode()], headers)
     last = events_of(world.relay.post(request("U", stream=True)))[-1]
-    assert (last["type"], last["response"]["error"]) == ("response.failed", said["error"])
+    assert last["type"] == "response.failed"
+    assert last["response"]["error"] == said["error"]
 
 
 def test_a_broken_event_ends_the_upstream_request(world):

@@ -44,7 +44,9 @@ def test_32_threads_at_once_share_nothing(world):
         for _ in range(3):
             answer = world.relay.post({**fields, "input": new}, thread)
             _, message, call = output_of(answer)
-            assert (message["content"][0]["text"], call["namespace"], call["name"]) == (thread, group, tool["name"])
+            assert message["content"][0]["text"] == thread
+            assert call["namespace"] == group
+            assert call["name"] == tool["name"]
             assert (call["type"] == "custom_tool_call") == (tool["type"] == "custom" and "deepseek" in model)
             fields["previous_response_id"], new = (
                 events_of(answer)[-1]["response"]["id"],
@@ -76,7 +78,8 @@ def test_32_threads_at_once_share_nothing(world):
 def test_an_unusual_stream_is_still_restored(world, reply):
     world.deepseek.upstream = lambda _: reply
     answer = world.relay.post(BODY)
-    assert (output_of(answer)[-1]["name"], events_of(answer)[-1]["type"]) == ("exec", "response.completed")
+    assert output_of(answer)[-1]["name"] == "exec"
+    assert events_of(answer)[-1]["type"] == "response.completed"
 
 
 def cut_off():
@@ -109,7 +112,9 @@ def test_codex_retries_its_way_past_broken_answers(world, tmp_path):
     faults = [BROKEN["broken closing"](), BROKEN["HTML"](), Reply(200, cut_off())]
     world.deepseek.upstream = lambda request: faults.pop() if faults else DeepSeek()(request)
     codex = Codex(tmp_path, world.relay.url)
-    assert (codex.run("deepseek-flash", "hello"), "Done." in codex.output, faults) == (0, True, [])
+    assert codex.run("deepseek-flash", "hello") == 0
+    assert "Done." in codex.output
+    assert faults == []
     entries = world.relay.entries(world.deepseek.requests[0].headers["thread-id"], at_least=4)
     assert [entry.failed for entry in entries] == [True, True, True, False]
 

@@ -32,7 +32,8 @@ def test_models_reach_their_channel_with_its_credential(world, model, headers, s
     answer = world.relay.post(request("U", model), headers=headers)
     assert answer.json()["output"][-1]["content"][0]["text"] == "Done."
     (seen,) = getattr(world, server).requests
-    assert (seen.body["model"], seen.headers["authorization"]) == (upstream_model, f"Bearer {key}")
+    assert seen.body["model"] == upstream_model
+    assert seen.headers["authorization"] == f"Bearer {key}"
     assert set(ACCOUNT) & set(seen.headers) == (set(headers) if key == CLIENT_KEY else set())
 
 
@@ -73,7 +74,8 @@ def test_other_paths_reach_the_right_upstream(world):
 )
 def test_a_refusal_names_its_cause_and_forwards_nothing(world, body, options, status, cause):
     answer = world.relay.post(body, **options)
-    assert (answer.status_code, cause in answer.json()["error"]["message"]) == (status, True), answer.text
+    assert answer.status_code == status, answer.text
+    assert cause in answer.json()["error"]["message"], answer.text
     assert world.deepseek.requests == world.openai.requests == []
 
 
@@ -93,7 +95,8 @@ def test_a_fault_of_our_own_fails_closed(world, tmp_path):
     saboteur.write_text("import relaycore.proxy.turn.planner as planner\nplanner.repair = lambda *_: 1 / 0\n")
     with Relay(tmp_path, world.settings, "-s", saboteur, mode=f"reverse:{world.openai.url}") as relay:
         answer = relay.post(request("U"))
-    assert (answer.status_code, "ZeroDivisionError" in answer.json()["error"]["message"]) == (400, True)
+    assert answer.status_code == 400
+    assert "ZeroDivisionError" in answer.json()["error"]["message"]
     assert world.deepseek.requests == world.openai.requests == []
 
 
@@ -110,8 +113,10 @@ def test_regular_mode_touches_only_the_channels_hosts(world, tmp_path):
             elsewhere = client.post(f"{world.openai.url}/v1/responses", json=request("U"))
             strayed = client.post(f"{world.deepseek.url}/responses", json=request("U", "gpt-5.5"))
     assert [seen.headers["authorization"] for seen in world.deepseek.requests] == [f"Bearer {CLIENT_KEY}"]
-    assert (elsewhere.status_code, "DEEPSEEK_API_KEY" in elsewhere.text) == (400, True)
-    assert (strayed.json()["error"]["code"], world.openai.requests) == ("wrong_key", [])
+    assert elsewhere.status_code == 400
+    assert "DEEPSEEK_API_KEY" in elsewhere.text
+    assert strayed.json()["error"]["code"] == "wrong_key"
+    assert world.openai.requests == []
 
 
 def test_it_listens_on_loopback_unless_told_otherwise(tmp_path):
@@ -173,7 +178,8 @@ def test_a_bad_setting_stops_mitmdump(tmp_path, setting, line):
         assert relay.process.wait(30) == 1
     finally:
         relay.process.kill()
-    assert (line in relay.log, "Traceback" in relay.log) == (True, False)
+    assert line in relay.log
+    assert "Traceback" not in relay.log
 
 
 def served_by(world):
@@ -191,9 +197,11 @@ def test_a_thread_stays_through_an_outage_and_leaves_a_failed_channel(world, tmp
         world.deepseek.upstream = lambda _: Reply(503, [b"busy"])
         assert [turn(relay), turn(relay)] == [(503, "deepseek")] * 2
         world.deepseek.upstream = lambda _: Rejection("Insufficient Balance", status=402).reply()
-        assert (relay.post(request("U", "either"), "t").status_code, len(world.deepseek.requests)) == (200, 1)
+        assert relay.post(request("U", "either"), "t").status_code == 200
+        assert len(world.deepseek.requests) == 1
         world.deepseek.requests.clear()
-        assert (served_by(world), turn(relay)) == ("openai", (200, "openai"))
+        assert served_by(world) == "openai"
+        assert turn(relay) == (200, "openai")
         world.deepseek.upstream = DeepSeek()
         assert [turn(relay), turn(relay, "another")] == [(200, "openai"), (200, "deepseek")]
     with relay:

@@ -105,7 +105,8 @@ def test_new_clients_and_sockets_share_one_handshake_and_no_cookie(secure, tmp_p
             time.sleep(0.3)
         with socket_to(relay) as client:
             client.turn("hello")
-    assert (secure.connections, ["cookie" in seen.headers for seen in secure.requests]) == (1, [False] * 4)
+    assert secure.connections == 1
+    assert ["cookie" in seen.headers for seen in secure.requests] == [False] * 4
 
 
 def test_certificates_are_checked_unless_an_option_says_otherwise(secure, tmp_path):
@@ -130,7 +131,9 @@ def test_a_clients_certificate_is_shown(secure, tmp_path):
 def test_an_option_that_cannot_be_honoured_stops_the_start(tmp_path):
     relay = Relay(tmp_path, [*channels(), "ciphers_server=NO-SUCH-CIPHER"]).spawn()
     try:
-        assert (relay.process.wait(60), "ciphers_server" in relay.log, "Traceback" in relay.log) == (1, True, False)
+        assert relay.process.wait(60) == 1
+        assert "ciphers_server" in relay.log
+        assert "Traceback" not in relay.log
     finally:
         relay.process.kill()
 
@@ -146,7 +149,8 @@ def test_a_channel_is_reached_through_a_company_proxy(world, tmp_path, given_by)
         with Relay(tmp_path, settings, env={**KEYS, "HTTP_PROXY": url} if given_by == "environment" else KEYS) as relay:
             assert [relay.post(request("U", model)).status_code for model in ("deepseek-flash", "gpt-5.5")] == [200] * 2
     (head,) = proxy.seen
-    assert (world.deepseek.url in head, LOGIN in head) == (True, True)
+    assert world.deepseek.url in head
+    assert LOGIN in head
     assert world.deepseek.requests[0].headers["authorization"] == f"Bearer {KEYS['DEEPSEEK_API_KEY']}"
 
 
@@ -157,7 +161,9 @@ def test_upstream_mode_sends_through_its_proxy_and_keeps_the_login_from_the_api(
         with httpx.Client(proxy=relay.url, verify=trusted, trust_env=False) as client:
             assert output_of(client.post(f"{secure.url}/responses", json=BODY))
     (head,) = proxy.seen
-    assert (head.startswith("CONNECT"), LOGIN in head, LOGIN in str(secure.requests[0].headers)) == (True, True, False)
+    assert head.startswith("CONNECT") is True
+    assert LOGIN in head
+    assert LOGIN not in str(secure.requests[0].headers)
 
 
 def test_what_came_before_a_cut_is_handed_over():
@@ -189,7 +195,8 @@ def test_a_later_addon_sees_and_may_change_the_request_as_it_is_sent(world, tmp_
     with Relay(tmp_path, world.settings, "-s", tmp_path / "later.py") as relay:
         assert output_of(relay.post(BODY | {"model": "ds/any"}))
     (seen,) = world.deepseek.requests
-    assert (seen.headers["x-seen"], "edited" in seen.prompt) == ("deepseek-flash", True)
+    assert seen.headers["x-seen"] == "deepseek-flash"
+    assert "edited" in seen.prompt
 
 
 def test_a_healed_turn_is_one_flow_and_a_server_replay_finds_it(world, tmp_path):
@@ -198,7 +205,8 @@ def test_a_healed_turn_is_one_flow_and_a_server_replay_finds_it(world, tmp_path)
     with Relay(tmp_path, world.settings, "-w", tmp_path / "flows") as relay:
         answer = relay.post(body)
     (flow,) = flows_in(tmp_path / "flows")
-    assert (flow.request.content, flow.response.content) == (world.deepseek.requests[-1].raw, answer.content)
+    assert flow.request.content == world.deepseek.requests[-1].raw
+    assert flow.response.content == answer.content
     with Relay(tmp_path / "later", channels(), "-S", tmp_path / "flows", "--set", "keepserving") as relay:
         assert relay.post(body).content == answer.content
 

@@ -40,7 +40,8 @@ def test_no_turn_is_lost_to_the_relays_clean_up_or_to_prune(world, tmp_path):
         ids += chain(relay, lambda: not pruning.done())
     assert json.loads(pruning.result().stdout)["threads"] == 27
     assert [header.response_id for header in upkeep.turns(log, "live")] == ids
-    assert (has_expired_rows(), upkeep.sizes(log)["database_bytes"] < before) == ([], True)
+    assert has_expired_rows() == []
+    assert upkeep.sizes(log)["database_bytes"] < before
     assert [problem for _, problem in upkeep.verify(log) if problem] == []
     assert "locked" not in relay.log
 

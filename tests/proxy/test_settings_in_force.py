@@ -54,7 +54,8 @@ def test_codex_draws_the_pelican_with_only_a_mitm_conf(world, tmp_path):
             assert codex.run("gpt-6.1-sol", task.TASK) == 0, codex.output
     assert task.problem_with(codex.work) is None
     assert re.findall(r"listen(?:ing at| on) (\S+)", log.read_text()) == [f"127.0.0.1:{port}."]
-    assert ({seen.body["model"] for seen in world.deepseek.requests}, world.openai.requests) == ({"deepseek-flash"}, [])
+    assert {seen.body["model"] for seen in world.deepseek.requests} == {"deepseek-flash"}
+    assert world.openai.requests == []
 
 
 def test_its_own_options_win_and_regular_mode_names_an_uncovered_host_once(world, tmp_path):
@@ -155,7 +156,8 @@ def test_a_wrong_edit_keeps_the_old_settings_and_status_says_so(world, edited, t
         file.write(addition)
     assert model_for(world, edited) == "deepseek-flash"
     (problem,) = problems()
-    assert ("keeps its earlier settings" in problem, cause in problem) == (True, True)
+    assert "keeps its earlier settings" in problem
+    assert cause in problem
     (edited.home / name).unlink()
     edited.conf.write_text(good)
     assert problems() == []

@@ -61,7 +61,8 @@ def test_a_rejected_history_is_rearranged(given, expected):
 )
 def test_a_sound_history_is_left_alone(row):
     repaired = for_deepseek(request(row))
-    assert (repaired.body, repaired.changes) == (request(row), [])
+    assert repaired.body == request(row)
+    assert repaired.changes == []
 
 
 def test_moved_items_are_the_same_items():
@@ -82,7 +83,9 @@ def test_foreign_reasoning_comes_from_its_text_else_its_summary():
     items = [user(), sealed, call(), output(), reasoning("in full", summary=summary), call("c2"), output("c2")]
     repaired = for_deepseek(request(items)).body
     prompt = prompt_of(repaired)
-    assert (prompt.count("<think>in brief</think>"), prompt.count("in brief"), prompt.count("in full")) == (1, 1, 1)
+    assert prompt.count("<think>in brief</think>") == 1
+    assert prompt.count("in brief") == 1
+    assert prompt.count("in full") == 1
     assert "gAAAAA" not in json.dumps(repaired)
 
 

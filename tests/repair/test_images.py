@@ -50,19 +50,23 @@ def sent(url, **limits):
 def test_a_scaled_picture_keeps_its_shades(url):
     picture, losses = sent(url, image_side=50)
     shades = [picture.convert("L").getpixel((x, 10)) for x in (10, 40)]
-    assert (picture.size, shades) == ((50, 25), [pytest.approx(60, abs=4), pytest.approx(200, abs=4)])
+    assert picture.size == (50, 25)
+    assert shades == [pytest.approx(60, abs=4), pytest.approx(200, abs=4)]
     assert "image" in losses
 
 
 def test_avif_goes_whole_as_a_png():
     picture, losses = sent(url_of(halves("RGB", "black", "white"), "AVIF"))
-    assert (picture.format, picture.size, losses) == ("PNG", (200, 100), {None})
+    assert picture.format == "PNG"
+    assert picture.size == (200, 100)
+    assert losses == {None}
 
 
 def test_a_photograph_is_put_upright():
     (exif := Image.Exif())[0x0112] = 6
     picture, _ = sent(url_of(halves("RGB", "black", "white"), "JPEG", exif=exif), image_side=50)
-    assert (picture.size, picture.convert("L").getpixel((10, 5)) < 10) == ((25, 50), True)
+    assert picture.size == (25, 50)
+    assert picture.convert("L").getpixel((10, 5)) < 10
 
 
 SCALE_TWO_AT_ONCE = """
@@ -84,5 +88,7 @@ def test_huge_pictures_are_scaled_in_bounded_memory():
     command, url = [sys.executable, "-c", SCALE_TWO_AT_ONCE], url_of(huge, compress_level=1)
     scaled, kilobytes = subprocess.check_output(command, input=url, text=True, cwd=ROOT, timeout=300).split()
     picture = Image.open(io.BytesIO(base64.b64decode(scaled.partition(",")[2])))
-    assert (picture.size, picture.getpixel((9, 9))[0], picture.getpixel((4400, 4400))[0]) == ((4450, 4450), 0, 255)
+    assert picture.size == (4450, 4450)
+    assert picture.getpixel((9, 9))[0] == 0
+    assert picture.getpixel((4400, 4400))[0] == 255
     assert int(kilobytes) < 500_000

@@ -39,7 +39,9 @@ def verdict(body, chatgpt=False):
 def test_a_rejected_history_is_accepted_after_repair(items, rule):
     body = gpt([user(), *items], tools=[namespace("clock", {**WAIT, "name": "sleep"})])
     repaired = for_openai(body)
-    assert (verdict(body) >= 400, verdict(repaired.body), rules_of(repaired)) == (True, 200, {rule})
+    assert verdict(body) >= 400
+    assert verdict(repaired.body) == 200
+    assert rules_of(repaired) == {rule}
 
 
 def test_dropped_reasoning_takes_the_ids_of_its_round():
@@ -64,4 +66,5 @@ def test_a_request_that_needs_nothing_is_the_same_object(body):
 
 def test_the_chatgpt_backend_gets_what_it_insists_on():
     body = request([message("system", "be kind"), user()], "gpt-5.5")
-    assert (verdict(body, chatgpt=True), verdict(for_openai(body, chatgpt=True).body, chatgpt=True)) == (400, 200)
+    assert verdict(body, chatgpt=True) == 400
+    assert verdict(for_openai(body, chatgpt=True).body, chatgpt=True) == 200

@@ -56,7 +56,9 @@ def test_repair_is_idempotent_and_leaves_its_input_alone(items, tools, model):
     once = for_deepseek(body, model).body
     twice = for_deepseek(once, model)
     assert prompt_of(once)
-    assert (twice.body, twice.changes, body) == (once, [], original)
+    assert twice.body == once
+    assert twice.changes == []
+    assert body == original
 
 
 @given(histories(), histories(), models)
@@ -119,14 +121,16 @@ def test_repairing_only_what_is_new_gives_the_same_request(turns, target, tools)
         items = [*items[: -1 if change == 0 else None], *[reasoning()] * (change % 2), *added[1:]]
         body = request(items, tools=[] if change == 1 else tools, store=False)
         whole, quick = repair(body, target), repair(body, target, settled)
-        assert (quick.content, Counter(quick.changes)) == (orjson.dumps(whole.body), Counter(whole.changes))
+        assert quick.content == orjson.dumps(whole.body)
+        assert Counter(quick.changes) == Counter(whole.changes)
         settled = quick.cache
 
 
 def test_settled_rounds_are_not_repaired_again():
     first = repair(request("U C1 O1 R C2 O2"), TARGETS[0], RepairCache())
     second = repair(request("U C1 O1 R C2 O2 R A"), TARGETS[0], first.cache)
-    assert (len(first.cache.given), len(second.cache.given)) == (3, 6)
+    assert len(first.cache.given) == 3
+    assert len(second.cache.given) == 6
     assert second.cache.written[0] is first.cache.written[0]
 
 
@@ -156,7 +160,8 @@ def test_settled_rounds_are_repaired_again_when_what_they_depend_on_changes(firs
     earlier = repair(request(items, **first[1]), first[0])
     target, body = second[0], request(items, **second[1])
     whole = repair(body, target).body["input"]
-    assert (len(earlier.cache.given), whole[:3] != earlier.body["input"][:3]) == (4, True)
+    assert len(earlier.cache.given) == 4
+    assert whole[:3] != earlier.body["input"][:3]
     assert repair(body, target, earlier.cache).body["input"] == whole
 
 

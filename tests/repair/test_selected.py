@@ -58,7 +58,8 @@ def test_a_call_id_that_two_rounds_share_is_replaced(profile):
     items = [user(), call(), output("c1", "a"), call(), call(), output("c1", "b"), output("c1", "c")]
     sent = repair(request(items), target_for(profile, select=["reused-call-id"])).body["input"]
     calls = [item["call_id"] for item in sent if item["type"] == "function_call"]
-    assert (calls[0], len(set(calls))) == ("c1", 3)
+    assert calls[0] == "c1"
+    assert len(set(calls)) == 3
     assert [(item["call_id"], item["output"]) for item in sent if "output" in item] == list(
         zip(calls, "abc", strict=True)
     )
@@ -76,12 +77,11 @@ def test_a_union_at_the_root_keeps_its_objects(profile, overlay):
     forms = [{"type": "string"}, branch("read", "path"), {"$ref": "#/$defs/write"}]
     tool = {**SHELL, "parameters": {"anyOf": forms, "$defs": {"write": branch("write", "text")}}}
     schema = repair(request("U", tools=[tool]), target_for(profile, **overlay)).body["tools"][0]["parameters"]
-    assert (schema["type"], list(schema["properties"]), schema["required"]) == (
-        "object",
-        ["mode", "path", "text"],
-        ["mode"],
-    )
-    assert (schema["properties"]["mode"]["enum"], "anyOf" in schema) == (["read", "write"], False)
+    assert schema["type"] == "object"
+    assert list(schema["properties"]) == ["mode", "path", "text"]
+    assert schema["required"] == ["mode"]
+    assert schema["properties"]["mode"]["enum"] == ["read", "write"]
+    assert "anyOf" not in schema
 
 
 @pytest.mark.parametrize("profile", ["openai", "chatgpt", "generic", "deepseek"])

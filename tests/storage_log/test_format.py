@@ -42,11 +42,9 @@ def test_a_rewritten_item_is_a_delta(tmp_path):
 def test_a_turn_belongs_to_its_owner(tmp_path):
     log = open_log(tmp_path)
     log.save(turn(1, []), {b"key": "fact"})
-    assert (log.load("you", "r1"), log.marks([b"key"], "you"), log.marks([b"key"], "me")) == (
-        None,
-        {},
-        {b"key": "fact"},
-    )
+    assert log.load("you", "r1") is None
+    assert log.marks([b"key"], "you") == {}
+    assert log.marks([b"key"], "me") == {b"key": "fact"}
 
 
 @pytest.mark.parametrize(
@@ -122,7 +120,8 @@ def test_a_failing_shadow_is_counted_and_fails_nothing(tmp_path):
     grow(log, 1)
     sql(tmp_path, "CREATE TRIGGER refuse BEFORE INSERT ON responses_chat_turns BEGIN SELECT raise(FAIL, 'no'); END")
     grow(log, 1, first=2)
-    assert ("shadow=1/2" in log.status_line(), log.counters.shadow_write_errors) == (True, 1)
+    assert "shadow=1/2" in log.status_line()
+    assert log.counters.shadow_write_errors == 1
     assert open_log(tmp_path).load("me", "r2").items == items_at(2)
 
 
@@ -143,7 +142,8 @@ def test_concurrent_rebuilds_share_one_read_under_the_limit(tmp_path, monkeypatc
     monkeypatch.setattr(deltas, "read", slow_read)
     with ThreadPoolExecutor(12) as pool:
         assert list(pool.map(load, [1, 2, 3, 4] * 3)) == [1, 2, 3, 4] * 3
-    assert (len(active), max(active) <= 2) == (4, True)
+    assert len(active) == 4
+    assert max(active) <= 2
 
 
 def test_clean_up_takes_whole_expired_threads_and_gives_the_space_back(tmp_path):
@@ -217,9 +217,13 @@ def test_a_forgotten_id_stops_resolving_and_the_thread_goes_on(tmp_path, mode):
     grow(log, 4)
     header = other.load("me", "r2").header
     assert [log.forget(*whose) for whose in (("you", "r2"), ("me", "r2"), ("me", "r2"))] == [False, True, False]
-    assert (other.header("me", "r2"), other.load(None, "r2"), other.last_items(header, 1)) == (None, None, [])
-    assert (other.head("me", "t").response_id, other.load("me", "r3").items) == ("r4", items_at(3))
+    assert other.header("me", "r2") is None
+    assert other.load(None, "r2") is None
+    assert other.last_items(header, 1) == []
+    assert other.head("me", "t").response_id == "r4"
+    assert other.load("me", "r3").items == items_at(3)
     assert log.forget("me", "r4")
     assert other.head("me", "t").response_id == "r3"
     log.save(turn(5, items_at(5), parent="r3"))
-    assert (open_log(tmp_path).load("me", "r5").items, problems(tmp_path)) == (items_at(5), [])
+    assert open_log(tmp_path).load("me", "r5").items == items_at(5)
+    assert problems(tmp_path) == []

@@ -55,9 +55,12 @@ def test_an_interrupted_clean_up_leaves_nothing_visible_and_the_next_finishes_it
     before_step(log, step, lambda: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         upkeep.clean_up(log)
-    assert (upkeep.threads(log), log.marks([b"key"]), list(upkeep.verify(log))) == ([], {}, [("the database", None)])
+    assert upkeep.threads(log) == []
+    assert log.marks([b"key"]) == {}
+    assert list(upkeep.verify(log)) == [("the database", None)]
     upkeep.clean_up(log)
-    assert (row_counts(tmp_path), list(log.blobs.files())) == ([0] * len(TABLES), [])
+    assert row_counts(tmp_path) == [0] * len(TABLES)
+    assert list(log.blobs.files()) == []
 
 
 def test_a_thread_that_is_deleted_while_its_next_turn_is_encoded_starts_anew(tmp_path):
@@ -69,7 +72,8 @@ def test_a_thread_that_is_deleted_while_its_next_turn_is_encoded_starts_anew(tmp
         return data
 
     log.save(turn(2, [*IMAGE, {"n": 1}]), censor=censor)
-    assert (deleted[0], open_log(tmp_path).load("me", "r2").items) == ((1, 1), [*IMAGE, {"n": 1}])
+    assert deleted[0] == (1, 1)
+    assert open_log(tmp_path).load("me", "r2").items == [*IMAGE, {"n": 1}]
 
 
 def test_no_step_grows_with_the_thread(tmp_path):
@@ -88,7 +92,8 @@ def test_no_step_grows_with_the_thread(tmp_path):
 
     log.database.upkeep_step = measured
     upkeep.clean_up(log)
-    assert (sum(changes) > 3000, max(changes) <= 500) == (True, True)
+    assert sum(changes) > 3000
+    assert max(changes) <= 500
 
 
 def test_a_save_gives_up_on_a_lock_that_is_never_released(tmp_path, monkeypatch):

@@ -61,7 +61,8 @@ def test_threads_in_rotation_stay_cached_and_only_new_items_are_encoded(tmp_path
         threads[name] = [*threads[name], {"n": number}]
         log.save(turn(number, threads[name], last.get(name), name))
         last[name] = f"r{number}"
-    assert (log.counters.cache_misses, encoded[6:]) == (0, [1] * 27)
+    assert log.counters.cache_misses == 0
+    assert encoded[6:] == [1] * 27
 
 
 def test_a_long_history_is_encoded_before_other_writers_are_shut_out(tmp_path):
@@ -74,4 +75,5 @@ def test_a_long_history_is_encoded_before_other_writers_are_shut_out(tmp_path):
 
     log.save(turn(1, items), censor=censor)
     assert other.head("me", "other")
-    assert (other.load("me", "r1").items, other.last_items(log.head("me", "t"), 2)) == (items, items[-2:])
+    assert other.load("me", "r1").items == items
+    assert other.last_items(log.head("me", "t"), 2) == items[-2:]

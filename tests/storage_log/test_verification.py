@@ -63,4 +63,5 @@ def test_a_terminal_gets_a_progress_bar(tmp_path):
     os.close(theirs)
     with os.fdopen(ours, "rb", buffering=0) as terminal:
         assert b"Verifying" in terminal.read(65536)
-    assert (result.returncode, result.stdout) == (0, b"3 turns checked, 0 problems.\n")
+    assert result.returncode == 0
+    assert result.stdout == b"3 turns checked, 0 problems.\n"

@@ -55,7 +55,8 @@ def test_every_debugging_command_takes_a_thread(home, tmp_path):
     for source in (path, id_of(path), id_of(path)[:8].upper()):
         assert "cause     input[9], late-preamble" in run(home, "explain", source).stdout
     (compared,) = report(home, "replay", path, "--offline", "--compare")
-    assert (compared["raw"]["status"], compared["repaired"]["status"]) == (400, 200)
+    assert compared["raw"]["status"] == 400
+    assert compared["repaired"]["status"] == 200
     assert report(home, "minimize", path, "--raw", "--offline", "-o", tmp_path / "small.json")["items"] == 4
     assert run(home, "share", id_of(path), "-o", tmp_path / "shared.json").exit_code == 0
     assert "Tidy up" not in (tmp_path / "shared.json").read_text()
@@ -78,7 +79,8 @@ def test_a_parent_is_read_up_to_the_fork(home, change):
         for path in (parent, fork):
             path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
     result = run(home, "threads", id_of(fork), "--json")
-    assert (json.loads(result.stdout)["input"], result.stderr) == (expected, "")
+    assert json.loads(result.stdout)["input"] == expected
+    assert result.stderr == ""
     assert len(expected) == 12
 
 
@@ -99,7 +101,8 @@ def test_a_file_is_read_as_far_as_it_can_be(home, ending, warning):
     path.write_bytes(path.read_bytes() + ending)
     assert rebuilt(home, path) == expected
     rescued = run(home, "rescue", path, "--model", "gpt-5.5")
-    assert (rescued.exit_code, warning in rescued.stderr) == (0, True), rescued.stderr
+    assert rescued.exit_code == 0, rescued.stderr
+    assert warning in rescued.stderr, rescued.stderr
 
 
 def test_a_packed_file_that_is_cut_off(home):
@@ -134,7 +137,8 @@ def test_what_cannot_be_read_is_a_clear_error(home):
     ):
         for command in (["explain"], ["rescue", "--model", "gpt-5.5"]):
             result = run(home, *command, source)
-            assert (result.exit_code, cause in result.stderr) == (2, True), result.output
+            assert result.exit_code == 2, result.output
+            assert cause in result.stderr, result.output
     assert files_in(home) == before
     assert sum(bool(row["unreadable"]) for row in report(home, "threads")) == 4
 

@@ -95,7 +95,8 @@ def test_context_goes_and_what_only_looks_like_it_stays(home):
         *said("user", "<environment_context> is odd: kept 4"),
     ]
     prompt = next_prompt(home, write(home, lines, base_instructions={"text": "gone 4"}), "deepseek-flash")
-    assert (prompt.count("gone "), prompt.count("kept ")) == (0, 4)
+    assert prompt.count("gone ") == 0
+    assert prompt.count("kept ") == 4
 
 
 @on_each_upstream
@@ -117,7 +118,9 @@ def test_an_item_is_left_out_with_its_twin_behind_a_compaction(home, model, numb
 def test_an_item_that_cannot_be_left_out(home, number, cause):
     path = write(home, turn(1), base_instructions={"text": "Be brief."})
     result = run(home, "rescue", path, "--model", "gpt-5.5", "--without", number)
-    assert (result.exit_code, cause in result.stderr, list(files_in(home))) == (2, True, [path])
+    assert result.exit_code == 2
+    assert cause in result.stderr
+    assert list(files_in(home)) == [path]
 
 
 def test_a_compaction_with_nothing_behind_it_stays_only_where_it_may_be_read(home):
@@ -135,7 +138,8 @@ def test_the_session_log_has_what_the_rollout_lacks(world, home):
     world.relay.entries(answer["id"])
     path = write(home, [compacted(message("user", "Remember 77."), *answer["output"])], "gpt-5.5")
     prompt = next_prompt(home, path, "deepseek-flash", state=world.relay.home)
-    assert (prompt.count("Remember 77."), prompt.count("Noted.")) == (1, 1)
+    assert prompt.count("Remember 77.") == 1
+    assert prompt.count("Noted.") == 1
 
 
 def test_a_thread_that_overflowed_is_shortened(home):
@@ -163,7 +167,8 @@ def test_the_provider_is_one_that_leads_to_the_model(home, own, model, expected)
     urls = {"ds": "https://api.deepseek.com", "moon": "https://api.moonshot.ai/v1", "gateway": "http://127.0.0.1:7"}
     (home / "config.toml").write_text("".join(f'[model_providers.{n}]\nbase_url = "{u}"\n' for n, u in urls.items()))
     rescued = report(home, "rescue", path, "--model", model, channels=[])
-    assert (rescued["provider"], rescued["warnings"]) == (expected, [])
+    assert rescued["provider"] == expected
+    assert rescued["warnings"] == []
     words = shlex.split(rescued["command"])
     assert words[:5] == ["codex", "resume", rescued["thread"], "-m", "deepseek-flash" if "/" in model else model]
     assert words[5:] == ["-c", f"model_provider={expected}"] * (expected != "openai")
@@ -212,7 +217,9 @@ def test_a_disk_that_fills_leaves_no_copy(home, turns):
     before, env = files_in(home), clean_environment(CODEX_HOME=str(home), PYTHONDONTWRITEBYTECODE="1")
     command = [sys.executable, "-m", "relaycore", "--home", home.parent / "state", "rescue", path, "--model", "gpt-5.5"]
     result = subprocess.run(command, env=env, preexec_fn=fill, capture_output=True, text=True, timeout=120)
-    assert (result.returncode, result.stdout, files_in(home)) == (2, "", before)
+    assert result.returncode == 2
+    assert result.stdout == ""
+    assert files_in(home) == before
     assert "No copy was made" in result.stderr
 
 
@@ -234,5 +241,6 @@ def test_integers_beyond_64_bits_keep_their_digits(home, padding):
 def test_a_copy_of_a_copy_is_the_same(home):
     first = report(home, "rescue", write(home, turn(1, "x" * 20_000) + dead_turn()), "--model", "deepseek-flash")
     second = report(home, "rescue", first["thread"], "--model", "deepseek-flash")
-    assert (second["title"], second["changes"]) == ("Rescued: question 1.", [])
+    assert second["title"] == "Rescued: question 1."
+    assert second["changes"] == []
     assert rebuilt(home, first["thread"]) == rebuilt(home, second["thread"])

@@ -78,10 +78,14 @@ def test_a_thread_dies_is_explained_and_goes_on(plain, tmp_path, models):
     before = files_in(codex.home)
     same_as_sent(rebuilt(codex.home, thread), first.requests[-1])
     (listed,) = report(codex.home, "threads")
-    assert (listed["title"], listed["folder"], listed["model"]) == ("Draw a pelican", str(codex.work), "deepseek-flash")
-    assert (listed["reasons"], listed["error"][:20]) == (["late-preamble"], "No tool output found")
+    assert listed["title"] == "Draw a pelican"
+    assert listed["folder"] == str(codex.work)
+    assert listed["model"] == "deepseek-flash"
+    assert listed["reasons"] == ["late-preamble"]
+    assert listed["error"][:20] == "No tool output found"
     explained = run(codex.home, "explain", listed["path"], "--json")
-    assert (explained.exit_code, json.loads(explained.stdout)[0]["cause"]["rule"]) == (1, "late-preamble")
+    assert explained.exit_code == 1
+    assert json.loads(explained.stdout)[0]["cause"]["rule"] == "late-preamble"
     assert "inferred" in explained.stderr
     unused = report(codex.home, "rescue", thread[:13], "--model", "gpt-5.5")
     after = files_in(codex.home)
@@ -92,7 +96,8 @@ def test_a_thread_dies_is_explained_and_goes_on(plain, tmp_path, models):
         assert found == {unused["thread"]: "Rescued: Draw a pelican"}
         assert shown_in(app, unused["thread"])[2:] == ["Draw a pelican", "First the parts."]
         resumed = app.ask("thread/resume", threadId=unused["thread"])
-        assert (resumed["model"], resumed["modelProvider"]) == ("gpt-5.5", "relay")
+        assert resumed["model"] == "gpt-5.5"
+        assert resumed["modelProvider"] == "relay"
     for model in models:
         rescue_and_go_on(
             codex, plain, thread, model, ["Draw a pelican", "First the parts.", "cat > bird", "cat > head"]

@@ -57,7 +57,9 @@ def test_nothing_is_written_without_a_yes(home, gateway):
     lists(gateway, TWO)
     asking = ("add", "gw", "--url", gateway.url)
     dry, declined = run(home, *asking, "--dry-run"), run(home, *asking, input="n\n")
-    assert (dry.exit_code, declined.exit_code, files(home)) == (0, 1, {})
+    assert dry.exit_code == 0
+    assert declined.exit_code == 1
+    assert files(home) == {}
     assert "name=gw kind=gw" in dry.stdout
     assert "coder: {context: 65536}" in declined.stdout
 
@@ -68,13 +70,15 @@ def test_adding_again_takes_new_models_and_keeps_the_users_values(home, gateway)
     profile = home / "profiles/gw.yaml"
     profile.write_text(profile.read_text().replace("65536}", "40000}  # measured"))
     before = files(home)
-    assert ("routed already" in add(home, gateway).stdout, files(home)) == (True, before)
+    assert "routed already" in add(home, gateway).stdout
+    assert files(home) == before
     lists(gateway, [*TWO, {"id": "newer", "max_model_len": 9000}])
     result = run(home, "add", "gw", "-y")
     assert "fill most of the context of newer" in result.stderr
     assert files(home) == before | {"gw.yaml": before["gw.yaml"] + "  newer: {context: 9000}\n"}
     other = run(home, "add", "gw", "--url", DEAD_END, "-y")
-    assert (other.exit_code, "cannot be reached" in other.stderr) == (2, True)
+    assert other.exit_code == 2
+    assert "cannot be reached" in other.stderr
 
 
 def test_no_model_changes_its_upstream(home, gateway):
@@ -128,7 +132,9 @@ def test_the_protocol_is_found(home, responses, served, api):
 def test_a_long_list_wants_a_choice(home, gateway):
     lists(gateway, [{"id": f"vendor/m-{number}"} for number in range(300)])
     unchosen, misspelt = add(home, gateway), add(home, gateway, "-m", "vendor/n-17")
-    assert (unchosen.exit_code, "has 300 models" in unchosen.stderr, files(home)) == (2, True, {})
+    assert unchosen.exit_code == 2
+    assert "has 300 models" in unchosen.stderr
+    assert files(home) == {}
     assert "did you mean vendor/m-17?" in misspelt.stderr
     add(home, gateway, "-m", "*/m-29?", "-m", "vendor/m-7")
     assert len([name for name in models(home) if name.startswith("vendor/")]) == 11
@@ -150,14 +156,18 @@ def test_a_long_list_wants_a_choice(home, gateway):
 )
 def test_a_wrong_wish_gets_its_reason_and_writes_nothing(home, arguments, words):
     result = run(home, "add", *arguments, "-y")
-    assert (result.exit_code, words in result.stderr, files(home)) == (2, True, {}), result.output
+    assert result.exit_code == 2, result.output
+    assert words in result.stderr, result.output
+    assert files(home) == {}, result.output
     assert "gsk_" not in result.output
 
 
 def test_a_refused_key_is_not_repeated(home, gateway):
     gateway.other_paths["GET", "/models"] = json_reply({"error": {"message": f"Bad key {KEY}\x1b[2J"}}, 401)
     result = add(home, gateway)
-    assert (result.exit_code, "refuses the key from GW_KEY" in result.stderr, files(home)) == (2, True, {})
+    assert result.exit_code == 2
+    assert "refuses the key from GW_KEY" in result.stderr
+    assert files(home) == {}
     assert KEY not in result.output
     assert "\x1b" not in result.output
     assert "UNSET_KEY is not set" in run(home, "add", "gw", "--url", gateway.url, "--key-env", "UNSET_KEY").stderr
@@ -167,7 +177,8 @@ def test_a_vendor_that_is_out_of_reach_is_added_from_its_profile(home):
     (home / "profiles").mkdir()
     (home / "profiles/kimi.yaml").write_text(f"url: {DEAD_END}/v1\n")
     result = run(home, "add", "kimi", "-y")
-    assert ("KIMI_API_KEY" in result.stderr, "were not checked" in result.stderr) == (True, True)
+    assert "KIMI_API_KEY" in result.stderr
+    assert "were not checked" in result.stderr
     assert files(home)["mitm.conf"] == "relay_channel:\n  - name=kimi kind=kimi\n"
     assert models(home)["kimi-k3"]["context"] == 1_048_576
 

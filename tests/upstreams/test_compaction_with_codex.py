@@ -75,7 +75,8 @@ def steps_of(codex):
 def test_it_compacts_in_mid_turn_and_finishes(small, tmp_path, built_in):
     codex = Codex(tmp_path, small.relay.url, built_in=built_in)
     assert codex.run(small.model, f"work to {STEPS}") == 0, codex.output
-    assert (steps_of(codex), "All done." in codex.output) == (list(range(1, STEPS + 1)), True)
+    assert steps_of(codex) == list(range(1, STEPS + 1))
+    assert "All done." in codex.output
     assert "no longer fits" in codex.output
     assert not any("no longer fits" in seen.prompt for seen in small.server.requests)
     counted = sum(len(seen.prompt) // 4 for seen in small.server.requests)
@@ -91,7 +92,8 @@ def test_a_window_is_remembered_so_that_the_thread_then_compacts_in_time(small, 
     assert codex.run(small.model, "work to 16 in small steps") == 0, codex.output
     assert steps_of(codex) == list(range(1, 17))
     last_window = int(small.server.requests[-1].headers["x-codex-window-id"].rpartition(":")[2])
-    assert (codex.output.count("no longer fits"), last_window >= 2) == (1, True)
+    assert codex.output.count("no longer fits") == 1
+    assert last_window >= 2
 
 
 @pytest.mark.slow
@@ -121,7 +123,8 @@ def test_a_resumed_turn_compacts_at_its_start(small, tmp_path):
     assert codex.run(small.model, "work to 2") == 0
     assert small.server.upstream.overflows == 0
     assert codex.run(small.model, "work to 3. " + "Take care. " * 900, resume=True) == 0, codex.output
-    assert (steps_of(codex), small.server.upstream.overflows > 0) == ([1, 2, 3], True)
+    assert steps_of(codex) == [1, 2, 3]
+    assert small.server.upstream.overflows > 0
 
 
 @pytest.mark.slow
@@ -140,20 +143,23 @@ def test_it_compacts_on_deepseeks_own_converter(small, tmp_path):
     assert codex.run("deepseek-flash", "work to 0") == 0
     upstream.context_tokens = len(small.server.requests[0].prompt) // 4 + ROOM
     assert codex.run("deepseek-flash", f"work to {STEPS}", resume=True) == 0, codex.output
-    assert (steps_of(codex), "no longer fits" in codex.output) == (list(range(1, STEPS + 1)), True)
+    assert steps_of(codex) == list(range(1, STEPS + 1))
+    assert "no longer fits" in codex.output
 
 
 def test_a_prompt_that_can_never_fit_fails_at_once(small, tmp_path):
     small.server.upstream = SmallWindow(room=-1000)
     codex = Codex(tmp_path, small.relay.url)
     assert codex.run(small.model, "work to 1") == 1
-    assert ("ran out of room" in codex.output, len(small.server.requests)) == (True, 1)
+    assert "ran out of room" in codex.output
+    assert len(small.server.requests) == 1
 
 
 def test_another_client_gets_the_error(small):
     small.server.upstream = SmallWindow(room=-1)
     reply = small.relay.post(request("U A U", small.model))
-    assert (reply.status_code, reply.json()["error"]["code"]) == (400, "context_length_exceeded")
+    assert reply.status_code == 400
+    assert reply.json()["error"]["code"] == "context_length_exceeded"
 
 
 @pytest.mark.parametrize(

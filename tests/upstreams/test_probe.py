@@ -30,7 +30,9 @@ def test_an_able_model_passes_within_what_was_announced(home, gateway, kind, mod
     gateway.upstream = upstream(able)
     route(home, gateway, kind, model)
     status, failed, report = probe(home)
-    assert (status, failed, report["model"]) == (0, failing, model)
+    assert status == 0
+    assert failed == failing
+    assert report["model"] == model
     assert len(gateway.requests) == report["spent"]["requests"] <= MOST_REQUESTS
     assert sum(len(seen.prompt) for seen in gateway.requests) / 3 < INPUT_TOKENS
 
@@ -64,7 +66,9 @@ def test_a_server_with_another_protocol_is_probed_in_that(home, gateway, upstrea
     route(home, gateway)
     status, failed, report = probe(home, "--save")
     failed.pop("cache", None)
-    assert (status, failed, report["change"]) == (0, {"search": "no"}, {"api": api})
+    assert status == 0
+    assert failed == {"search": "no"}
+    assert report["change"] == {"api": api}
     assert json.loads(run(home, "models", "--json").stdout)[0]["api"] == api
 
 
@@ -146,7 +150,9 @@ def test_the_form_that_works_is_saved_for_this_channel_alone(home, gateway, kind
     assert (home / "mitm.conf").read_text() == before.replace(f"kind={kind}", "kind=acme")
     assert [path.name for path in (home / "profiles").iterdir()] == ["acme.yaml"]
     status, _, report = probe(home)
-    assert (status, report["change"], report["profile"]) == (0, {}, kind)
+    assert status == 0
+    assert report["change"] == {}
+    assert report["profile"] == kind
 
 
 def searching(request):
@@ -163,7 +169,8 @@ def test_abilities_beyond_the_profile_are_found_and_its_other_traits_kept(home, 
     route(home, gateway, "llamacpp")
     assert probe(home, "--save")[1] == {"cache": "no"}
     row = next(row for row in json.loads(run(home, "models", "--json").stdout) if row["model"] == "mine")
-    assert ({"images", "search"} <= set(row["abilities"]), row["context"]) == (True, 32768)
+    assert {"images", "search"} <= set(row["abilities"])
+    assert row["context"] == 32768
 
 
 def test_passing_trouble_and_one_slip_cost_a_model_nothing(home, gateway):
@@ -179,7 +186,9 @@ def test_passing_trouble_and_one_slip_cost_a_model_nothing(home, gateway):
     gateway.upstream, slipped = upstream, []
     route(home, gateway)
     status, failed, report = probe(home, "--save")
-    assert (status, failed, report["change"]) == (0, {"search": "unknown", "cache": "no"}, {})
+    assert status == 0
+    assert failed == {"search": "unknown", "cache": "no"}
+    assert report["change"] == {}
     assert not (home / "profiles").exists()
 
 
@@ -187,10 +196,13 @@ def test_the_report_of_a_refusal_names_nothing_of_the_users(home, gateway):
     gateway.upstream = json_reply({"error": {"message": f"Invalid key {KEY} of zebracorp at {gateway.url}"}}, 401)
     route(home, gateway, model="zebracorp/zebracorp-tuned")
     status, failed, report = probe(home)
-    assert (status, failed, len(gateway.requests)) == (1, {"instructions": "unknown"}, 1)
+    assert status == 1
+    assert failed == {"instructions": "unknown"}
+    assert len(gateway.requests) == 1
     assert not any(word in json.dumps(report) for word in (KEY, "zebracorp", "acme", "127.0.0.1"))
     table = run(home, "probe", "mine")
-    assert ("of zebracorp" in table.stdout, KEY in table.output) == (True, False)
+    assert "of zebracorp" in table.stdout
+    assert KEY not in table.output
 
 
 def test_it_says_what_it_will_spend_and_sends_nothing_without_a_key_or_a_route(home, gateway):

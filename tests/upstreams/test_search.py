@@ -51,12 +51,15 @@ def search(relay, model, thread=None, commands=None):
 def test_only_the_query_goes_to_the_search_channel_and_only_its_count_is_kept(searching):
     assert URL in search(searching.relay, "local", "thread-a").json()["output"]
     (seen,) = searching.deepseek.requests
-    assert (seen.path, seen.body) == ("/v1/tools/search", {"query": "pelican", "count": 8, "need_content": True})
+    assert seen.path == "/v1/tools/search"
+    assert seen.body == {"query": "pelican", "count": 8, "need_content": True}
     assert seen.headers["authorization"] == f"Bearer {KEYS['DEEPSEEK_API_KEY']}"
     assert not any(word in str(seen.headers) for word in (CLIENT_KEY, "thread-a", "codex"))
     assert searching.other.requests + searching.openai.requests == []
     (entry,) = searching.relay.entries("thread-a")
-    assert (entry.label, entry.channel, entry.ending) == ("search", "deepseek", "completed")
+    assert entry.label == "search"
+    assert entry.channel == "deepseek"
+    assert entry.ending == "completed"
     shown = [relaycore("--home", searching.relay.home, command).stdout for command in ("log", "stats")]
     assert all("search" in text.lower() and "pelican" not in text for text in (*shown, searching.relay.log))
 
@@ -76,18 +79,21 @@ def test_only_the_query_goes_to_the_search_channel_and_only_its_count_is_kept(se
 def test_a_search_that_fails_is_the_tools_output(searching, reply, words):
     searching.deepseek.other_paths["POST", "/tools/search"] = reply
     answer = search(searching.relay, "local", thread := str(uuid.uuid4()))
-    assert (answer.status_code, words in answer.json()["output"]) == (200, True), answer.text
+    assert answer.status_code == 200, answer.text
+    assert words in answer.json()["output"], answer.text
     assert searching.relay.entries(thread)[0].failed
 
 
 def test_commands_that_cannot_be_read_are_explained_to_the_model(searching):
     answer = search(searching.relay, "local", commands={"search_query": "pelican"})
-    assert ("commands.search_query" in answer.json()["output"], searching.deepseek.requests) == (True, [])
+    assert "commands.search_query" in answer.json()["output"]
+    assert searching.deepseek.requests == []
 
 
 def test_a_gpt_thread_keeps_its_own_search_where_there_is_one(searching):
     searching.openai.other_paths["POST", "/alpha/search"] = json_reply({"output": "OpenAI's"})
-    assert (search(searching.relay, "gpt-5.5").json(), searching.deepseek.requests) == ({"output": "OpenAI's"}, [])
+    assert search(searching.relay, "gpt-5.5").json() == {"output": "OpenAI's"}
+    assert searching.deepseek.requests == []
     searching.openai.other_paths.clear()
     assert URL in search(searching.relay, "gpt-5.5").json()["output"]
 
@@ -98,11 +104,13 @@ def test_without_the_option_a_search_follows_its_thread_and_goes_nowhere_else(wo
     assert world.relay.post(request("U", "either"), thread).is_success
     world.deepseek.requests.clear()
     search(world.relay, "either", thread)
-    assert (world.openai.requests[-1].path, world.openai.requests[-1].body["model"]) == ("/v1/alpha/search", "gpt-5.5")
+    assert world.openai.requests[-1].path == "/v1/alpha/search"
+    assert world.openai.requests[-1].body["model"] == "gpt-5.5"
     assert world.deepseek.requests == []
     world.openai.requests.clear()
     assert search(world.relay, "ds/gpt-6.1-sol").status_code == 404
-    assert ([seen.path for seen in world.deepseek.requests], world.openai.requests) == (["/alpha/search"], [])
+    assert [seen.path for seen in world.deepseek.requests] == ["/alpha/search"]
+    assert world.openai.requests == []
 
 
 def researcher(request):

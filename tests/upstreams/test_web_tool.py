@@ -57,7 +57,8 @@ def test_each_mode_opens_only_what_it_allows(web, access, result, other):
     assert BIRDS in web.run(access, search_query=[{"q": "pouch"}])
     web.search.pages[BIRDS] = "Fresh"
     assert result in web.run(access, open=[{"ref_id": f"{BIRDS}#top"}])
-    assert ("ridden" in web.run(access, open=[{"ref_id": BIKES}]), BIKES in web.sent) == (other, other)
+    assert ("ridden" in web.run(access, open=[{"ref_id": BIKES}])) == other
+    assert (BIKES in web.sent) == other
     assert ("Fresh" in web.run(access, thread="two", open=[{"ref_id": BIRDS}])) == other
 
 
@@ -75,7 +76,8 @@ def test_a_long_page_can_be_read_whole_for_one_fetch(web):
 def test_the_users_domains_hold_even_if_the_upstream_ignores_them(web):
     only = {"allowed_domains": ["bikes.example"]}
     output = web.run(filters=only, search_query=[{"q": "pelican", "domains": ["birds.example", "*.bikes.example"]}])
-    assert (BIKES in output, BIRDS in output) == (True, False)
+    assert BIKES in output
+    assert BIRDS not in output
     for url in (BIRDS, "https://evilbikes.example/", "https://birds.example\\.bikes.example/"):
         assert "was not opened" in web.run(filters=only, open=[{"ref_id": url}])
     assert web.sent == ["pelican site:birds.example OR site:bikes.example"]
@@ -93,7 +95,8 @@ def test_the_users_domains_hold_even_if_the_upstream_ignores_them(web):
     ],
 )
 def test_an_address_that_is_no_public_page_is_not_sent(web, url):
-    assert ("must be the URL of a public page" in web.run(open=[{"ref_id": url}]), web.sent) == (True, [])
+    assert "must be the URL of a public page" in web.run(open=[{"ref_id": url}])
+    assert web.sent == []
 
 
 def test_queries_are_fitted_to_the_upstream(web):
