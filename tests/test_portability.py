@@ -11,8 +11,8 @@ from types import SimpleNamespace
 import pytest
 
 from relaycore.cli.processes import MAX_BYTES, LogFile
-from relaycore.config.routing import key_sources, network
-from relaycore.config.routing.keys import Keys
+from relaycore.config.routing import network
+from relaycore.config.routing.keys import Keys, start_fetching
 from relaycore.config.routing.routes import Router
 from relaycore.config.settings import read_conf
 from relaycore.core.wire.errors import SettingError
@@ -84,7 +84,7 @@ def test_a_keys_path_may_have_spaces_and_chinese(tmp_path, form):
     line = "name=a kind=deepseek " + form.format(key=key, program=program)
     (tmp_path / "mitm.conf").write_text(f"relay_channel:\n  - {line}\n", encoding="utf-8")
     channel = Router(read_conf(tmp_path / "mitm.conf")["relay_channel"]).channels["a"]
-    assert key_sources.start_fetching(channel).result(60) == "sk-found"
+    assert start_fetching(channel).result(60) == "sk-found"
 
 
 def test_a_backslash_in_double_quotes_gets_advice(tmp_path):

@@ -14,8 +14,7 @@ from click.testing import CliRunner
 from mitmproxy import io
 
 from relaycore.cli import main
-from relaycore.config.costs import Bill
-from relaycore.config.routing.prices import parse_prices
+from relaycore.config.costs import Bill, parse_prices
 from relaycore.config.routing.providers import ProviderRegistry
 from relaycore.proxy.healing.lessons import LessonStore
 from relaycore.records.journal import Journal, JournalEntry

@@ -9,7 +9,7 @@ import click
 import orjson
 
 from relaycore.cli.output import local_time, print_field
-from relaycore.config.routing.prices import Price
+from relaycore.config.costs import Price
 from relaycore.core.wire.text import printable
 from relaycore.debug.sources.ids import short_thread
 from relaycore.debug.tools.explain import Explanation, Finding

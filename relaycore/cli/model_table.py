@@ -6,10 +6,9 @@ from collections.abc import Sequence
 import click
 
 from relaycore.cli.table import print_table
-from relaycore.config.costs import rates_of
+from relaycore.config.costs import Price, rates_of
 from relaycore.config.models import RoutedModel, lacks_key
 from relaycore.config.routing.keys import Keys
-from relaycore.config.routing.prices import Price
 from relaycore.core.wire.items import Json
 from relaycore.core.wire.text import printable
 

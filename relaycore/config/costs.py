@@ -1,21 +1,111 @@
-"""What a request costs, and how costs are added up and worded."""
+"""The user's prices and budgets, what a request costs, and how costs are added up and worded."""
 
+import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from decimal import Decimal
+from fnmatch import fnmatchcase
 from typing import Literal, NamedTuple, Self
 
 from relaycore.config.price_list import billing_of, listing_of
-from relaycore.config.routing.prices import Price, price_of
+from relaycore.config.routing.channels import parse_fields
 from relaycore.config.routing.routes import Destination
+from relaycore.core.wire.errors import SettingError
 from relaycore.core.wire.items import Json
+from relaycore.core.wire.text import suggestion
 from relaycore.core.wire.usage import Usage
 
 type Source = Literal["relay_price", "upstream", "list", "local", "subscription", "unknown"]
 
+# Each is a multiple of the input's price unless it is given. Those for writes to the cache are Anthropic's.
+_OPTIONAL_RATES = {"cached": Decimal(1), "write": Decimal("1.25"), "write_1h": Decimal(2)}
+_PERIODS = ("thread", "day", "month")
 _SAMPLE_TOKENS = 1000
+
+
+class Price(NamedTuple):
+    """A price that the user has set for a million tokens. It wins over all others."""
+
+    model: str
+    channel: str
+    currency: str
+    input: Decimal
+    output: Decimal
+    cached: Decimal
+    write: Decimal
+    write_1h: Decimal
+
+    def covers(self, channel: str, model: str) -> bool:
+        return fnmatchcase(model, self.model) and fnmatchcase(channel, self.channel)
+
+    def cost(self, prompt: int, cached: int, output: int, written: int = 0, written_1h: int = 0) -> Decimal:
+        """Return the cost of these tokens, which are counted as in a `Usage`."""
+        reading = (prompt - cached - written) * self.input + cached * self.cached
+        writing = (written - written_1h) * self.write + written_1h * self.write_1h
+        return (reading + writing + output * self.output) / 1_000_000
+
+
+def price_of(prices: Sequence[Price], channel: str, model: str) -> Price | None:
+    return next((price for price in prices if price.covers(channel, model)), None)
+
+
+def parse_prices(specs: Sequence[str]) -> list[Price]:
+    prices = []
+    for spec in specs:
+        required = ("model", "input", "output", "currency")
+        fields = parse_fields("relay_price", spec, required, (*_OPTIONAL_RATES, "channel"))
+        given = (name for name in ("input", "output", *_OPTIONAL_RATES) if name in fields)
+        rates = {name: _parse_amount("relay_price", fields[name]) for name in given}
+        rates = {name: factor * rates["input"] for name, factor in _OPTIONAL_RATES.items()} | rates
+        prices.append(Price(fields["model"], fields.get("channel", "*"), fields["currency"].upper(), **rates))
+    return prices
+
+
+def _parse_amount(option: str, text: str) -> Decimal:
+    if not re.fullmatch(r"\d+\.?\d*|\.\d+", text):
+        raise SettingError(f"{option}: write {text!r} as digits with a decimal point, such as 0.28")
+    return Decimal(text)
+
+
+class Budget(NamedTuple):
+    """A limit that the user has set on spending."""
+
+    limit: Decimal
+    currency: str
+    per: str
+    channel: str = "*"
+    model: str = "*"
+
+    def covers(self, channel: str, model: str, client_model: str) -> bool:
+        names = model.lower(), client_model.lower()
+        return fnmatchcase(channel, self.channel) and any(fnmatchcase(name, self.model.lower()) for name in names)
+
+    def __str__(self) -> str:
+        """Return the entry as the user would write it."""
+        fields = self._asdict() | {"limit": f"{self.limit:f}"}
+        return " ".join(f"{name}={value}" for name, value in fields.items() if value != "*")
+
+
+def parse_budgets(specs: Sequence[str], channels: Collection[str]) -> list[Budget]:
+    return [_budget(spec, channels) for spec in specs]
+
+
+def _budget(spec: str, channels: Collection[str]) -> Budget:
+    fields = parse_fields("relay_budget", spec, ("limit", "currency", "per"), ("channel", "model"))
+    limit = _parse_amount("relay_budget", fields["limit"])
+    if not re.fullmatch(r"[A-Z]{3,}", currency := fields["currency"].upper()):
+        raise SettingError(f"relay_budget: write the currency {fields['currency']!r} as a code, such as USD")
+    if (per := fields["per"].lower()) not in _PERIODS:
+        raise SettingError(f"relay_budget: per={fields['per']} is not known; write per=thread, per=day or per=month")
+    channel, model = fields.get("channel", "*"), fields.get("model", "*")
+    # A budget that covers nothing would look like one that holds.
+    if "," in channel + model:
+        raise SettingError("relay_budget: channel= and model= take one name or glob; write an entry for each")
+    if not any(fnmatchcase(name, channel) for name in channels):
+        raise SettingError(f"relay_budget: unknown channel {channel!r}; {suggestion(channel, channels)}")
+    return Budget(limit, currency, per, channel, model)
 
 
 class Charge(NamedTuple):

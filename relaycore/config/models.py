@@ -6,11 +6,11 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
 
+from relaycore.config.price_list import ListedSizes
 from relaycore.config.routing.credentials import Client
 from relaycore.config.routing.keys import Keys, expected_key_id
 from relaycore.config.routing.routes import Destination, Router, is_literal_name
 from relaycore.config.settings import Settings
-from relaycore.config.sizes import ListedSizes
 from relaycore.core.wire.items import Json
 from relaycore.profiles import Profile
 from relaycore.profiles.fitting import fitted

@@ -6,10 +6,17 @@ The first lookup imports that library, which takes half a second. Code on the ev
 import functools
 import ipaddress
 import re
+from contextlib import suppress
 from fnmatch import fnmatchcase
+from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
+import orjson
+
 from relaycore.config.routing.routes import Destination
+from relaycore.core.wire.items import Json, digest, json_or_none
+from relaycore.files import replace_file
 
 if TYPE_CHECKING:
     from genai_prices.types import ModelInfo, Provider
@@ -95,3 +102,42 @@ def _is_private(host: str) -> bool:
         return not ipaddress.ip_address(host).is_global
     except ValueError:
         return "." not in host or host.endswith(_PRIVATE_DOMAINS)
+
+
+class ListedSizes:
+    """Caches `context_size` in the state folder, if given, so that start-up and turns need not import the list."""
+
+    def __init__(self, home: Path | None = None) -> None:
+        self._path = home and home / "sizes.json"
+
+    def known(self, destination: Destination) -> int | None:
+        """Return a size only if it has been looked up before."""
+        size = self._sizes.get(_key_of(destination))
+        return size if isinstance(size, int) and size > 0 else None
+
+    def look_up(self, destination: Destination) -> int | None:
+        """Return a model's listed size. For a model that is new, this takes half a second."""
+        if (key := _key_of(destination)) not in self._sizes and not may_run_locally(destination):
+            self._sizes[key] = context_size(destination)
+            if self._path:
+                with suppress(OSError):
+                    replace_file(self._path, orjson.dumps({"edition": _edition(), "sizes": self._sizes}))
+        return self.known(destination)
+
+    @functools.cached_property
+    def _sizes(self) -> Json:
+        with suppress(OSError):
+            stored = self._path and json_or_none(self._path.read_bytes())
+            if isinstance(stored, dict) and stored.get("edition") == _edition() and type(stored.get("sizes")) is dict:
+                return dict(stored["sizes"])
+        return {}
+
+
+def _key_of(destination: Destination) -> str:
+    return digest(f"{destination.channel.url} {destination.target().profile.prices} {destination.model}")
+
+
+def _edition() -> list[int]:
+    """Return a value that changes when the list or the lookup is upgraded. Reading their versions would be slower."""
+    library = find_spec("genai_prices")
+    return [Path(path).stat().st_mtime_ns for path in (library and library.origin, __file__) if path]

@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 
 import platformdirs
 
-from relaycore.config.budgets import parse_budgets
+from relaycore.config.costs import parse_budgets, parse_prices
 from relaycore.config.routing.channels import Channel
-from relaycore.config.routing.prices import parse_prices
 from relaycore.config.routing.routes import Router
 from relaycore.core.repair import RULE_NAMES
 from relaycore.core.wire.errors import SettingError

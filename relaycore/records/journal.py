@@ -12,8 +12,7 @@ from typing import Any, Literal, NamedTuple
 import orjson
 import sqlite_utils
 
-from relaycore.config.costs import Charge
-from relaycore.config.routing.prices import Price
+from relaycore.config.costs import Charge, Price
 from relaycore.core.wire.items import Json, digest, json_text, whole_characters
 from storage.database import Database
 

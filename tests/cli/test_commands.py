@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from relaycore.cli import main
-from relaycore.config.routing.prices import parse_prices
+from relaycore.config.costs import parse_prices
 from relaycore.config.routing.routes import Router
 from relaycore.config.settings import load_settings
 from relaycore.core.wire.errors import SettingError

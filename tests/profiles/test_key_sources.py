@@ -7,9 +7,8 @@ import threading
 
 import pytest
 
-from relaycore.config.routing import key_sources
 from relaycore.config.routing.credentials import Client
-from relaycore.config.routing.keys import Keys
+from relaycore.config.routing.keys import Keys, command_words, start_fetching
 from relaycore.config.routing.routes import Router
 from relaycore.core.wire.errors import RelayError
 
@@ -57,7 +56,7 @@ def test_abandoned_turns_share_one_run_and_hold_up_no_other_channel(tmp_path):
     ],
 )
 def test_a_source_that_gives_no_key_says_why(tmp_path, monkeypatch, source, reason):
-    monkeypatch.setattr(key_sources, "SECONDS", 0.2 if reason == "did not end" else 20)
+    monkeypatch.setattr("relaycore.config.routing.keys.SECONDS", 0.2 if reason == "did not end" else 20)
     (tmp_path / "large").write_bytes(b"k" * 100_000)
     os.mkfifo(tmp_path / "pipe")
     keys, channel = keys_with(source.format(folder=tmp_path))
@@ -67,10 +66,10 @@ def test_a_source_that_gives_no_key_says_why(tmp_path, monkeypatch, source, reas
 
 def test_a_command_may_leave_an_agent_running():
     keys, channel = keys_with('''key_command="sh -c 'sleep 2 & echo the-key'"''')
-    assert key_sources.start_fetching(channel).result(1.9) == keys.credential(channel, Client()).key == "the-key"
+    assert start_fetching(channel).result(1.9) == keys.credential(channel, Client()).key == "the-key"
 
 
 def test_on_windows_a_path_keeps_its_backslashes(monkeypatch):
     monkeypatch.setattr(sys, "platform", "win32")
-    words = key_sources.command_words(r'C:\Tools\op.exe read "C:\My keys\#1"')
+    words = command_words(r'C:\Tools\op.exe read "C:\My keys\#1"')
     assert words == [r"C:\Tools\op.exe", "read", r"C:\My keys\#1"]

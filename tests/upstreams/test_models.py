@@ -4,8 +4,8 @@ import pytest
 
 from relaycore.config import price_list
 from relaycore.config.models import RoutedModels
+from relaycore.config.price_list import ListedSizes
 from relaycore.config.settings import load_settings
-from relaycore.config.sizes import ListedSizes
 from relaycore.debug.rescue.upstream import ProviderResolver
 from relaycore.setup.codex.catalog import with_routed_models
 from tests.harness import DEAD_END

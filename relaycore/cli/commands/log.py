@@ -11,8 +11,7 @@ import click
 from relaycore.cli.common import json_flag, settings_flags, settings_for_reading
 from relaycore.cli.output import local_time, print_json
 from relaycore.cli.table import Column, Table, fitted, terminal_width
-from relaycore.config.costs import Bill
-from relaycore.config.routing.prices import Price
+from relaycore.config.costs import Bill, Price
 from relaycore.config.settings import Settings
 from relaycore.core.wire.text import printable
 from relaycore.debug.sources.ids import short_thread

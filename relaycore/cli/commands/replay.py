@@ -16,8 +16,7 @@ from relaycore.cli.errors import CommandError
 from relaycore.cli.explanation import readable_json
 from relaycore.cli.output import print_json, warn
 from relaycore.cli.table import Column, print_table
-from relaycore.config.costs import money
-from relaycore.config.routing.prices import price_of
+from relaycore.config.costs import money, price_of
 from relaycore.config.settings import Settings
 from relaycore.core.wire.errors import RelayError
 from relaycore.core.wire.items import json_text, loads_exactly

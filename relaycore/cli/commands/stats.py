@@ -9,8 +9,7 @@ import click
 from relaycore.cli.common import json_flag, settings_flags, settings_for_reading
 from relaycore.cli.output import local_time, print_json
 from relaycore.cli.table import Column, print_table
-from relaycore.config.costs import Bill
-from relaycore.config.routing.prices import Price
+from relaycore.config.costs import Bill, Price
 from relaycore.config.settings import CONF_NAME
 from relaycore.core.wire.items import Json
 from relaycore.core.wire.text import printable

@@ -1,18 +1,29 @@
 """The channels' keys, from variables, files and commands. They stay in memory; only hashes of them are stored."""
 
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from threading import Thread
 
-from relaycore.config.routing import key_sources
 from relaycore.config.routing.channels import VARIABLE, Channel, Pairs
 from relaycore.config.routing.credentials import REDACTED, Client, Credential, Redactor, account_of
 from relaycore.config.routing.environment import relay_environment
 from relaycore.config.routing.network import proxy_passwords
 from relaycore.core.wire.errors import RelayError
 from relaycore.core.wire.items import digest, json_text
+
+SECONDS = 60
+"""How long a key's file or command may take. A password manager may be waiting for the user."""
+_MAX_BYTES = 64 * 1024
+_POLL_SECONDS = 0.01
 
 type _Source = tuple[str | None, str | None]
 """A key's file and command, of which at most one is set."""
@@ -49,7 +60,7 @@ class Keys:
 
         if self.needs_fetching(holder := self._key_holder(channel, client, addressed)):
             with self._fetch(holder) as future:
-                self._keep(holder, await asyncio.wait_for(asyncio.wrap_future(future), key_sources.SECONDS))
+                self._keep(holder, await asyncio.wait_for(asyncio.wrap_future(future), SECONDS))
         return self.credential(channel, client, addressed)
 
     def forget(self, channel: Channel) -> None:
@@ -67,7 +78,7 @@ class Keys:
         """
         if self.needs_fetching(holder := self._key_holder(channel, client, addressed)):
             with self._fetch(holder) as future:
-                self._keep(holder, future.result(key_sources.SECONDS))
+                self._keep(holder, future.result(SECONDS))
         credential = self._credential(holder, client, addressed)
         credential = replace(credential, secrets=(credential.key or "", *self._variables_of(holder)))
         if addressed and (provider := addressed[0].provider) and addressed[0].address != channel.address:
@@ -150,11 +161,11 @@ class Keys:
         source = _source_of(channel)
         future = self._fetching.get(source)
         if future is None or (future.done() and future.exception()):
-            future = self._fetching[source] = key_sources.start_fetching(channel)
+            future = self._fetching[source] = start_fetching(channel)
         try:
             yield future
-        except (key_sources.KeyUnavailable, TimeoutError) as error:
-            reason = str(error) or key_sources.too_slow()
+        except (KeyUnavailable, TimeoutError) as error:
+            reason = str(error) or _too_slow()
             message = f"Channel {channel.name} gets no key from {channel.key_source}: {reason}."
             raise RelayError(message, "missing_key") from None
         self._fetching.pop(source, None)
@@ -188,3 +199,79 @@ def expected_key_id(channel: Channel, keys: Keys, owner: str) -> str:
     except RelayError:
         credential = Credential(None, "")
     return key_id(channel, credential, owner)
+
+
+class KeyUnavailable(Exception):
+    """A file or command gave no key. The message never quotes its output, which may be secret."""
+
+
+def start_fetching(channel: Channel) -> Future[str]:
+    """Fetch a channel's key in its own thread, so that a source that hangs does not block other channels."""
+    future: Future[str] = Future()
+    future.set_running_or_notify_cancel()  # A turn that stops waiting must not cancel it for the others.
+
+    def fetch() -> None:
+        try:
+            future.set_result(_first_line(_read(channel)))
+        except OSError as error:
+            future.set_exception(KeyUnavailable(error.strerror))
+        except Exception as error:
+            future.set_exception(KeyUnavailable(error))
+
+    Thread(target=fetch, name="relaycore-key", daemon=True).start()
+    return future
+
+
+def _too_slow() -> str:
+    return f"it did not end in {SECONDS} seconds"
+
+
+def command_words(command: str) -> list[str]:
+    if Path(command).is_absolute() and shutil.which(command):  # A program alone, whose path may have spaces.
+        return [command]
+    words = shlex.shlex(command, posix=True)
+    words.whitespace_split, words.commenters = True, ""
+    if sys.platform == "win32":
+        words.escape = ""  # There a backslash is part of a path.
+    return [str(Path(word).expanduser()) if word[:2] in ("~/", "~\\") else word for word in words]
+
+
+def _read(channel: Channel) -> bytes:
+    if channel.key_command:
+        return _output_of(*command_words(channel.key_command))
+    with Path(channel.key_file or "").expanduser().open("rb") as file:
+        return file.read(_MAX_BYTES + 1)
+
+
+def _output_of(program: str = "", *arguments: str) -> bytes:
+    """Read a command's output until it exits, not until the pipe closes: an agent that it started may hold that."""
+    command, output, deadline = [shutil.which(program) or program, *arguments], b"", time.monotonic() + SECONDS
+    with subprocess.Popen(
+        command, bufsize=0, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+    ) as process:
+        assert process.stdout
+        os.set_blocking(process.stdout.fileno(), False)
+        status = None
+        while status is None and len(output) <= _MAX_BYTES and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+            status = process.poll()
+            output += process.stdout.read(_MAX_BYTES) or b""
+        process.kill()
+    if status:
+        raise KeyUnavailable(f"it ended with status {status}")
+    if status is None and len(output) <= _MAX_BYTES:
+        raise KeyUnavailable(_too_slow())
+    return output
+
+
+def _first_line(content: bytes) -> str:
+    """Return the first line, which is where password managers print the secret."""
+    if len(content) > _MAX_BYTES:
+        raise KeyUnavailable(f"it gives more than {_MAX_BYTES // 1024} KiB")
+    try:
+        key = content.decode("utf-8-sig").strip().partition("\n")[0].strip()
+    except UnicodeError:
+        raise KeyUnavailable("it is not UTF-8 text") from None
+    if not key:
+        raise KeyUnavailable("it is empty")
+    return key

@@ -8,11 +8,11 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from relaycore.config.models import RoutedModels, is_named_as_codex_does
+from relaycore.config.price_list import ListedSizes
 from relaycore.config.routing.channels import Channel, address_of
 from relaycore.config.routing.providers import PREFIX
 from relaycore.config.routing.routes import Destination
 from relaycore.config.settings import Settings
-from relaycore.config.sizes import ListedSizes
 from relaycore.core.repair import Target
 from relaycore.core.wire.errors import SettingError
 from relaycore.core.wire.text import suggestion

@@ -4,8 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from relaycore.config.costs import Bill
-from relaycore.config.routing.prices import Price
+from relaycore.config.costs import Bill, Price
 from relaycore.core.wire.items import Json, input_items, json_text
 from relaycore.core.wire.outline import effort_of, first_difference, tools_of
 from relaycore.core.wire.text import printable

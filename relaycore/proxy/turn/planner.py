@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
+from relaycore.config.price_list import ListedSizes
 from relaycore.config.routing.channels import Channel
 from relaycore.config.routing.credentials import Client, Credential, account_of
 from relaycore.config.routing.keys import Keys, expected_key_id, key_id
 from relaycore.config.routing.routes import Destination
 from relaycore.config.settings import Settings
-from relaycore.config.sizes import ListedSizes
 from relaycore.core.dialects import DIALECTS, Encoded
 from relaycore.core.repair import Change, LossKind, Repaired, Target, repair
 from relaycore.core.repair.compaction import summary_wanted

@@ -12,9 +12,7 @@ from collections.abc import Callable, Sequence
 from decimal import Decimal
 
 from relaycore import shell
-from relaycore.config.budgets import Budget
-from relaycore.config.costs import Rates, charge_for, money, rates_of
-from relaycore.config.routing.prices import Price
+from relaycore.config.costs import Budget, Price, Rates, charge_for, money, rates_of
 from relaycore.config.routing.routes import Destination
 from relaycore.config.settings import Settings
 from relaycore.core.wire.errors import RelayError

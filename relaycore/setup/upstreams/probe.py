@@ -5,9 +5,9 @@ from functools import reduce
 from importlib.metadata import version
 from typing import Literal
 
+from relaycore.config.costs import Price
 from relaycore.config.models import RoutedModel
 from relaycore.config.routing.keys import Keys
-from relaycore.config.routing.prices import Price
 from relaycore.config.settings import Settings
 from relaycore.core.repair import Target
 from relaycore.core.wire.errors import SettingError
