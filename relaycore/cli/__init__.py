@@ -8,7 +8,7 @@ from typing import Any
 import click
 from click.shell_completion import CompletionItem
 
-from relaycore.cli.common import settings_flags
+from relaycore.cli.common import CommandError, settings_flags
 
 _SECTIONS = {
     "Run Codex": {
@@ -49,7 +49,7 @@ _SECTIONS = {
         "sessions": "Inspect, verify and prune the session log.",
     },
 }
-COMMANDS = [name for section in _SECTIONS.values() for name in section]
+COMMANDS = {name: summary for section in _SECTIONS.values() for name, summary in section.items()}
 
 
 class _LazyGroup(click.Group):
@@ -62,7 +62,7 @@ class _LazyGroup(click.Group):
         return super().main(*arguments, **options)
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return COMMANDS
+        return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
         return getattr(importlib.import_module(f"relaycore.cli.commands.{name}"), name) if name in COMMANDS else None
@@ -75,15 +75,19 @@ class _LazyGroup(click.Group):
 
     def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
         # A group's own completion would import every command for its summary, which takes seconds.
-        summaries = (pair for commands in _SECTIONS.values() for pair in commands.items())
-        names = [CompletionItem(name, help=summary) for name, summary in summaries if name.startswith(incomplete)]
+        names = [CompletionItem(name, help=text) for name, text in COMMANDS.items() if name.startswith(incomplete)]
         return names + click.Command.shell_complete(self, ctx, incomplete)
 
     def invoke(self, ctx: click.Context) -> Any:
-        from relaycore.cli.errors import as_one_line
+        from relaycore.core.wire.errors import RelayError, SettingError
+        from storage import StorageError
 
-        with as_one_line():
+        try:
             return super().invoke(ctx)
+        except BrokenPipeError:
+            raise
+        except (SettingError, StorageError, RelayError, OSError) as error:
+            raise CommandError(str(error)) from error
 
 
 @click.group(cls=_LazyGroup, invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]})

@@ -1,4 +1,4 @@
-"""The flags that every command shares. Imported by `--help`, so it imports little."""
+"""The flags and the error that every command shares. Imported by `--help`, so it imports little."""
 
 import re
 from collections.abc import Callable
@@ -7,10 +7,21 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from relaycore.core.wire.text import printable
+
 if TYPE_CHECKING:
     from relaycore.config.settings import Settings
 
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+class CommandError(click.ClickException):
+    """Wrong use or unreadable input, which is reported in one line."""
+
+    exit_code = 2
+
+    def format_message(self) -> str:
+        return printable(self.message)
 
 
 def _remember(context: click.Context, parameter: click.Parameter, value: Any) -> None:
@@ -23,17 +34,14 @@ def _remember(context: click.Context, parameter: click.Parameter, value: Any) ->
 def settings_flags[F: Callable[..., Any]](command: F) -> F:
     """Add --home, --set and --conf, which work before a subcommand and after it."""
     shared: dict[str, Any] = {"expose_value": False, "callback": _remember}
-    for flag in (
-        click.option("--home", metavar="DIR", help="The state folder.", **shared),
-        click.option(
-            "--set", metavar="OPTION=VALUE", multiple=True, help="Set an option; wins over the file.", **shared
-        ),
-        click.option(
-            "--conf", type=Path, metavar="FILE", help="Settings; default: mitm.conf in the state folder.", **shared
-        ),
-    ):
-        command = flag(command)
-    return command
+    home = click.option("--home", metavar="DIR", help="The state folder.", **shared)
+    option = click.option(
+        "--set", metavar="OPTION=VALUE", multiple=True, help="Set an option; wins over the file.", **shared
+    )
+    conf = click.option(
+        "--conf", type=Path, metavar="FILE", help="Settings; default: mitm.conf in the state folder.", **shared
+    )
+    return conf(option(home(command)))
 
 
 def chosen_settings(*more_flags: str) -> "Settings":
@@ -69,9 +77,8 @@ def settings_despite_errors(check: Callable[["Settings"], object] = lambda _: No
 
 def settings_for_reading() -> "Settings":
     """Return the settings for a command that only reads records, which an error in them must not stop."""
-    from relaycore.cli.output import warn
-
     settings, error = settings_despite_errors()
     if error:
-        warn(f"Reading {settings.home} without your channels and prices, as the settings have an error: {error}")
+        warning = f"Reading {settings.home} without your channels and prices, as the settings have an error: {error}"
+        click.echo(printable(warning), err=True)
     return settings

@@ -10,8 +10,7 @@ from pathlib import Path
 import orjson
 
 from relaycore import shell
-from relaycore.cli.common import chosen_settings, settings_arguments, without_passwords
-from relaycore.cli.errors import CommandError
+from relaycore.cli.common import CommandError, chosen_settings, settings_arguments, without_passwords
 from relaycore.cli.output import warn
 from relaycore.cli.processes import AttachedRelay, run_in_foreground
 from relaycore.config.costs import Bill

@@ -21,7 +21,7 @@ from pathlib import Path
 from threading import Lock
 from typing import IO, Any, Literal, NamedTuple, Self
 
-from relaycore.cli.errors import CommandError
+from relaycore.cli.common import CommandError
 from relaycore.core.wire.errors import error_body
 from relaycore.files import prune_file
 

@@ -2,7 +2,7 @@
 
 import click
 
-from relaycore.cli.errors import CommandError
+from relaycore.cli.common import CommandError
 from relaycore.cli.output import warn
 from relaycore.config.routing.keys import Keys
 from relaycore.config.settings import Settings

@@ -8,8 +8,7 @@ from typing import Any, BinaryIO
 import click
 
 from relaycore import shell
-from relaycore.cli.common import settings_arguments, settings_flags, without_passwords
-from relaycore.cli.errors import CommandError
+from relaycore.cli.common import CommandError, settings_arguments, settings_flags, without_passwords
 from relaycore.cli.output import warn
 from relaycore.config.routing.channels import Channel
 from relaycore.config.routing.credentials import Client

@@ -5,8 +5,7 @@ import click
 
 from relaycore import shell
 from relaycore.cli.changing import show_changes, show_threads
-from relaycore.cli.common import chosen_settings, settings_flags
-from relaycore.cli.errors import CommandError
+from relaycore.cli.common import CommandError, chosen_settings, settings_flags
 from relaycore.cli.model_table import print_models
 from relaycore.cli.output import warn
 from relaycore.cli.sending import dialling_for

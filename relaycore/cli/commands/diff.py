@@ -5,8 +5,7 @@ from dataclasses import asdict
 import click
 
 from relaycore.cli import sources
-from relaycore.cli.common import chosen_settings, json_flag, settings_flags
-from relaycore.cli.errors import CommandError
+from relaycore.cli.common import CommandError, chosen_settings, json_flag, settings_flags
 from relaycore.cli.explanation import full_flag, most_lines, print_body
 from relaycore.cli.output import print_field, warn
 from relaycore.config.settings import Settings

@@ -8,8 +8,7 @@ from pathlib import Path
 import click
 
 from relaycore import shell
-from relaycore.cli.common import chosen_settings, settings_arguments, settings_flags, without_passwords
-from relaycore.cli.errors import CommandError
+from relaycore.cli.common import CommandError, chosen_settings, settings_arguments, settings_flags, without_passwords
 from relaycore.cli.output import warn
 from relaycore.config.routing.environment import dotenv_path
 from relaycore.config.routing.keys import Keys

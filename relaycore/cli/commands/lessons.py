@@ -1,7 +1,6 @@
 import click
 
-from relaycore.cli.common import chosen_settings, json_flag, settings_flags
-from relaycore.cli.errors import CommandError
+from relaycore.cli.common import CommandError, chosen_settings, json_flag, settings_flags
 from relaycore.cli.output import local_time, print_field, print_json, print_yaml
 from relaycore.config.settings import Settings
 from relaycore.core.wire.items import json_text

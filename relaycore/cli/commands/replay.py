@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 import click
 
 from relaycore.cli import sending, sources
-from relaycore.cli.common import chosen_settings, json_flag, settings_flags
-from relaycore.cli.errors import CommandError
+from relaycore.cli.common import CommandError, chosen_settings, json_flag, settings_flags
 from relaycore.cli.explanation import readable_json
 from relaycore.cli.output import print_json, warn
 from relaycore.cli.table import Column, print_table

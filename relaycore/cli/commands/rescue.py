@@ -8,8 +8,14 @@ from pathlib import Path
 import click
 
 from relaycore import shell
-from relaycore.cli.common import chosen_settings, json_flag, settings_arguments, settings_flags, without_passwords
-from relaycore.cli.errors import CommandError
+from relaycore.cli.common import (
+    CommandError,
+    chosen_settings,
+    json_flag,
+    settings_arguments,
+    settings_flags,
+    without_passwords,
+)
 from relaycore.cli.output import print_field, print_json, warn
 from relaycore.cli.sources import saved_requests
 from relaycore.config.settings import Settings

@@ -2,8 +2,7 @@ from typing import Any
 
 import click
 
-from relaycore.cli.common import json_flag, settings_flags
-from relaycore.cli.errors import CommandError
+from relaycore.cli.common import CommandError, json_flag, settings_flags
 from relaycore.cli.output import print_field, print_json
 from relaycore.cli.table import print_table
 from relaycore.core.repair import RULE_NAMES, RULES, Rule

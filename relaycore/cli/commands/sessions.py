@@ -6,8 +6,7 @@ import click
 from rich.console import Console
 from rich.progress import track
 
-from relaycore.cli.common import chosen_settings, json_flag, settings_flags
-from relaycore.cli.errors import CommandError
+from relaycore.cli.common import CommandError, chosen_settings, json_flag, settings_flags
 from relaycore.cli.output import local_time, print_json
 from relaycore.cli.table import print_table
 from relaycore.core.wire.items import json_text, loads_exactly

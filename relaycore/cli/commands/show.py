@@ -7,8 +7,7 @@ from typing import Any
 import click
 
 from relaycore.cli import sources
-from relaycore.cli.common import json_flag, settings_for_reading
-from relaycore.cli.errors import CommandError
+from relaycore.cli.common import CommandError, json_flag, settings_for_reading
 from relaycore.cli.explanation import full_flag, most_lines, print_body, print_facts, print_title
 from relaycore.cli.output import print_field, warn
 from relaycore.config.routing.credentials import REDACTED
