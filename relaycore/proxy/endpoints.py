@@ -21,13 +21,13 @@ from relaycore.config.routing.keys import Keys
 from relaycore.config.routing.routes import Destination
 from relaycore.core.answer.outcome import with_counts
 from relaycore.core.answer.required import as_listed_item, complete_response
+from relaycore.core.wire.codex import turn_metadata
 from relaycore.core.wire.errors import RelayError, read_error
 from relaycore.core.wire.events import response_events
 from relaycore.core.wire.items import Json, exact_json_or_none, input_items, json_or_none
 from relaycore.core.wire.limits import decode_body
 from relaycore.core.wire.request import leaves_model_to_prompt
 from relaycore.core.wire.sse import write_event
-from relaycore.core.wire.websocket import turn_metadata
 from relaycore.proxy.history.record import request_of
 from relaycore.proxy.search.request import SearchRequest
 from relaycore.proxy.search.tool import PageCache, SearchError, WebOperation, WebToolCall

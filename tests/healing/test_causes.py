@@ -1,4 +1,4 @@
-"""What kind of refusal an error is, in wordings that no profile lists."""
+"""What kind of refusal an error is, in phrases that no profile lists."""
 
 import json
 
@@ -6,7 +6,7 @@ import pytest
 
 from relaycore.core.wire.errors import read_error
 from relaycore.proxy.healing.classify import Cause, cause_of, classify
-from relaycore.proxy.healing.clues import stated_wait
+from relaycore.proxy.healing.error_text import stated_wait
 from tests.build import request, target_for, user
 
 WORDINGS = {

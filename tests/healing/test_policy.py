@@ -37,7 +37,7 @@ def attempt(outcome, status):
 
 
 def refused(status, cause, **verdict):
-    return attempt(Refused(ERROR, Verdict(cause, wording=cause.name, **verdict)), status)
+    return attempt(Refused(ERROR, Verdict(cause, fingerprint=cause.name, **verdict)), status)
 
 
 def at_second(one):

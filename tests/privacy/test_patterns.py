@@ -8,7 +8,7 @@ import pytest
 from relaycore.config.routing.credentials import Redactor
 from relaycore.debug.sources.exchange import KeyRemover
 from relaycore.profiles.library import built_in
-from relaycore.proxy.healing.clues import redact_error
+from relaycore.proxy.healing.error_text import redact_error
 from relaycore.proxy.search.request import SearchRequest
 from relaycore.proxy.search.tool import WebToolCall, new_page_cache
 

@@ -7,9 +7,9 @@ from relaycore.config.routing.routes import Destination
 from relaycore.config.settings import load_settings
 from relaycore.core.repair import repair
 from relaycore.core.wire.events import Answer
-from relaycore.proxy.history.recall import RecallCache
+from relaycore.proxy.history.recall import RecallCache, RecallContext
 from relaycore.proxy.history.record import HistoryRecord
-from relaycore.proxy.history.store import HistoryStore, RecallContext, wait_for_write
+from relaycore.proxy.history.store import HistoryStore, wait_for_write
 from storage import SessionLog
 from tests.build import FLASH, target_for
 

@@ -8,8 +8,8 @@ import re
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
+from relaycore.core.wire.codex import turn_metadata
 from relaycore.core.wire.items import Json, text_of
-from relaycore.core.wire.websocket import turn_metadata
 
 REVIEW_MODEL = "codex-auto-review"
 

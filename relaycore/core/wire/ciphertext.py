@@ -126,7 +126,7 @@ def ciphertexts_in(items: list[Json]) -> Iterator[str]:
                     yield part["encrypted_content"]
 
 
-def marks_in(items: list[Json]) -> Iterator[str]:
+def ciphertexts_and_ids_in(items: list[Json]) -> Iterator[str]:
     """Yield everything that ties these items to an upstream: ciphertexts, and the ids of readable reasoning."""
     yield from ciphertexts_in(items)
     for item in items:
@@ -137,7 +137,7 @@ def marks_in(items: list[Json]) -> Iterator[str]:
 
 def ciphertexts_made(output: list[Json]) -> Iterator[str]:
     """Yield an answer's ciphertexts, including a sub-agent's encrypted task in a call's arguments."""
-    yield from marks_in(output)
+    yield from ciphertexts_and_ids_in(output)
     for item in output:
         if item.get("type") == "function_call":
             yield from _IN_ARGUMENTS.findall(item.get("arguments") or "")

@@ -1,11 +1,14 @@
-"""Recognize what Codex adds to a request by itself: account details, and context that the user did not type."""
+"""Recognize what Codex adds to a request by itself: turn metadata, account details and context."""
 
 import re
 from collections.abc import Mapping
 from typing import Any
 
-from relaycore.core.wire.items import Json, json_text, parts_of
-from relaycore.core.wire.websocket import TURN_METADATA, turn_metadata
+from relaycore.core.wire.items import Json, json_or_none, json_text, parts_of
+
+TURN_METADATA = "x-codex-turn-metadata"
+COMPACTION_METADATA = {TURN_METADATA: json_text({"request_kind": "compaction"})}
+"""The least `client_metadata` that marks a request as a compaction."""
 
 _ACCOUNT_FIELD = re.compile(
     r"chatgpt-.*|(x-)?oai-.*|openai-(organization|project)|x-codex-(installation-id|routing-hint)"
@@ -15,6 +18,18 @@ _ACCOUNT_FIELD = re.compile(
 _ROUTING_FIELD = re.compile(
     r"(\w+_)?(session|thread|turn|window)_id|request_kind|thread_source|subagent_kind|compaction"
 )
+
+
+def turn_metadata(fields: Mapping[str, object]) -> Json:
+    """Parse the turn metadata in headers or in a body's `client_metadata`. It is empty if missing or unreadable."""
+    text = fields.get(TURN_METADATA)
+    parsed = json_or_none(text) if isinstance(text, str) else None
+    return parsed if isinstance(parsed, dict) else {}
+
+
+def request_kind(body: Json) -> object:
+    """Return what Codex says that a request is for: a turn, a compaction, a prewarm."""
+    return turn_metadata(body.get("client_metadata") or {}).get("request_kind")
 
 
 def without_account(fields: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import orjson
 
+from relaycore.core.wire.codex import TURN_METADATA
 from relaycore.core.wire.errors import RelayError, error_body, read_error
-from relaycore.core.wire.items import LITE_HEADER, Json, json_or_none, json_text, loads_exactly, without
+from relaycore.core.wire.items import LITE_HEADER, Json, json_or_none, loads_exactly, without
 from relaycore.core.wire.request import check_request, leaves_model_to_prompt, parse_request
 
 CREATE, INTERRUPT, STEER = "response.create", "response.interrupt", "response.steer"
@@ -97,9 +98,6 @@ def interrupt_answered(response_id: object, is_accepted: bool) -> Json:
 
 
 REASONING_INCLUDED = "x-reasoning-included"
-TURN_METADATA = "x-codex-turn-metadata"
-COMPACTION_METADATA = {TURN_METADATA: json_text({"request_kind": "compaction"})}
-"""The least `client_metadata` that marks a request as a compaction."""
 
 _HEADER_PREFIX = "ws_request_header_"
 _PER_TURN_HEADERS = (TURN_METADATA, "x-codex-window-id", "x-codex-parent-thread-id", "x-openai-subagent")
@@ -109,18 +107,6 @@ _SENT_AT = "x-codex-ws-stream-request-start-ms"
 _HEADER_NAME = re.compile(r"x-(codex|openai)-[a-z0-9-]{1,64}|traceparent|tracestate")
 _HEADER_VALUE = re.compile(r"[ -~]{0,8000}")
 _QUOTA = re.compile(r"x-(.+)-primary-used-percent")
-
-
-def turn_metadata(fields: Mapping[str, object]) -> Json:
-    """Parse the turn metadata in headers or in a body's `client_metadata`. It is empty if missing or unreadable."""
-    text = fields.get(TURN_METADATA)
-    parsed = json_or_none(text) if isinstance(text, str) else None
-    return parsed if isinstance(parsed, dict) else {}
-
-
-def request_kind(body: Json) -> object:
-    """Return what Codex says that a request is for: a turn, a compaction, a prewarm."""
-    return turn_metadata(body.get("client_metadata") or {}).get("request_kind")
 
 
 def as_over_http(body: Json, handshake: Mapping[str, str]) -> tuple[Json, dict[str, str]]:

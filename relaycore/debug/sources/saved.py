@@ -10,10 +10,10 @@ import orjson
 
 from relaycore.config.settings import Settings
 from relaycore.core.repair import Target
+from relaycore.core.wire.codex import COMPACTION_METADATA
 from relaycore.core.wire.errors import SettingError
 from relaycore.core.wire.items import LITE_HEADER, Json
 from relaycore.core.wire.limits import MIB
-from relaycore.core.wire.websocket import COMPACTION_METADATA
 from relaycore.debug.sources.codex_request import ThreadRequest, logged_turn
 from relaycore.debug.sources.documents import read_documents
 from relaycore.debug.sources.exchange import Exchange, UnreadableSource

@@ -179,7 +179,7 @@ def _explain_error(
         explanation.next_step = _advice_for_known_fault(exchange, commands)
     elif kind is Cause.OVERFLOW:
         is_compaction = bool(summary_wanted(sent.client, input_items(sent.client)))
-        counts = (verdict.suspicion or verdict).measures
+        counts = (verdict.suspicion or verdict).token_counts
         advice = advice_on_overflow(refused, counts, is_compaction, sent.target.profile, commands)
         explanation.verdict, explanation.next_step = advice
     else:

@@ -14,7 +14,7 @@ from relaycore.debug.tools.differences import origins_of
 from relaycore.debug.tools.transcript import describe
 from relaycore.profiles import Profile
 from relaycore.proxy.healing.classify import Cause
-from relaycore.proxy.healing.clues import clues_in
+from relaycore.proxy.healing.error_text import parse_error
 from relaycore.proxy.healing.features import Feature, inventory_of, without_feature
 from relaycore.proxy.healing.overflow import TokenCounts
 from relaycore.proxy.healing.remedy import Remedies
@@ -176,8 +176,8 @@ def _start_of_last_answer(items: list[Json]) -> int:
 
 def _place(error: ApiError, sent: Json) -> str | None:
     """Describe the part of a request that an error names."""
-    clues, items = clues_in(error, sent), input_items(sent)
-    for path, value, holders in clues.places:
+    parsed, items = parse_error(error, sent), input_items(sent)
+    for path, value, holders in parsed.places:
         item = (*holders, value)[1] if path.startswith("input[]") else None
         index = next((at for at, one in enumerate(items) if one is item), None)
         if item and index is not None:
@@ -185,7 +185,7 @@ def _place(error: ApiError, sent: Json) -> str | None:
         named = next((one["name"] for one in (value, *holders[::-1]) if isinstance(one, dict) and one.get("name")), "")
         return printable(f"{path}, in the tool {named}" if path.startswith("tools[]") and named else path)
     by_word = inventory_of(sent).by_word()
-    found = [feature for word in clues.quoted for feature in by_word.get(word, ())]
+    found = [feature for word in parsed.quoted for feature in by_word.get(word, ())]
     return ", ".join(map(in_words, found)) or None
 
 

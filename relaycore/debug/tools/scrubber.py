@@ -25,9 +25,9 @@ from relaycore.core.wire.ciphertext import (
     make_envelope,
     open_envelope,
 )
+from relaycore.core.wire.codex import COMPACTION_METADATA, request_kind
 from relaycore.core.wire.items import OPENAI_CIPHERTEXT_PREFIX, Json, json_or_none, json_text
 from relaycore.core.wire.safe_words import API_WORDS, ENUM_VALUES, FIELD_NAMES, is_round
-from relaycore.core.wire.websocket import COMPACTION_METADATA, request_kind
 from relaycore.profiles.library import BUILT_IN_NAMES, built_in
 
 _CODEX_TOOLS = {"functions", "exec_command", "wait", "write_stdin"}

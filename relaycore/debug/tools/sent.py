@@ -24,9 +24,9 @@ from relaycore.core.wire.outline import Checksums
 from relaycore.core.wire.request import parse_request
 from relaycore.core.wire.text import suggestion
 from relaycore.debug.sources.exchange import Exchange, KeyRemover, assemble
-from relaycore.proxy.history.recall import RecallCache, Recalled
+from relaycore.proxy.history.recall import RecallCache, RecallContext, Recalled
 from relaycore.proxy.history.record import request_of
-from relaycore.proxy.history.store import HistoryStore, RecallContext
+from relaycore.proxy.history.store import HistoryStore
 from relaycore.proxy.history.tools import LastTurn
 from relaycore.proxy.turn.planner import ClientRequest, Planner, client_changes, unnamed_thread
 from relaycore.records.journal import JournalEntry

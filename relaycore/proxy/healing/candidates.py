@@ -11,18 +11,19 @@ from relaycore.core.repair.rules import rules_for
 from relaycore.core.wire.items import Json, input_items, type_of
 from relaycore.profiles import Profile
 from relaycore.profiles.paths import ABSENT, is_field_name
-from relaycore.proxy.healing.clues import Clues, Place
+from relaycore.proxy.healing.error_text import ParsedError, Place
 from relaycore.proxy.healing.features import (
     CORE_ITEMS,
+    OWN_TOOLS,
     PLAIN_KEYWORDS,
     Feature,
     RequestInventory,
     in_item,
     limit_of,
+    tools_in,
     without_feature,
 )
-from relaycore.proxy.healing.harm import OWN_TOOLS, is_restriction, tools_in
-from relaycore.proxy.healing.remedy import Remedy, combined
+from relaycore.proxy.healing.remedy import Remedy, combined, is_restriction
 
 TOO_MUCH = (
     r"too[ _](long|large|big|many|much)|exceed|at most|max(imum|_length|_items|_size)?\b|\blimit|above|oversize"
@@ -46,69 +47,71 @@ _ONE_BAD_IMAGE = r"\b(format|mime|media.type|webp|gif)"
 _SMALLER_SIDE = 1024
 
 
-def for_the_body(clues: Clues, size: int) -> Iterator[Remedy]:
+def for_the_body(error: ParsedError, size: int) -> Iterator[Remedy]:
     """List body limits to try after a 413. Repair meets one with the images first, then the oldest outputs."""
-    if stated := clues.limit_below(size, 1000):
+    if stated := error.limit_below(size, 1000):
         yield Remedy({"limits": {"body_bytes": stated}}, may_cut=True)
     # A guessed limit may be far below the real one, so other threads are not held to it.
     for limit in (size * 3 // 4, size // 2, size // 4, size // 16):
         yield Remedy({"limits": {"body_bytes": max(1, limit)}}, scope="history", may_cut=True)
 
 
-def for_size_at(place: Place, clues: Clues, sent: RequestInventory) -> Iterator[Remedy]:
+def for_size_at(place: Place, error: ParsedError, sent: RequestInventory) -> Iterator[Remedy]:
     path, value = place.path, place.value
     if isinstance(value, str) and (name := limit_of(path)) and "parameters" not in path:
-        yield from _shorter(name, len(value), clues)
+        yield from _shorter(name, len(value), error)
     elif isinstance(value, list) and path.endswith("tools"):
-        yield from _fewer_tools(clues, sent)
-    elif isinstance(value, list) and path == "input" and not clues.mention(f"character|bytes|string|tool|{IMAGE}"):
-        yield from _fewer_items(clues, sent)
+        yield from _fewer_tools(error, sent)
+    elif isinstance(value, list) and path == "input" and not error.mentions(f"character|bytes|string|tool|{IMAGE}"):
+        yield from _fewer_items(error, sent)
 
 
-def for_size_in_words(clues: Clues, sent: RequestInventory) -> Iterator[Remedy]:
+def for_size_in_words(error: ParsedError, sent: RequestInventory) -> Iterator[Remedy]:
     """List the limits to try for an error that names no place."""
-    is_of_strings = clues.mention(r"long|length|char|bytes|size|large")
-    is_of_count = not is_of_strings or clues.mention(r"array|list|many|\d (tools|functions|items|messages)")
-    if clues.mention(r"\b(tools|functions)\b") and is_of_count:
-        yield from _fewer_tools(clues, sent)
-    if clues.mention(r"\b(items|messages|turns|entries)\b") and is_of_count:
-        yield from _fewer_items(clues, sent)
+    is_of_strings = error.mentions(r"long|length|char|bytes|size|large")
+    is_of_count = not is_of_strings or error.mentions(r"array|list|many|\d (tools|functions|items|messages)")
+    if error.mentions(r"\b(tools|functions)\b") and is_of_count:
+        yield from _fewer_tools(error, sent)
+    if error.mentions(r"\b(items|messages|turns|entries)\b") and is_of_count:
+        yield from _fewer_items(error, sent)
     for name, pattern in _WORDS_FOR_STRINGS.items():
-        if sent.longest[name] and clues.mention(pattern) and not clues.mention("token"):
-            yield from _shorter(name, sent.longest[name], clues)
+        if sent.longest[name] and error.mentions(pattern) and not error.mentions("token"):
+            yield from _shorter(name, sent.longest[name], error)
 
 
-def for_images(clues: Clues, sent: RequestInventory) -> Iterator[Json]:
-    if not (sent.image_urls and clues.mention(IMAGE)) or clues.mention("detail|image_generation"):
+def for_images(error: ParsedError, sent: RequestInventory) -> Iterator[Json]:
+    if not (sent.image_urls and error.mentions(IMAGE)) or error.mentions("detail|image_generation"):
         return
     count, longest = len(sent.image_urls), max(map(len, sent.image_urls))
-    is_too_much = clues.mention(TOO_MUCH)
-    if clues.mention(_ONE_BAD_IMAGE):
+    is_too_much = error.mentions(TOO_MUCH)
+    if error.mentions(_ONE_BAD_IMAGE):
         yield {"select": ["png-or-jpeg"]}
-    elif clues.mention(r"pixel|px\b|dimension|resolution|width|height|\bside") and not clues.mention("small|at least"):
-        sides = [one for one in clues.amounts if 16 <= one <= 65_536]
-        areas = [int(one**0.5) for one in clues.amounts if one > 65_536]
+    elif error.mentions(r"pixel|px\b|dimension|resolution|width|height|\bside") and not error.mentions(
+        "small|at least"
+    ):
+        sides = [one for one in error.amounts if 16 <= one <= 65_536]
+        areas = [int(one**0.5) for one in error.amounts if one > 65_536]
         yield {"limits": {"image_side": int(min(sides or areas or [_SMALLER_SIDE]))}}
-    elif is_too_much and clues.mention(r"[kmg]i?b\b|bytes|size|large|big|long"):
-        yield {"limits": {"image_bytes": clues.limit_below(longest * 3 / 4, 500) or max(500, longest // 2)}}
+    elif is_too_much and error.mentions(r"[kmg]i?b\b|bytes|size|large|big|long"):
+        yield {"limits": {"image_bytes": error.limit_below(longest * 3 / 4, 500) or max(500, longest // 2)}}
         yield {"limits": {"image_side": _SMALLER_SIDE}}
-    elif is_too_much or clues.mention(r"only (one|\d+)|single|multiple"):
-        stated = 1 if clues.mention(r"\bone\b|single|multiple") else clues.limit_below(count, 0)
+    elif is_too_much or error.mentions(r"only (one|\d+)|single|multiple"):
+        stated = 1 if error.mentions(r"\bone\b|single|multiple") else error.limit_below(count, 0)
         yield from ({"limits": {"images": fewer}} for fewer in _fewer(count, stated))
-    elif Feature("output_parts", "input_image") in sent.features and _is_about_outputs(clues):
+    elif Feature("output_parts", "input_image") in sent.features and _is_about_outputs(error):
         yield {"refuses": {"output_parts": ["input_image"]}}
     yield NO_IMAGES
 
 
-def _is_about_outputs(clues: Clues) -> bool:
-    return clues.mention(r"output|tool|function") or any("output" in place.path for place in clues.places)
+def _is_about_outputs(error: ParsedError) -> bool:
+    return error.mentions(r"output|tool|function") or any("output" in place.path for place in error.places)
 
 
-def _shorter(name: str, length: int, clues: Clues) -> Iterator[Remedy]:
+def _shorter(name: str, length: int, error: ParsedError) -> Iterator[Remedy]:
     least = _LEAST_LENGTH.get(name, _LEAST_TEXT)
-    stated = clues.stated_limit_below(length, least)
-    if not stated and clues.mention("byte"):  # A character may take three bytes.
-        stated = min((int(one) // 3 for one in clues.limits if length <= one < length * 4), default=None)
+    stated = error.stated_limit_below(length, least)
+    if not stated and error.mentions("byte"):  # A character may take three bytes.
+        stated = min((int(one) // 3 for one in error.limits if length <= one < length * 4), default=None)
     # A declared name can be shortened only where names are restored in the answer.
     restores_names = {"refuses": {"tools": ["namespace"]}} if name == "name" else {}
     if stated and stated >= least:
@@ -119,15 +122,15 @@ def _shorter(name: str, length: int, clues: Clues) -> Iterator[Remedy]:
         yield from (Remedy({"limits": {"text": size}}) for size in (length // 2, length // 8) if size >= least)
 
 
-def _fewer_tools(clues: Clues, sent: RequestInventory) -> Iterator[Remedy]:
+def _fewer_tools(error: ParsedError, sent: RequestInventory) -> Iterator[Remedy]:
     count = len(sent.tool_names)
-    for fewer in _fewer(count, clues.limit_below(count)):
+    for fewer in _fewer(count, error.limit_below(count)):
         yield Remedy({"refuses": {"tools": ["namespace"]}, "limits": {"tools": fewer}})
 
 
-def _fewer_items(clues: Clues, sent: RequestInventory) -> Iterator[Remedy]:
+def _fewer_items(error: ParsedError, sent: RequestInventory) -> Iterator[Remedy]:
     count = len(input_items(sent.body))
-    yield from (Remedy({"limits": {"items": fewer}}) for fewer in _fewer(count, clues.limit_below(count)))
+    yield from (Remedy({"limits": {"items": fewer}}) for fewer in _fewer(count, error.limit_below(count)))
 
 
 def _fewer(count: int, stated: int | None) -> list[int]:
@@ -166,11 +169,11 @@ _ABOUT_THE_ENCODING = r"content.?encoding|zstd|gzip|utf-?8|(decod|pars)\w+ (the 
 
 
 class RemedyFinder:
-    """Finds the remedies for one error, from its clues and the request that was refused."""
+    """Finds the remedies for one error, from its error and the request that was refused."""
 
-    def __init__(self, clues: Clues, sent: RequestInventory, profile: Profile) -> None:
-        self._clues, self._sent, self._profile = clues, sent, profile
-        self._exact = [place for place in clues.places if not self._is_container(place)]
+    def __init__(self, error: ParsedError, sent: RequestInventory, profile: Profile) -> None:
+        self._error, self._sent, self._profile = error, sent, profile
+        self._exact = [place for place in error.places if not self._is_container(place)]
 
     @property
     def is_exact(self) -> bool:
@@ -187,28 +190,28 @@ class RemedyFinder:
         return found
 
     def _likeliest_first(self) -> Iterator[Remedy]:
-        clues, sent, exact = self._clues, self._sent, self._exact
-        containers = [place for place in clues.places if place not in exact]
-        is_too_much = clues.mention(TOO_MUCH)
-        yield from map(Remedy, for_images(clues, sent))
+        error, sent, exact = self._error, self._sent, self._exact
+        containers = [place for place in error.places if place not in exact]
+        is_too_much = error.mentions(TOO_MUCH)
+        yield from map(Remedy, for_images(error, sent))
         # In any language, a list of content types that holds only `text` leaves no room for an image.
-        if sent.image_urls and clues.mention(r"content\S*type\b.*\[\W?text\W?\]"):
+        if sent.image_urls and error.mentions(r"content\S*type\b.*\[\W?text\W?\]"):
             yield Remedy(NO_IMAGES)
         if is_too_much:
-            yield from (remedy for place in exact[:3] for remedy in for_size_at(place, clues, sent))
-        yield from (Remedy({"select": [rule.name]}) for rule in rules_for(clues.original) if self._can_select(rule))
+            yield from (remedy for place in exact[:3] for remedy in for_size_at(place, error, sent))
+        yield from (Remedy({"select": [rule.name]}) for rule in rules_for(error.original) if self._can_select(rule))
         # A validator lists every fault at once. A long list comes from the branches of a union, and misleads.
-        if 1 < len(exact) <= 6 and clues.mention("extra|unknown|unexpected|unrecognized|additional"):
+        if 1 < len(exact) <= 6 and error.mentions("extra|unknown|unexpected|unrecognized|additional"):
             firsts = [next(filter(None, self._for_place(place)), {}) for place in exact]
             yield Remedy(combined(overlay for overlay in firsts if "drop" in overlay))
         # Each way of reading the error is less sure than the one before, and is used only if that finds nothing.
         readings: list[Iterable[Remedy]] = [
             (Remedy(overlay) for place in exact[:3] for overlay in self._for_place(place)),
             # Numeric settings come before sizes, since "too large" may describe either.
-            self._for_names(word for word in clues.words if type(sent.settings.get(word)) in (int, float)),
+            self._for_names(word for word in error.words if type(sent.settings.get(word)) in (int, float)),
             self._for_sizes(containers) if is_too_much else (),
             self._for_names(self._names()),
-            self._for_names(word.lower() for word in clues.words if self._is_used_as_name(word.lower())),
+            self._for_names(word.lower() for word in error.words if self._is_used_as_name(word.lower())),
             (Remedy(overlay) for place in containers[:2] for overlay in self._for_container(place)),
         ]
         for reading in readings[:2] if is_too_much and exact else readings:
@@ -218,28 +221,30 @@ class RemedyFinder:
         yield from map(Remedy, self._by_topic())
 
     def _for_sizes(self, containers: list[Place]) -> Iterator[Remedy]:
-        yield from (remedy for place in containers for remedy in for_size_at(place, self._clues, self._sent))
-        yield from for_size_in_words(self._clues, self._sent)
+        yield from (remedy for place in containers for remedy in for_size_at(place, self._error, self._sent))
+        yield from for_size_in_words(self._error, self._sent)
 
     def _can_select(self, rule: type[Rule]) -> bool:
         return self._profile.api in rule.apis and rule.name not in (*self._profile.select, *self._profile.ignore)
 
     def _names(self) -> list[str]:
-        clues = self._clues
-        return [*clues.quoted, *(one for one in clues.words if "_" in one or "$" in one or not one[1:].islower())]
+        error = self._error
+        return [*error.quoted, *(one for one in error.words if "_" in one or "$" in one or not one[1:].islower())]
 
     def _by_topic(self) -> Iterator[Json]:
-        clues, sent = self._clues, self._sent
-        names_a_tool = not set(sent.tool_names).isdisjoint(clues.quoted)
-        if sent.tool_names and (names_a_tool or clues.mention("schema|function.declaration|function.{0,20}parameters")):
+        error, sent = self._error, self._sent
+        names_a_tool = not set(sent.tool_names).isdisjoint(error.quoted)
+        if sent.tool_names and (
+            names_a_tool or error.mentions("schema|function.declaration|function.{0,20}parameters")
+        ):
             yield from (PLAIN_SCHEMAS, combined([PLAIN_TOOLS, PLAIN_SCHEMAS]))
-        if clues.mention(r"instructions\W+(\w+ )?(required|missing)|(missing|required)[^.]{0,24}instructions"):
+        if error.mentions(r"instructions\W+(\w+ )?(required|missing)|(missing|required)[^.]{0,24}instructions"):
             yield {"fill": {"instructions": _USUAL_VALUES["instructions"]}}
-        if clues.mention("without its required"):  # An id ties an item to one that the client has dropped.
+        if error.mentions("without its required"):  # An id ties an item to one that the client has dropped.
             yield self._without([Feature("field", "input[].id")])
-        if clues.mention(_ABOUT_THE_ENCODING) and self._profile.compression:
+        if error.mentions(_ABOUT_THE_ENCODING) and self._profile.compression:
             yield {"compression": []}
-        if clues.mention(r"\bthinking\b") and "reasoning.effort" in sent.settings:
+        if error.mentions(r"\bthinking\b") and "reasoning.effort" in sent.settings:
             yield from ({"drop": ["reasoning.effort"]}, {"drop": ["reasoning"]})
 
     def _is_container(self, place: Place) -> bool:
@@ -254,7 +259,7 @@ class RemedyFinder:
         """Whether the error uses a word as a name, and not as ordinary English."""
         nouns = "field|parameter|keyword|property|key|role|type"
         is_called_a_name = rf"({nouns}):? {word}\b|\b{word} ({nouns})\b|\b{word} is (\w+ ){{0,5}}(not|un)"
-        return word not in _ORDINARY_WORDS or self._clues.mention(is_called_a_name)
+        return word not in _ORDINARY_WORDS or self._error.mentions(is_called_a_name)
 
     def _without(self, features: Iterable[Feature]) -> Json:
         return combined(without_feature(feature, self._sent, self._profile) for feature in features)
@@ -276,7 +281,7 @@ class RemedyFinder:
                     yield from map(Remedy, self._for_setting(path, value))
 
     def _unlikeliness(self, category: str) -> tuple[bool, bool, str]:
-        return not self._clues.mention(_CATEGORY_NAMED_BY.get(category, "$^")), category == "schema_keywords", category
+        return not self._error.mentions(_CATEGORY_NAMED_BY.get(category, "$^")), category == "schema_keywords", category
 
     def _tools_like(self, word: str) -> list[Feature]:
         """Return the hosted tools that a word names by an older or newer name, such as `web_search_preview`."""
@@ -285,7 +290,7 @@ class RemedyFinder:
 
     def _not_allowed(self, category: str) -> list[Feature]:
         """Return the request's kinds in a category that the error's list of allowed values leaves out."""
-        present, allowed = [one for one in self._sent.features if one.category == category], self._clues.allowed
+        present, allowed = [one for one in self._sent.features if one.category == category], self._error.allowed
         is_such_a_list = category in ("items", "tools", "roles") and any(one.name in allowed for one in present)
         return [one for one in present if one.name not in allowed] if is_such_a_list else []
 
@@ -310,14 +315,14 @@ class RemedyFinder:
         elif not path.startswith(("input[]", "tools[]")):
             yield from self._for_setting(path.partition("[]")[0], value)
         elif field := self._field_around(path):
-            if self._clues.allowed and isinstance(value, str) and field.name == path:
-                yield {"clamp": {path: self._clues.allowed}}
+            if self._error.allowed and isinstance(value, str) and field.name == path:
+                yield {"clamp": {path: self._error.allowed}}
             yield from self._for_field([field])
         elif name == "arguments":
             yield {"json_arguments": True}
         elif name == "name":
             yield PLAIN_TOOLS
-        elif not self._clues.mention(TOO_MUCH):
+        elif not self._error.mentions(TOO_MUCH):
             yield from self._for_container(Place(path.rpartition(".")[0], holders[-1], holders[:-1]))
 
     def _category_at(self, path: str, holders: tuple[Json, ...]) -> str:
@@ -342,25 +347,25 @@ class RemedyFinder:
         yield self._without(restricted or fields)
 
     def _for_setting(self, path: str, value: Any) -> Iterator[Json]:
-        clues = self._clues
-        if type(value) in (int, float) and clues.mention(_ABOUT_A_BOUND):
-            above, below = [one for one in clues.amounts if one > value], [one for one in clues.amounts if one < value]
+        error = self._error
+        if type(value) in (int, float) and error.mentions(_ABOUT_A_BOUND):
+            above, below = [one for one in error.amounts if one > value], [one for one in error.amounts if one < value]
             if below:
                 yield {"clamp": {path: type(value)(max(below))}}
             elif above:
                 yield {"clamp": {path: {"min": type(value)(min(above))}}}
-        if type(value) is bool and clues.mention(rf"be (set to )?\W?{not value}") and path != "stream":
+        if type(value) is bool and error.mentions(rf"be (set to )?\W?{not value}") and path != "stream":
             yield {"set": {path: not value}}
-        if isinstance(value, str) and clues.allowed and value not in clues.allowed and path != "tool_choice":
-            yield {"clamp": {path: clues.allowed}}
+        if isinstance(value, str) and error.allowed and value not in error.allowed and path != "tool_choice":
+            yield {"clamp": {path: error.allowed}}
         if (
             path == "reasoning.effort"
             and value not in USUAL_EFFORTS
-            and (value in clues.words or clues.mention("value"))
+            and (value in error.words or error.mentions("value"))
         ):
             yield {"clamp": {path: USUAL_EFFORTS}}
         # The error may name a group, and mean one setting in it.
-        inner = [f"{path}.{word}" for word in clues.quoted if f"{path}.{word}" in self._sent.settings]
+        inner = [f"{path}.{word}" for word in error.quoted if f"{path}.{word}" in self._sent.settings]
         yield from (self._without([Feature("field", one)]) for one in inner)
         if field := self._field_around(path):
             yield self._without([field])

@@ -14,9 +14,9 @@ from relaycore.core.wire.items import Json, json_text
 from relaycore.profiles import Profile
 from relaycore.profiles.library import BUILT_IN_NAMES, built_in
 from relaycore.profiles.schema import Errors
-from relaycore.proxy.healing import overflow, wordings
+from relaycore.proxy.healing import overflow, phrases
 from relaycore.proxy.healing.candidates import TOO_MUCH, RemedyFinder, for_the_body
-from relaycore.proxy.healing.clues import clues_in, conversation_of, redact_error, stated_wait, without_echoes
+from relaycore.proxy.healing.error_text import conversation_of, parse_error, redact_error, stated_wait, without_echoes
 from relaycore.proxy.healing.features import inventory_of
 from relaycore.proxy.healing.overflow import OverflowEvidence, TokenCounts
 from relaycore.proxy.healing.remedy import Remedies
@@ -64,8 +64,8 @@ class Verdict(NamedTuple):
     """Whether the error names a place or a field, and not only a topic."""
     wait: float | None = None
     """The seconds that the upstream asks to wait."""
-    measures: TokenCounts = TokenCounts()
-    wording: str = ""
+    token_counts: TokenCounts = TokenCounts()
+    fingerprint: str = ""
     """The message without quotations, numbers and ids, by which two errors are compared."""
     message: str = ""
     """The message with keys and the conversation masked, which is safe to store."""
@@ -95,10 +95,10 @@ def classify(
     inner = inner_error(outer) or ApiError("", _WRAPPERS.sub("", outer.message), "", outer.param)
     if inner.message != outer.message and (within := _Classifier(profile, status, inner, sent, wait)).is_informative:
         classifier = within
-    wording = without_ids(f"{outer.param} {outer.message}")
+    fingerprint = without_ids(f"{outer.param} {outer.message}")
     verdict, message = classifier.verdict(), redact_error(error.message, conversation)
-    suspicion = verdict.suspicion and verdict.suspicion._replace(wait=wait, wording=wording, message=message)
-    return verdict._replace(wait=wait, wording=wording, message=message, suspicion=suspicion)
+    suspicion = verdict.suspicion and verdict.suspicion._replace(wait=wait, fingerprint=fingerprint, message=message)
+    return verdict._replace(wait=wait, fingerprint=fingerprint, message=message, suspicion=suspicion)
 
 
 def cause_of(profile: Profile, status: int, error: ApiError) -> Cause:
@@ -139,7 +139,7 @@ class _Classifier:
         self._message = _NAMES.sub("", error.message)
         # As written and as words, so that `InsufficientBalance` is known as `insufficient_balance` is.
         self._codes = error.code, error.kind, _WORD_BREAK.sub(" ", error.code), _WORD_BREAK.sub(" ", error.kind)
-        self._clues = clues_in(error, sent)
+        self._parsed = parse_error(error, sent)
 
     @cached_property
     def _size(self) -> int:
@@ -147,12 +147,12 @@ class _Classifier:
 
     @cached_property
     def _finder(self) -> RemedyFinder:
-        return RemedyFinder(self._clues, inventory_of(self._sent), self._profile)
+        return RemedyFinder(self._parsed, inventory_of(self._sent), self._profile)
 
     @cached_property
     def _named_remedies(self) -> Remedies:
         """The remedies for what the error names. They hold for other threads only if it refuses the whole kind."""
-        is_of_kind = self._says(wordings.REFUSING_THE_KIND)
+        is_of_kind = self._says(phrases.REFUSING_THE_KIND)
         return tuple(
             one._replace(scope="history") if one.overlay.keys() & {"drop", "refuses"} and not is_of_kind else one
             for one in self._finder.remedies()
@@ -160,7 +160,7 @@ class _Classifier:
 
     @cached_property
     def _overflow(self) -> OverflowEvidence:
-        return overflow.evidence_in(self._clues, self._status, self._finder.is_exact)
+        return overflow.evidence_in(self._parsed, self._status, self._finder.is_exact)
 
     @property
     def is_informative(self) -> bool:
@@ -175,18 +175,22 @@ class _Classifier:
 
     def _verdict_for(self, cause: Cause) -> Verdict:
         if cause is Cause.OVERFLOW:
-            measures = overflow.measures_in(self._clues, self._sent, self._size)
-            return Verdict(cause, tuple(overflow.for_the_reserve(self._clues, measures, self._sent)), measures=measures)
+            measures = overflow.token_counts_in(self._parsed, self._sent, self._size)
+            return Verdict(
+                cause, tuple(overflow.for_the_reserve(self._parsed, measures, self._sent)), token_counts=measures
+            )
         if cause is not Cause.REQUEST:
             return Verdict(cause)
         limits_the_body = (
-            self._clues.mention(TOO_MUCH) and self._clues.mention(r"body|payload|entity") and not self._named_remedies
+            self._parsed.mentions(TOO_MUCH)
+            and self._parsed.mentions(r"body|payload|entity")
+            and not self._named_remedies
         )
         if (self._status == 413 or limits_the_body) and not self._finder.is_exact:
-            return Verdict(cause, tuple(for_the_body(self._clues, self._size)), is_exact=True)
+            return Verdict(cause, tuple(for_the_body(self._parsed, self._size)), is_exact=True)
         return Verdict(cause, self._named_remedies, self._finder.is_exact)
 
-    def _says(self, wording: wordings.Wording) -> bool:
+    def _says(self, wording: phrases.Phrases) -> bool:
         return wording.is_in(*self._codes, self._message)
 
     def _by_code(self) -> Cause | None:
@@ -199,20 +203,20 @@ class _Classifier:
         foreign_codes = [one for one in codes if takes_numbers or not one.isdecimal()]
         if cause := _listed_cause(_vendors_errors(), foreign_codes, self._message, is_own=False):
             return cause
-        if self._says(wordings.CIPHERTEXT):
+        if self._says(phrases.CIPHERTEXT):
             return Cause.CIPHERTEXT
-        if wordings.MODERATION.is_in(*self._codes) and not self._says(wordings.CLOSED_ACCOUNT):
+        if phrases.MODERATION.is_in(*self._codes) and not self._says(phrases.CLOSED_ACCOUNT):
             return Cause.MODERATION
-        if wordings.OVERFLOW.is_in(*self._codes):
+        if phrases.OVERFLOW.is_in(*self._codes):
             return Cause.OVERFLOW
-        if wordings.ACCOUNT.is_in(*self._codes) and not self._is_brief_limit():
+        if phrases.ACCOUNT.is_in(*self._codes) and not self._is_brief_limit():
             return Cause.ACCOUNT
         return Cause.KEY if self._error.code == "invalid_api_key" else None
 
     def _by_decisive_status(self) -> Cause | None:
         if self._status == 402 and self._has_short_wait():
             return Cause.BUSY
-        if self._status == 402 and not self._says(wordings.FOR_THE_MOMENT):
+        if self._status == 402 and not self._says(phrases.FOR_THE_MOMENT):
             return Cause.ACCOUNT
         if self._status == 401 and not (self._finder.is_exact and self._named_remedies):
             return Cause.KEY
@@ -223,24 +227,24 @@ class _Classifier:
     def _by_words(self) -> Cause | None:
         """Read the words that are explicit enough to act on without an experiment."""
         status = self._status
-        is_failure = status == 429 or (status >= 500 and wordings.SERVER_ERROR.is_in(self._message))
-        if self._says(wordings.MODERATION) and not is_failure:
+        is_failure = status == 429 or (status >= 500 and phrases.SERVER_ERROR.is_in(self._message))
+        if self._says(phrases.MODERATION) and not is_failure:
             return Cause.MODERATION
         # If the request has images, the filter may mean one of them, and the thread can go on without it.
-        if self._says(wordings.IMAGE_FILTER) and not (is_failure or inventory_of(self._sent).image_urls):
+        if self._says(phrases.IMAGE_FILTER) and not (is_failure or inventory_of(self._sent).image_urls):
             return Cause.MODERATION
         if self._is_firewall():
             return Cause.MODERATION
         is_explicit_overflow = self._overflow is OverflowEvidence.EXPLICIT
-        if (is_explicit_overflow and wordings.OVERFLOW.is_in(self._message)) or self._exceeds_a_whole_minute():
+        if (is_explicit_overflow and phrases.OVERFLOW.is_in(self._message)) or self._exceeds_a_whole_minute():
             return Cause.OVERFLOW
         if self._is_account_spent():
             return Cause.ACCOUNT if status == 403 else None
-        if self._says(wordings.NO_RESPONSES_API):
+        if self._says(phrases.NO_RESPONSES_API):
             return Cause.NO_ENDPOINT
-        if self._says(wordings.NOT_THERE) or (self._error.param == "model" and status in (400, 404, 422)):
+        if self._says(phrases.NOT_THERE) or (self._error.param == "model" and status in (400, 404, 422)):
             return Cause.OTHER
-        if is_explicit_overflow and not self._says(wordings.RATE_LIMIT):
+        if is_explicit_overflow and not self._says(phrases.RATE_LIMIT):
             return Cause.OVERFLOW
         if self._speaks_of_load(*self._codes, self._message) and not self._finder.is_exact:
             return Cause.BUSY
@@ -252,36 +256,36 @@ class _Classifier:
             return None
         if self._is_account_spent():
             return Cause.ACCOUNT
-        if self._says(wordings.CLOSED_ACCOUNT):
+        if self._says(phrases.CLOSED_ACCOUNT):
             return Cause.KEY
         if self._by_words():
             return None
-        is_failure = self._status == 429 or wordings.SERVER_ERROR.is_in(self._message)
-        if self._says(wordings.BAD_KEY) and not (is_failure or self._finder.is_exact):
+        is_failure = self._status == 429 or phrases.SERVER_ERROR.is_in(self._message)
+        if self._says(phrases.BAD_KEY) and not (is_failure or self._finder.is_exact):
             return Cause.KEY
         if self._overflow is OverflowEvidence.HINT:
             return Cause.OVERFLOW
-        if is_failure or self._says(wordings.TRY_AGAIN) or self._status in _NO_PATH:
+        if is_failure or self._says(phrases.TRY_AGAIN) or self._status in _NO_PATH:
             return None
         # Neither waiting nor another target is the answer to a mistake in the channel.
-        is_wrong_model = self._status >= 500 and self._says(wordings.WRONG_MODEL)
-        is_wrong_path = self._status <= 500 and self._says(wordings.WRONG_PATH)
+        is_wrong_model = self._status >= 500 and self._says(phrases.WRONG_MODEL)
+        is_wrong_path = self._status <= 500 and self._says(phrases.WRONG_PATH)
         return Cause.OTHER if is_wrong_model or is_wrong_path else None
 
     def _by_status(self) -> Cause:
         status = self._status
-        is_failure = wordings.SERVER_ERROR.is_in(self._message) or wordings.TRY_AGAIN.is_in(self._message)
+        is_failure = phrases.SERVER_ERROR.is_in(self._message) or phrases.TRY_AGAIN.is_in(self._message)
         if status in (*_TRANSIENT, 429):
             return Cause.BUSY
         if status in _REFUSALS:
             return Cause.SERVER_ERROR if is_failure and not self._finder.is_exact and status != 413 else Cause.REQUEST
-        is_refusing = self._finder.is_exact or wordings.REFUSING.is_in(self._message)
-        if self._named_remedies and is_refusing and not is_failure and not self._clues.mention("<html"):
+        is_refusing = self._finder.is_exact or phrases.REFUSING.is_in(self._message)
+        if self._named_remedies and is_refusing and not is_failure and not self._parsed.mentions("<html"):
             return Cause.REQUEST
-        if status in _NO_PATH and wordings.NO_SUCH_PATH.is_in(self._error.message):
+        if status in _NO_PATH and phrases.NO_SUCH_PATH.is_in(self._error.message):
             return Cause.NO_ENDPOINT
         if status < 300:
-            is_labelled = wordings.FAULT_OF_THE_REQUEST.is_in(self._error.code, self._error.kind)
+            is_labelled = phrases.FAULT_OF_THE_REQUEST.is_in(self._error.code, self._error.kind)
             return Cause.REQUEST if is_labelled and not is_failure else Cause.SERVER_ERROR
         if status >= 500:
             return Cause.BUSY if status in (503, 529) else Cause.SERVER_ERROR
@@ -295,32 +299,32 @@ class _Classifier:
         if self._status >= 500 or self._status in _TRANSIENT:
             return True
         if cause is Cause.SERVER_ERROR:
-            return self._says(wordings.SERVER_ERROR)
-        if cause is not Cause.BUSY or self._says(wordings.SHORT_PERIOD) or not self._message:
+            return self._says(phrases.SERVER_ERROR)
+        if cause is not Cause.BUSY or self._says(phrases.SHORT_PERIOD) or not self._message:
             return True
         # Vendors give the type of a rate limit to all their 429s, so only a code of its own says more than the status.
         code = self._error.code if self._error.code != self._error.kind else ""
-        is_limit = self._has_short_wait() or self._speaks_of_load(code, self._message) or self._says(wordings.LOAD)
-        return is_limit and not self._says(wordings.ABOUT_A_QUOTA)
+        is_limit = self._has_short_wait() or self._speaks_of_load(code, self._message) or self._says(phrases.LOAD)
+        return is_limit and not self._says(phrases.ABOUT_A_QUOTA)
 
     def _is_firewall(self) -> bool:
-        return self._status == 451 or (self._status in (403, 406) and self._says(wordings.FIREWALL))
+        return self._status == 451 or (self._status in (403, 406) and self._says(phrases.FIREWALL))
 
     def _is_account_spent(self) -> bool:
-        if wordings.LONG_PERIOD.is_in(self._message, self._error.rest):
+        if phrases.LONG_PERIOD.is_in(self._message, self._error.rest):
             return True
         ends_soon = self._is_brief_limit() or (self._status == 429 and self._has_short_wait())
-        return self._says(wordings.ACCOUNT) and not ends_soon
+        return self._says(phrases.ACCOUNT) and not ends_soon
 
     def _is_brief_limit(self) -> bool:
-        return self._says(wordings.SHORT_PERIOD) and not wordings.LONG_PERIOD.is_in(self._message)
+        return self._says(phrases.SHORT_PERIOD) and not phrases.LONG_PERIOD.is_in(self._message)
 
     def _has_short_wait(self) -> bool:
         return self._wait is not None and self._wait <= _SHORT_WAIT_SECONDS
 
     def _speaks_of_load(self, *texts: str) -> bool:
-        return any(one.is_in(*texts) for one in (wordings.RATE_LIMIT, wordings.SHORT_PERIOD, wordings.LOAD))
+        return any(one.is_in(*texts) for one in (phrases.RATE_LIMIT, phrases.SHORT_PERIOD, phrases.LOAD))
 
     def _exceeds_a_whole_minute(self) -> bool:
         """Whether one request is larger than a whole minute's tokens, so that waiting cannot help."""
-        return self._clues.mention(r"request too large.*tokens per min") and not self._clues.mention(r"\bused\b")
+        return self._parsed.mentions(r"request too large.*tokens per min") and not self._parsed.mentions(r"\bused\b")

@@ -5,9 +5,17 @@ from relaycore.core.wire.items import Json, input_items
 from relaycore.profiles import Profile
 from relaycore.profiles.paths import is_field_name
 from relaycore.proxy.healing.candidates import NO_IMAGES, PLAIN_SCHEMAS, PLAIN_TOOLS, USUAL_EFFORTS
-from relaycore.proxy.healing.features import CORE_ITEMS, TEXT_AS_STRINGS, Feature, RequestInventory, without_feature
-from relaycore.proxy.healing.harm import OWN_TOOLS, is_inert, restrictions_in, settings_of, tools_in
-from relaycore.proxy.healing.remedy import Remedies, Remedy, combined
+from relaycore.proxy.healing.features import (
+    CORE_ITEMS,
+    OWN_TOOLS,
+    TEXT_AS_STRINGS,
+    Feature,
+    RequestInventory,
+    settings_of,
+    tools_in,
+    without_feature,
+)
+from relaycore.proxy.healing.remedy import Remedies, Remedy, combined, is_inert, restrictions_in
 
 OPTIONAL, CACHE_KEY, TOOLS, HISTORY = "without optional fields", "without the cache key", "plain tools", "plain items"
 STRINGS, TRANSCRIPT, ONE_MESSAGE = "plain strings", "a transcript", "a transcript in one message"

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from relaycore.core.repair.schema import keywords_in
-from relaycore.core.wire.items import Json, input_items, type_of, walk_tools
+from relaycore.core.wire.items import TOOL_HOLDER_TYPES, Json, input_items, type_of, walk_tools
 from relaycore.profiles import Profile
 from relaycore.profiles.paths import is_field_name
 
@@ -14,7 +14,10 @@ CORE_ITEMS = ("function_call", "function_call_output", "reasoning")
 PLAIN_KEYWORDS = ["type", "description", "properties", "required", "items", "enum"]
 TEXT_AS_STRINGS = {"parts": ["input_text"], "output_parts": ["input_text"]}
 """With these refused, messages and outputs both go as strings, and nothing is lost."""
+OWN_TOOLS = ("function", "custom", "tool_search")
+"""The types of tool that the client runs. The upstream runs the rest."""
 
+_HOLD_THE_CONVERSATION = ("input", "instructions", "tools", "previous_response_id")
 _NEEDED = {"model", "input", "tools", "stream", "conversation", "prompt"}
 _NEEDED_IN_LISTS = {"type", "role", "content", "call_id", "name", "arguments", "input", "output", "text", "tools"}
 _NEEDED_IN_LISTS |= {"image_url", "file_id", "file_data", "file_url", "refusal", "parameters", "description"}
@@ -120,6 +123,21 @@ def _fields(holder: Json, path: str, inventory: RequestInventory) -> Iterator[Fe
             inventory.longest[limit] = max(inventory.longest[limit], len(value))
         if name not in _NEEDED_IN_LISTS and is_field_name(name):
             yield Feature("field", f"{path}.{name}")
+
+
+def settings_of(body: Json) -> Iterator[tuple[str, Any]]:
+    for name, value in body.items():
+        if name in ("reasoning", "text") and isinstance(value, dict):
+            yield from ((f"{name}.{inner}", setting) for inner, setting in value.items())
+        elif name not in _HOLD_THE_CONVERSATION:
+            yield name, value
+
+
+def tools_in(body: Json) -> Iterator[Json]:
+    """List a request's tools, wherever they are declared, without the namespaces around them."""
+    items = body["input"] if isinstance(body.get("input"), list) else []
+    for holder in (body, *(item for item in items if item.get("type") in TOOL_HOLDER_TYPES)):
+        yield from (tool for tool, _ in walk_tools(holder.get("tools")) if tool["type"] != "namespace")
 
 
 def limit_of(path: str) -> str | None:

@@ -18,7 +18,7 @@ from relaycore.core.repair.images import image_id
 from relaycore.core.wire.items import Json, digest, input_items, json_text, parts_of
 from relaycore.files import remove_file, replace_file
 from relaycore.profiles import Profile
-from relaycore.proxy.healing.harm import settings_of, tools_in
+from relaycore.proxy.healing.features import settings_of, tools_in
 from relaycore.proxy.healing.remedy import Remedies, Remedy, combined
 
 logger = logging.getLogger("relaycore")
@@ -225,7 +225,7 @@ class TurnLessons(NamedTuple):
 
     def as_remedies(self) -> Remedies:
         return tuple(
-            Remedy(one.remedy, one.fallback, "history", may_cut=bool(one.refused_bytes), cures=one.complaint)
+            Remedy(one.remedy, one.fallback, "history", may_cut=bool(one.refused_bytes), tried_for=one.complaint)
             for one in self.guesses
             if not one.is_about_an_endpoint
         )
@@ -235,7 +235,7 @@ def is_stale(lesson: Lesson) -> bool:
     return time.time() - lesson.learned_at > RECHECK_SECONDS
 
 
-def knowledge_for(
+def lessons_for_turn(
     book: LessonStore, destination: Destination, key: str, thread: str, body: Json, endpoint: str
 ) -> TurnLessons:
     found = book.about(destination, key, thread)
@@ -388,7 +388,7 @@ class LessonUpdater(NamedTuple):
             loses=tuple(sorted({kind for kind, _ in remedy.loses})),
             values=values,
             refused_bytes=refused_bytes,
-            complaint=remedy.cures,
+            complaint=remedy.tried_for,
             fallback=remedy.fallback,
         )
 

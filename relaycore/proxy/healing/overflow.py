@@ -9,9 +9,9 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from relaycore.core.wire.items import Json
-from relaycore.proxy.healing import wordings
+from relaycore.proxy.healing import phrases
 from relaycore.proxy.healing.candidates import TOO_MUCH
-from relaycore.proxy.healing.clues import Clues
+from relaycore.proxy.healing.error_text import ParsedError
 from relaycore.proxy.healing.remedy import Remedy
 
 _RESERVE = "max_output_tokens"
@@ -48,28 +48,28 @@ class OverflowEvidence(Enum):
     """They name the context's length, or measure the prompt in tokens."""
 
 
-def evidence_in(clues: Clues, status: int, names_a_part: bool) -> OverflowEvidence:
+def evidence_in(error: ParsedError, status: int, names_a_part: bool) -> OverflowEvidence:
     """Weigh an error's words. `names_a_part` says that they name something in the request."""
-    text = clues.text
+    text = error.text
     if _is_only_about_the_reserve(text):
         return OverflowEvidence.NONE
-    if wordings.OVERFLOW.is_in(text):
-        return OverflowEvidence.HINT if wordings.LOADING.is_in(text) else OverflowEvidence.EXPLICIT
-    names_a_place = _INDEXED.search(text) or any(place.path not in ("input", _RESERVE) for place in clues.places)
-    if names_a_place or status in (401, 402, 403, 429) or wordings.SHORT_PERIOD.is_in(text):
+    if phrases.OVERFLOW.is_in(text):
+        return OverflowEvidence.HINT if phrases.LOADING.is_in(text) else OverflowEvidence.EXPLICIT
+    names_a_place = _INDEXED.search(text) or any(place.path not in ("input", _RESERVE) for place in error.places)
+    if names_a_place or status in (401, 402, 403, 429) or phrases.SHORT_PERIOD.is_in(text):
         return OverflowEvidence.NONE
-    is_of_prompt, is_in_tokens = wordings.PROMPT.is_in(text), wordings.TOKENS.is_in(text)
-    is_of_part = names_a_part or wordings.PART_OF_THE_PROMPT.is_in(text)
-    if is_in_tokens and clues.mention(TOO_MUCH) and (is_of_prompt or not is_of_part):
-        is_clear = is_of_prompt and status < 500 and not wordings.ABOUT_A_QUOTA.is_in(text)
+    is_of_prompt, is_in_tokens = phrases.PROMPT.is_in(text), phrases.TOKENS.is_in(text)
+    is_of_part = names_a_part or phrases.PART_OF_THE_PROMPT.is_in(text)
+    if is_in_tokens and error.mentions(TOO_MUCH) and (is_of_prompt or not is_of_part):
+        is_clear = is_of_prompt and status < 500 and not phrases.ABOUT_A_QUOTA.is_in(text)
         return OverflowEvidence.EXPLICIT if is_clear else OverflowEvidence.HINT
     # A body that is too large in bytes may pass with smaller images, which no compaction would bring about.
-    if is_of_part or wordings.BYTES.is_in(text) or wordings.SERVER_ERROR.is_in(clues.original):
+    if is_of_part or phrases.BYTES.is_in(text) or phrases.SERVER_ERROR.is_in(error.original):
         return OverflowEvidence.NONE
-    large = {amount for amount in clues.amounts if amount >= _LEAST_WINDOW}
-    has_measures = (is_in_tokens and len(large) > 1) or (large and wordings.CONTEXT.is_in(text))
+    large = {amount for amount in error.amounts if amount >= _LEAST_WINDOW}
+    has_measures = (is_in_tokens and len(large) > 1) or (large and phrases.CONTEXT.is_in(text))
     is_too_long = (
-        is_of_prompt and wordings.TOO_LONG.is_in(text) and (clues.mention(TOO_MUCH) or clues.mention("overflow"))
+        is_of_prompt and phrases.TOO_LONG.is_in(text) and (error.mentions(TOO_MUCH) or error.mentions("overflow"))
     )
     return OverflowEvidence.HINT if is_too_long or (has_measures and status < 500) else OverflowEvidence.NONE
 
@@ -77,48 +77,48 @@ def evidence_in(clues: Clues, status: int, names_a_part: bool) -> OverflowEviden
 def _is_only_about_the_reserve(text: str) -> bool:
     """Tell whether the error limits the room asked for the answer, and says nothing of the prompt."""
     of_the_prompt = r"""prompt|input|message(?!["']:)|requested(?! exceeds)|request has|total|输入"""
-    return wordings.RESERVE.is_in(text) and not re.search(of_the_prompt, text, re.IGNORECASE)
+    return phrases.RESERVE.is_in(text) and not re.search(of_the_prompt, text, re.IGNORECASE)
 
 
-def _stated_window(clues: Clues) -> int | None:
+def _stated_window(error: ParsedError) -> int | None:
     """Return the one number that the error gives as the limit. A wrong window is worse than none."""
-    if clues.mention(r"byte|charact|\d ?[km]i?b\b") or wordings.SHORT_PERIOD.is_in(clues.text):
+    if error.mentions(r"byte|charact|\d ?[km]i?b\b") or phrases.SHORT_PERIOD.is_in(error.text):
         return None
     # A number with no unit may be a size in bytes, and one that stands alone in brackets may be the error's code.
-    has_unit = wordings.TOKENS.is_in(clues.original) or clues.mention("context|length|_len|n_ctx|上下文|长度")
+    has_unit = phrases.TOKENS.is_in(error.original) or error.mentions("context|length|_len|n_ctx|上下文|长度")
     if not has_unit or (
-        len(clues.amounts) == 1 and not wordings.TOKENS.is_in(clues.original) and clues.mention(r"\(\d+\)")
+        len(error.amounts) == 1 and not phrases.TOKENS.is_in(error.original) and error.mentions(r"\(\d+\)")
     ):
         return None
-    text = re.sub(r"max_(\w+_)?tokens\W*(?:is |of )?\d+", "", clues.original.replace("max_input_", "max input "))
+    text = re.sub(r"max_(\w+_)?tokens\W*(?:is |of )?\d+", "", error.original.replace("max_input_", "max input "))
     text = re.sub(r"(?<= )\[\d, ?(?=\d+\])", "up to ", text)  # A range, such as [1, 8192].
     found = _COMPARED.findall(text) or [*_AFTER_A_LIMIT.findall(text), *_BEFORE_A_LIMIT.findall(text)]
     limits = {int(one.replace(",", "")) for one in found}
     return limits.pop() if len(limits) == 1 else None
 
 
-def measures_in(clues: Clues, body: Json, size: int) -> TokenCounts:
+def token_counts_in(error: ParsedError, body: Json, size: int) -> TokenCounts:
     """Read the window and the prompt's size from an error. `size` is the request's, in bytes."""
-    reserve, window = body.get(_RESERVE) or 0, _stated_window(clues)
+    reserve, window = body.get(_RESERVE) or 0, _stated_window(error)
     # A token takes at least a byte, so a larger number is not a limit that this request has reached.
     if not window or window > size + reserve:
         return TokenCounts()
-    counts = sorted({int(one) for one in clues.amounts if one not in (window, reserve)})
+    counts = sorted({int(one) for one in error.amounts if one not in (window, reserve)})
     over = [one for one in counts if one > window]
-    if not (reserve in clues.amounts or wordings.RESERVE.is_in(clues.text)):
+    if not (reserve in error.amounts or phrases.RESERVE.is_in(error.text)):
         return TokenCounts(window, over[0] if over else None)
     if within := [one for one in counts if window - reserve < one < window]:
         return TokenCounts(window, within[-1])
-    is_sum = len(over) == 1 and clues.mention("requested|total|sum")
+    is_sum = len(over) == 1 and error.mentions("requested|total|sum")
     return TokenCounts(window, over[0] - reserve if is_sum else next(iter(over), None))
 
 
-def for_the_reserve(clues: Clues, measures: TokenCounts, body: Json) -> Iterator[Remedy]:
+def for_the_reserve(error: ParsedError, measures: TokenCounts, body: Json) -> Iterator[Remedy]:
     """List lower output limits, for a prompt that fits the window but not beside its reserve."""
     reserve, (window, prompt) = body.get(_RESERVE) or 0, measures
     if window and prompt:
         rooms = [window - prompt]
-    elif wordings.RESERVE.is_in(clues.text) and not _counts_another_reserve(clues, reserve):
+    elif phrases.RESERVE.is_in(error.text) and not _counts_another_reserve(error, reserve):
         rooms = [reserve // 4, reserve // 16]
     else:
         rooms = []
@@ -127,9 +127,9 @@ def for_the_reserve(clues: Clues, measures: TokenCounts, body: Json) -> Iterator
             yield Remedy({"clamp": {_RESERVE: room}}, scope="turn")
 
 
-def _counts_another_reserve(clues: Clues, reserve: int) -> bool:
+def _counts_another_reserve(error: ParsedError, reserve: int) -> bool:
     """Whether the error adds up a prompt and a reserve that is not the request's, so that lowering ours cannot help."""
-    counts = {amount for amount in clues.amounts if amount >= _LEAST_RESERVE}
+    counts = {amount for amount in error.amounts if amount >= _LEAST_RESERVE}
     return len(counts) > 2 and reserve not in counts
 
 

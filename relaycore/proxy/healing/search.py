@@ -7,10 +7,18 @@ from typing import NamedTuple
 from relaycore.core.repair import LossKind
 from relaycore.core.wire.items import Json, digest, json_text
 from relaycore.profiles import Profile
-from relaycore.proxy.healing import fallbacks, harm
+from relaycore.proxy.healing import fallbacks
 from relaycore.proxy.healing.classify import Verdict
 from relaycore.proxy.healing.features import inventory_of
-from relaycore.proxy.healing.remedy import Remedies, Remedy
+from relaycore.proxy.healing.remedy import (
+    LOSSLESS,
+    ON_A_GUESS,
+    WHEN_MEASURED,
+    WHEN_NAMED,
+    Remedies,
+    Remedy,
+    lifts_a_restriction,
+)
 
 UNNAMED = "unnamed"
 _WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 0.5, 5
@@ -29,7 +37,7 @@ class TryRemedies(NamedTuple):
     """A step that sends the request with other remedies, unless that was sent before or loses more than it may."""
 
     remedies: Remedies
-    may_lose: frozenset[LossKind] = harm.LOSSLESS
+    may_lose: frozenset[LossKind] = LOSSLESS
     wait: float = 0
 
 
@@ -78,14 +86,14 @@ class RemedySearch:
         self.complaint = complaint = complaints[-1]
         self._same = [one for one, its in zip(refusals, complaints, strict=True) if its == complaint]
         self._verdict = self._same[0].verdict
-        self._guesses = [one for one in guesses if one.cures in (complaint, "")]
+        self._guesses = [one for one in guesses if one.tried_for in (complaint, "")]
         # Remedies that were tried for this complaint have not helped, so they are dropped.
-        self._kept = tuple(one for one in refusals[-1].remedies if one.cures != complaint)
+        self._kept = tuple(one for one in refusals[-1].remedies if one.tried_for != complaint)
         # A complaint that gave way to another may have ended by itself, unless it has come back since.
-        self.trusted = tuple(
-            one for one in self._kept if one.is_sure or not one.cures or _came_back(one.cures, complaints)
+        self.proven = tuple(
+            one for one in self._kept if one.is_sure or not one.tried_for or _came_back(one.tried_for, complaints)
         )
-        self._unchanged = [one for one in self._same if all(its.cures != complaint for its in one.remedies)]
+        self._unchanged = [one for one in self._same if all(its.tried_for != complaint for its in one.remedies)]
 
     @property
     def forbidden(self) -> Remedy | None:
@@ -93,16 +101,16 @@ class RemedySearch:
         first, pointed = self._same[0], self._verdict.remedies
         # A rule's symptom may fit many errors, so it is the remedy for a field that says what is meant.
         meant = [*pointed[:1], *[one for one in pointed if "select" not in one.overlay][:1]]
-        return next((one for one in meant if harm.lifts_a_restriction(one.overlay, first.body, first.is_codex)), None)
+        return next((one for one in meant if lifts_a_restriction(one.overlay, first.body, first.is_codex)), None)
 
-    def named_lossless(self) -> Iterator[TryRemedies]:
+    def lossless_named_steps(self) -> Iterator[TryRemedies]:
         """List the remedies for what the error points at, to be taken only if they lose nothing."""
         if self._wrong_guesses(is_lossy=False) < _WRONG_GUESSES:
             for remedy in self._verdict.remedies:
                 if not fallbacks.makes_a_transcript(remedy.overlay):
-                    yield from self._steps_for((remedy,), harm.LOSSLESS)
+                    yield from self._steps_for((remedy,), LOSSLESS)
 
-    def named(self) -> Iterator[Resend | TryRemedies]:
+    def named_steps(self) -> Iterator[Resend | TryRemedies]:
         """List the remedies for what the error points at: lossless ones, then a repeat, then lossy ones."""
         # Calls that go as text lose no word, but a model does not read them as it does calls.
         last_resort = [one for one in self._verdict.remedies if fallbacks.makes_a_transcript(one.overlay)]
@@ -110,28 +118,28 @@ class RemedySearch:
         # A size that passed in the last turn spares the uploads that would find it again.
         sizes = [one for one in self._guesses if one.may_cut]
         for guess in sizes:
-            yield from self._steps_for((guess,), harm.WHEN_MEASURED)
-        yield from self.named_lossless()
+            yield from self._steps_for((guess,), WHEN_MEASURED)
+        yield from self.lossless_named_steps()
         if not sizes:  # Otherwise the last turn's refusal stands for the repeat.
             yield from self._repeat(2)
         for remedy in pointed:
             is_halving = "limits" in remedy.overlay
             if self._wrong_guesses(is_lossy=True) < (_HALVINGS if is_halving else _WRONG_GUESSES):
-                yield from self._steps_for((remedy,), harm.WHEN_MEASURED if remedy.may_cut else harm.WHEN_NAMED)
-        yield from (step for remedy in last_resort for step in self._steps_for((remedy,), harm.WHEN_NAMED))
+                yield from self._steps_for((remedy,), WHEN_MEASURED if remedy.may_cut else WHEN_NAMED)
+        yield from (step for remedy in last_resort for step in self._steps_for((remedy,), WHEN_NAMED))
 
-    def blind(self, may_lose: bool) -> Iterator[Resend | TryRemedies]:
+    def fallback_steps(self, may_lose: bool) -> Iterator[Resend | TryRemedies]:
         """List what to try for a refusal that lasts, though it points nowhere."""
         if self.forbidden and self._verdict.is_exact:
             return
-        kinds = harm.ON_A_GUESS if may_lose else harm.LOSSLESS
+        kinds = ON_A_GUESS if may_lose else LOSSLESS
         # Each part of a guess goes alone first, so that only what is needed becomes a lesson.
         for guess in [*((one,) for one in self._guesses), tuple(self._guesses)] if self._guesses else ():
             yield from self._steps_for(guess, kinds)
         if len(self._same) < _MOST_REPEATS:
             yield from self._repeat(_MOST_REPEATS)
         for trial in self._trials_left(may_lose):
-            yield from self._steps_for(trial.remedies, kinds if trial.is_lossy else harm.LOSSLESS)
+            yield from self._steps_for(trial.remedies, kinds if trial.is_lossy else LOSSLESS)
 
     def _trials_left(self, may_lose: bool) -> list[_FallbackTrial]:
         """List the trials that there are still requests for, and after them the rest, in case some cannot be sent."""
@@ -177,10 +185,10 @@ class RemedySearch:
         """List the steps that add a trial's remedies to those kept so far, unless it has been tried."""
         if self._was_tried(trial):
             return
-        marked = tuple(one._replace(cures=self.complaint) for one in trial)
+        marked = tuple(one._replace(tried_for=self.complaint) for one in trial)
         has_lost = any(its.loses for one in self._same for its in one.remedies)
         wait = 2 * _WAIT_SECONDS if may_lose and trial[-1].fallback and not has_lost else 0
-        for base in [self.trusted, self._kept] if self.trusted != self._kept else [self._kept]:
+        for base in [self.proven, self._kept] if self.proven != self._kept else [self._kept]:
             yield TryRemedies((*base, *marked), may_lose, wait)
 
     def _repeat(self, times: int) -> Iterator[Resend]:
@@ -193,7 +201,7 @@ class RemedySearch:
     def _was_tried(self, trial: Remedies) -> bool:
         overlays = [one.overlay for one in trial]
         return any(
-            [its.overlay for its in one.remedies if its.cures == self.complaint] == overlays for one in self._same
+            [its.overlay for its in one.remedies if its.tried_for == self.complaint] == overlays for one in self._same
         )
 
     def _wrong_guesses(self, is_lossy: bool) -> int:
@@ -208,7 +216,7 @@ def _complaints(refusals: Sequence[Refusal]) -> list[str]:
     for refusal in refusals:
         earlier = (name for one, name in zip(refusals, names, strict=False) if _is_same(one.verdict, refusal.verdict))
         subject = _subject(refusal.verdict)
-        new_name = digest(f"{refusal.verdict.wording} {subject}", 12) if subject else UNNAMED
+        new_name = digest(f"{refusal.verdict.fingerprint} {subject}", 12) if subject else UNNAMED
         names.append(next(earlier, new_name))
     return names
 
@@ -216,7 +224,7 @@ def _complaints(refusals: Sequence[Refusal]) -> list[str]:
 def _is_same(earlier: Verdict, later: Verdict) -> bool:
     """Whether two errors make the same complaint. The same words about another place are a new one."""
     is_of_another_place = earlier.is_exact and later.is_exact and _subject(later) not in ("", _subject(earlier))
-    return earlier.wording == later.wording and (earlier.message == later.message or not is_of_another_place)
+    return earlier.fingerprint == later.fingerprint and (earlier.message == later.message or not is_of_another_place)
 
 
 def _subject(verdict: Verdict) -> str:

@@ -2,11 +2,12 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from relaycore.core.repair import Change
 from relaycore.core.repair.compaction import may_open_compaction
 from relaycore.core.repair.rules.recalled import RecalledCompaction, RecalledHistory, RecalledItem, RecalledReasoning
-from relaycore.core.wire.ciphertext import ciphertext_of, ciphertexts_in, is_envelope, marks_in
+from relaycore.core.wire.ciphertext import ciphertext_of, ciphertexts_and_ids_in, ciphertexts_in, is_envelope
 from relaycore.core.wire.codex import is_from_codex
 from relaycore.core.wire.items import (
     COMPACTION_TYPES,
@@ -65,7 +66,7 @@ def scan_history(items: list[Json], with_ids: bool, earlier: HistoryScan | None 
         elif not is_judged:
             gaps.append((index if start is None else start, index))
             is_judged = True
-    found = list((marks_in if with_ids else ciphertexts_in)(items[first_new:]))
+    found = list((ciphertexts_and_ids_in if with_ids else ciphertexts_in)(items[first_new:]))
     marks = earlier.marks.union(found) if found else earlier.marks
     return HistoryScan(with_ids, extended(earlier.outline, items), marks, (*earlier.gaps, *gaps), start, is_judged)
 
@@ -99,6 +100,18 @@ def _identity(item: Json) -> tuple[object, ...]:
         return kind, item["call_id"]
     text = text_of(item.get("content")) or text_of(item.get("summary"))
     return kind, item.get("role"), text or item.get("id")
+
+
+class RecallContext(NamedTuple):
+    """Whose request it is and where it is going: what recall needs to know."""
+
+    owner: str
+    thread: str
+    names_thread: bool
+    profile: Profile
+    account: str
+    refused_ciphertexts: frozenset[str] = frozenset()
+    """Ciphertexts that a remedy leaves out of this one attempt."""
 
 
 @dataclass

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from functools import partial
-from typing import NamedTuple
 
 from cachetools import LRUCache
 
@@ -25,13 +24,13 @@ from relaycore.core.repair.rules.tools import KeptTools
 from relaycore.core.wire.ciphertext import ciphertexts_made
 from relaycore.core.wire.errors import RelayError
 from relaycore.core.wire.items import Json, input_items
-from relaycore.profiles import Profile
 from relaycore.proxy.history import record as recording
 from relaycore.proxy.history.recall import (
     DroppedReasoning,
     HistoryScan,
     Recall,
     RecallCache,
+    RecallContext,
     Recalled,
     rescanned,
     scan_history,
@@ -49,18 +48,6 @@ _EXIT_TIMEOUT_SECONDS = 10
 _WAITS_FOR_ANOTHER_RELAY_SECONDS = (0.02, 0.08, 0.15)
 
 type _Key = tuple[str, str]
-
-
-class RecallContext(NamedTuple):
-    """Whose request it is and where it is going: what recall needs to know."""
-
-    owner: str
-    thread: str
-    names_thread: bool
-    profile: Profile
-    account: str
-    sealed: frozenset[str] = frozenset()
-    """Ciphertexts that a remedy leaves out of this one attempt."""
 
 
 class HistoryStore:
@@ -104,7 +91,7 @@ class HistoryStore:
         """Recall references, compactions, reasoning and tools, and scan the result. Most turns need no disk read."""
         profile, account = context.profile, context.account
         scan = cache.scan = scan_history(input_items(result.body), profile.takes_own_reasoning, cache.scan)
-        result.foreign = self.refused(result.thread, account) | context.sealed
+        result.foreign = self.refused(result.thread, account) | context.refused_ciphertexts
         has_references = RecalledItem.is_on(profile) and scan.outline.positions_of("item_reference", None)
         is_own = cache.is_own.setdefault(account, {})
         compactions = scan.encrypted_compactions

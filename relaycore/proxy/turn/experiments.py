@@ -17,7 +17,7 @@ from relaycore.core.answer.written_calls import ProposedCalls
 from relaycore.core.repair.rules.caching import NoCacheControl
 from relaycore.core.wire.errors import RelayError
 from relaycore.core.wire.items import LITE_HEADER, Json, input_items, json_or_none, json_text, message, without
-from relaycore.proxy.healing.harm import OWN_TOOLS, settings_of, tools_in
+from relaycore.proxy.healing.features import OWN_TOOLS, settings_of, tools_in
 from relaycore.proxy.healing.remedy import Remedy
 from relaycore.proxy.turn.attempt import Attempt, Completed, Cut, PassOn, Purpose, Refused
 from relaycore.proxy.turn.planner import Plan, Planner

@@ -33,7 +33,7 @@ class TurnLearner:
         plan, verdict = attempt.plan, attempt.outcome.verdict
         if verdict.cause is Cause.KEY:
             self._keys.forget(plan.destination.channel)
-        if self._lessons and (window := verdict.measures.window):
+        if self._lessons and (window := verdict.token_counts.window):
             _learner(plan, self._lessons).learn_window(window, _safe_words(turn, attempt), plan.configured_window)
 
     def learn_from_answer(self, turn: Turn) -> None:
@@ -43,12 +43,12 @@ class TurnLearner:
         if plan.remedies:
             turn.warnings.append(f"healed in {len(turn.attempts)} attempts, by: {'; '.join(map(str, plan.remedies))}")
         suspected, cache.suspected = cache.suspected, frozenset()
-        for remedy in (one for one in plan.remedies if one.sealed):
+        for remedy in (one for one in plan.remedies if one.refused_ciphertexts):
             # That the upstream cannot open its own ciphertext is believed once it has said so in two turns.
-            if remedy.fallback and not suspected & remedy.sealed:
-                cache.suspected = remedy.sealed
+            if remedy.fallback and not suspected & remedy.refused_ciphertexts:
+                cache.suspected = remedy.refused_ciphertexts
             else:
-                self._history.refuse(plan.recalled.thread, plan.credential.account, remedy.sealed)
+                self._history.refuse(plan.recalled.thread, plan.credential.account, remedy.refused_ciphertexts)
         if self._lessons:
             _update_lessons(turn, self._lessons)
 

@@ -11,8 +11,8 @@ from cachetools import LRUCache
 from relaycore.config.routing.side_jobs import Labels
 from relaycore.core.answer.outcome import FULL_CONTEXT_TOKENS
 from relaycore.core.repair.notices import is_own_notice
+from relaycore.core.wire.codex import turn_metadata
 from relaycore.core.wire.items import COMPACTION_TYPES, Json, input_items, is_from_model, parts_of, text_of
-from relaycore.core.wire.websocket import turn_metadata
 from relaycore.proxy.healing.lessons import Lesson, is_stale
 
 _MOST_IN_A_TURN = 8

@@ -23,11 +23,10 @@ from relaycore.core.wire.limits import MIB, decode_body
 from relaycore.core.wire.outline import Outline, outline_of
 from relaycore.core.wire.request import RepairedBody, parse_request, parse_tail, prefix_of
 from relaycore.profiles.layers import for_model, with_remedy
-from relaycore.proxy.healing.harm import keeps_the_essentials
-from relaycore.proxy.healing.lessons import RECHECK_SECONDS, Lesson, LessonStore, TurnLessons, knowledge_for
-from relaycore.proxy.healing.remedy import Remedies, combined
-from relaycore.proxy.history.recall import Recalled
-from relaycore.proxy.history.store import HistoryStore, RecallContext
+from relaycore.proxy.healing.lessons import RECHECK_SECONDS, Lesson, LessonStore, TurnLessons, lessons_for_turn
+from relaycore.proxy.healing.remedy import Remedies, combined, keeps_the_essentials
+from relaycore.proxy.history.recall import RecallContext, Recalled
+from relaycore.proxy.history.store import HistoryStore
 from relaycore.proxy.turn.defaults import is_codex_default
 from relaycore.proxy.turn.threads import ThreadCache, ThreadStore
 from storage import SessionLog
@@ -239,7 +238,7 @@ class Planner:
             key = expected_key_id(channel, self.keys, request.owner)
         else:
             key = key_id(channel, credential, request.owner)
-        return knowledge_for(self.lessons, destination, key, request.thread, request.body, request.endpoint)
+        return lessons_for_turn(self.lessons, destination, key, request.thread, request.body, request.endpoint)
 
     async def amended(self, plan: Plan, remedies: Remedies) -> Plan:
         """Plan the same request with remedies. Raises a `RelayError` or `ValueError` if they do not fit it."""
@@ -278,9 +277,9 @@ class Planner:
         elif endpoint and ChatgptBackend.is_on(profile):
             profile = with_remedy(profile, _NO_STREAM_OR_STORE)
 
-        sealed = frozenset[str]().union(*(one.sealed for one in remedies))
+        refused = frozenset[str]().union(*(one.refused_ciphertexts for one in remedies))
         recall_context = RecallContext(
-            request.owner, request.thread, bool(request.client.thread), profile, credential.account, sealed
+            request.owner, request.thread, bool(request.client.thread), profile, credential.account, refused
         )
         recalled = await self.history.recall_by_id(body, recall_context)
         cache = self._threads.cache_of(request.owner, recalled.thread, request.size, adds=recalled.whole is not body)

@@ -8,13 +8,13 @@ from typing import NamedTuple
 from relaycore.config.routing.routes import Destination
 from relaycore.core.repair.compaction import TRANSCRIPT
 from relaycore.core.repair.shorten import text_bytes
-from relaycore.core.wire.ciphertext import marks_in
+from relaycore.core.wire.ciphertext import ciphertexts_and_ids_in
 from relaycore.core.wire.items import Json, input_items
 from relaycore.profiles import Profile
-from relaycore.proxy.healing import harm, overflow
+from relaycore.proxy.healing import overflow
 from relaycore.proxy.healing.classify import Cause, Verdict
 from relaycore.proxy.healing.lessons import TurnLessons
-from relaycore.proxy.healing.remedy import Remedies, Remedy
+from relaycore.proxy.healing.remedy import WHEN_MEASURED, WHEN_NAMED, Remedies, Remedy
 from relaycore.proxy.healing.search import Refusal, RemedySearch, Resend, TryRemedies
 from relaycore.proxy.turn.attempt import Completed, Cut, Outcome, Refused, Unreachable
 
@@ -211,7 +211,7 @@ def _wait_for_the_network(attempts: Sequence[PastAttempt], given: RetryContext) 
 def _after_a_cut(kind: str, here: list[PastAttempt], budget: Budget, given: RetryContext) -> Iterator[Step]:
     last = here[-1]
     if kind == "no_summary":
-        yield TryRemedies((*last.remedies, AS_TRANSCRIPT), harm.WHEN_MEASURED)
+        yield TryRemedies((*last.remedies, AS_TRANSCRIPT), WHEN_MEASURED)
         return
     cuts = sum(isinstance(one.outcome, Cut) for one in here)
     moves = [Move(other, "gave no answer", _OUTAGE_SECONDS) for other in given.others if given.moves_in_an_outage]
@@ -307,13 +307,13 @@ def _heal(verdict: Verdict, here: list[PastAttempt], budget: Budget, given: Retr
     if given.control is None:
         # A lossless remedy costs no more than a control, and may end the turn.
         if _times_seen(here) == 1 or last.status >= 500:
-            yield from search.named_lossless()
+            yield from search.lossless_named_steps()
         yield SendControl(_WAITS[0])
-    yield from search.named()
+    yield from search.named_steps()
     if last.status >= 500 and not search.forbidden:
         yield from _after_a_transient_error(verdict, here, budget, given)
     elif last.status < 500 and last.status not in (401, 403, 404):
-        yield from search.blind(may_lose=given.control is ControlResult.PASSED)
+        yield from search.fallback_steps(may_lose=given.control is ControlResult.PASSED)
 
 
 def _after_a_transient_error(
@@ -321,7 +321,7 @@ def _after_a_transient_error(
 ) -> Iterator[Step]:
     """Wait and retry. Before that come the steps for an error that has lasted too long to be taken as transient."""
     # Retry without unproven remedies.
-    remedies = _search(here, budget, given).trusted
+    remedies = _search(here, budget, given).proven
     failed = here if given.control is ControlResult.REFUSED_ALIKE else filter(_may_be_transient, here)
     failures = sum(1 for one in failed if one.remedies == remedies)
     backoff = _WAITS[min(max(failures, 1), len(_WAITS)) - 1]
@@ -363,7 +363,7 @@ def _heal_a_server_error(
         yield SendControl()
     if given.control is ControlResult.PASSED and given.is_control_newest and not is_5xx:
         # The control may have passed because the errors have ended.
-        yield Resend(_search(here, budget, given).trusted)
+        yield Resend(_search(here, budget, given).proven)
 
     # A 5xx may be an outage that only large requests meet: nothing is given up for it, and its retries are kept.
     may_lose = not is_5xx and given.control is ControlResult.PASSED
@@ -371,7 +371,7 @@ def _heal_a_server_error(
     if budget.attempts <= retries_left:
         return
     search = _search(here, budget._replace(attempts=budget.attempts - retries_left), given)
-    for step in (*search.named(), *search.blind(may_lose)):
+    for step in (*search.named_steps(), *search.fallback_steps(may_lose)):
         if isinstance(step, TryRemedies) and (may_lose or not step.may_lose):
             yield step
 
@@ -380,21 +380,21 @@ def _times_seen(attempts: Sequence[PastAttempt]) -> int:
     """Count the attempts at the last one's target that got its error."""
     last = attempts[-1]
     assert isinstance(last.outcome, Refused)
-    wording = last.outcome.verdict.wording
+    fingerprint = last.outcome.verdict.fingerprint
     here = (one.outcome for one in at_last_target(attempts))
-    return sum(1 for one in here if isinstance(one, Refused) and one.verdict.wording == wording)
+    return sum(1 for one in here if isinstance(one, Refused) and one.verdict.fingerprint == fingerprint)
 
 
 def _for_an_overflow(verdict: Verdict, here: list[PastAttempt], given: RetryContext) -> Iterator[Step]:
     last = here[-1]
     if given.heals:
-        yield from (TryRemedies((*last.remedies, remedy), harm.WHEN_NAMED) for remedy in verdict.remedies)
+        yield from (TryRemedies((*last.remedies, remedy), WHEN_NAMED) for remedy in verdict.remedies)
     if last.is_summary:
         size = last.profile.limits.history_bytes or max(
             text_bytes(input_items(body)) for body in (last.recalled, last.sent)
         )
-        for remedy in (*overflow.for_a_summary(verdict.measures, size), AS_TRANSCRIPT):
-            yield TryRemedies((*last.remedies, remedy), harm.WHEN_MEASURED)
+        for remedy in (*overflow.for_a_summary(verdict.token_counts, size), AS_TRANSCRIPT):
+            yield TryRemedies((*last.remedies, remedy), WHEN_MEASURED)
 
 
 def _for_a_missing_endpoint(here: list[PastAttempt], given: RetryContext) -> Iterator[Step]:
@@ -408,24 +408,24 @@ def _for_a_missing_endpoint(here: list[PastAttempt], given: RetryContext) -> Ite
     # A profile that has an address describes a server that is known to have the protocol.
     is_unknown_server = channel.profile.url is None and not channel.states_api(last.destination.model)
     if last.endpoint == "compact":
-        yield TryRemedies((*last.remedies, _WITHOUT_COMPACT), harm.WHEN_NAMED)
+        yield TryRemedies((*last.remedies, _WITHOUT_COMPACT), WHEN_NAMED)
     elif is_unknown_server and given.heals and last.profile.api == "responses":
-        yield TryRemedies((*last.remedies, _AS_CHAT), harm.WHEN_NAMED)
+        yield TryRemedies((*last.remedies, _AS_CHAT), WHEN_NAMED)
     elif is_unknown_server and has_learned_chat:
-        yield TryRemedies((*last.remedies, _AS_RESPONSES), harm.WHEN_NAMED)
+        yield TryRemedies((*last.remedies, _AS_RESPONSES), WHEN_NAMED)
 
 
 def _without_ciphertext(here: list[PastAttempt], given: RetryContext) -> Iterator[Step]:
     """Leave out ciphertext that another account may have made, and the upstream's own only after a repeat."""
     first = here[0]
-    sent = frozenset(marks_in(input_items(first.sent))) if first.profile.takes_ciphertext else frozenset()
-    kept = tuple(one for one in here[-1].remedies if not one.sealed)
+    sent = frozenset(ciphertexts_and_ids_in(input_items(first.sent))) if first.profile.takes_ciphertext else frozenset()
+    kept = tuple(one for one in here[-1].remedies if not one.refused_ciphertexts)
     if doubtful := sent - given.own_ciphertexts:
-        yield TryRemedies((*kept, Remedy({}, sealed=doubtful)), harm.WHEN_MEASURED)
+        yield TryRemedies((*kept, Remedy({}, refused_ciphertexts=doubtful)), WHEN_MEASURED)
     if sent != doubtful:
         if sum(one.remedies == kept for one in here) < 2:
             yield Resend(kept, _WAITS[0])
-        yield TryRemedies((*kept, Remedy({}, "without its own ciphertext", sealed=sent)), harm.WHEN_MEASURED)
+        yield TryRemedies((*kept, Remedy({}, "without its own ciphertext", refused_ciphertexts=sent)), WHEN_MEASURED)
 
 
 def _giving_up(attempts: Sequence[PastAttempt], here: list[PastAttempt], given: RetryContext) -> GiveUp:

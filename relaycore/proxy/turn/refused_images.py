@@ -11,8 +11,8 @@ from math import ceil
 from relaycore.core.repair.images import image_id
 from relaycore.core.wire.items import Json, input_items, is_from_model
 from relaycore.core.wire.outline import outline_of
-from relaycore.proxy.healing import fallbacks, harm
-from relaycore.proxy.healing.remedy import Remedies, Remedy
+from relaycore.proxy.healing import fallbacks
+from relaycore.proxy.healing.remedy import ON_A_GUESS, Remedies, Remedy
 from relaycore.proxy.healing.search import Resend, TryRemedies
 from relaycore.proxy.turn.policy import (
     ControlResult,
@@ -51,8 +51,8 @@ def with_image_trials(steps: list[Step], attempts: Sequence[PastAttempt], room: 
     if trigger is None or not images:
         return steps
 
-    complaint = trigger.remedies[-1].cures
-    kept = tuple(one for one in trigger.remedies if one.cures != complaint)
+    fault = trigger.remedies[-1].tried_for
+    kept = tuple(one for one in trigger.remedies if one.tried_for != fault)
     suspects = images if _withholds_images(trigger) else unseen
     own: list[Step]
     if control is None:
@@ -63,7 +63,7 @@ def with_image_trials(steps: list[Step], attempts: Sequence[PastAttempt], room: 
         if _is_blind(trigger) and not was_accepted:
             room -= _KEPT_FOR_OTHER_FAULTS
         trials = [*(_OTHER_FORMS if room > len(_OTHER_FORMS) else ()), *_trials(suspects, new, here, room)]
-        own = [TryRemedies((*kept, one._replace(cures=complaint)), harm.ON_A_GUESS) for one in trials]
+        own = [TryRemedies((*kept, one._replace(tried_for=fault)), ON_A_GUESS) for one in trials]
 
     position = steps.index(trigger)
     if len(here) > 1:  # The repeat after the control stands for the policy's own.
@@ -126,7 +126,7 @@ def _without(images: Sequence[str]) -> Remedy:
 
 def _narrowed(remedies: Remedies, images: list[str]) -> Remedies:
     """Replace a remedy that withholds every image, later ones too, by one for this request's images."""
-    return tuple(_without(images)._replace(cures=one.cures) if _refuses_all(one) else one for one in remedies)
+    return tuple(_without(images)._replace(tried_for=one.tried_for) if _refuses_all(one) else one for one in remedies)
 
 
 def _refuses_all(remedy: Remedy) -> bool:

@@ -12,7 +12,7 @@ from relaycore.config.routing.routes import Destination
 from relaycore.config.settings import Options
 from relaycore.core.wire.errors import RelayError
 from relaycore.core.wire.items import without
-from relaycore.proxy.healing.harm import added_losses, keeps_the_essentials, losses_in
+from relaycore.proxy.healing.remedy import added_losses, keeps_the_essentials, losses_in
 from relaycore.proxy.healing.search import Resend, TryRemedies
 from relaycore.proxy.turn.attempt import Attempt, Completed, Refused, Unreachable
 from relaycore.proxy.turn.learning import TurnLearner

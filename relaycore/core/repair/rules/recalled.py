@@ -2,8 +2,8 @@
 
 from relaycore.core.repair.examples import example
 from relaycore.core.repair.rule import Rule
+from relaycore.core.wire.codex import COMPACTION_METADATA
 from relaycore.core.wire.items import message
-from relaycore.core.wire.websocket import COMPACTION_METADATA
 from relaycore.profiles import Profile
 
 _COMPACTION = {"type": "compaction", "encrypted_content": "gAAAAAexample"}

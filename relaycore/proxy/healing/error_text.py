@@ -71,7 +71,7 @@ class Place(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Clues:
+class ParsedError:
     """What an error's text mentions."""
 
     original: str
@@ -86,7 +86,7 @@ class Clues:
     limits: list[float]
     """The amounts that the error calls a limit."""
 
-    def mention(self, pattern: str) -> bool:
+    def mentions(self, pattern: str) -> bool:
         return bool(re.search(pattern, self.text, re.IGNORECASE))
 
     def limit_below(self, actual: float, least: float = 1) -> int | None:
@@ -102,7 +102,7 @@ def _largest_between(numbers: list[float], least: float, above: float) -> int | 
     return max((int(one) for one in numbers if least <= one < above), default=None)
 
 
-def clues_in(error: ApiError, body: Json) -> Clues:
+def parse_error(error: ApiError, body: Json) -> ParsedError:
     """Extract the clues from an error that has been through `without_echoes`."""
     text = (f"{error.param}: {error.message}" if error.param else error.message).replace('\\"', '"')
     original, text = text, _RANGE.sub(r"from \1 up to \2 ", text)
@@ -123,7 +123,7 @@ def clues_in(error: ApiError, body: Json) -> Clues:
     # A word in quotes may be a value that happens to be a field's name too.
     places = [place for place in places if "[]" in place.path or "." in place.path] or places
     allowed = [word for word in allowed if word in API_WORDS]  # Any other may be a key, or the user's.
-    return Clues(
+    return ParsedError(
         original, f"{text} {error.code}", places, quoted, _TOKEN.findall(rest), allowed, [*amounts.values()], limits
     )
 
