@@ -6,7 +6,7 @@ every hook, HTTP version and kind of tunnel.
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -19,6 +19,7 @@ from mitmproxy.proxy.layers import http as layers
 from mitmproxy.proxy.layers import tcp
 
 from relaycore.config.routing.channels import Pairs
+from relaycore.core.answer.client_stream import ClientEvent
 
 _WITHOUT_A_BODY = (204, 304)
 _PIECE_BYTES = 512 * 1024
@@ -54,7 +55,7 @@ class FlowReceiver:
             response.headers["transfer-encoding"] = "chunked"
         await self._tell(layers.ResponseHeaders(self._stream_id, response, False))
 
-    async def send(self, data: bytes) -> None:
+    async def send(self, data: bytes, events: Sequence[ClientEvent] = ()) -> None:
         if data:  # An empty chunk would end an HTTP/1 body.
             await self._handler.server_event(_CarriedEvent(self._end, layers.ResponseData(self._stream_id, data)))
             await self._handler.drain_writers()

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -12,6 +12,7 @@ from mitmproxy.flow import Error
 
 from relaycore.config.routing.channels import Channel, Pairs
 from relaycore.config.routing.credentials import Credential
+from relaycore.core.answer.client_stream import ClientEvent
 from relaycore.core.wire.errors import RelayError
 from relaycore.mitm import dumps, internals, messages, process, redact, replays, rows
 from relaycore.mitm.front import FlowReceiver, response_of
@@ -202,11 +203,11 @@ class RelayedFlow:
             self._show_pending()
         await self._receiver.begin(status, headers)
 
-    async def send(self, data: bytes) -> None:
+    async def send(self, data: bytes, events: Sequence[ClientEvent] = ()) -> None:
         # A wait has no limit, so its keep-alives are not kept.
         if self.turn and not (self.turn.waiting and data.startswith(_KEEP_ALIVE)):
             self.sent.append(data)
-        await self._receiver.send(data)
+        await self._receiver.send(data, events)
 
     async def end(self) -> None:
         await self._receiver.end()

@@ -5,9 +5,11 @@ import json
 import httpx2
 import openai
 
-from relaycore.core.answer.client_stream import ClientStream
+from relaycore.core.answer.client_stream import ClientStream, as_sse
 from relaycore.core.answer.reader import AnswerReader
 from relaycore.core.repair import repair
+from relaycore.core.wire.items import has_long_integer
+from relaycore.core.wire.sse import SseParser
 from tests.build import EXEC, target_for, user
 from tests.harness import events_of
 
@@ -108,11 +110,18 @@ def reader_for(profile="openai", body=BODY, ledger=None, decoder=None, recovers_
     return AnswerReader(ledger, repair(body, target), target.profile, decoder, recovers_dsml, full_from, holds)
 
 
+def fed(reader, chunks):
+    return [event for chunk in chunks for event in reader.feed(chunk)]
+
+
 def through(chunks, *arguments, **options):
     """The reader, with all that the client got as `.sent`. Events are framed soundly."""
     reader = reader_for(*arguments, **options)
     chunks = frames(chunks) if chunks and isinstance(chunks[0], dict) else chunks
-    reader.sent = b"".join(map(reader.feed, chunks)) + reader.close() + reader.last_event()
+    events = fed(reader, chunks) + reader.close() + reader.last_event()
+    for event, frame in events:  # A WebSocket is given the values, and HTTP the frames.
+        assert [data for _, data, _ in SseParser().feed(frame)] == [event] or has_long_integer(frame)
+    reader.sent = as_sse(events)
     return reader
 
 

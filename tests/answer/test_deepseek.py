@@ -6,10 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from relaycore.core.answer.client_stream import as_sse
 from relaycore.core.wire.ciphertext import open_envelope
 from relaycore.sim import DeepSeek, Request, Say, ScriptedCall
 from relaycore.sim.deepseek import dsml
-from tests.answer.streams import read_with_sdk, reader_for, through
+from tests.answer.streams import fed, read_with_sdk, reader_for, through
 from tests.build import CODE_MODE, FLASH, capture, for_deepseek, user
 from tests.harness import events_of
 
@@ -66,7 +67,7 @@ def test_text_passes_at_once_and_untouched():
     frames = [*upstream_frames(Say("A long answer, with <b>markup</b> in it. " * 3))]
     frames.insert(5, b'event: new\ndata: {"type": "new"}\n\n')
     reader = reader_for("deepseek", BODY)
-    sent = [reader.feed(frame) for frame in frames]
+    sent = [as_sse(reader.feed(frame)) for frame in frames]
     assert b"".join(sent).endswith(b"".join(frames[2:-1]))
     assert all(out.endswith(frame) for out, frame in zip(sent, frames, strict=True) if b".delta" in frame)
 
@@ -115,7 +116,7 @@ def leaking(text):
 @pytest.mark.parametrize("prose", ["", "Running it.\n\n", "```\ncode\n```\n"])
 def test_a_confirmed_leak_becomes_calls(prose, leak):
     reader = reader_for("deepseek", BODY, holds_written_calls=True)
-    text = b"".join(map(reader.feed, leaking(prose + leak))) + reader.settle(True) + reader.last_event()
+    text = as_sse(fed(reader, leaking(prose + leak)) + reader.settle(True) + reader.last_event())
     items = read_with_sdk(text)
     assert [call[2:] for call in essentials(items)] == [("exec", SCRIPT), ("wait", '{"ms":1}')]
     assert "".join(item["content"][0]["text"] for item in items if item["type"] == "message") == prose
@@ -151,8 +152,8 @@ def test_no_text_is_lost_around_markup(pieces):
     frames = leaking(text)
     written = events_of(frames[-1].decode())[0]["response"]["output"][1]["content"][0]["text"]
     reader = reader_for("deepseek", BODY, holds_written_calls=True)
-    sent = b"".join(map(reader.feed, frames)) + (reader.settle(True) if reader.proposal else b"")
-    _, message, *calls = read_with_sdk(sent + reader.last_event())
+    sent = fed(reader, frames) + (reader.settle(True) if reader.proposal else [])
+    _, message, *calls = read_with_sdk(as_sse(sent + reader.last_event()))
     kept = message["content"][0]["text"]
     assert written.startswith(kept + "<｜DSML｜ calls>") if calls else kept == written
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from relaycore.core.answer.client_stream import ClientStream
+from relaycore.core.answer.client_stream import ClientStream, as_sse
 from relaycore.core.answer.outcome import FULL_CONTEXT_TOKENS
 from relaycore.core.repair.examples import PIXEL
 from relaycore.core.wire import sse
@@ -44,10 +44,11 @@ def types_in(sent):
 
 def test_everything_after_the_first_word_passes_at_once():
     reader, chunks = reader_for(), frames(EVENTS)
-    assert [reader.feed(chunk) for chunk in chunks] == [b""] * 4 + [b"".join(chunks[:5]), *chunks[5:-1], b""]
+    sent = [as_sse(reader.feed(chunk)) for chunk in chunks]
+    assert sent == [b""] * 4 + [b"".join(chunks[:5]), *chunks[5:-1], b""]
     assert reader.is_over is True
-    assert reader.feed(b"data: {broken\n\n") == b""
-    assert reader.last_event() == chunks[-1]
+    assert reader.feed(b"data: {broken\n\n") == []
+    assert as_sse(reader.last_event()) == chunks[-1]
     assert reader.model == "m-1"
     assert reader.answer.id == "resp_1"
     assert reader.answer.tokens() == (9, 0, 3)
@@ -170,7 +171,7 @@ def test_arguments_that_are_finished_but_wrong_go_to_the_client_which_tells_the_
 @pytest.mark.parametrize("items", [[], [said("")], [said("\n\n")], [thought(""), said(" ")]])
 def test_an_empty_answer_hands_out_nothing_so_it_can_be_asked_again(items):
     reader = reader_for("generic", ledger=(ledger := ClientStream(BODY, "turn", 1)))
-    assert reader.feed(b"".join(frames(sound(*items)))) == b""
+    assert reader.feed(b"".join(frames(sound(*items)))) == []
     assert reader.failure.kind == "empty"
     assert not ledger.has_output
     assert items_of(through(EVENTS, "generic", ledger=ledger)) == gist(ITEMS)
@@ -290,22 +291,22 @@ def test_a_keep_alive_is_valid_at_any_moment(fed):
     reader, chunks = reader_for(ledger=(ledger := ClientStream(BODY, "turn", 1))), frames(EVENTS)
     sent = reader.feed(b"".join(chunks[:fed])) + (kept := ledger.keep_alive() + ledger.keep_alive())
     sent += reader.feed(b"".join(chunks[fed:])) + reader.last_event()
-    assert gist(read_with_sdk(sent)) == gist(ITEMS)
-    assert types_in(kept)[-1] == "in_progress"
+    assert gist(read_with_sdk(as_sse(sent))) == gist(ITEMS)
+    assert types_in(as_sse(kept))[-1] == "in_progress"
     assert reader.has_upstream_id == (fed > 0)
 
 
 def test_a_second_attempt_continues_the_response_that_the_first_opened():
     ledger = ClientStream(BODY, "turn", 1)
     reader_for(ledger=ledger).feed(b"".join(frames(EVENTS[:4])).replace(b"resp_1", b"resp_first"))
-    opening, second = ledger.keep_alive(), through(EVENTS, ledger=ledger)
+    opening, second = as_sse(ledger.keep_alive()), through(EVENTS, ledger=ledger)
     assert gist(read_with_sdk(opening + second.sent)) == gist(ITEMS)
     assert second.answer.id == "resp_first"
     assert second.has_upstream_id is False
 
 
 def test_a_failure_before_any_event_is_a_valid_stream():
-    sent = ClientStream(BODY, "turn", 1).fail(ApiError("server_error", "No."))
+    sent = as_sse(ClientStream(BODY, "turn", 1).fail(ApiError("server_error", "No.")))
     assert read_with_sdk(sent) == []
     assert types_in(sent) == ["created", "failed"]
 

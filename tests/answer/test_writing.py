@@ -6,11 +6,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from relaycore.core.answer.client_stream import as_sse
 from tests.answer.forms import forms_of
 from tests.answer.streams import (
     BODY,
     RUN,
     called,
+    fed,
     frames,
     gist,
     read_with_sdk,
@@ -51,8 +53,8 @@ def items_for(text, size=3, **options):
 def confirmed(text, size):
     """The items that the client gets if the model confirms whatever it is asked about."""
     reader = reader_for("generic", holds_written_calls=True, **HABITS)
-    sent = b"".join(map(reader.feed, frames(sound(said(text), size=size))))
-    return gist(read_with_sdk(sent + (reader.settle(True) if reader.proposal else b"") + reader.last_event()))
+    sent = fed(reader, frames(sound(said(text), size=size)))
+    return gist(read_with_sdk(as_sse(sent + (reader.settle(True) if reader.proposal else []) + reader.last_event())))
 
 
 @each_form
@@ -217,7 +219,7 @@ def test_an_answer_about_the_tags_keeps_its_text(text, size):
 def test_thinking_streams_and_alone_is_no_answer():
     reader = reader_for("generic", **HABITS)
     chunks = frames(sound(said("<think>A long thought, which goes on and on.</think>")))
-    assert b"reasoning_text.delta" in reader.feed(b"".join(chunks[:12]))
+    assert b"reasoning_text.delta" in as_sse(reader.feed(b"".join(chunks[:12])))
     reader.feed(b"".join(chunks[12:]))
     assert reader.failure.kind == "empty"
 

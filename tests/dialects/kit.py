@@ -3,7 +3,7 @@
 import json
 from dataclasses import replace
 
-from relaycore.core.answer.client_stream import ClientStream
+from relaycore.core.answer.client_stream import ClientStream, as_sse
 from relaycore.core.answer.reader import AnswerReader
 from relaycore.core.dialects import DIALECTS
 from relaycore.core.repair import repair
@@ -33,7 +33,8 @@ def read(chunks, to, body=None):
     repaired = repair(body, to)
     decoder = DIALECTS[to.profile.api].decoder(repaired, to)
     reader = AnswerReader(ClientStream(body, "turn", 0), repaired, to.profile, decoder, True)
-    reader.sent = (b"".join(map(reader.feed, chunks)) + reader.close() + reader.last_event()).decode()
+    events = [event for chunk in chunks for event in reader.feed(chunk)]
+    reader.sent = as_sse(events + reader.close() + reader.last_event()).decode()
     return reader
 
 

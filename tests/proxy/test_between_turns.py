@@ -36,7 +36,7 @@ def test_the_last_event_waits_until_the_turn_is_in_the_log(tmp_path, monkeypatch
         time.sleep(0.2)
         happened.append("saved")
 
-    async def send(self, data):
+    async def send(self, data, events=()):
         if b"response.completed" in data:
             happened.append("last event")
 

@@ -1,6 +1,6 @@
 """The one response that the client receives in a turn, however many attempts it takes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import orjson
 
@@ -16,6 +16,13 @@ from relaycore.core.wire.sse import VerbatimEvent, write_event
 _ACCOUNT_EVENTS = ("response.metadata", "codex.rate_limits", "codex.response.metadata")
 """Events about the account, which Codex reads even before `response.created`."""
 _NO_OUTPUT = {*OPENINGS, *_ACCOUNT_EVENTS, *HEARTBEATS, *(f"{field.part_prefix}.added" for field in TEXT_FIELDS)}
+
+type ClientEvent = tuple[Json, bytes]
+"""An event for the client, and the same as a frame of server-sent events."""
+
+
+def as_sse(events: Iterable[ClientEvent]) -> bytes:
+    return b"".join([frame for _, frame in events])
 
 
 class ClientStream:
@@ -76,8 +83,8 @@ class ClientStream:
         held = (event["response"] for event in self._held if event["type"] in OPENINGS)
         return self.response or next(held, otherwise)
 
-    def send(self, event: Json) -> bytes:
-        """Return the bytes to send for a well-formed event. Until the model's first output, events are held."""
+    def send(self, event: Json) -> list[ClientEvent]:
+        """Return what to send for a well-formed event. Until the model's first output, events are held."""
         if not self.has_output or event["type"] == ITEM_DONE:
             orjson.dumps(event)  # An unserializable event must fail before it is stored.
         if event["type"] == ITEM_DONE:
@@ -87,29 +94,29 @@ class ClientStream:
         if not _is_output(event):
             if event["type"] not in HEARTBEATS:
                 self._held.append(event)
-            return b""
+            return []
         self.has_output = True
         return self.open() + self.show_status("") + self._notices() + self._release() + self._write_output(event)
 
-    def _write_output(self, event: Json) -> bytes:
+    def _write_output(self, event: Json) -> list[ClientEvent]:
         if event["type"] == ITEM_DONE and event["item"]["type"] == "message" and self.holds_messages:
             self.held_message = event
-            return b""
+            return []
         opens_a_call = event["type"] == ITEM_ADDED and event["item"]["type"] in CALL_TYPES
-        return (self._notices() if opens_a_call else b"") + self._write(event)
+        return (self._notices() if opens_a_call else []) + self._write(event)
 
-    def release_message(self) -> bytes:
+    def release_message(self) -> list[ClientEvent]:
         """Close the message that is held, if any, after the notices that have arisen since it began."""
         event, self.held_message = self.held_message, None
-        return self._notices() + self._write(event) if event else b""
+        return self._notices() + self._write(event) if event else []
 
-    def show_status(self, text: str) -> bytes:
+    def show_status(self, text: str) -> list[ClientEvent]:
         """Put a text in Codex's status line, or give the line back with an empty one.
 
         Codex shows a reasoning summary there. The item is never closed, so it does not enter the history.
         """
         if text == self._status or not self.shows_status:
-            return b""
+            return []
         events, item_id = [], f"rs_relaycore_{digest(self._unique, 24)}"
         if not self._status_count:
             self._status_index = self.new_index()
@@ -123,11 +130,11 @@ class ClientStream:
             {"type": "response.reasoning_summary_text.done", **place, "text": line},
         ]
         self._status, self._status_count = text, self._status_count + 1
-        return self.open() + b"".join(map(self._write, events))
+        return self.open() + self._write_all(events)
 
-    def _notices(self) -> bytes:
+    def _notices(self) -> list[ClientEvent]:
         # Each line is an item of its own, because only then is it recognized in a history without ids.
-        return b"".join(self._write_item(self.notice(line)) for line in self.take_notices())
+        return [event for line in self.take_notices() for event in self._write_item(self.notice(line))]
 
     def notice(self, text: str) -> Json:
         """Return a message from the relay to the user."""
@@ -136,17 +143,17 @@ class ClientStream:
         item_id = self.new_id(NOTICE_ID_PREFIX.removesuffix("_"))
         return item | {"id": item_id, "phase": self.notice_phase, "status": "completed"}
 
-    def _write_item(self, item: Json) -> bytes:
-        return b"".join(map(self._write, item_events(item, self.new_index())))
+    def _write_item(self, item: Json) -> list[ClientEvent]:
+        return self._write_all(item_events(item, self.new_index()))
 
-    def send_delta(self, delta: Json, frame: bytes) -> bytes:
+    def send_delta(self, delta: Json, frame: bytes) -> ClientEvent:
         """Send a delta on the fast path. `frame` is its original bytes, or empty if it was changed."""
         number = delta.get("sequence_number")
         if frame and (number is None or number > self.sequence):
             self.sequence = number or self.sequence
-            return frame
+            return delta, frame
         delta["sequence_number"] = self.sequence = self.sequence + 1
-        return write_event(delta)
+        return delta, write_event(delta)
 
     def with_client_index(self, event: Json) -> Json:
         """Return the event with the client's `output_index`."""
@@ -155,7 +162,7 @@ class ClientStream:
             return event
         return {**event, "output_index": self._indexes[index]}
 
-    def open(self, response: Json | None = None) -> bytes:
+    def open(self, response: Json | None = None) -> list[ClientEvent]:
         """Send the events that open the response, creating one from `response` if the upstream sent none."""
         events = [event for event in self._held if event["type"] in (*OPENINGS, *_ACCOUNT_EVENTS)]
         self._held = [event for event in self._held if event["type"] not in (*OPENINGS, *_ACCOUNT_EVENTS)]
@@ -163,24 +170,24 @@ class ClientStream:
         if not self.response and first.get("type") != "response.created":
             created = self._minimal_response(first.get("response") or response or {}) | {"status": "in_progress"}
             events.insert(0, {"type": "response.created", "response": created})
-        return b"".join(map(self._write, events))
+        return self._write_all(events)
 
-    def send_notice(self, notice: Json) -> bytes:
+    def send_notice(self, notice: Json) -> list[ClientEvent]:
         """Send a message from the relay at once. It is not model output, so other attempts may follow."""
         return self.open() + self.release_message() + self._write_item(notice)
 
-    def keep_alive(self) -> bytes:
+    def keep_alive(self) -> list[ClientEvent]:
         """Send an event that resets Codex's idle timer, which an SSE comment would not do."""
         opening = self.open()
         response: Json = {**self.response, "tools": [], "instructions": None}
         return opening or self._write({"type": "response.in_progress", "response": response})
 
-    def end(self, ending: Json) -> bytes:
+    def end(self, ending: Json) -> list[ClientEvent]:
         """Send the held events and the terminal one. A failure drops the held items."""
         opening = self.open(ending["response"]) + self.release_message()
-        return opening + (b"" if ending["type"] == "response.failed" else self._release()) + self._write(ending)
+        return opening + ([] if ending["type"] == "response.failed" else self._release()) + self._write(ending)
 
-    def fail(self, error: ApiError) -> bytes:
+    def fail(self, error: ApiError) -> list[ClientEvent]:
         opening = self.open() + self.release_message()
         response = self._minimal_response(self.response) | {"output": self.items if self.has_output else []}
         return opening + self._write(failure_of(response, error.message, error.code or "server_error"))
@@ -188,15 +195,18 @@ class ClientStream:
     def _minimal_response(self, response: Json) -> Json:
         return self.completed({name: response.get(name) for name in ("id", "model", "created_at")})
 
-    def _release(self) -> bytes:
+    def _release(self) -> list[ClientEvent]:
         events, self._held = self._held, []
-        return b"".join(map(self._write, events))
+        return self._write_all(events)
 
-    def _write(self, event: Json) -> bytes:
+    def _write_all(self, events: list[Json]) -> list[ClientEvent]:
+        return [written for event in events for written in self._write(event)]
+
+    def _write(self, event: Json) -> list[ClientEvent]:
         kind = event["type"]
         if kind in OPENINGS or kind in ENDINGS:
             if self.response and kind == "response.created":
-                return b""
+                return []
             event = with_fields(event, {"response": self.with_client_id(event["response"])})
             self.response = self.response or event["response"]
         elif kind == ITEM_ADDED:
@@ -206,9 +216,10 @@ class ClientStream:
         is_in_order = type(number) is int and number > self.sequence
         if isinstance(event, VerbatimEvent) and (is_in_order or number is None):
             self.sequence = event["sequence_number"] if is_in_order else self.sequence
-            return event.frame
+            return [(event, event.frame)]
         self.sequence = event["sequence_number"] if is_in_order else self.sequence + 1
-        return write_event({**event, "sequence_number": self.sequence})
+        event = {**event, "sequence_number": self.sequence}
+        return [(event, write_event(event))]
 
 
 def _is_output(event: Json) -> bool:

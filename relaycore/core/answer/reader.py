@@ -1,4 +1,4 @@
-"""Read one attempt's answer from the upstream's bytes, and produce the client's.
+"""Read one attempt's answer from the upstream's bytes, and produce the client's events.
 
 The pipeline is: `SseParser`, a dialect's decoder or `normalize_event`, `ItemAssembler`, the stages, `ClientStream`.
 """
@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import orjson
 
 from relaycore.core.answer.assembly import ItemAssembler
-from relaycore.core.answer.client_stream import ClientStream
+from relaycore.core.answer.client_stream import ClientEvent, ClientStream
 from relaycore.core.answer.draft import item_text
 from relaycore.core.answer.normalize import normalize_event
 from relaycore.core.answer.outcome import NO_ENDING_NOTICE, AnswerFailure, EndingsSeen, ResponseBuilder, with_counts
@@ -76,7 +76,7 @@ class AnswerReader:
         self.answer: Answer = self._outcome.answer
         """The answer as the client gets it."""
         self.repairs = repairs.counts
-        self._sent: list[bytes] = []
+        self._sent: list[ClientEvent] = []
         self._has_events = self._is_closed = self._is_cut = False
         self._original_body = b""
         self._non_event: Json | None = None
@@ -120,16 +120,16 @@ class AnswerReader:
         """Whether the client knows the answer by the upstream's own id."""
         return self._outcome.upstream_ids == {self.answer.id}
 
-    def feed(self, chunk: bytes) -> bytes:
+    def feed(self, chunk: bytes) -> list[ClientEvent]:
         """Take a chunk of the body. Return the events that are ready for the client, except the terminal one."""
         return self._read(self._parser.feed(chunk), is_last=False)
 
-    def close(self, is_cut: bool = False) -> bytes:
+    def close(self, is_cut: bool = False) -> list[ClientEvent]:
         """Take the end of the body, and return the remaining events. `is_cut` means that the connection broke."""
         self._is_cut = is_cut
         return self._read(self._parser.close(), is_last=True)
 
-    def settle(self, is_meant: bool, extra_usage: Json | None = None) -> bytes:
+    def settle(self, is_meant: bool, extra_usage: Json | None = None) -> list[ClientEvent]:
         """End the answer with the proposal as calls or as text. The client's usage includes `extra_usage`."""
         self._outcome.extra_usage = extra_usage
         try:
@@ -138,19 +138,19 @@ class AnswerReader:
             self._fail_as_broken(error)
         return self._flush()
 
-    def last_event(self) -> bytes:
+    def last_event(self) -> list[ClientEvent]:
         """Return the terminal event, or nothing for a background response that is still running."""
         if self._outcome.ending:
             return self._client.end(self._outcome.ending)
-        return self._client.fail(self.failure.error) if self.failure else b""
+        return self._client.fail(self.failure.error) if self.failure else []
 
     def document(self) -> bytes:
         """Return the answer as one JSON body, for a client that does not stream."""
         return self._original_body or orjson.dumps(self._outcome.with_extra_usage(self.answer.whole()))
 
-    def _read(self, frames: Iterator[SseEvent], is_last: bool) -> bytes:
+    def _read(self, frames: Iterator[SseEvent], is_last: bool) -> list[ClientEvent]:
         if self.is_over:
-            return b""
+            return []
         try:
             for name, data, frame in frames:
                 if self._decoder is None and frame and (delta := self._deltas.try_fast_path(data, frame, name)):
@@ -170,8 +170,8 @@ class AnswerReader:
         cause = error if isinstance(error, BrokenStream) else shape
         self._outcome.fail("broken", f"the upstream's stream broke: {cause}")
 
-    def _flush(self) -> bytes:
-        sent, self._sent = b"".join(self._sent), []
+    def _flush(self) -> list[ClientEvent]:
+        sent, self._sent = self._sent, []
         return sent
 
     def _take_data(self, name: str, data: Json, frame: bytes) -> None:
@@ -245,7 +245,7 @@ class AnswerReader:
         elif kind in OPENINGS:
             self._run_stages(self._assembly.take(self._outcome.opened(event)))
             if self.answer.is_in_background:
-                self._sent.append(self._client.open())  # Its id is all that the client needs.
+                self._sent += self._client.open()  # Its id is all that the client needs.
         else:
             events = self._assembly.take(event, follows_gap)
             if kind == ITEM_DONE and self._parser.skipped_types:
@@ -266,7 +266,7 @@ class AnswerReader:
         for event in events:
             if event["type"] == ITEM_DONE:
                 self._check(event["item"])
-            self._sent.append(self._client.send(event))
+            self._sent += self._client.send(event)
         return events
 
     def _check(self, item: Json) -> None:

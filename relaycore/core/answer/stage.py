@@ -1,6 +1,6 @@
 """The interface of the stages that filter an answer's events, and the fast path that lets deltas skip them."""
 
-from relaycore.core.answer.client_stream import ClientStream
+from relaycore.core.answer.client_stream import ClientEvent, ClientStream
 from relaycore.core.wire.items import Json, without
 from relaycore.core.wire.sse import VerbatimEvent
 
@@ -75,16 +75,16 @@ class DeltaFastPath:
         if not isinstance(sent, VerbatimEvent):
             self._corrections["type"] = ours["type"]
 
-    def try_fast_path(self, delta: Json, frame: bytes, name: str) -> bytes:
-        """Return the client's bytes for a delta, or nothing if it must take the slow path."""
+    def try_fast_path(self, delta: Json, frame: bytes, name: str) -> ClientEvent | None:
+        """Return the client's event for a delta, or None if it must take the slow path."""
         text, number = delta.get("delta"), delta.get("sequence_number")
         if type(text) is not str or _shape_of(delta) != self._expected_shape or name not in ("", delta["type"]):
-            return b""
+            return None
         if number is not None and (type(number) is not int or number - 1 != self._number):
-            return b""
+            return None
         for stage in self._stages:
             if not stage.allows_fast_path(text):
-                return b""
+                return None
         self._pieces.append(text)
         if number is not None:
             self._number = number

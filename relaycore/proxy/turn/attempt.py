@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple, Self
 import zstandard
 
 from relaycore.config.routing.channels import Pairs
-from relaycore.core.answer.client_stream import ClientStream
+from relaycore.core.answer.client_stream import ClientEvent, ClientStream
 from relaycore.core.answer.outcome import BYTES_PER_TOKEN, EndingsSeen, estimate_usage, with_counts
 from relaycore.core.answer.reader import AnswerReader
 from relaycore.core.dialects import DIALECTS
@@ -74,7 +74,7 @@ _MODEL_OUTPUT = re.compile(
     rb'|"(?:tool_calls|function_call|output)":\s*\[?\s*\{'
 )
 
-type PassOn = Callable[[bytes], Awaitable[None]]
+type PassOn = Callable[[list[ClientEvent]], Awaitable[None]]
 """Takes the client's events for each piece of an answer, but never the answer's last event."""
 
 
@@ -92,7 +92,7 @@ class _OutputBegan(Exception):
     """Leaving a transport's block by an exception ends the request at once."""
 
 
-async def _discard(events: bytes) -> None:
+async def _discard(events: list[ClientEvent]) -> None:
     pass
 
 
@@ -245,7 +245,7 @@ class Attempt:
     async def make_until_output(self, transport: Transport) -> None:
         """Send the request, and drop it as `Completed` at the model's first output. A 200 may still hold an error."""
 
-        async def stop_at_output(events: bytes) -> None:
+        async def stop_at_output(events: list[ClientEvent]) -> None:
             if events and not self.reader.failure:
                 raise _OutputBegan
 

@@ -1,12 +1,13 @@
 """A turn's two ends: the transport that takes its posts upstream, and the receiver of its answer."""
 
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import NamedTuple, Protocol
 from urllib.parse import unquote_plus, urlencode
 
 from relaycore.config.routing.channels import Channel, Pairs, is_sensitive
 from relaycore.config.routing.credentials import KEY_HEADERS, TOKEN_HEADER, Credential
+from relaycore.core.answer.client_stream import ClientEvent
 from relaycore.core.wire.codex import without_account
 
 JSON, EVENT_STREAM = "application/json", "text/event-stream"
@@ -70,8 +71,8 @@ class Transport(Protocol):
 class Receiver(Protocol):
     async def begin(self, status: int, headers: Pairs) -> None: ...
 
-    async def send(self, data: bytes) -> None:
-        """Send whole events, and return when the client can take more."""
+    async def send(self, data: bytes, events: Sequence[ClientEvent] = ()) -> None:
+        """Send a piece of the body, and return when the client can take more. A turn also gives its `events`."""
 
     async def end(self) -> None: ...
 
@@ -86,7 +87,7 @@ class Collector:
     async def begin(self, status: int, headers: Pairs) -> None:
         self.status, self.headers = status, headers
 
-    async def send(self, data: bytes) -> None:
+    async def send(self, data: bytes, events: Sequence[ClientEvent] = ()) -> None:
         self.content += data
 
     async def end(self) -> None:

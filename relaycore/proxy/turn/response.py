@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager
 import orjson
 
 from relaycore.config.routing.channels import Pairs
+from relaycore.core.answer.client_stream import ClientEvent, as_sse
 from relaycore.core.answer.outcome import with_counts
 from relaycore.core.answer.required import as_listed_item, complete_response, complete_usage
 from relaycore.core.wire.errors import OVERFLOW_CODE, PLAIN_CODE, ApiError, RelayError, error_body, read_error
@@ -48,9 +49,9 @@ class ResponseWriter:
         self._is_open = False
         self._last_sent = time.monotonic()
         self._sending = asyncio.Lock()
-        self._timers: dict[Callable[[], bytes], asyncio.Task[None]] = {}
+        self._timers: dict[Callable[[], list[ClientEvent]], asyncio.Task[None]] = {}
 
-    async def pass_on(self, events: bytes) -> None:
+    async def pass_on(self, events: list[ClientEvent]) -> None:
         """Pass on the events of one piece of the answer. A piece that is only a comment becomes a keep-alive."""
         turn = self._turn
         turn.waiting, turn.activity = None, ""
@@ -146,7 +147,7 @@ class ResponseWriter:
         else:
             await self._reply(ClientReply(error.status, JSON, error.body(turn.client.is_codex)))
 
-    async def _end_stream(self, events: bytes) -> None:
+    async def _end_stream(self, events: list[ClientEvent]) -> None:
         await self._send(events)
         await self._receiver.end()
 
@@ -154,7 +155,7 @@ class ResponseWriter:
         self.status = reply.status
         await deliver(reply, self._receiver, self._headers())
 
-    def _send_later(self, seconds: float, make_events: Callable[[], bytes]) -> None:
+    def _send_later(self, seconds: float, make_events: Callable[[], list[ClientEvent]]) -> None:
         async def send() -> None:
             await asyncio.sleep(seconds)
             if events := make_events():
@@ -163,11 +164,11 @@ class ResponseWriter:
         if make_events not in self._timers or self._timers[make_events].done():
             self._timers[make_events] = asyncio.create_task(send())
 
-    def _status(self) -> bytes:
+    def _status(self) -> list[ClientEvent]:
         return self._turn.stream.show_status(self._turn.activity)
 
-    def _held_message(self) -> bytes:
-        return b"" if self._turn.attempts[-1].reader.is_over else self._turn.stream.release_message()
+    def _held_message(self) -> list[ClientEvent]:
+        return [] if self._turn.attempts[-1].reader.is_over else self._turn.stream.release_message()
 
     async def _keep_alive(self) -> None:
         while True:
@@ -189,12 +190,12 @@ class ResponseWriter:
             hold = _HOLD_FOR_A_RETRY_SECONDS if self._turn.follows_a_failure else _HOLD_FOR_A_STATUS_SECONDS
         return attempt.timing.start + hold - time.monotonic()
 
-    async def _send(self, events: bytes) -> None:
+    async def _send(self, events: list[ClientEvent]) -> None:
         async with self._sending:
             if not self._is_open:
                 self._is_open, self.status = True, 200
                 await self._receiver.begin(200, (*self._headers(), ("content-type", EVENT_STREAM)))
-            await self._receiver.send(events)
+            await self._receiver.send(as_sse(events), events)
             self._last_sent = time.monotonic()
 
     def _headers(self) -> Pairs:
@@ -236,7 +237,7 @@ def _error_reply(shown: Attempt, status: int, error: ApiError, is_as_given: bool
     return ClientReply(status, JSON, orjson.dumps({"error": fields | {"message": error.message}}))
 
 
-def _ending_retries(turn: Turn, error: ApiError) -> bytes:
+def _ending_retries(turn: Turn, error: ApiError) -> list[ClientEvent]:
     """End the stream so that Codex asks no more. An empty answer ends its turn, as it would without the relay."""
     attempt = turn.attempts[-1]
     is_empty = isinstance(attempt.outcome, Cut) and attempt.outcome.kind == "empty"
@@ -246,7 +247,7 @@ def _ending_retries(turn: Turn, error: ApiError) -> bytes:
     return turn.stream.fail(error._replace(code=PLAIN_CODE))
 
 
-def _completing_with_notice(turn: Turn, words: str, fields: Json) -> bytes:
+def _completing_with_notice(turn: Turn, words: str, fields: Json) -> list[ClientEvent]:
     stream, notice = turn.stream, turn.stream.notice(words)
     sent = stream.items if stream.has_output else []  # The window can also fill while the model writes.
     stream.begin_attempt()

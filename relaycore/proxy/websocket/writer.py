@@ -1,22 +1,26 @@
 """Write a turn's answer as WebSocket frames."""
 
-from collections.abc import Awaitable, Callable
+import re
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 
 import orjson
 
 from relaycore.config.routing.channels import Pairs
+from relaycore.core.answer.client_stream import ClientEvent
 from relaycore.core.wire.errors import RelayError
-from relaycore.core.wire.events import Answer
-from relaycore.core.wire.items import Json, loads_exactly
+from relaycore.core.wire.events import ITEM_DONE, Answer
+from relaycore.core.wire.items import Json
+from relaycore.core.wire.sse import SseEvent, SseParser
 from relaycore.core.wire.websocket import error_event, header_events, in_lane
 
-_DELTA = b'.delta"'
+_DATA_LINE = re.compile(rb"^data:(.*)", re.MULTILINE)
 _LOST = "x-relay-lost"
 
 
 class FrameWriter:
-    """A `Receiver` that turns an HTTP answer into frames. It reads bytes, since any addon may supply the answer.
+    """A `Receiver` that turns an HTTP answer into frames.
 
+    A turn gives it events. It parses only an answer that comes as bytes: another addon's, or one that is passed on.
     `remember` is called with the answer and the size of its items, just before the client gets the last event.
     """
 
@@ -29,53 +33,57 @@ class FrameWriter:
     ) -> None:
         self._send, self._lane, self._is_codex, self._remember = send, lane, is_codex, remember
         self.answer = Answer()
+        self._parser = SseParser(skips_invalid_events=True)
         self._status, self._size, self._error = 0, 0, b""
         self._headers: dict[str, str] = {}
-        self._last = b"{}"
+        self._last: Json = {}
 
     async def begin(self, status: int, headers: Pairs) -> None:
         self._status, self._headers = status, {name: value for name, value in headers if value.isprintable()}
         for event in header_events(self._headers) if self._is_codex and status < 300 else ():
-            await self._write(event)
+            await self._write(orjson.dumps(event))
 
-    async def send(self, data: bytes) -> None:
+    async def send(self, data: bytes, events: Sequence[ClientEvent] = ()) -> None:
         if self._status >= 300:
             self._error += data
             return
-        for frame in data.replace(b"\r\n", b"\n").split(b"\n\n"):
-            payload = b"".join([line[5:] for line in frame.split(b"\n") if line.startswith(b"data:")]).strip()
-            if payload.startswith(b"{") and not self.answer.ending:
-                await self._pass_on(payload)
+        for event, frame in events or self._events_in(self._parser.feed(data)):
+            await self._pass_on(event, frame)
 
     async def end(self) -> None:
         if self._status >= 300:
-            await self._write(error_event(self._status, self._error, self._headers))
-        elif not self.answer.ending:
+            await self._write(orjson.dumps(error_event(self._status, self._error, self._headers)))
+            return
+        for event, frame in self._events_in(self._parser.close()):
+            await self._pass_on(event, frame)
+        if not self.answer.ending:
             raise RelayError("the upstream's stream ended before the response did", "bad_upstream_answer", status=502)
 
     async def end_as_interrupted(self) -> None:
         """End the response as incomplete. The client keeps the finished items, and continues from it."""
-        if not self.answer.ending:
-            response = {**self.answer.whole(), "status": "incomplete", "incomplete_details": {"reason": "interrupted"}}
-            number = orjson.loads(self._last).get("sequence_number", -1) + 1
-            await self._pass_on(
-                orjson.dumps({"type": "response.incomplete", "response": response, "sequence_number": number})
-            )
+        response = {**self.answer.whole(), "status": "incomplete", "incomplete_details": {"reason": "interrupted"}}
+        number = self._last.get("sequence_number", -1) + 1
+        await self._pass_on({"type": "response.incomplete", "response": response, "sequence_number": number}, b"")
 
-    async def _pass_on(self, payload: bytes) -> None:
-        """Send one event. Nearly all are deltas, which add nothing to the history and are not parsed."""
-        self._last = payload
-        if _DELTA not in payload or b'"item"' in payload or b'"response"' in payload:
-            self.answer.take(event := loads_exactly(payload))
-            if event.get("type") == "response.output_item.done":
-                self._size += len(payload)
-            elif event.get("type") == "response.created" and _LOST in self._headers:
-                payload = orjson.dumps(event | {"headers": {_LOST: self._headers[_LOST]}})
-            elif self.answer.ending and not self.answer.error:
-                self._remember(self.answer, self._size)
-            elif event.get("type") == "error":
-                return  # On a socket it ends a turn, so a `response.failed` after it would count for the next.
+    def _events_in(self, parsed: Iterable[SseEvent]) -> list[ClientEvent]:
+        return [(event, frame) for _, event, frame in parsed if event and not self._parser.is_document]
+
+    async def _pass_on(self, event: Json, frame: bytes) -> None:
+        """Send one event, in the very bytes that its `frame` has for it, if there is one."""
+        if self.answer.ending:
+            return
+        self._last, kind = event, event.get("type")
+        payload = line[1].strip() if (line := _DATA_LINE.search(frame)) else orjson.dumps(event)
+        self.answer.take(event)
+        if kind == ITEM_DONE:
+            self._size += len(payload)
+        elif kind == "response.created" and _LOST in self._headers:
+            payload = orjson.dumps(event | {"headers": {_LOST: self._headers[_LOST]}})
+        elif self.answer.ending and not self.answer.error:
+            self._remember(self.answer, self._size)
+        elif kind == "error":
+            return  # On a socket it ends a turn, so a `response.failed` after it would count for the next.
+        await self._write(payload)
+
+    async def _write(self, payload: bytes) -> None:
         await self._send(in_lane(payload, self._lane))
-
-    async def _write(self, event: Json) -> None:
-        await self._send(in_lane(orjson.dumps(event), self._lane))
