@@ -13,6 +13,7 @@ from dataclasses import replace
 
 from cachetools import TTLCache
 
+from relaycore.core.answer.client_stream import ClientEvent
 from relaycore.core.answer.written_calls import ProposedCalls
 from relaycore.core.repair.rules.caching import NoCacheControl
 from relaycore.core.wire.errors import RelayError
@@ -222,7 +223,7 @@ def _with_free_choice(body: Json) -> Json:
 
 
 async def _ask(question: Attempt, attempt: Attempt, transport: Transport) -> None:
-    async def discard(events: bytes) -> None:
+    async def discard(events: list[ClientEvent]) -> None:
         attempt.timing.hear()  # The turn is not stalled while the reply comes.
 
     async with asyncio.timeout(_PATIENCE_SECONDS + 2 * attempt.timing.last_byte):
