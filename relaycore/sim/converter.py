@@ -86,11 +86,7 @@ def _resolver() -> recipe.ImageResolver:
 
 
 def _check_images(body: Json, rendered: recipe.RenderedPrompt) -> None:
-    check_for_deepseek(body)
-    if rendered.prompt.count("<｜image｜>") + rendered.prompt.count("<｜deepseek_image｜>") > len(
-        rendered.image_sources
-    ):
-        raise Rejection("The number of image tokens does not match the number of images.")
+    check_for_deepseek(body, rendered.prompt, len(rendered.image_sources))
     inline = {
         source.data_url: source for source in rendered.image_sources if isinstance(source, recipe.DataUrlImageSource)
     }

@@ -5,7 +5,20 @@ import re
 import secrets
 from collections.abc import Callable
 
-from relaycore.sim.script import Json, Rejection, Reply, Request, Say, Script, ask, items_of, reply_with, say_done
+from relaycore.sim.script import (
+    Json,
+    Rejection,
+    Reply,
+    Request,
+    Say,
+    Script,
+    as_lines,
+    ask,
+    item_events,
+    items_of,
+    reply_with,
+    say_done,
+)
 
 _FIELDS = "model input instructions tools tool_choice parallel_tool_calls stream store temperature top_p"
 _FIELDS += " max_output_tokens reasoning text"
@@ -46,7 +59,7 @@ class Generic:
         _check_order(items)
         if self.check:
             self.check(body)
-        return "".join(json.dumps(one, ensure_ascii=False) + "\n" for one in (*(body.get("tools") or ()), *items))
+        return as_lines(*(body.get("tools") or ()), *items)
 
     def check_form(self, body: Json, items: list[Json]) -> None:
         pass
@@ -139,31 +152,22 @@ def _check_order(items: list[Json]) -> None:
 
 def plain_events(request: Request, say: Say) -> list[Json]:
     """Write a stream with only the fields that a client needs, as small servers do."""
-    output: list[Json] = []
-    for call in say.calls:
-        arguments = json.dumps({"input": call.arguments} if isinstance(call.arguments, str) else call.arguments)
-        output.append({"type": "function_call", "call_id": _id("call"), "name": call.name, "arguments": arguments})
-    if say.text:
-        said = {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": say.text}]}
-        output.insert(len(output) if say.text_last else 0, said)
+    calls: list[Json] = [
+        {"type": "function_call", "call_id": _id("call"), "name": call.name, "arguments": json.dumps(call.as_object)}
+        for call in say.calls
+    ]
+    said = {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": say.text}]}
+    output = say.in_order(said, calls)
     if say.reasoning:
         output.insert(0, {"type": "reasoning", "content": [{"type": "reasoning_text", "text": say.reasoning}]})
-    response = {"id": _id("resp"), "object": "response"}
-    events: list[Json] = [{"type": "response.created", "response": {**response, "status": "in_progress"}}]
-    for index, item in enumerate(output):
+    for item in output:
         item["id"] = _id({"function_call": "fc", "message": "msg", "reasoning": "rs"}[item["type"]])
-        events += [
-            {"type": f"response.output_item.{stage}", "output_index": index, "item": item}
-            for stage in ("added", "done")
-        ]
     usage = {"input_tokens": len(request.prompt) // 4, "output_tokens": 9}
-    ended = {
-        **response,
-        "status": "completed",
-        "output": output,
-        "usage": usage | {"total_tokens": sum(usage.values())},
-    }
-    return [*events, {"type": "response.completed", "response": ended}]
+    usage["total_tokens"] = sum(usage.values())
+    response = {"id": _id("resp"), "object": "response"}
+    created = {"type": "response.created", "response": {**response, "status": "in_progress"}}
+    ended = {**response, "status": "completed", "output": output, "usage": usage}
+    return [created, *item_events(output), {"type": "response.completed", "response": ended}]
 
 
 def _id(prefix: str) -> str:

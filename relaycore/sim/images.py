@@ -40,11 +40,13 @@ def check_for_openai(body: Json) -> None:
             raise Rejection("The image data you provided does not represent a valid image.", "invalid_value")
 
 
-def check_for_deepseek(body: Json) -> None:
-    """Check images as the hosted service does."""
+def check_for_deepseek(body: Json, prompt: str, rendered_images: int = 0) -> None:
+    """Check images as the hosted service does. The prompt may have an image token for each one rendered into it."""
     urls = [part.get("image_url") or "" for _, part in images_in(body)]
     if len(urls) > 600:
         raise Rejection("Too many images: at most 600 are allowed.")
     longest = 4096 if len(urls) >= 15 else 8192
     if any(max(size_of(url) or [0]) > longest for url in set(urls) if url.startswith("data:")):
         raise Rejection(f"An image is too large: a side has at most {longest} pixels.")
+    if prompt.count("<｜image｜>") + prompt.count("<｜deepseek_image｜>") > rendered_images:
+        raise Rejection("The number of image tokens does not match the number of images.")

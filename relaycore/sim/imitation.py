@@ -262,9 +262,7 @@ def _check_last_turns(items: list[Json], has_tools: bool) -> None:
 
 
 def _check_images(body: Json, prompt: str) -> None:
-    check_for_deepseek(body)
-    if "<｜image｜>" in prompt or "<｜deepseek_image｜>" in prompt:
-        raise Rejection("The number of image tokens does not match the number of images.")
+    check_for_deepseek(body, prompt)
     for place, part in images_in(body):
         url = part.get("image_url") or ""
         if not url.startswith(("data:", "http://", "https://")):

@@ -196,12 +196,11 @@ def _check_open_turn(messages: list[Json]) -> None:
 
 
 def _content(say: Say, request: Request) -> list[Json]:
-    blocks: list[Json] = [
+    calls: list[Json] = [
         {"type": "tool_use", "id": f"toolu_{secrets.token_hex(8)}", "name": call.name, "input": call.as_object}
         for call in say.calls
     ]
-    if say.text:
-        blocks.insert(len(blocks) if say.text_last else 0, {"type": "text", "text": say.text})
+    blocks = say.in_order({"type": "text", "text": say.text}, calls)
     if say.reasoning and (request.body.get("thinking") or {}).get("type") in ("adaptive", "enabled"):
         signature = f"{signature_of(say.reasoning)}:{signature_of(request.prompt)}"
         blocks.insert(0, {"type": "thinking", "thinking": say.reasoning, "signature": signature})

@@ -15,7 +15,9 @@ from relaycore.sim.script import (
     Script,
     ScriptedCall,
     ask,
+    item_events,
     items_of,
+    json_reply,
     reply_with,
     say_done,
 )
@@ -26,12 +28,8 @@ class OpenAI:
         self, script: Script = say_done, chatgpt: bool = False, rejects_inside_200: bool = False, trusting: bool = False
     ) -> None:
         """A `trusting` simulator accepts any plausible ciphertext or response id, as captured requests need."""
-        self.script, self.chatgpt, self.rejects_inside_200, self.trusting = (
-            script,
-            chatgpt,
-            rejects_inside_200,
-            trusting,
-        )
+        self.script, self.chatgpt = script, chatgpt
+        self.rejects_inside_200, self.trusting = rejects_inside_200, trusting
         self._stored: dict[tuple[str, str], list[Json]] = {}
         self._stored_items: set[tuple[str, str]] = set()
         self._reasoning_before: dict[str, str] = {}
@@ -40,20 +38,13 @@ class OpenAI:
         identity = request.headers.get("chatgpt-account-id") or request.headers.get("authorization", "")
         account = hashlib.sha256(identity.encode()).hexdigest()[:12]
         body = request.body
-        response = {
-            "id": f"resp_{secrets.token_hex(12)}",
-            "object": "response",
-            "created_at": 0,
-            "model": body["model"],
-        }
+        response = {"id": _new_id("resp"), "object": "response", "created_at": 0, "model": body["model"]}
         created = {"type": "response.created", "response": {**response, "status": "in_progress", "output": []}}
         try:
             history = self._accept(body, account)
         except Rejection as rejection:
             if rejection.code == "detail":
-                return Reply(
-                    400, [json.dumps({"detail": str(rejection)}).encode()], {"content-type": "application/json"}
-                )
+                return json_reply({"detail": str(rejection)}, 400)
             if not self.rejects_inside_200:
                 return rejection.reply()
             failed = {**response, "status": "failed", "error": {"code": rejection.code, "message": str(rejection)}}
@@ -70,10 +61,8 @@ class OpenAI:
         tokens = len(request.prompt) // 4
         usage = {"input_tokens": tokens, "output_tokens": 9, "total_tokens": tokens + 9}
         response |= {"status": "completed", "output": [] if self.chatgpt else output, "usage": usage}
-        events = [event for index, item in enumerate(output) for event in _item_events(index, item)]
-        return reply_with(
-            [created, *events, {"type": "response.completed", "response": response}], bool(body.get("stream"))
-        )
+        events = [created, *item_events(output), {"type": "response.completed", "response": response}]
+        return reply_with(events, bool(body.get("stream")))
 
     def _accept(self, body: Json, account: str) -> list[Json]:
         items = items_of(body)
@@ -102,21 +91,15 @@ class OpenAI:
         return items
 
     def _output(self, say: Say, account: str) -> list[Json]:
-        output = [_call(call) for call in say.calls]
-        if say.text:
-            text = {"type": "output_text", "text": say.text, "annotations": []}
-            message = {"type": "message", "id": _new_id("msg"), "role": "assistant", "content": [text]}
-            output.insert(len(output) if say.text_last else 0, message)
+        text = {"type": "output_text", "text": say.text, "annotations": []}
+        message = {"type": "message", "id": _new_id("msg"), "role": "assistant", "content": [text]}
+        output = say.in_order(message, [_call(call) for call in say.calls])
         if not (say.reasoning and output):
             return output
         summary = [{"type": "summary_text", "text": say.reasoning}]
-        reasoning: Json = {
-            "type": "reasoning",
-            "id": _new_id("rs"),
-            "summary": summary,
-            "encrypted_content": _seal(account),
-        }
-        self._reasoning_before[output[0]["id"]] = reasoning["id"]
+        reasoning_id = _new_id("rs")
+        self._reasoning_before[output[0]["id"]] = reasoning_id
+        reasoning = {"type": "reasoning", "id": reasoning_id, "summary": summary, "encrypted_content": _seal(account)}
         return [reasoning, *output]
 
 
@@ -135,9 +118,3 @@ def _call(call: ScriptedCall) -> Json:
     if isinstance(call.arguments, str):
         return {"type": "custom_tool_call", "id": _new_id("ctc"), **item, "input": call.arguments}
     return {"type": "function_call", "id": _new_id("fc"), **item, "arguments": json.dumps(call.arguments)}
-
-
-def _item_events(index: int, item: Json) -> list[Json]:
-    return [
-        {"type": f"response.output_item.{stage}", "output_index": index, "item": item} for stage in ("added", "done")
-    ]

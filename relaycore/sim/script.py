@@ -54,6 +54,12 @@ class Say:
     text_last: bool = False
     """Put the text after the calls, as the hosted models sometimes do."""
 
+    def in_order(self, text: Json, calls: list[Json]) -> list[Json]:
+        """Arrange this answer's text and calls, given in a protocol's own form. Empty text is left out."""
+        if not self.text:
+            return calls
+        return [*calls, text] if self.text_last else [text, *calls]
+
 
 @dataclass
 class Reply:
@@ -82,6 +88,15 @@ def say_done(request: Request) -> Say:
 def ask(script: Script, request: Request) -> Say:
     """Ask the scripted model. A control request does not use up a line of the script."""
     return Say("OK") if request.is_control else script(request)
+
+
+def item_events(output: list[Json]) -> list[Json]:
+    """Return the Responses events that add and finish each item, with no deltas."""
+    return [
+        {"type": f"response.output_item.{stage}", "output_index": index, "item": item}
+        for index, item in enumerate(output)
+        for stage in ("added", "done")
+    ]
 
 
 def reply_with(events: list[Json], stream: bool) -> Reply:

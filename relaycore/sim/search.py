@@ -1,10 +1,9 @@
 """DeepSeek's search and fetch endpoints over a few given pages, with the limits that its guide states."""
 
-import json
 from collections.abc import Callable, Mapping
 from urllib.parse import urlsplit
 
-from relaycore.sim.script import Json, Rejection, Reply, Request
+from relaycore.sim.script import Json, Rejection, Reply, Request, json_reply
 
 _LONGEST_QUERY, _MOST_RESULTS, _LONGEST_URL = 128, 50, 8192
 _OPERATORS = ("site:", "lang:", "after:", "before:")
@@ -32,7 +31,7 @@ class Search:
             for url, page in self.pages.items()
             if any(word in page.lower() for word in words)
         ]
-        return _reply({"results": results[:count]})
+        return json_reply({"results": results[:count]})
 
     def fetch(self, request: Request) -> Reply:
         url = str(request.body.get("url"))
@@ -41,7 +40,7 @@ class Search:
             return Rejection("url must be an HTTP or HTTPS address with no user").reply()
         if url not in self.pages:
             return Rejection("failed to fetch", status=404).reply()
-        return _reply({"title": self.pages[url].partition("\n")[0], "content": self.pages[url]})
+        return json_reply({"title": self.pages[url].partition("\n")[0], "content": self.pages[url]})
 
     def _result(self, url: str, with_content: bool) -> Json:
         title, _, text = self.pages[url].partition("\n")
@@ -55,7 +54,3 @@ class Search:
             "date": "",
             "rerank_score": 1.5,
         }
-
-
-def _reply(document: Json) -> Reply:
-    return Reply(200, [json.dumps(document).encode()], {"content-type": "application/json"})

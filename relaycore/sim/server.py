@@ -10,13 +10,13 @@ from typing import Any, Self
 
 import zstandard
 
-from relaycore.sim.script import Rejection, Reply, Request
+from relaycore.sim.script import Rejection, Reply, Request, json_reply
 
 _PATH = re.compile(r"^(/backend-api/codex|/openai/v1|/anthropic/v1|/v1|)(.*)")
 
 
 def _no_models(request: Request) -> Reply:
-    return Reply(200, [b'{"object": "list", "data": []}'], {"content-type": "application/json"})
+    return json_reply({"object": "list", "data": []})
 
 
 class Server(ThreadingHTTPServer):
