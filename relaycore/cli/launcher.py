@@ -16,37 +16,35 @@ from relaycore.cli.processes import AttachedRelay, run_in_foreground
 from relaycore.config.costs import Bill
 from relaycore.config.models import RoutedModels
 from relaycore.config.routing import providers
-from relaycore.config.routing.environment import relay_environment
+from relaycore.config.routing.environment import codex_home, relay_environment
 from relaycore.config.routing.keys import Keys
 from relaycore.config.routing.routes import DEFAULT_DEEPSEEK_MODEL
 from relaycore.config.settings import Settings
 from relaycore.core.wire.items import Json
 from relaycore.records.journal import RUN_VARIABLE, Journal
-from relaycore.setup.codex import no_proxy, overrides
-from relaycore.setup.codex.arguments import CodexArguments
-from relaycore.setup.codex.catalog import with_routed_models
-from relaycore.setup.codex.installed import BUILT_IN_PROVIDER, InstalledCodex, configuration
-from relaycore.setup.codex.program import CodexProgram
-from relaycore.setup.codex.relay_config import OWN_PROVIDER, RelayConfig
+from relaycore.setup.codex.catalog import read_models, with_routed_models
+from relaycore.setup.codex.installed import BUILT_IN_PROVIDER, configuration
+from relaycore.setup.codex.no_proxy import direct_environment, proxy_problem
+from relaycore.setup.codex.program import CodexArguments, CodexProgram
+from relaycore.setup.codex.relay_config import OWN_PROFILE, OWN_PROVIDER, RelayConfig, as_flags
 from storage import StorageError
 
 _SHOWN_WARNINGS = 3
 
 
 def run_relayed(program: CodexProgram, given: CodexArguments, relay: AttachedRelay, has_daemon: bool) -> int:
-    installed = InstalledCodex(program)
-    if problem := no_proxy.proxy_problem("127.0.0.1", overrides.environment()):
+    if problem := proxy_problem("127.0.0.1", direct_environment()):
         raise CommandError(problem)
     settings = chosen_settings()
-    own_profile = overrides.PROFILE if given.takes_profile and not given.has("--profile") else None
-    chosen = configuration(installed.home, given.options.get("--profile", own_profile), given.overrides)
-    relay_config = RelayConfig(settings, chosen, installed.login(reads_variable=given.command in ("exec", "review")))
+    own_profile = OWN_PROFILE if given.takes_profile and not given.has("--profile") else None
+    chosen = configuration(codex_home(), given.options.get("--profile", own_profile), given.overrides)
+    relay_config = RelayConfig(settings, chosen, program.login(reads_variable=given.command in ("exec", "review")))
     warnings = relay_config.warnings()
     if given.has("--oss"):
         warnings.append(
             "relaycore: --oss is NOT relayed; route the model to a channel with kind=ollama or kind=lmstudio."
         )
-    warnings += relay_config.look_up_workspace(installed.program, given.settings)
+    warnings += relay_config.look_up_workspace(program, given.settings)
     environment = relay_config.keys_for_channels() | {
         providers.VARIABLE: providers.as_text(relay_config.providers.values())
     }
@@ -59,16 +57,16 @@ def run_relayed(program: CodexProgram, given: CodexArguments, relay: AttachedRel
     relay.begin(settings.home, environment | {RUN_VARIABLE: run})
     with tempfile.TemporaryDirectory(prefix="relaycore-") as folder:
         catalog = Path(folder, "catalog.json")
-        models = installed.models(chosen)
+        models = read_models(program, chosen)
         catalog.write_bytes(orjson.dumps(with_routed_models(models, routed, as_default=not relay_config.has_gpt)))
         values = relay_config.values(relay.origin, catalog)
-        if provider := _provider_to_resume(installed.home, given, relay_config):
+        if provider := _provider_to_resume(given, relay_config):
             values["model_provider",] = provider
-        flags = overrides.flags(values, given.settings)
+        flags = as_flags(values, given.settings)
         flags += ["--profile", own_profile] if own_profile else []
         if given.is_interactive and has_daemon and not given.has("--no-daemon"):
             flags.append("--no-daemon")
-        status = run_in_foreground(program.command([*flags, *given.words]), overrides.environment())
+        status = run_in_foreground(program.command([*flags, *given.words]), direct_environment())
     relay.stop()
     relay.check_started()
 
@@ -101,7 +99,7 @@ def _missing_key(relay_config: RelayConfig, routed: RoutedModels, environment: J
     return []
 
 
-def _provider_to_resume(home: Path, given: CodexArguments, relay_config: RelayConfig) -> str | None:
+def _provider_to_resume(given: CodexArguments, relay_config: RelayConfig) -> str | None:
     """Return the provider of the thread that `exec resume` names.
 
     Codex refuses or skips a thread of any provider but the configured one, which a login changes.
@@ -109,20 +107,18 @@ def _provider_to_resume(home: Path, given: CodexArguments, relay_config: RelayCo
     if given.positional[:2] != ["exec", "resume"] or any("model_provider" in one for one in given.overrides):
         return None
     from relaycore.debug.sources.codex_home import THREAD_ID  # Slow to import, and seldom needed.
-    from relaycore.debug.sources.threads import CodexThread, list_threads
+    from relaycore.debug.sources.threads import list_threads
 
-    thread: CodexThread | None
-    if given.has("--last"):
-        ours = (BUILT_IN_PROVIDER, OWN_PROVIDER) if relay_config.chosen == BUILT_IN_PROVIDER else ()
+    ours = (BUILT_IN_PROVIDER, OWN_PROVIDER)
+    if not given.has("--last"):
+        threads = list_threads(codex_home(), filter(THREAD_ID.fullmatch, given.positional[2:3]))
+    elif relay_config.chosen == BUILT_IN_PROVIDER:
         folder = Path(given.options.get("--cd", ".")).resolve()
-        listed = (one for one in list_threads(home) if one.provider in ours and "archived_sessions" not in one.file)
-        thread = (
-            next((one for one in listed if given.has("--all") or Path(one.folder) == folder), None) if ours else None
-        )
+        listed = (one for one in list_threads(codex_home()) if "archived_sessions" not in one.file)
+        threads = [one for one in listed if one.provider in ours and (given.has("--all") or Path(one.folder) == folder)]
     else:
-        thread = next(iter(list_threads(home, filter(THREAD_ID.fullmatch, given.positional[2:3]))), None)
-    known = (*relay_config.tables, OWN_PROVIDER, BUILT_IN_PROVIDER)
-    return thread.provider if thread and thread.provider in known else None
+        return None
+    return threads[0].provider if threads and threads[0].provider in (*ours, *relay_config.tables) else None
 
 
 def _last_warnings(relay: AttachedRelay) -> list[str]:

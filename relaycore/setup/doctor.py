@@ -28,11 +28,12 @@ from relaycore.proxy.transport import ConnectionOptions
 from relaycore.proxy.turn.ports import TransportError
 from relaycore.proxy.turn.spending import price_problem
 from relaycore.records.journal import Journal
-from relaycore.setup.codex import installation, overrides, pelican
-from relaycore.setup.codex.catalog import with_routed_models
-from relaycore.setup.codex.installed import BUILT_IN_PROVIDER, InstalledCodex, Login, codex_home, configuration
-from relaycore.setup.codex.no_proxy import proxy_problem
-from relaycore.setup.codex.relay_config import OWN_PROVIDER, RelayConfig
+from relaycore.setup.codex import installation, pelican
+from relaycore.setup.codex.catalog import read_models, with_routed_models
+from relaycore.setup.codex.installed import BUILT_IN_PROVIDER, codex_home, configuration
+from relaycore.setup.codex.no_proxy import direct_environment, proxy_problem
+from relaycore.setup.codex.program import CodexProgram, Login
+from relaycore.setup.codex.relay_config import OWN_PROVIDER, RelayConfig, as_flags
 from relaycore.setup.codex.running import relay_at, why_taken
 from relaycore.setup.upstreams.balance import ask_balance
 from relaycore.setup.upstreams.discovery import MetadataClient
@@ -68,14 +69,14 @@ class TemporaryRelay(Protocol):
 
 
 def check_codex(login: Login) -> Iterator[Check]:
-    codex = InstalledCodex()
+    codex = CodexProgram()
     version = codex.version()
     is_recent = tuple(map(int, re.findall(r"\d+", version)[:2])) >= _OLDEST_CODEX
     advice = "" if is_recent else "; relaycore expects {}.{} or later".format(*_OLDEST_CODEX)
     logged_in = "logged in" if login else "no OpenAI login"
-    yield Check("codex", is_recent, f"{version} at {codex.program}, {logged_in}{advice}")
-    configuration(codex.home)
-    if (record := installation.load(codex.home)) and not relay_at(record.host, record.port):
+    yield Check("codex", is_recent, f"{version} at {codex.path}, {logged_in}{advice}")
+    configuration(codex_home())
+    if (record := installation.load(codex_home())) and not relay_at(record.host, record.port):
         yield Check("install", False, f"Codex points at {record.host}:{record.port}, where no relay answers")
     if record and (problem := proxy_problem(record.host, os.environ)):
         yield Check("install", False, problem)
@@ -115,7 +116,7 @@ def check_channels(
     # The value says whether the user depends on the channel. An old login or a spare provider may be unreachable.
     channels = dict.fromkeys(in_use, True)
     if relay_config.login and not router.catch_all() and BUILT_IN_PROVIDER not in relay_config.providers:
-        default = router.channels["chatgpt" if relay_config.login == "chatgpt" else "openai"]
+        default = relay_config.login_channel
         channels.setdefault(default, default in own and relay_config.chosen in (BUILT_IN_PROVIDER, OWN_PROVIDER))
     for name, provider in relay_config.providers.items():
         channels[router.channel_for(provider)] = name == relay_config.chosen
@@ -214,13 +215,13 @@ def check_live(settings: Settings, probe: Probe, relay: AbstractContextManager[T
 def _run_task(
     settings: Settings, model: str, destination: Destination, temporary_relay: AbstractContextManager[TemporaryRelay]
 ) -> Iterator[Check]:
-    codex = InstalledCodex()
+    codex = CodexProgram()
     with tempfile.TemporaryDirectory(prefix="relaycore-live-") as folder:
         home, work, catalog = Path(folder, "home"), Path(folder, "work"), Path(folder, "catalog.json")
         home.mkdir()
         work.mkdir()
         (home / "config.toml").write_text(_CONFIGURATION, encoding="utf-8")
-        models = with_routed_models(codex.models({}), RoutedModels.of(settings), as_default=True)
+        models = with_routed_models(read_models(codex, {}), RoutedModels.of(settings), as_default=True)
         catalog.write_bytes(orjson.dumps(models))
         # The model runs commands here, so it is not handed the keys.
         hidden = {
@@ -228,10 +229,10 @@ def _run_task(
             "OPENAI_API_KEY",
             *(name for channel in settings.router.channels.values() for name in channel.key_variables),
         }
-        environment = {name: value for name, value in overrides.environment().items() if name not in hidden}
+        environment = {name: value for name, value in direct_environment().items() if name not in hidden}
         environment |= {"CODEX_HOME": str(home), "RELAYCORE_THROW_AWAY_KEY": secrets.token_hex()}
         with temporary_relay as relay:
-            command = [codex.program, *overrides.flags(RelayConfig(settings, {}, "").values(relay.origin, catalog))]
+            command = [codex.path, *as_flags(RelayConfig(settings, {}, "").values(relay.origin, catalog))]
             command += ["exec", "--skip-git-repo-check", "--json", "-m", model, pelican.TASK]
             try:
                 run = subprocess.run(

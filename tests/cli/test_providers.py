@@ -10,9 +10,7 @@ from relaycore.config.routing.credentials import Client
 from relaycore.config.routing.keys import Keys
 from relaycore.config.settings import load_settings
 from relaycore.core.wire.errors import RelayError
-from relaycore.setup.codex.arguments import CodexArguments
-from relaycore.setup.codex.installed import Workspace
-from relaycore.setup.codex.program import HELP, CodexProgram
+from relaycore.setup.codex.program import HELP, CodexArguments, CodexProgram, Workspace
 from relaycore.setup.codex.relay_config import RelayConfig
 from relaycore.sim import DeepSeek, OpenAI, Server
 from tests.cli.users import launcher, store_api_key

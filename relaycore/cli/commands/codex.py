@@ -5,8 +5,7 @@ import click
 from relaycore.cli import imports
 from relaycore.cli.common import settings_arguments
 from relaycore.cli.processes import AttachedRelay, run_in_foreground
-from relaycore.setup.codex.arguments import CodexArguments
-from relaycore.setup.codex.program import HELP, LOGIN, MODELS, CodexProgram
+from relaycore.setup.codex.program import HELP, LOGIN, MODELS, CodexArguments, CodexProgram
 
 
 class _PassThrough(click.Command):

@@ -14,8 +14,8 @@ from relaycore.config.routing.routes import BUILT_IN_ROUTES
 from relaycore.config.settings import Settings
 from relaycore.mitm import launch
 from relaycore.profiles.library import BUILT_IN_FOLDER
-from relaycore.setup.codex.catalog import with_routed_models
-from relaycore.setup.codex.installed import InstalledCodex
+from relaycore.setup.codex.catalog import read_models, with_routed_models
+from relaycore.setup.codex.program import CodexProgram
 
 
 @click.command()
@@ -31,9 +31,8 @@ def config(catalog: Path | None, paths: bool, as_json: bool) -> None:
         return
     listeners = launch.listeners_of(settings)
     if catalog:
-        write_json(
-            catalog, with_routed_models(InstalledCodex().models({}), RoutedModels.of(settings), as_default=False)
-        )
+        models = read_models(CodexProgram(), {})
+        write_json(catalog, with_routed_models(models, RoutedModels.of(settings), as_default=False))
     rows = _rows(settings)
     if as_json:
         print_json([{"option": name, "value": value, "source": source} for name, value, source in rows])

@@ -14,7 +14,8 @@ from relaycore.config.routing.routes import DEFAULT_DEEPSEEK_MODEL
 from relaycore.core.wire.errors import RelayError, SettingError
 from relaycore.mitm import launch
 from relaycore.mitm.options import harmful_options
-from relaycore.setup.codex.installed import InstalledCodex, codex_home, configuration
+from relaycore.setup.codex.installed import codex_home, configuration
+from relaycore.setup.codex.program import CodexProgram
 from relaycore.setup.codex.relay_config import RelayConfig
 from relaycore.setup.doctor import (
     Check,
@@ -46,7 +47,7 @@ def doctor(live: bool, model: str, as_json: bool) -> None:
     relay_config = RelayConfig(settings, {}, "")
     with suppress(SettingError, OSError):  # `check_codex` reports it.
         relay_config.configuration = configuration(codex_home())
-        relay_config.login = InstalledCodex().login()
+        relay_config.login = CodexProgram().login()
     # As `relaycore codex` does, for the checks and for the relay that --live starts.
     os.environ.update(borrowed := relay_config.keys_for_channels())
 

@@ -1,4 +1,3 @@
-import json
 import shutil
 import sys
 import time
@@ -10,7 +9,7 @@ import click
 from relaycore import shell
 from relaycore.cli.common import CommandError, chosen_settings, settings_arguments, settings_flags, without_passwords
 from relaycore.cli.output import warn
-from relaycore.config.routing.environment import dotenv_path
+from relaycore.config.routing.environment import codex_home, dotenv_path
 from relaycore.config.routing.keys import Keys
 from relaycore.config.settings import Settings
 from relaycore.core.wire.text import printable
@@ -19,11 +18,13 @@ from relaycore.files import make_private_folder
 from relaycore.mitm import launch
 from relaycore.setup.codex import installation, no_proxy
 from relaycore.setup.codex.installation import RESTART_CODEX, Installation
-from relaycore.setup.codex.installed import InstalledCodex, configuration
-from relaycore.setup.codex.plan import InstallPlan, make_plan
+from relaycore.setup.codex.installed import configuration
+from relaycore.setup.codex.plan import InstallPlan
+from relaycore.setup.codex.program import CodexProgram
 from relaycore.setup.codex.relay_config import OWN_PROVIDER, RelayConfig
-from relaycore.setup.codex.running import RunningRelay, origin_of, relay_at, why_taken
+from relaycore.setup.codex.running import RunningRelay, relay_at, why_taken
 from relaycore.setup.codex.service import ServiceError, ServiceManager, service_manager, service_variables
+from relaycore.setup.codex.toml_files import as_toml
 
 _START_SECONDS = 120 if sys.platform == "win32" else 30  # There a virus scanner reads each module on its first use.
 
@@ -36,8 +37,8 @@ _START_SECONDS = 120 if sys.platform == "win32" else 30  # There a virus scanner
 @settings_flags
 def install(yes: bool, dry_run: bool, no_service: bool, port: int | None) -> None:
     """Start the relay at log-in, and point Codex's providers at it. `relaycore uninstall` undoes it."""
-    settings, codex = chosen_settings(), InstalledCodex()
-    earlier = installation.load(codex.home)
+    settings, program, home = chosen_settings(), CodexProgram(), codex_home()
+    earlier = installation.load(home)
     host, port = _address(settings, port, earlier)
     running, manager = relay_at(host, port), None if no_service else service_manager()
     if not running and (problem := why_taken(host, port)):
@@ -47,14 +48,13 @@ def install(yes: bool, dry_run: bool, no_service: bool, port: int | None) -> Non
             printable(f"A relay with the state folder {running.home} has port {port}. Stop it, or give --no-service.")
         )
 
-    relay_config = RelayConfig(settings, configuration(codex.home), codex.login())
-    warnings = relay_config.warnings()
-    warnings += relay_config.look_up_workspace(codex.program)
+    relay_config = RelayConfig(settings, configuration(home), program.login())
+    warnings = relay_config.warnings() + relay_config.look_up_workspace(program)
     # A relay that the user runs looks for the providers in its own state folder.
     state = running.home if running and not manager else settings.home
     record = Installation(state=state, host=host, port=port, login=relay_config.login)
-    has_own_threads = any(thread.provider == OWN_PROVIDER for thread in list_threads(codex.home))
-    plan = make_plan(codex, relay_config, record, origin_of(host, port), has_own_threads)
+    has_own_threads = any(thread.provider == OWN_PROVIDER for thread in list_threads(home))
+    plan = InstallPlan(home, record, program, relay_config, has_own_threads)
     command = _serve_command(settings, port)
     unit = _unit(manager, command, relay_config) if manager else ""
 
@@ -74,10 +74,9 @@ def install(yes: bool, dry_run: bool, no_service: bool, port: int | None) -> Non
         warn(f"  {_shown(command)}")
         warn(f"Then run this command again{', with --no-service' if manager else ''}.")
         sys.exit(1)
-    plan.write_for_relay()
-    plan.write_configuration()
-    if earlier and earlier.folder(codex.home) != record.folder(codex.home):
-        shutil.rmtree(earlier.folder(codex.home), ignore_errors=True)
+    plan.write()
+    if earlier and earlier.folder(home) != record.folder(home):
+        shutil.rmtree(earlier.folder(home), ignore_errors=True)
     _warn_of_keys(running, relay_config)
     if manager and manager.advice:
         click.echo(manager.advice)
@@ -137,12 +136,12 @@ def _log(state: Path) -> Path:
 
 def _show(plan: InstallPlan, manager: ServiceManager | None, unit: str, command: list[str]) -> bool:
     """Print what would change, and return whether anything would. Other lines may hold secrets, and are left out."""
-    for path in plan.changed_files():
+    for path in plan.edits:
         click.echo(printable(f"In {path}:"))
         for change in plan.record.files[path.name].changes:
             was = f"   (was {change.old})" if change.old else ""
-            click.echo(printable(f"  {'.'.join(change.key)} = {json.dumps(change.new, ensure_ascii=False)}{was}"))
-    if has_new_line := plan.adds_direct_line():
+            click.echo(printable(f"  {'.'.join(change.key)} = {as_toml(change.new)}{was}"))
+    if plan.adds_direct_line:
         click.echo(printable(f"In {dotenv_path()}, so that no proxy comes between Codex and the relay:"))
         click.echo(printable(f"  {no_proxy.direct_line(plan.direct_host)}"))
     has_new_unit = bool(manager and manager.read() != unit)
@@ -152,7 +151,7 @@ def _show(plan: InstallPlan, manager: ServiceManager | None, unit: str, command:
         click.echo("No service is set up, so keep this running yourself:")
     if has_new_unit or not manager:
         click.echo(printable(f"  {_shown(command)}"))
-    if not (is_new := has_new_unit or has_new_line or bool(plan.changed_files())):
+    if not (is_new := has_new_unit or plan.adds_direct_line or bool(plan.edits)):
         click.echo("Codex's configuration needs no change.")
     return is_new
 

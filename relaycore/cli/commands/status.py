@@ -19,14 +19,9 @@ from relaycore.proxy.healing.lessons import LessonStore
 from relaycore.records.in_flight import turns_in_flight
 from relaycore.records.journal import Journal
 from relaycore.setup.codex import installation
-from relaycore.setup.codex.installed import (
-    InstalledCodex,
-    codex_home,
-    configuration_in_force,
-    default_provider,
-    provider_urls,
-)
+from relaycore.setup.codex.installed import codex_home, configuration_in_force, default_provider, provider_urls
 from relaycore.setup.codex.no_proxy import proxy_problem
+from relaycore.setup.codex.program import CodexProgram
 from relaycore.setup.codex.running import RunningRelay, origin_of, relay_at
 from relaycore.setup.codex.service import service_manager
 
@@ -57,7 +52,7 @@ def status(as_json: bool) -> None:
     if record and running and running.home != record.state:
         problems.append(f"the relay has the state folder {running.home}; run `relaycore install` again")
     with suppress(SettingError):  # The desktop app needs no `codex` on PATH.
-        if record and InstalledCodex().login() not in ("", record.login):
+        if record and CodexProgram().login() not in ("", record.login):
             problems.append("Codex's login has changed; run `relaycore install` again")
     report: Json = {
         "up": bool(running),

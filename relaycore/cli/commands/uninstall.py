@@ -39,7 +39,9 @@ def uninstall(dry_run: bool) -> None:
     if record:
         for path in config_files(home):
             _restore(path, record, settings, dry_run)
-        _restore_dotenv(record.dotenv or DotenvBefore(), dry_run)
+        dotenv, before = Dotenv(), record.dotenv or DotenvBefore()
+        if (text := dotenv.original_text(before)) != dotenv.text:
+            _put_back(dotenv.path, text, before.existed, dry_run)
         _list_threads(home, record, settings)
     else:
         click.echo(printable(f"relaycore is not installed in {home}."))
@@ -65,12 +67,6 @@ def uninstall(dry_run: bool) -> None:
         if record:
             click.echo(f"Codex no longer goes through the relay. {RESTART_CODEX}")
     sys.exit(status)
-
-
-def _restore_dotenv(before: DotenvBefore, dry_run: bool) -> None:
-    dotenv = Dotenv()
-    if dotenv.differs_from(text := dotenv.original_text(before)):
-        _put_back(dotenv.path, text, before.existed, dry_run)
 
 
 def _restore(path: Path, record: Installation, settings: Settings, dry_run: bool) -> None:

@@ -18,13 +18,9 @@ from relaycore.core.wire.errors import SettingError
 from relaycore.core.wire.text import suggestion
 from relaycore.profiles import Profile
 from relaycore.profiles.layers import with_remedy
-from relaycore.setup.codex.installed import (
-    BUILT_IN_PROVIDER,
-    InstalledCodex,
-    configuration,
-    default_provider,
-    provider_urls,
-)
+from relaycore.setup.codex.catalog import read_models
+from relaycore.setup.codex.installed import BUILT_IN_PROVIDER, configuration, default_provider, provider_urls
+from relaycore.setup.codex.program import CodexProgram
 
 _NEED_NO_TABLE = ("ollama", "lmstudio", "amazon-bedrock")
 _THIS_MACHINE = ("127.0.0.1", "localhost", "::1", "")
@@ -119,7 +115,7 @@ def nearest_model(model: str, own: str, settings: Settings, codex_home: Path) ->
     if model in known:
         return None
     with suppress(SettingError, OSError):  # The desktop app needs no `codex` on PATH.
-        known |= {str(one["slug"]) for one in InstalledCodex(home=codex_home).models(configuration(codex_home))}
+        known |= {str(one["slug"]) for one in read_models(CodexProgram(), configuration(codex_home), codex_home)}
     route = settings.router.route_for(model)
     is_an_alias = route and all(upstream_model for _, upstream_model in route.targets)
     if model in known or is_an_alias:

@@ -13,13 +13,18 @@ from pydantic import BaseModel
 
 from relaycore.config.models import CAUTIOUS_CONTEXT, RoutedModel, RoutedModels, default_effort
 from relaycore.config.routing import providers
-from relaycore.core.wire.errors import FOR_THE_USER
-from relaycore.core.wire.items import Json, without
+from relaycore.config.routing.environment import codex_home
+from relaycore.core.wire.errors import FOR_THE_USER, SettingError
+from relaycore.core.wire.items import Json, json_or_none, without
 from relaycore.files import replace_file
 from relaycore.setup.codex.installation import CATALOG_NAME
-from relaycore.setup.codex.installed import InstalledCodex, configuration
+from relaycore.setup.codex.installed import configuration
+from relaycore.setup.codex.program import MODELS, CodexProgram
+from relaycore.setup.codex.toml_files import BOM, read_text
 
 logger = logging.getLogger("relaycore")
+
+SOURCE_NAME = "source.json"
 
 _EFFORTS = {
     "none": "No thinking",
@@ -38,6 +43,21 @@ _ONLY_FOR_GPT = (
     "service_tiers",
 )
 _ONLY_FOR_CODE_MODE = ("tool_mode", "use_responses_lite", "multi_agent_version", "multi_agent_reasoning_effort")
+
+
+def read_models(program: CodexProgram, configuration: Json, home: Path | None = None) -> list[Json]:
+    """Return the models of the user's own catalog if the configuration names one, else of the bundled one."""
+    if own := configuration.get("model_catalog_json"):
+        path = (home or codex_home()) / Path(str(own)).expanduser()
+        text, problem = read_text(path).removeprefix(BOM), f"{path} gives no model catalog"
+    else:
+        text = program.ask(MODELS).stdout
+        problem = "`codex debug models --bundled` gives no model catalog; is Codex up to date?"
+    catalog = json_or_none(text)
+    models = catalog.get("models") if isinstance(catalog, dict) else None
+    if not (models and isinstance(models, list) and all(isinstance(one, dict) and "slug" in one for one in models)):
+        raise SettingError(problem)
+    return models
 
 
 def with_routed_models(models: list[Json], routed: RoutedModels, as_default: bool) -> Json:
@@ -120,9 +140,6 @@ def _description(model: RoutedModel) -> str:
     return f"On {model.destinations[0]}; {'reads images' if model.profile.reads_images else 'text only'}."
 
 
-SOURCE_NAME = "source.json"
-
-
 class CatalogSource(BaseModel):
     """What an installed catalog is built from."""
 
@@ -132,12 +149,14 @@ class CatalogSource(BaseModel):
     port: int
     """The installed relay's port. Other relays may share its state folder and have other routes."""
 
-    def codex(self) -> InstalledCodex:
-        return InstalledCodex(self.program if Path(self.program).exists() else None, self.codex_home)
-
     def catalog_text(self, routed: RoutedModels) -> str:
-        models = self.codex().models(configuration(self.codex_home))
-        return json.dumps(with_routed_models(models, routed, self.as_default), indent=1) + "\n"
+        program = CodexProgram(self.program if Path(self.program).exists() else None)
+        models = read_models(program, configuration(self.codex_home), self.codex_home)
+        return as_text(with_routed_models(models, routed, self.as_default))
+
+
+def as_text(catalog: Json) -> str:
+    return json.dumps(catalog, indent=1) + "\n"
 
 
 class CatalogUpdater:
@@ -145,26 +164,23 @@ class CatalogUpdater:
 
     def __init__(self, state: Path, routed: RoutedModels, ports: Collection[int]) -> None:
         self._folder, self._routed, self._ports = providers.folder_in(state), routed, ports
-        self._seen: dict[Path, object] = {}
+        self._stamps: dict[Path, object] = {}
+        self._errors: dict[Path, str] = {}
 
     def refresh(self) -> None:
         """Rebuild stale catalogs, blocking. The first call rebuilds all, as a version manager can hide upgrades."""
         for path in self._folder.glob(f"*/{SOURCE_NAME}"):
             try:
                 source = CatalogSource.model_validate_json(path.read_bytes())
-                programs = _stamp(Path(source.program), Path(shutil.which("codex") or source.program))
-                stamp = programs, self._routed.listed()
-                if source.port in self._ports and self._seen.get(path) != stamp:
-                    self._seen[path] = stamp
+                programs = (Path(source.program), Path(shutil.which("codex") or source.program))
+                stats = [program.stat() for program in programs if program.exists()]
+                stamp = [(one.st_ino, one.st_size, one.st_ctime_ns) for one in stats], self._routed.listed()
+                if source.port in self._ports and self._stamps.get(path) != stamp:
+                    self._stamps[path] = stamp
                     text = source.catalog_text(self._routed)
                     if path.exists():  # `uninstall` may have run meanwhile.
                         replace_file(path.with_name(CATALOG_NAME), text)
             except (OSError, ValueError) as error:
-                if self._seen.setdefault(path.parent, "") != str(error):
-                    self._seen[path.parent] = str(error)
+                if self._errors.get(path, "") != str(error):
+                    self._errors[path] = str(error)
                     logger.warning("warning: Codex's catalog is not brought up to date: %s", error, extra=FOR_THE_USER)
-
-
-def _stamp(*programs: Path) -> object:
-    found = [program.stat() for program in programs if program.exists()]
-    return [(one.st_ino, one.st_size, one.st_ctime_ns) for one in found]

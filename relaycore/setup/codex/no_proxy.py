@@ -1,4 +1,4 @@
-"""Exempt the relay from proxies in Codex's `.env`. Otherwise Codex sends a proxy its key in plain HTTP."""
+"""Exempt the relay from Codex's proxies. Otherwise Codex sends a proxy its key in plain HTTP."""
 
 import os
 from collections.abc import Mapping
@@ -23,8 +23,8 @@ class Dotenv:
 
     def __init__(self) -> None:
         self.path: Path = dotenv_path()
-        self._text = self.path.read_bytes().decode(errors="surrogateescape") if self.path.is_file() else ""
-        self._own_text = without_direct_line(self._text)
+        self.text = self.path.read_bytes().decode(errors="surrogateescape") if self.path.is_file() else ""
+        self._own_text = without_direct_line(self.text)
 
     def before(self) -> DotenvBefore:
         return DotenvBefore(existed=self.path.exists(), ended_its_line=self._own_text[-1:] in ("", "\n"))
@@ -32,27 +32,30 @@ class Dotenv:
     def text_for(self, host: str) -> str:
         """Return the text with a last line that exempts this host, or unchanged if the file is not writable."""
         if self.path.exists() and not (self.path.is_file() and os.access(self.path, os.W_OK)):
-            return self._text
-        ending = "\r\n" if "\r\n" in self._text else "\n"
+            return self.text
+        ending = "\r\n" if "\r\n" in self.text else "\n"
         start = self._own_text if self.before().ended_its_line else self._own_text + ending
         return f"{start}{direct_line(host)} {DIRECT_MARK}{ending}"
 
     def original_text(self, before: DotenvBefore) -> str:
-        was_last = self._text.rstrip().endswith(DIRECT_MARK)
+        was_last = self.text.rstrip().endswith(DIRECT_MARK)
         if was_last and not before.ended_its_line:
             return self._own_text.removesuffix("\n").removesuffix("\r")
         return self._own_text
 
-    def differs_from(self, text: str) -> bool:
-        return text != self._text
-
-    def write(self, text: str) -> None:
-        if self.differs_from(text):
+    def exempt(self, host: str) -> None:
+        if (text := self.text_for(host)) != self.text:
             replace_file(self.path, text.encode(errors="surrogateescape"))
 
 
 def direct_line(host: str) -> str:
     return f'NO_PROXY="${{NO_PROXY}},${{no_proxy}},{hosts_to_exempt(host)}"'
+
+
+def direct_environment() -> dict[str, str]:
+    """Return the environment with loopback exempt from proxies, since a company proxy cannot reach it."""
+    direct = ",".join(filter(None, (proxy_setting("NO_PROXY", os.environ), hosts_to_exempt("127.0.0.1"))))
+    return {**os.environ, "NO_PROXY": direct, "no_proxy": direct}
 
 
 def proxy_problem(host: str, environment: Mapping[str, str], dotenv: str | None = None) -> str | None:

@@ -1,7 +1,7 @@
 """The settings that point Codex at a relay. Codex ties a thread to its provider, so only addresses change."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -15,19 +15,14 @@ from relaycore.config.settings import Settings
 from relaycore.core.wire.errors import SettingError
 from relaycore.core.wire.items import Json, digest, without
 from relaycore.profiles.library import built_in
-from relaycore.setup.codex.installed import (
-    BUILT_IN_PROVIDER,
-    Login,
-    Workspace,
-    ask_for_workspace,
-    default_provider,
-    provider_tables,
-    provider_urls,
-)
-from relaycore.setup.codex.toml_files import ConfigKey, ConfigValue
+from relaycore.setup.codex.installed import BUILT_IN_PROVIDER, default_provider, provider_tables, provider_urls
+from relaycore.setup.codex.program import CodexProgram, Login, Workspace
+from relaycore.setup.codex.toml_files import ConfigKey, ConfigValue, as_toml
 
 OWN_PROVIDER = "relaycore"
 """The provider for a user with no login, for whom the built-in one would show the sign-in screen."""
+OWN_PROFILE = "relaycore"
+"""The launcher's profile. Codex saves a `/model` choice to the active profile's file, which spares config.toml."""
 _NO_WORKSPACE = "Warning: Codex could not look up your ChatGPT workspace, so GPT requests are not kept to its region."
 _SEARCH = "standalone_web_search"
 _CHATGPT_PATH = "/backend-api/codex"
@@ -52,11 +47,11 @@ class RelayConfig:
         given = default_provider(self.configuration)
         return OWN_PROVIDER if given == BUILT_IN_PROVIDER and not self.login else given
 
-    def look_up_workspace(self, program: str, settings: Sequence[str] = ()) -> list[str]:
+    def look_up_workspace(self, program: CodexProgram, settings: Sequence[str] = ()) -> list[str]:
         """Look up the ChatGPT workspace if the login needs one, and return a warning if Codex cannot tell."""
         if self.login != "chatgpt" or self.configuration.get("openai_base_url"):
             return []
-        self.workspace = ask_for_workspace(program, settings)
+        self.workspace = program.workspace(settings)
         return [] if self.workspace else [_NO_WORKSPACE]
 
     @cached_property
@@ -87,6 +82,11 @@ class RelayConfig:
         return self.settings.router.channel_for(provider) if provider else None
 
     @property
+    def login_channel(self) -> Channel:
+        """The channel that takes Codex's login, if it has one."""
+        return self.settings.router.channels["chatgpt" if self.login == "chatgpt" else "openai"]
+
+    @property
     def has_gpt(self) -> bool:
         if self.chosen in (BUILT_IN_PROVIDER, OWN_PROVIDER):
             return bool(self.login)
@@ -95,11 +95,6 @@ class RelayConfig:
     def warnings(self) -> list[str]:
         return [f"relaycore: the provider {name} is NOT relayed: {why}." for name, why in self.unrelayed.items()]
 
-    def key_of(self, name: str) -> str:
-        table = self.tables.get(name, {})
-        from_variable = plain_codex_environment().get(str(table.get("env_key")))
-        return from_variable or str(table.get("experimental_bearer_token") or "")
-
     def keys_for_channels(self) -> dict[str, str]:
         """Return variables that give a channel the key of the provider at its address, for use by other threads."""
         found, environment = {}, relay_environment()
@@ -107,11 +102,14 @@ class RelayConfig:
             channel = self.settings.router.channel_at(provider.url)
             if channel and channel.key_variables and urlsplit(channel.url).scheme == urlsplit(provider.url).scheme:
                 is_set = any(environment.get(variable, "").strip() for variable in channel.key_variables)
-                if not is_set and (key := self.key_of(name)):
-                    found[channel.key_variables[0]] = key
+                table = self.tables.get(name, {})
+                key = plain_codex_environment().get(str(table.get("env_key"))) or table.get("experimental_bearer_token")
+                if key and not is_set:
+                    found[channel.key_variables[0]] = str(key)
         return found
 
     def values(self, origin: str, catalog: Path, with_own_provider: bool = True) -> dict[ConfigKey, ConfigValue]:
+        """Return the settings to give Codex for the relay at `origin`."""
         values: dict[ConfigKey, ConfigValue] = {("model_catalog_json",): str(catalog)}
         for name, url in self._urls.items():
             # A base URL that names this very relay was set by hand, and must not be relayed to itself.
@@ -178,6 +176,18 @@ class RelayConfig:
         if url == channel.url and not self.workspace.region:
             return None
         return Provider(BUILT_IN_PROVIDER, url, "chatgpt", digest(self.workspace.account), self.workspace.region)
+
+
+def as_flags(values: Mapping[ConfigKey, ConfigValue], users_settings: Sequence[str] = ()) -> list[str]:
+    """Return the `-c` flags that give one run of Codex these values and the user's own. A key's last setting wins."""
+    plain, inner = [], []
+    for key, value in values.items():
+        if set("".join(key)).isdisjoint(".="):
+            plain.append(f"{'.'.join(key)}={as_toml(value)}")
+        else:  # Codex splits a key at every dot, so such a provider's id can only be given inside a table.
+            inner.append(f"{as_toml(key[1])}.{key[2]}={as_toml(value)}")
+    tables = [f"model_providers={{{','.join(inner)}}}"] if inner else []
+    return [word for setting in (*tables, *users_settings, *plain) for word in ("-c", setting)]
 
 
 def _own_names(table: Json) -> tuple[str, ...]:

@@ -3,16 +3,17 @@
 import json
 import os
 import plistlib
+import re
 import shutil
 import subprocess
 import sys
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from xml.sax.saxutils import escape
 
-from relaycore.config.routing.channels import Channel
 from relaycore.config.routing.environment import (
     AUTHORITY_VARIABLES,
     PROXY_VARIABLES,
@@ -32,7 +33,7 @@ _TIMEOUT_SECONDS = 60
 
 
 class ServiceError(Exception):
-    pass
+    """The system's service manager could not start or stop the relay."""
 
 
 class ServiceManager(ABC):
@@ -125,13 +126,15 @@ class Launchd(ServiceManager):
     def restart(self) -> None:
         self._stop()
         for _ in range(10):  # It refuses while the old process is still ending.
-            if _succeeds("launchctl", "bootstrap", self._domain, str(self.path)):
+            with suppress(ServiceError):
+                _run("launchctl", "bootstrap", self._domain, str(self.path))
                 return
             time.sleep(0.5)
         _run("launchctl", "bootstrap", self._domain, str(self.path))
 
     def _stop(self) -> None:
-        _succeeds("launchctl", "bootout", f"{self._domain}/{self._LABEL}")  # It fails if none is loaded.
+        with suppress(ServiceError):  # It fails if none is loaded.
+            _run("launchctl", "bootout", f"{self._domain}/{self._LABEL}")
 
 
 if sys.platform == "win32":
@@ -173,7 +176,7 @@ def service_manager() -> ServiceManager | None:
 
 
 def _unit_word(word: str) -> str:
-    if word and all(one.isascii() and (one.isalnum() or one in "/._-=:") for one in word):
+    if re.fullmatch(r"[A-Za-z0-9/._=:-]+", word):
         return word
     escaped = "".join(one if one >= " " else f"\\x{ord(one):02x}" for one in word.replace("\\", "\\\\"))
     return '"{}"'.format(escaped.replace('"', '\\"').replace("%", "%%"))
@@ -194,14 +197,6 @@ def _run(*command: str) -> None:
         raise ServiceError(f"`{' '.join(command)}` failed: {reason}")
 
 
-def _succeeds(*command: str) -> bool:
-    try:
-        _run(*command)
-    except ServiceError:
-        return False
-    return True
-
-
 def service_variables(relay_config: RelayConfig) -> dict[str, str]:
     """Return the installing shell's variables that the service needs to reach upstreams, and no secret.
 
@@ -214,7 +209,11 @@ def service_variables(relay_config: RelayConfig) -> dict[str, str]:
         elif value and name in (*AUTHORITY_VARIABLES, "SSL_CERT_DIR", "CODEX_HOME"):
             variables[name] = str(Path(value).absolute())
     here, there = plain_codex_environment(), with_dotenv(variables, read_dotenv())
-    for channel in _used_channels(relay_config):
+    settings = relay_config.settings
+    used = settings.channels_in_use(Keys(settings.router.channels.values()).has_key)
+    if relay_config.chosen_channel or relay_config.login:
+        used.append(relay_config.chosen_channel or relay_config.login_channel)
+    for channel in used:
         proxy = None if channel.proxy else proxy_variable_for(channel.url, here)
         if proxy and proxy_setting(proxy, here) != proxy_setting(proxy, there):
             raise SettingError(
@@ -222,13 +221,3 @@ def service_variables(relay_config: RelayConfig) -> dict[str, str]:
                 f"Set {proxy} in {dotenv_path()}, or give the channel proxy= in mitm.conf."
             )
     return variables
-
-
-def _used_channels(relay_config: RelayConfig) -> list[Channel]:
-    router = relay_config.settings.router
-    used = relay_config.settings.channels_in_use(Keys(router.channels.values()).has_key)
-    if relay_config.chosen_channel:
-        return [*used, relay_config.chosen_channel]
-    if relay_config.login:
-        return [*used, router.channels["chatgpt" if relay_config.login == "chatgpt" else "openai"]]
-    return used

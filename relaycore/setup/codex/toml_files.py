@@ -82,7 +82,12 @@ class Layout(NamedTuple):
         return "".join(one if isinstance(one, str) else "".join(tokens[one[0] : one[1]]) for one in self.pieces)
 
 
+def as_toml(value: ConfigValue) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
 def written_at(document: Any, key: ConfigKey) -> str | None:
+    """Return a key's value as it is written, or None if the key is absent."""
     for name in key:
         if not isinstance(document, MutableMapping) or name not in document:
             return None
