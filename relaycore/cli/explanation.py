@@ -11,7 +11,7 @@ import orjson
 from relaycore.cli.output import local_time, print_field
 from relaycore.config.costs import Price
 from relaycore.core.wire.text import printable
-from relaycore.debug.sources.ids import short_thread
+from relaycore.debug.sources.threads import short_thread
 from relaycore.debug.tools.explain import Explanation, Finding
 from relaycore.debug.tools.refusal import RefusalFacts
 from relaycore.debug.tools.report import ReportLine, attempts_report, turn_report

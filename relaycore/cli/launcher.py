@@ -106,7 +106,7 @@ def _provider_to_resume(given: CodexArguments, relay_config: RelayConfig) -> str
     """
     if given.positional[:2] != ["exec", "resume"] or any("model_provider" in one for one in given.overrides):
         return None
-    from relaycore.debug.sources.codex_home import THREAD_ID  # Slow to import, and seldom needed.
+    from relaycore.debug.sources.rollout_files import THREAD_ID  # Slow to import, and seldom needed.
     from relaycore.debug.sources.threads import list_threads
 
     ours = (BUILT_IN_PROVIDER, OWN_PROVIDER)

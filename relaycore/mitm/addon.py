@@ -20,7 +20,7 @@ from relaycore.config.routing.providers import ProviderRegistry
 from relaycore.config.settings import Settings, load_settings
 from relaycore.core.wire.errors import FOR_THE_USER, SettingError
 from relaycore.core.wire.text import printable
-from relaycore.debug.sources.codex_home import home_holding
+from relaycore.debug.sources.rollout_files import home_holding
 from relaycore.debug.sources.threads import list_threads
 from relaycore.mitm import gate, internals, options, process
 from relaycore.mitm.flows import Flows

@@ -5,7 +5,7 @@ from relaycore.cli.output import local_time, print_field, print_json, print_yaml
 from relaycore.config.settings import Settings
 from relaycore.core.wire.items import json_text
 from relaycore.core.wire.text import printable
-from relaycore.debug.sources.ids import look_up
+from relaycore.debug.sources.saved import look_up
 from relaycore.proxy.healing.lessons import Lesson, LessonStore
 from relaycore.proxy.healing.remedy import combined
 

@@ -14,7 +14,7 @@ from relaycore.cli.table import Column, Table, fitted, terminal_width
 from relaycore.config.costs import Bill, Price
 from relaycore.config.settings import Settings
 from relaycore.core.wire.text import printable
-from relaycore.debug.sources.ids import short_thread
+from relaycore.debug.sources.threads import short_thread
 from relaycore.debug.tools.report import duration
 from relaycore.records.in_flight import TurnInFlight, turns_in_flight
 from relaycore.records.journal import Journal, JournalEntry, with_retries

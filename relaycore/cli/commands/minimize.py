@@ -14,7 +14,6 @@ from relaycore.core.repair import Target
 from relaycore.core.wire.errors import RelayError, SettingError
 from relaycore.core.wire.items import Json, input_items, json_text
 from relaycore.debug.rescue.history import chosen_items, notice_for
-from relaycore.debug.sources.codex_request import ThreadRequest, logged_turn
 from relaycore.debug.sources.exchange import Exchange
 from relaycore.debug.sources.threads import thread_ids
 from relaycore.debug.tools.culprit import Culprit, CulpritFinder, number_in_thread
@@ -24,7 +23,6 @@ from relaycore.debug.tools.send import Sender, SendResult
 from relaycore.debug.tools.sent import SentRequest, replay_target, sent_of
 from relaycore.debug.tools.transcript import describe, row
 from relaycore.proxy.healing.classify import Cause
-from storage import SessionLog
 
 _PLACES_SHOWN = 10
 _SHARE_FOR_PROOF = 12
@@ -195,8 +193,7 @@ def _numbers(settings: Settings, thread: str, items: list[Json], places: list[in
     if not thread:
         return []
     try:
-        _, rollout = sources.saved_requests(settings).rollout(thread)
-        request = ThreadRequest(rollout, logged_turn(SessionLog(settings.storage), rollout))
+        request = sources.saved_requests(settings).thread(thread)
         stored = [item for item, _ in request.numbered]
         found = (number_in_thread(items[place], stored, place) for place in places)
         numbers = list(chosen_items(request, (number for number in found if number is not None)).values())

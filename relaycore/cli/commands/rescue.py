@@ -24,8 +24,7 @@ from relaycore.core.wire.text import printable
 from relaycore.debug.rescue.history import CopyChange, copied_history
 from relaycore.debug.rescue.upstream import ProviderResolver, is_misspelling, nearest_model
 from relaycore.debug.rescue.writer import RescuedThread
-from relaycore.debug.sources.codex_request import ThreadRequest, logged_turn
-from relaycore.debug.sources.threads import list_threads, thread_in
+from relaycore.debug.sources.threads import list_threads
 from relaycore.proxy.healing.classify import Cause, cause_of
 from relaycore.proxy.turn.threads import RouteGuard
 from relaycore.setup.codex.installed import codex_home, configuration
@@ -76,10 +75,10 @@ def rescue(
     if last == (thread is not None):
         raise click.UsageError("Name a THREAD, or use --last.")
     settings, home = chosen_settings(), codex_home()
-    path, rollout = saved_requests(settings).rollout(_last_thread(home) if thread is None else thread)
-    upstreams, log = ProviderResolver(settings, home), SessionLog(settings.storage)
+    request = saved_requests(settings).thread(_last_thread(home) if thread is None else thread)
+    rollout, upstreams = request.rollout, ProviderResolver(settings, home)
     if not (model := model or rollout.state.model):
-        raise CommandError(f"{path}: this thread names no model; choose one with --model.")
+        raise CommandError(f"{rollout.path}: this thread names no model; choose one with --model.")
     nearest = None if channel else nearest_model(model, rollout.state.model, settings, home)
     if nearest and is_misspelling(model, nearest):
         raise CommandError(
@@ -92,10 +91,10 @@ def rescue(
     relays_to = settings.router.channels[channel] if channel else route.targets[0][0] if route else None
     is_chosen, provider = bool(provider), provider or upstreams.provider_for(target, rollout.provider)
     needs_relay = bool(relays_to) and not is_chosen and upstreams.needs_relay(provider, target, relays_to)
-    request = ThreadRequest(rollout, logged_turn(log, rollout))
+    log = SessionLog(settings.storage)
     history = copied_history(request, target, log, without, keeps_provider=rollout.provider in (provider, ""))
     if not history.items:
-        raise CommandError(f"{path}: this thread has no history to rescue.")
+        raise CommandError(f"{rollout.path}: this thread has no history to rescue.")
 
     warnings = history.warnings + ([] if needs_relay else _provider_warnings(upstreams, provider, target))
     if nearest:
@@ -105,7 +104,7 @@ def rescue(
         warnings.append("Moderation refused this thread. `relaycore threads THREAD` numbers its items, for --without.")
     approval_policy = configuration(home).get("approval_policy") or "on-request"
     resumed_model = model if needs_relay else target.model
-    copy = RescuedThread(rollout, thread_in(path, rollout.id).title, history, resumed_model, provider, approval_policy)
+    copy = RescuedThread(rollout, history, resumed_model, provider, approval_policy)
     try:
         written = None if dry_run else copy.write(home)
     except OSError as error:
@@ -153,15 +152,14 @@ def _check_route(settings: Settings, thread: str, model: str) -> None:
 
 
 def _provider_warnings(upstreams: ProviderResolver, provider: str, target: Target) -> list[str]:
-    warnings, profile = [], target.profile
     if not upstreams.is_defined(provider):
-        warnings.append(f"Codex's config.toml has no [model_providers.{provider}]; add it before you resume the copy.")
-    elif upstreams.leads_elsewhere(provider, target):
-        warnings.append(
-            f"Codex's provider {provider} does not lead to {profile.name}. Add one for "
-            f"{profile.url or 'that upstream'} to config.toml, and name it with --provider."
-        )
-    return warnings
+        return [f"Codex's config.toml has no [model_providers.{provider}]; add it before you resume the copy."]
+    if upstreams.leads_elsewhere(provider, target):
+        return [
+            f"Codex's provider {provider} does not lead to {target.profile.name}. Add one for "
+            f"{target.profile.url or 'that upstream'} to config.toml, and name it with --provider."
+        ]
+    return []
 
 
 def _print_changes(changes: list[CopyChange]) -> None:
@@ -171,6 +169,5 @@ def _print_changes(changes: list[CopyChange]) -> None:
     for (rule, detail), where in places.items():
         listed = [one for one in dict.fromkeys(where) if one != "history"]
         more = f" and {len(listed) - _PLACES_SHOWN} more" if len(listed) > _PLACES_SHOWN else ""
-        print_field(
-            f"{rule:<20}", f"{detail} ({', '.join(listed[:_PLACES_SHOWN])}{more})" if listed else detail, "cyan"
-        )
+        suffix = f" ({', '.join(listed[:_PLACES_SHOWN])}{more})" if listed else ""
+        print_field(f"{rule:<20}", detail + suffix, "cyan")

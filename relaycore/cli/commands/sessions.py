@@ -9,10 +9,9 @@ from rich.progress import track
 from relaycore.cli.common import CommandError, chosen_settings, json_flag, settings_flags
 from relaycore.cli.output import local_time, print_json
 from relaycore.cli.table import print_table
-from relaycore.core.wire.items import json_text, loads_exactly
 from relaycore.core.wire.text import printable
 from relaycore.debug.sources.exchange import KeyRemover
-from relaycore.debug.sources.ids import IdMatch, look_up
+from relaycore.debug.sources.saved import IdMatch, look_up
 from relaycore.debug.tools.transcript import describe
 from relaycore.files import remove_file
 from relaycore.records.failures import FailureDumps
@@ -82,8 +81,7 @@ def show(thread: str, as_json: bool) -> None:
     if not last or not (turn := log.load(last.owner, last.response_id, last.thread)):
         raise CommandError("This thread has expired, or its client has deleted every response.")
     turns = [{"response_id": one.response_id, "parent": one.parent_id, "channel": one.channel} for one in headers]
-    remover = KeyRemover.of(chosen_settings())
-    calls, items = loads_exactly(remover(json_text([turn.pending_calls, turn.items]).encode()))
+    calls, items = KeyRemover.of(chosen_settings()).json([turn.pending_calls, turn.items])
     if as_json:
         print_json({"thread": last.thread, "turns": turns, "pending_calls": calls, "items": items})
         return

@@ -14,8 +14,7 @@ from relaycore.config.settings import CONF_NAME
 from relaycore.core.wire.items import Json
 from relaycore.core.wire.text import printable
 from relaycore.debug.sources.exchange import KeyRemover
-from relaycore.debug.sources.ids import short_thread
-from relaycore.debug.sources.threads import thread_titles
+from relaycore.debug.sources.threads import short_thread, thread_titles
 from relaycore.debug.tools.report import misses
 from relaycore.records.journal import Journal, JournalEntry, with_retries
 

@@ -6,18 +6,14 @@ from relaycore.cli.common import chosen_settings, json_flag, settings_flags
 from relaycore.cli.output import local_time, print_json, warn
 from relaycore.cli.sources import saved_requests
 from relaycore.cli.table import Column, print_table, terminal_width
-from relaycore.config.settings import Settings
-from relaycore.core.wire.items import Json, json_text, loads_exactly
+from relaycore.core.wire.items import Json
 from relaycore.core.wire.text import printable
 from relaycore.debug.rescue.verdict import judged_threads
-from relaycore.debug.sources.codex_request import ThreadRequest, logged_turn
+from relaycore.debug.sources.codex_request import ThreadRequest
 from relaycore.debug.sources.exchange import KeyRemover
-from relaycore.debug.sources.ids import short_thread
-from relaycore.debug.sources.rollout import Rollout
-from relaycore.debug.sources.threads import CodexThread
+from relaycore.debug.sources.threads import CodexThread, short_thread
 from relaycore.debug.tools.transcript import describe
 from relaycore.setup.codex.installed import codex_home
-from storage import SessionLog
 
 _COLUMNS = (
     Column("thread"),
@@ -44,7 +40,7 @@ def threads(thread: str | None, model: str | None, judge_all: bool, as_json: boo
     """
     settings, home = chosen_settings(), codex_home()
     if thread:
-        _print_items(settings, saved_requests(settings).rollout(thread)[1], as_json)
+        _print_items(saved_requests(settings).thread(thread), KeyRemover.of(settings), as_json)
         return
     (found, verdicts), hide_keys = judged_threads(settings, home, model, judge_all), KeyRemover.of(settings)
     rows = [_row(one, verdicts.get(one.id, {}), hide_keys) for one in found]
@@ -100,10 +96,9 @@ def _mark(row: Json) -> str:
     return "try again" if row["error"] else "ok"
 
 
-def _print_items(settings: Settings, rollout: Rollout, as_json: bool) -> None:
-    request = ThreadRequest(rollout, logged_turn(SessionLog(settings.storage), rollout))
-    items = loads_exactly(KeyRemover.of(settings)(json_text([item for item, _ in request.numbered]).encode()))
+def _print_items(request: ThreadRequest, hide_keys: KeyRemover, as_json: bool) -> None:
+    items = hide_keys.json([item for item, _ in request.numbered])
     if as_json:
-        print_json({"id": rollout.id, "model": rollout.state.model, "input": items})
+        print_json({"id": request.rollout.id, "model": request.rollout.state.model, "input": items})
     else:
         click.echo("".join(f"input[{at}]  {describe(item, 100)}\n" for at, item in enumerate(items)), nl=False)

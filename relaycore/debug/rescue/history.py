@@ -1,8 +1,7 @@
 """The history of a copy: what was said and done, in a form that the upstream accepts from plain Codex."""
 
 import sys
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
@@ -19,18 +18,29 @@ from relaycore.core.wire.errors import SettingError
 from relaycore.core.wire.items import Json, is_from_model, json_text, message, split_rounds, text_of, without
 from relaycore.core.wire.limits import MIB
 from relaycore.debug.sources.codex_request import ThreadRequest
-from relaycore.debug.sources.rollout import Rollout, StoredItem, is_known, is_sealed
+from relaycore.debug.sources.rollout import Rollout, StoredItem, is_known, is_sealed, last_that_fit
 from relaycore.profiles import Profile
 from relaycore.profiles.layers import with_remedy
 from relaycore.proxy.healing.classify import Cause, cause_of
-from relaycore.proxy.history.compaction import MAX_NESTED, budget_for, merge
+from relaycore.proxy.history.compaction import MAX_NESTED, budget_for, merge, without_old_context
 from relaycore.proxy.history.record import replaced_by
 from storage import SessionLog, StorageError
 
 NOTICE = left_out("an item", "the user asked for that")
+ORIGIN = "relaycore_origin"
+"""A temporary field that says where an item came from, since repair moves and copies items."""
+
+# Codex writes the rest of each request itself, and cannot store what these rules would make.
+_TOOL_RULES = ["flat-name", "hidden-tools", "tool-search", "kept-tools", "unread-tool", "many-tools"]
+_NOT_FOR_A_ROLLOUT = [*_TOOL_RULES, "one-system-message", "late-system", "unread-role", "unread-field", "profile-edit"]
+_BYTES_PER_TOKEN = 3
+_SMALLEST_ROOM = 16_000
+_TAIL_BYTES = 16 * MIB
+_IMAGE_BYTES_PER_TEXT_BYTE = 32
 
 
 def chosen_items(request: ThreadRequest, numbers: Iterable[int]) -> dict[StoredItem, int]:
+    """Return the items that `--without` names, with their numbers."""
     chosen = {}
     for number in numbers:
         if number >= len(request.numbered):
@@ -58,83 +68,6 @@ def notice_for(item: Json) -> Json:
     if kind == "reasoning":
         return {**same, "summary": [], "content": [{"type": "reasoning_text", "text": NOTICE}]}
     return message("assistant" if kind == "web_search_call" else item.get("role") or "user", NOTICE)
-
-
-_IMAGE_BYTES_PER_TEXT_BYTE = 32
-
-
-class CompactionOpener:
-    """Restores history within a `budget` of bytes, passing each restored item through `screen`."""
-
-    def __init__(self, log: SessionLog, budget: int, screen: Callable[[Json], Json]) -> None:
-        self._log, self._budget, self._screen = log, budget, screen
-        self.opened = self.restored = self.trimmed = 0
-
-    def is_filled_by(self, items: Iterable[Json]) -> bool:
-        return any(total > self._budget for total in accumulate(map(_cost, items)))
-
-    def opened_with(self, items: list[Json], at: int, behind: Iterable[Json]) -> list[Json]:
-        """Replace the item at `at` by as much of the end of `behind` as fits. Return `items` if there is nothing."""
-        latest: deque[tuple[Json, int]] = deque()
-        trimmed = 0
-        for item in map(self._screen, behind):
-            latest.append((item, cost := _cost(item)))
-            self._budget -= cost
-            while self._budget < 0:
-                self._budget += latest.popleft()[1]
-                trimmed += 1
-        restored = [item for item, _ in latest]
-        if not (restored or trimmed):
-            return items
-        if trimmed and restored and restored[0].get("role") != "user":
-            partial = len(split_rounds(restored)[0])
-            restored, trimmed = restored[partial:], trimmed + partial
-        self.opened += 1
-        self.restored += len(restored)
-        self.trimmed += trimmed
-        # A compaction may keep a long message only in part, so its text does not always identify it.
-        ids = {item.get("id") for item in restored} - {None}
-        kept = [item for item in items[:at] if item.get("id") not in ids]
-        notice = [message("user", left_out("the oldest part of this thread", "it does not fit"))] if trimmed else []
-        return merge(kept, notice + restored, sys.maxsize)[0] + items[at + 1 :]
-
-    def opened_from_log(self, items: list[Json]) -> list[Json]:
-        for _ in range(MAX_NESTED):
-            at = next((at for at, item in enumerate(items) if is_sealed(item)), None)
-            if at is None:
-                break
-            if any(map(is_from_model, items[:at])):  # It was appended, so what it stands for is still there.
-                items, self.opened = items[:at] + items[at + 1 :], self.opened + 1
-            elif (opened := self.opened_with(items, at, self._logged_before(items[at]))) is not items:
-                items = opened
-            else:
-                break
-        return items
-
-    def _logged_before(self, compaction: Json) -> list[Json]:
-        asked: list[Json] = []
-        with suppress(StorageError):
-            if self._log.config.database.exists():
-                asked = list(filter(is_known, replaced_by(self._log, None, compaction)))
-        # Logged requests do not label context, so the opening developer messages are taken to be it.
-        start = next((at for at, item in enumerate(asked) if item.get("role") != "developer"), 0)
-        return list(filter(None, map(without_context, asked[start:])))
-
-
-def _cost(item: Json) -> int:
-    text = text_bytes([item])
-    return text + (len(orjson.dumps(item)) - text) // _IMAGE_BYTES_PER_TEXT_BYTE
-
-
-ORIGIN = "relaycore_origin"
-"""A temporary field that says where an item came from, since repair moves and copies items."""
-
-# Codex writes the rest of each request itself, and cannot store what these rules would make.
-_TOOL_RULES = ["flat-name", "hidden-tools", "tool-search", "kept-tools", "unread-tool", "many-tools"]
-_NOT_FOR_A_ROLLOUT = [*_TOOL_RULES, "one-system-message", "late-system", "unread-role", "unread-field", "profile-edit"]
-_BYTES_PER_TOKEN = 3
-_SMALLEST_ROOM = 16_000
-_TAIL_BYTES = 16 * MIB
 
 
 @dataclass
@@ -165,7 +98,7 @@ def copied_history(
     if room is None and size > 2 * budget:
         copy.warnings.append(f"The history has {size // 1000} kB of text, which may be more than the model takes.")
     budget = size // 4 if did_overflow else max(0, min(budget, 2 * budget - size))
-    items = _with_compactions_opened(items, request.rollout, log, budget, copy)
+    items = _CompactionOpener(request.rollout, log, budget, copy).open_all(items)
 
     # It is unknown which key will send the copy. Reasoning is cheap to lose, so it goes. A compaction or a task that
     # could not be opened stays, unless there is a sign that the upstream cannot decrypt it.
@@ -235,31 +168,87 @@ def _without_found_tools(item: Json) -> Json:
     return {"type": "function_call_output", "call_id": item.get("call_id") or "", "output": text}
 
 
-def _with_compactions_opened(
-    items: list[Json], rollout: Rollout, log: SessionLog, budget: int, copy: CopiedHistory
-) -> list[Json]:
-    def screen(item: Json) -> Json:
+@dataclass
+class _CompactionOpener:
+    """Replaces encrypted compactions by the history behind them, within a `budget` of bytes."""
+
+    rollout: Rollout
+    log: SessionLog
+    budget: int
+    copy: CopiedHistory
+    opened: int = 0
+    restored: int = 0
+    trimmed: int = 0
+
+    def open_all(self, items: list[Json]) -> list[Json]:
+        items = self._open_from_log(self._open_from_rollout(items))
+        if self.opened:
+            detail = f"A sealed compaction is replaced by the {self.restored} items behind it."
+            self.copy.changes.append(CopyChange("recalled-compaction", "history", detail))
+        if self.trimmed:
+            self.copy.warnings.append("The oldest items behind a compaction do not fit, and were left out.")
+        return list(map(_without_found_tools, items))
+
+    def _open_from_rollout(self, items: list[Json]) -> list[Json]:
+        for at, item in enumerate(items):
+            if is_sealed(item) and item[ORIGIN]["position"] is None:
+                # Only the end of a large file can fit, so the rest is read only if that end is too little.
+                is_large = self.rollout.compactions[-1].position > 2 * _TAIL_BYTES
+                totals = accumulate(map(_cost, self._stored_behind(_TAIL_BYTES)))
+                is_enough = is_large and any(total > self.budget for total in totals)
+                return self._open(items, at, self._stored_behind(_TAIL_BYTES if is_enough else None))
+        return items
+
+    def _open_from_log(self, items: list[Json]) -> list[Json]:
+        for _ in range(MAX_NESTED):
+            at = next((at for at, item in enumerate(items) if is_sealed(item)), None)
+            if at is None:
+                break
+            if any(map(is_from_model, items[:at])):  # It was appended, so what it stands for is still there.
+                items, self.opened = items[:at] + items[at + 1 :], self.opened + 1
+            elif (opened := self._open(items, at, self._logged_behind(items[at]))) is not items:
+                items = opened
+            else:
+                break
+        return items
+
+    def _open(self, items: list[Json], at: int, behind: Iterable[Json]) -> list[Json]:
+        """Replace the item at `at` by as much of the end of `behind` as fits. Return `items` if there is nothing."""
+        restored, trimmed = last_that_fit(map(self._unless_left_out, behind), self.budget, _cost)
+        if not (restored or trimmed):
+            return items
+        self.budget -= sum(map(_cost, restored))
+        if trimmed and restored and restored[0].get("role") != "user":
+            partial = len(split_rounds(restored)[0])
+            restored, trimmed = restored[partial:], trimmed + partial
+        self.opened += 1
+        self.restored += len(restored)
+        self.trimmed += trimmed
+        # A compaction may keep a long message only in part, so its text does not always identify it.
+        ids = {item.get("id") for item in restored} - {None}
+        kept = [item for item in items[:at] if item.get("id") not in ids]
+        notice = [message("user", left_out("the oldest part of this thread", "it does not fit"))] if trimmed else []
+        return merge(kept, notice + restored, sys.maxsize)[0] + items[at + 1 :]
+
+    def _stored_behind(self, reach: int | None) -> Iterator[Json]:
+        behind = self.rollout.behind_last_compaction(reach)
+        return filter(None, (_copied(stored, self.rollout.base_prompt) for stored in behind))
+
+    def _logged_behind(self, compaction: Json) -> list[Json]:
+        with suppress(StorageError):
+            if self.log.config.database.exists():
+                return without_old_context(list(filter(is_known, replaced_by(self.log, None, compaction))))
+        return []
+
+    def _unless_left_out(self, item: Json) -> Json:
         """Leave out the original of a message that the user left out and a compaction had kept."""
-        is_twin = item["type"] == "message" and {text_of(item.get("content")), item.get("id")} & copy.left_out
+        is_twin = item["type"] == "message" and {text_of(item.get("content")), item.get("id")} & self.copy.left_out
         return _left_out(item) if is_twin else item
 
-    def behind(reach: int | None) -> Iterator[Json]:
-        return filter(None, (_copied(stored, rollout.base_prompt) for stored in rollout.behind_last_compaction(reach)))
 
-    opener = CompactionOpener(log, budget, screen)
-    for at, item in enumerate(items):
-        if is_sealed(item) and item[ORIGIN]["position"] is None:
-            # Only the end of a large file can fit, so the rest is read only if that end is too little.
-            is_enough = rollout.compactions[-1].position > 2 * _TAIL_BYTES and opener.is_filled_by(behind(_TAIL_BYTES))
-            items = opener.opened_with(items, at, behind(_TAIL_BYTES if is_enough else None))
-            break
-    items = [_without_found_tools(item) for item in opener.opened_from_log(items)]
-    if opener.opened:
-        detail = f"A sealed compaction is replaced by the {opener.restored} items behind it."
-        copy.changes.append(CopyChange("recalled-compaction", "history", detail))
-    if opener.trimmed:
-        copy.warnings.append("The oldest items behind a compaction do not fit, and were left out.")
-    return items
+def _cost(item: Json) -> int:
+    text = text_bytes([item])
+    return text + (len(orjson.dumps(item)) - text) // _IMAGE_BYTES_PER_TEXT_BYTE
 
 
 def _room(target: Target, size: int, did_overflow: bool) -> int | None:

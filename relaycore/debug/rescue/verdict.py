@@ -16,7 +16,6 @@ from relaycore.debug.sources.rollout import Rollout
 from relaycore.debug.sources.threads import CodexThread, list_threads
 from relaycore.proxy.healing.classify import Cause, cause_of
 
-RELAY_ONLY, UNKNOWN_REFUSAL = "relay-only-model", "unknown-refusal"
 _LASTING_CAUSES = (Cause.MODERATION, Cause.CIPHERTEXT, Cause.OVERFLOW)
 _REFUSALS = (Cause.REQUEST, Cause.NO_ENDPOINT, Cause.OTHER)
 # Judging a thread means reading all of it, which for thousands takes longer than a list should.
@@ -50,7 +49,7 @@ def _in_time(found: list[CodexThread], deadline: float) -> Iterator[CodexThread]
 
 def _verdict(thread: CodexThread, upstreams: ProviderResolver, model: str | None) -> Json:
     try:
-        rollout = Rollout(thread.path)
+        rollout = Rollout(Path(thread.file))
         state = rollout.state
         thread.model, thread.error = state.model or thread.model, state.error.message if state.error else ""
         state.model = thread.model
@@ -58,13 +57,13 @@ def _verdict(thread: CodexThread, upstreams: ProviderResolver, model: str | None
             return {}
         is_own_model = model in (None, thread.model)
         target = upstreams.target(model or thread.model, thread.provider if is_own_model else "")
-        reasons = reasons_to_refuse(rollout, target, is_own_model)
+        reasons = _reasons_to_refuse(rollout, target, is_own_model)
     except (UnreadableSource, OSError, RelayError) as error:
         return {"unreadable": str(error)}
     return {"refused": bool(reasons), "reasons": reasons}
 
 
-def reasons_to_refuse(rollout: Rollout, target: Target, is_own_model: bool) -> list[str]:
+def _reasons_to_refuse(rollout: Rollout, target: Target, is_own_model: bool) -> list[str]:
     """Return the names of the rules that the thread breaks, and the cause of its last error if that would recur."""
     body, state = ThreadRequest(rollout).body(target.model), rollout.state
     items = [*body["input"], message("user", "Go on.")]
@@ -73,7 +72,7 @@ def reasons_to_refuse(rollout: Rollout, target: Target, is_own_model: bool) -> l
     changes = repair({**body, "input": items}, target).changes
     reasons = [change.rule.name for change in changes if change.effect == "rejected"]
     if is_own_model and target.model != state.model:
-        reasons.insert(0, RELAY_ONLY)
+        reasons.insert(0, "relay-only-model")
     # Codex compacts by itself after an overflow that it recognises.
     if is_own_model and state.error and state.error.code != "context_length_exceeded":
         cause = cause_of(target.profile, state.status, state.error)
@@ -81,5 +80,5 @@ def reasons_to_refuse(rollout: Rollout, target: Target, is_own_model: bool) -> l
         if cause in _LASTING_CAUSES:
             reasons.append(cause.name.lower())
         elif is_refusal and not reasons:
-            reasons.append(UNKNOWN_REFUSAL)
+            reasons.append("unknown-refusal")
     return list(dict.fromkeys(reasons))

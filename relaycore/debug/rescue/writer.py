@@ -1,10 +1,10 @@
 """Write a copy as a rollout in Codex's legacy form, which has the fewest fields and which Codex indexes by itself."""
 
 import uuid
-from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 
@@ -15,9 +15,9 @@ from relaycore.core.wire.codex import METADATA, typed_text
 from relaycore.core.wire.items import CALL_TYPES, OUTPUT_TYPES, Json, text_of, text_part, without
 from relaycore.core.wire.limits import MIB
 from relaycore.debug.rescue.history import NOTICE, ORIGIN, CopiedHistory
-from relaycore.debug.sources.rollout import BYTES_PER_TOKEN, OUTPUT_LIMIT, Rollout
-from relaycore.debug.sources.rollout_lines import shown_message
-from relaycore.debug.sources.threads import as_title
+from relaycore.debug.sources.rollout import BYTES_PER_TOKEN, OUTPUT_LIMIT, Rollout, last_that_fit
+from relaycore.debug.sources.rollout_files import shown_message
+from relaycore.debug.sources.threads import as_title, title_of
 from relaycore.files import replacing
 
 _HEADING, _NOTE = "Rescued: ", "relaycore copied this thread from "
@@ -32,7 +32,6 @@ class RescuedThread:
     """A rescued thread, ready to be written as a new rollout."""
 
     original: Rollout
-    original_title: str
     history: CopiedHistory
     model: str
     provider: str
@@ -40,16 +39,15 @@ class RescuedThread:
     """The configured approval policy, used if the original stored none."""
     id: str = field(default_factory=lambda: str(uuid.uuid4()))
 
-    @property
+    @cached_property
     def title(self) -> str:
-        title = as_title(self.original_title).removeprefix(_HEADING)
+        title = as_title(title_of(self.original)).removeprefix(_HEADING)
         is_left_out = any(as_title(text).startswith(title) for text in self.history.left_out)
         return _HEADING + (self.original.id if is_left_out or not title else title)
 
     def write(self, codex_home: Path) -> Path:
         now = datetime.now().astimezone()
-        folder = codex_home / "sessions" / f"{now:%Y}" / f"{now:%m}" / f"{now:%d}"
-        path = folder / f"rollout-{now:%Y-%m-%dT%H-%M-%S}-{self.id}.jsonl"
+        path = codex_home / f"sessions/{now:%Y/%m/%d}/rollout-{now:%Y-%m-%dT%H-%M-%S}-{self.id}.jsonl"
         stamp = now.astimezone(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
         # Codex must never see half a thread, so the file gets its name only once it is whole.
         with replacing(path) as file:
@@ -106,17 +104,16 @@ class RescuedThread:
     def _shown_before_the_history(self) -> Iterable[tuple[str, str]]:
         """Return the messages that a summary replaced for the model, which the user should still see."""
         items = self.history.items
-        origins = [item[ORIGIN] for item in items if item.get(ORIGIN, {}).get("position") is not None]
-        latest: deque[tuple[str, str]] = deque()
-        size, notice = 0, []
-        history_start = min((origin["position"] for origin in origins), default=None)
-        for line in self.original.lines(0, history_start, only_shown=True):
-            if (said := shown_message(line)) and not said[1].startswith((_HEADING, _NOTE)):
-                latest.append((said[0], NOTICE) if said[1] in self.history.left_out else said)
-                size += len(latest[-1][1]) + 100
-                while size > _SHOWN_BYTES:
-                    size -= len(latest.popleft()[1]) + 100
-                    notice = [("assistant", left_out("the start of this thread", "it is too long to show"))]
+        positions = (item.get(ORIGIN, {}).get("position") for item in items)
+        history_start = min((position for position in positions if position is not None), default=None)
+        shown = filter(None, map(shown_message, self.original.lines(0, history_start, only_shown=True)))
+        messages = (
+            (role, NOTICE if text in self.history.left_out else text)
+            for role, text in shown
+            if not text.startswith((_HEADING, _NOTE))
+        )
+        latest, dropped = last_that_fit(messages, _SHOWN_BYTES, lambda said: len(said[1]) + 100)
+        notice = [("assistant", left_out("the start of this thread", "it is too long to show"))] if dropped else []
         # A message's event can stand before its item.
         if latest and latest[-1][0] == "assistant" and latest[-1] == next(filter(None, map(_as_shown, items)), None):
             latest.pop()

@@ -4,15 +4,16 @@ import re
 from contextlib import suppress
 
 from relaycore.core.repair.tools import DEFAULT_NAMESPACE, declarations, is_valid_name
-from relaycore.core.wire.items import OUTPUT_TYPE_OF_CALL, OUTPUT_TYPES, TOOL_HOLDER_TYPES, Json, message
-from relaycore.debug.sources.rollout import Rollout, StoredItem, as_sent
+from relaycore.core.wire.codex import METADATA
+from relaycore.core.wire.items import OUTPUT_TYPE_OF_CALL, OUTPUT_TYPES, TOOL_HOLDER_TYPES, Json, message, without
+from relaycore.debug.sources.rollout import Rollout, StoredItem
 from storage import LoggedTurn, SessionLog, StorageError, upkeep
 
 _ON_PLANNING = re.compile(r"^## (Planning|`update_plan`)\n.*?(?=^##? |\Z)", re.MULTILINE | re.DOTALL)
 _OUTPUT_OF = {**OUTPUT_TYPE_OF_CALL, "local_shell_call": "function_call_output"}
 
 
-def logged_turn(log: SessionLog, rollout: Rollout) -> LoggedTurn | None:
+def _logged_turn(log: SessionLog, rollout: Rollout) -> LoggedTurn | None:
     """Return the thread's last logged turn that declared tools. A fork with none uses its origin's."""
     if not log.config.database.exists():
         return None
@@ -28,16 +29,17 @@ def logged_turn(log: SessionLog, rollout: Rollout) -> LoggedTurn | None:
 class ThreadRequest:
     """The request that Codex would send next for a rollout."""
 
-    def __init__(self, rollout: Rollout, logged: LoggedTurn | None = None) -> None:
+    def __init__(self, rollout: Rollout, log: SessionLog | None = None) -> None:
+        """A rollout lacks the tools' schemas, so they are taken from the `log` if it has the thread."""
         self.rollout, self.stored = rollout, rollout.live()
+        self.logged = _logged_turn(log, rollout) if log else None
         items = [stored.item for stored in self.stored]
         self.is_lite = any(item["type"] == "additional_tools" for item in items) and not rollout.state.has_left_lite
-        made = [] if self.is_lite else _opening(rollout, items, logged)
+        made = [] if self.is_lite else _opening(rollout, items, self.logged)
         self.is_lite |= any(item["type"] == "additional_tools" for item in made)
         self.numbered: list[tuple[Json, StoredItem | None]] = [(item, None) for item in made]
         """The request's `input`. Items that Codex makes for each request have no stored form."""
         self.numbered += _paired(self.stored, rollout, self.is_lite)
-        self._logged = logged
 
     def body(self, model: str = "") -> Json:
         """Return the request's body. `model` is used if the thread never had a turn, and so names none."""
@@ -54,7 +56,7 @@ class ThreadRequest:
             "include": ["reasoning.encrypted_content"],
             "prompt_cache_key": self.rollout.id,
         }
-        logged = self._logged.settings if self._logged else {}
+        logged = self.logged.settings if self.logged else {}
         if not self.is_lite:
             body["tools"] = logged.get("tools") or _inferred_tools(items)
         if logged.get("model") == body["model"]:
@@ -86,12 +88,27 @@ def _paired(history: list[StoredItem], rollout: Rollout, is_lite: bool) -> list[
         is_orphan = kind in OUTPUT_TYPES and is_paired and (kind, call_id) not in calls
         if is_orphan or (kind == "configuration_update" and not rollout.state.is_in_catalog):
             continue
-        paired.append((as_sent(item, is_lite, keeps_metadata=rollout.provider == "openai"), stored))
+        paired.append((_as_sent(item, is_lite, keeps_metadata=rollout.provider == "openai"), stored))
         if kind in _OUTPUT_OF and is_paired and (_OUTPUT_OF[kind], call_id) not in outputs:
             nothing_found = {"status": "completed", "execution": "client", "tools": []}
             result = nothing_found if kind == "tool_search_call" else {"output": "aborted"}
             paired.append(({"type": _OUTPUT_OF[kind], "call_id": call_id, **result}, None))
     return paired
+
+
+def _as_sent(item: Json, is_lite: bool, keeps_metadata: bool) -> Json:
+    """Return an item as Codex sends it."""
+    prefix, _, rest = (item.get("id") or "").partition("_")
+    sent = dict(item) if keeps_metadata else without(item, METADATA)
+    if not (prefix and rest):
+        sent.pop("id", None)
+    for name in ("content", "output") if is_lite else ():
+        if isinstance(sent.get(name), list):
+            sent[name] = [part and without(part, "detail") for part in sent[name]]
+    if item["type"] == "reasoning":
+        sent.setdefault("content", None)
+        sent.setdefault("encrypted_content", None)
+    return sent
 
 
 def _declared(items: list[Json]) -> set[str]:

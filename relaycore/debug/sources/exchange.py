@@ -2,6 +2,9 @@
 
 import os
 from dataclasses import dataclass, field, replace
+from typing import Any
+
+import orjson
 
 from relaycore.config.routing.credentials import Redactor
 from relaycore.config.routing.keys import Keys
@@ -10,18 +13,18 @@ from relaycore.core.answer.reader import read_saved
 from relaycore.core.repair import Target
 from relaycore.core.wire.errors import ApiError, SettingError, read_error
 from relaycore.core.wire.events import Answer
-from relaycore.core.wire.items import Json, json_or_none
+from relaycore.core.wire.items import Json, json_or_none, loads_exactly
 from relaycore.core.wire.request import parse_request
 from relaycore.core.wire.text import replace_keys
 from relaycore.records.journal import JournalEntry, Recipe
 from storage import LoggedTurn
 
 
+@dataclass
 class KeyRemover:
     """Removes known keys, and whatever looks like a key, from text that the relay did not write and will print."""
 
-    def __init__(self, known: Redactor) -> None:
-        self._known = known
+    known: Redactor = field(repr=False)
 
     @classmethod
     def of(cls, settings: Settings, *others: str) -> "KeyRemover":
@@ -29,10 +32,13 @@ class KeyRemover:
         return cls(Keys(settings.router.channels.values()).redactor(*own, *others))
 
     def __call__(self, data: bytes) -> bytes:
-        return replace_keys(self._known(data).decode("latin-1"), lambda prefix: f"{prefix}...").encode("latin-1")
+        return replace_keys(self.known(data).decode("latin-1"), lambda prefix: f"{prefix}...").encode("latin-1")
 
     def text(self, text: str) -> str:
         return text and self(text.encode(errors="replace")).decode()
+
+    def json(self, value: Any) -> Any:
+        return loads_exactly(self(orjson.dumps(value)))
 
 
 class UnreadableSource(Exception):

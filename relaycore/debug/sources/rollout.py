@@ -4,13 +4,13 @@ import math
 import re
 from array import array
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from relaycore.core.wire.ciphertext import open_envelope
-from relaycore.core.wire.codex import METADATA, typed_text, without_context
+from relaycore.core.wire.codex import typed_text, without_context
 from relaycore.core.wire.errors import ApiError, RelayError, error_in
 from relaycore.core.wire.items import (
     CALL_TYPES,
@@ -22,11 +22,10 @@ from relaycore.core.wire.items import (
     message,
     text_of,
     text_part,
-    without,
 )
 from relaycore.core.wire.limits import MIB
 from relaycore.core.wire.request import check_item
-from relaycore.debug.sources.rollout_lines import RolloutLine, RolloutLines
+from relaycore.debug.sources.rollout_files import RolloutLine, RolloutLines
 
 OUTPUT_LIMIT = "fallback_token_limit_override"
 """The key in a line's metadata that says how many tokens of its output the model gets."""
@@ -53,7 +52,7 @@ def is_sealed(item: Json) -> bool:
     return item.get("type") in COMPACTION_TYPES and open_envelope(item.get("encrypted_content") or "") is None
 
 
-def as_loaded(item: Json, metadata: Any, is_in_catalog: bool) -> Json:
+def _as_loaded(item: Json, metadata: Any, is_in_catalog: bool) -> Json:
     """Return an item as Codex loads it. A long output is stored whole, and loses its middle here."""
     if not (output := item.get("output")) or item["type"] not in ("function_call_output", "custom_tool_call_output"):
         return item
@@ -90,22 +89,19 @@ def _cut(text: str, room: int, unit: int) -> str:
     return f"{head}…{lost} truncated…{tail}"
 
 
-def as_sent(item: Json, is_lite: bool, keeps_metadata: bool) -> Json:
-    """Return an item as Codex sends it."""
-    prefix, _, rest = (item.get("id") or "").partition("_")
-    sent = dict(item) if keeps_metadata else without(item, METADATA)
-    if not (prefix and rest):
-        sent.pop("id", None)
-    for name in ("content", "output") if is_lite else ():
-        if isinstance(sent.get(name), list):
-            sent[name] = [part and without(part, "detail") for part in sent[name]]
-    if item["type"] == "reasoning":
-        sent.setdefault("content", None)
-        sent.setdefault("encrypted_content", None)
-    return sent
+def last_that_fit[T](values: Iterable[T], room: int, size_of: Callable[[T], int]) -> tuple[list[T], int]:
+    """Return the last values whose sizes fit in `room`, and how many came before. Only those are held in memory."""
+    kept, dropped = deque[tuple[T, int]](), 0
+    for value in values:
+        kept.append((value, size := size_of(value)))
+        room -= size
+        while room < 0:
+            room += kept.popleft()[1]
+            dropped += 1
+    return [value for value, _ in kept], dropped
 
 
-TURN_STARTS, TURN_ENDS = ("task_started", "turn_started"), ("task_complete", "turn_complete")
+_TURN_STARTS, _TURN_ENDS = ("task_started", "turn_started"), ("task_complete", "turn_complete")
 _STATUS = re.compile(r"(?:unexpected status|.*last status:) (\d{3})[^:,]*(?:: )?(.*)", re.DOTALL)
 # The address may have a key in its query.
 _ADDRESS = re.compile(r", url: .*| for url \(.*", re.DOTALL)
@@ -143,10 +139,10 @@ class RolloutState:
             if isinstance(settings := payload.get("thread_settings"), dict):
                 self.settings = settings
                 self._choose(settings.get("model"), settings.get("reasoning_effort"))
-        elif kind in (*TURN_STARTS, "user_message", "thread_rolled_back"):
+        elif kind in (*_TURN_STARTS, "user_message", "thread_rolled_back"):
             self.status, self.error = 0, None
-            self.is_running = self.is_running or kind in TURN_STARTS
-        elif kind in (*TURN_ENDS, "turn_aborted", "error"):
+            self.is_running = self.is_running or kind in _TURN_STARTS
+        elif kind in (*_TURN_ENDS, "turn_aborted", "error"):
             self.is_running = False
             if error := payload if kind == "error" else payload.get("error"):
                 self.status, self.error = _upstream_error(error)
@@ -176,7 +172,7 @@ _KNOWN_LINES |= {"token_usage_record", "inter_agent_communication_metadata", "dy
 _KNOWN_LINES |= {"security_risk_score", "retained_context"}
 _BYTES_KEPT_BY_AN_OLD_COMPACTION = 80_000
 # Most of a large file. The first reading needs nothing from them, and checks their shape only near the start.
-_BULK, _CHECKED_BYTES = (*CALL_TYPES, *OUTPUT_TYPES, "reasoning"), 8 * MIB
+_BULKY, _CHECKED_BYTES = (*CALL_TYPES, *OUTPUT_TYPES, "reasoning"), 8 * MIB
 _END = 2**63
 
 
@@ -204,8 +200,8 @@ class Rollout:
     """
 
     def __init__(self, path: Path) -> None:
-        """Raises `Unreadable` or `OSError`."""
-        self._lines = RolloutLines(path)
+        """Raises `UnreadableSource` or `OSError`."""
+        self.path, self._lines = path, RolloutLines(path)
         self.meta, self.warnings = self._lines.meta, self._lines.warnings
         self.id: str = self.meta["id"]
         self.state = RolloutState()
@@ -258,20 +254,16 @@ class Rollout:
             if index >= 0 and line.position == start:
                 yield from (StoredItem(item, None) for item in self._replacement(index, line))
             elif item := _item_in(line):
-                yield StoredItem(as_loaded(item, line.metadata, self.state.is_in_catalog), line.position)
+                yield StoredItem(_as_loaded(item, line.metadata, self.state.is_in_catalog), line.position)
 
     def _replacement(self, index: int, line: RolloutLine) -> list[Json]:
         if self.compactions[index].has_history:
             return list(filter(is_known, line.payload["replacement_history"]))
         # From a summary alone, Codex makes a history of the user's latest messages and the summary.
         start = max((at for at in range(index) if self.compactions[at].has_history), default=-1)
-        texts, size = deque[str](), 0
-        for stored in self._from_compaction(start, line.position):
-            if text := typed_text(stored.item):
-                texts.append(text)
-                size += len(text.encode())
-                while size > _BYTES_KEPT_BY_AN_OLD_COMPACTION and len(texts) > 1:
-                    size -= len(texts.popleft().encode())
+        typed = filter(None, (typed_text(stored.item) for stored in self._from_compaction(start, line.position)))
+        room = _BYTES_KEPT_BY_AN_OLD_COMPACTION
+        texts, _ = last_that_fit(typed, room, lambda text: min(len(text.encode()), room))  # The last always fits.
         return [message("user", text) for text in (*texts, text_of(line.payload.get("message")))]
 
     def _scan(self) -> None:
@@ -287,10 +279,12 @@ class Rollout:
                 skipped[line.type] += 1
             elif line.type == "compacted":
                 history = line.payload.get("replacement_history")
-                items = _known(history, skipped) if isinstance(history, list) else None
-                sealed = any(map(is_sealed, items or ()))
-                self.compactions.append(Compaction(line.position, items is not None, sealed, not has_answer))
-            elif line.type == "response_item" and has_answer and kind in _BULK and line.position > _CHECKED_BYTES:
+                given = history if isinstance(history, list) else []
+                items = list(filter(is_known, given))
+                skipped.update(["an item in a compaction"] * (len(given) - len(items)))
+                sealed = any(map(is_sealed, items))
+                self.compactions.append(Compaction(line.position, isinstance(history, list), sealed, not has_answer))
+            elif line.type == "response_item" and has_answer and kind in _BULKY and line.position > _CHECKED_BYTES:
                 opening = None
             elif item := _item_in(line):
                 has_answer = has_answer or is_from_model(item)
@@ -301,7 +295,7 @@ class Rollout:
                 opening = (opening or line.position) if is_context else None
             elif line.type == "response_item" and kind != "ghost_snapshot" and line.payload.get("role") != "system":
                 skipped[str(kind)] += 1
-            elif kind in TURN_STARTS:
+            elif kind in _TURN_STARTS:
                 opening = line.position
             elif kind == "thread_rolled_back" and turns and type(count := line.payload.get("num_turns")) is int:
                 first = max(0, len(turns) - max(0, count))
@@ -320,12 +314,6 @@ class Rollout:
         while self.compactions and self.compactions[-1].position >= gap.start:
             self.compactions.pop()
         self._rolled_back.append(gap)
-
-
-def _known(items: list[Any], skipped: Counter[str]) -> list[Json]:
-    known = list(filter(is_known, items))
-    skipped.update(["an item in a compaction"] * (len(items) - len(known)))
-    return known
 
 
 def _item_in(line: RolloutLine) -> Json | None:

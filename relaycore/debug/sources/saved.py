@@ -1,10 +1,10 @@
-"""Load saved requests by a file's name or by an id."""
+"""Load saved requests by a file's name or by an id. An id that one command prints works in every other."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import orjson
 
@@ -14,21 +14,68 @@ from relaycore.core.wire.codex import COMPACTION_METADATA
 from relaycore.core.wire.errors import SettingError
 from relaycore.core.wire.items import LITE_HEADER, Json
 from relaycore.core.wire.limits import MIB
-from relaycore.debug.sources.codex_request import ThreadRequest, logged_turn
+from relaycore.debug.sources.codex_request import ThreadRequest
 from relaycore.debug.sources.documents import read_documents
 from relaycore.debug.sources.exchange import Exchange, UnreadableSource
-from relaycore.debug.sources.ids import IdMatch, codex_thread, look_up
 from relaycore.debug.sources.rollout import Rollout
-from relaycore.debug.sources.rollout_lines import is_rollout
+from relaycore.debug.sources.rollout_files import is_rollout
+from relaycore.debug.sources.threads import list_threads, short_thread, thread_ids
 from relaycore.profiles.library import from_stored
 from relaycore.proxy.history.record import request_of
 from relaycore.records.failures import FailureDumps
+from relaycore.records.in_flight import TurnInFlight, turns_in_flight
 from relaycore.records.journal import Journal, JournalEntry
 from relaycore.setup.codex.installed import codex_home, configuration, provider_urls
-from storage import LoggedTurn, SessionLog
+from storage import LoggedTurn, SessionLog, upkeep
 
 _MAX_JSON_FILE_BYTES = 1024 * MIB
+_SHORTEST_TURN_ID = 4
+_IDS_LISTED = 5
 _LISTS = "`relaycore log` lists the turns, and `relaycore threads` the threads"
+
+
+class IdMatch(NamedTuple):
+    """The thread and turn that an id stands for."""
+
+    thread: str
+    entry: JournalEntry | None
+    """The turn, or the thread's latest."""
+    response_id: str
+    is_turn: bool
+    running: TurnInFlight | None = None
+
+
+def look_up(settings: Settings, given: str) -> IdMatch | None:
+    """Find a turn by any of its ids or the start of the relay's, or a thread by its id or either end of that."""
+    with closing(Journal(settings.home)) as journal, closing(SessionLog(settings.storage)) as log:
+        has_log = settings.storage.database.exists()
+        if entry := journal.turn(given):
+            return IdMatch(entry.thread, entry, entry.response_id, True)
+        if has_log and (header := log.header(None, given)):
+            return IdMatch(header.thread, None, given, True)
+        if running := next((turn for turn in turns_in_flight(settings.home) if turn.id == given), None):
+            return IdMatch(running.thread, None, "", True, running)
+        heads = {row["thread"]: row["response_id"] for row in upkeep.threads(log)} if has_log else {}
+        if thread := _one_of({*thread_ids(), *heads, *journal.ids_with(given, "thread")}, given, "threads"):
+            entry = journal.latest_of(thread)
+            return IdMatch(thread, entry, entry.response_id if entry else heads.get(thread, ""), False)
+        if len(given) >= _SHORTEST_TURN_ID and (turn_id := _one_of(journal.ids_with(given, "id"), given, "turns")):
+            return look_up(settings, turn_id)
+    return None
+
+
+def _one_of(ids: Collection[str], given: str, plural: str) -> str | None:
+    """Return the one id that starts or ends with `given`. Raises `SettingError` if several do."""
+    if not given or given in ids:
+        return given or None
+    part = given.lower()
+    found = sorted(one for one in ids if one.lower().startswith(part))
+    found = found or sorted(one for one in ids if one.lower().endswith(part) or short_thread(one) == part)
+    # The ids of a thread's background jobs start with the thread's own.
+    if len(found) > 1 and not all(one.startswith(f"{found[0]}-") for one in found[1:]):
+        listed = ", ".join([*found[:_IDS_LISTED], "..."] if len(found) > _IDS_LISTED else found)
+        raise SettingError(f"{given} is ambiguous: it fits the ids of {len(found)} {plural} ({listed}).")
+    return found[0] if found else None
 
 
 class SavedRequests:
@@ -48,29 +95,26 @@ class SavedRequests:
         """
         if source is None:
             return [self._latest_turn() if prefers_turns else self._latest_failure()]
-        if Path(source).exists():
-            return [self._from_rollout(Path(source))] if _holds_a_rollout(Path(source)) else self._read(Path(source))
+        if (path := Path(source)).exists():
+            return [self._from_rollout(path)] if _holds_a_rollout(path) else self._read(path)
         if dump := self._failures.find(source):
             return [self._from_failure(dump)]
         named = look_up(self._settings, source) if prefers_turns else None
-        if not (named and (named.entry or named.running)) and (
-            thread := codex_thread(self._settings, source, by_turn=False)
-        ):
-            return [self._from_rollout(thread.path)]
+        has_turn = named and (named.entry or named.running)
+        if not has_turn and (rollout := _rollout_of(_one_of(thread_ids(), source, "threads"))):
+            return [self._from_rollout(rollout)]
         if named := named or look_up(self._settings, source):
             return [self._turn(named)]
-        if not _is_like_an_id(source):
-            raise SettingError(f"{source}: No such file or directory.")
-        raise SettingError(f"{source} is neither a file nor the id of a turn or a thread; {_LISTS}.")
+        raise _not_found(source, f"the id of a turn or a thread; {_LISTS}")
 
     def earlier(self, exchange: Exchange) -> Exchange | None:
         """Return the thread's last accepted turn before this one."""
         if exchange.earlier or not (exchange.entry or exchange.logged):
             return exchange.earlier
         if entry := self.earlier_entry(exchange):
-            return logged_exchange(self._settings, entry, entry.response_id)
+            return _logged_exchange(self._settings, entry, entry.response_id)
         parent = exchange.logged.header.parent_id if exchange.logged and not exchange.entry else None
-        return logged_exchange(self._settings, None, parent) if parent else None
+        return _logged_exchange(self._settings, None, parent) if parent else None
 
     def earlier_entry(self, exchange: Exchange) -> JournalEntry | None:
         if exchange.earlier or not exchange.entry:
@@ -78,15 +122,17 @@ class SavedRequests:
         with closing(Journal(self._settings.home)) as journal:
             return journal.accepted_before(exchange.entry)
 
-    def rollout(self, given: str) -> tuple[Path, Rollout]:
-        """Load a rollout by its path, or by any id of its thread or of one of its turns."""
+    def thread(self, given: str) -> ThreadRequest:
+        """Load a thread of Codex's by its rollout's path, or by any id of it or of one of its turns."""
         if Path(given).exists():
-            return Path(given), self._read_rollout(Path(given))
-        if thread := codex_thread(self._settings, given):
-            return thread.path, self._read_rollout(thread.path)
-        if not _is_like_an_id(given):
-            raise SettingError(f"{given}: No such file or directory.")
-        raise SettingError(f"{given} is neither a file nor a thread in {codex_home()}; `relaycore threads` lists them.")
+            return self._read_rollout(Path(given))
+        # Codex's files are searched first, so this works even if the relay's are damaged.
+        thread = _one_of(thread_ids(), given, "threads")
+        if not thread and (named := look_up(self._settings, given)):
+            thread = named.thread
+        if path := _rollout_of(thread):
+            return self._read_rollout(path)
+        raise _not_found(given, f"a thread in {codex_home()}; `relaycore threads` lists them")
 
     def _latest_failure(self) -> Exchange:
         if dump := self._failures.latest():
@@ -111,7 +157,7 @@ class SavedRequests:
         entry = named.entry
         if entry and (dump := self._failures.find(entry.id)):
             return self._from_failure(dump)
-        if exchange := logged_exchange(self._settings, entry, named.response_id):
+        if exchange := _logged_exchange(self._settings, entry, named.response_id):
             return exchange
         if entry is None:
             raise SettingError(f"Thread {named.thread} is no longer kept.")
@@ -154,7 +200,7 @@ class SavedRequests:
                     last_of_thread[thread] = exchange
         return exchanges
 
-    def _read_rollout(self, path: Path) -> Rollout:
+    def _read_rollout(self, path: Path) -> ThreadRequest:
         try:
             if not path.is_file():
                 raise UnreadableSource("it is not a regular file")
@@ -165,18 +211,17 @@ class SavedRequests:
             raise SettingError(f"{error.filename or path}: {error.strerror}.") from None
         for warning in rollout.warnings:
             self._warn(f"Warning: {warning}")
-        return rollout
+        return ThreadRequest(rollout, SessionLog(self._settings.storage))
 
     def _from_rollout(self, path: Path) -> Exchange:
-        rollout = self._read_rollout(path)
-        state, logged = rollout.state, logged_turn(SessionLog(self._settings.storage), rollout)
-        request = ThreadRequest(rollout, logged)
+        request = self._read_rollout(path)
+        rollout, state = request.rollout, request.rollout.state
         if not request.stored:
             raise SettingError(f"{path}: this thread has no history yet.")
-        if not logged:
+        if not request.logged:
             self._warn("The session log does not have this thread, so its tools were inferred from the rollout.")
         body = request.body(state.model or self._configured_model())
-        label = f"thread {rollout.id}" if logged else f"thread {rollout.id} (tools inferred)"
+        label = f"thread {rollout.id}" if request.logged else f"thread {rollout.id} (tools inferred)"
         exchange = Exchange(label, orjson.dumps(body), status=state.status, failure=state.error, is_from_rollout=True)
         exchange.headers = {"thread-id": rollout.id} | ({LITE_HEADER: "true"} if request.is_lite else {})
         if not self._settings.router.route_for(body["model"]):
@@ -192,8 +237,14 @@ class SavedRequests:
         return model
 
 
-def _is_like_an_id(text: str) -> bool:
-    return bool(re.fullmatch(r"[\w-]*", text))
+def _not_found(given: str, other_meaning: str) -> SettingError:
+    if re.fullmatch(r"[\w-]*", given):
+        return SettingError(f"{given} is neither a file nor {other_meaning}.")
+    return SettingError(f"{given}: No such file or directory.")
+
+
+def _rollout_of(thread: str | None) -> Path | None:
+    return next((Path(one.file) for one in list_threads(None, [thread]) if one.id == thread), None) if thread else None
 
 
 def _holds_a_rollout(path: Path) -> bool:
@@ -204,7 +255,7 @@ def _holds_a_rollout(path: Path) -> bool:
     return is_rollout(start) or (path.name.startswith("rollout-") and ".jsonl" in path.name)
 
 
-def logged_exchange(settings: Settings, entry: JournalEntry | None, response_id: str) -> Exchange | None:
+def _logged_exchange(settings: Settings, entry: JournalEntry | None, response_id: str) -> Exchange | None:
     """Rebuild a successful turn from the session log and the journal, or return None if it is not logged."""
     if not (response_id and settings.storage.database.exists()):
         return None

@@ -1,7 +1,8 @@
-"""Read a rollout's lines as a stream, after those of the files that it was forked or reverted from."""
+"""Find the files of a rollout, and stream its lines after those of the files that it was forked or reverted from."""
 
 import codecs
 import io
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,19 +12,60 @@ from typing import IO, Any, NamedTuple
 import orjson
 import zstandard
 
+from relaycore.config.routing.environment import codex_home
 from relaycore.core.wire.items import Json, json_or_none, loads_exactly, text_of
 from relaycore.core.wire.limits import MIB
-from relaycore.debug.sources.codex_home import RolloutFinder
 from relaycore.debug.sources.exchange import UnreadableSource
-from relaycore.setup.codex.installed import codex_home
 
-ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
+THREAD_ID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_UUID = THREAD_ID.pattern
+_ROLLOUT_NAME = re.compile(rf"rollout-.*?({_UUID})(?:_({_UUID}))?\.jsonl(?:\.zst)?")
+_LAST_ID = re.compile(rf"({_UUID})\.jsonl(?:\.zst)?$")
+_FOLDERS = ("sessions", "archived_sessions")
+_ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 _ROLLOUT_START = re.compile(rb'[^{\[]*\{(\s*"\w+"\s*:\s*("[^"]*"|[\d.]+)\s*,)*\s*"(payload"|type"\s*:\s*"session_meta)')
 LINE_START = 400
 """Codex names a line's types within this many bytes, so most lines can be passed over without being parsed."""
 _MAY_SHOW = re.compile(rb'_message"|Message"')
 _MAX_LINE_BYTES = 512 * MIB
-_REMEMBERED_BYTES = 2 * MIB
+_CACHED_BYTES = 2 * MIB
+
+
+def rollout_files(home: Path) -> dict[str, dict[str, str]]:
+    """Return rollout paths by thread id, then by rollout id. A revert gives a thread a new file with its own id."""
+    found: dict[str, dict[str, str]] = {}
+    for top in _FOLDERS:
+        for folder, _, names in os.walk(home / top, followlinks=True):
+            for name in sorted(names):  # A plain file comes before its packed twin, and is the one Codex writes to.
+                if match := _ROLLOUT_NAME.fullmatch(name):
+                    found.setdefault(match[1], {}).setdefault(match[2] or match[1], f"{folder}{os.sep}{name}")
+    return found
+
+
+def home_holding(rollout: Path) -> Path | None:
+    return next((folder.parent for folder in rollout.parents if folder.name in _FOLDERS), None)
+
+
+class _RolloutFinder:
+    """Finds a rollout by id: beside a given file, then in the Codex home that holds it, then in the user's."""
+
+    def __init__(self, near: Path) -> None:
+        self._known: dict[str, str] = {}
+        self._unseen = self._candidates(near.absolute())
+
+    def find(self, rollout_id: str) -> Path | None:
+        while rollout_id not in self._known and (candidate := next(self._unseen, None)):
+            self._known.setdefault(*candidate)
+        return Path(self._known[rollout_id]) if rollout_id in self._known else None
+
+    @staticmethod
+    def _candidates(near: Path) -> Iterator[tuple[str, str]]:
+        for name in sorted(os.listdir(near.parent)):  # noqa: PTH208
+            if match := _LAST_ID.search(name):
+                yield match[1], f"{near.parent}{os.sep}{name}"
+        for home in dict.fromkeys(filter(None, (home_holding(near), codex_home()))):
+            for files in rollout_files(home).values():
+                yield from files.items()
 
 
 class RolloutLine(NamedTuple):
@@ -44,7 +86,7 @@ class _File:
 
 def open_rollout(path: str | Path) -> IO[bytes]:
     file = io.BufferedReader(io.FileIO(path), 32768)
-    if not file.peek(4).startswith(ZSTD_MAGIC):
+    if not file.peek(4).startswith(_ZSTD_MAGIC):
         return file
     return io.BufferedReader(zstandard.ZstdDecompressor().stream_reader(file, read_across_frames=True, closefd=True))
 
@@ -76,7 +118,7 @@ def shown_message(line: RolloutLine) -> tuple[str, str] | None:
 
 def is_rollout(start: bytes) -> bool:
     """Whether a file with these first bytes is a rollout."""
-    return start.startswith(ZSTD_MAGIC) or bool(_ROLLOUT_START.match(start.replace(b"\0", b"")))
+    return start.startswith(_ZSTD_MAGIC) or bool(_ROLLOUT_START.match(start.replace(b"\0", b"")))
 
 
 def read_meta(file: IO[bytes], exactly: bool = False) -> Json:
@@ -97,12 +139,14 @@ def read_meta(file: IO[bytes], exactly: bool = False) -> Json:
 
 
 class RolloutLines:
+    """The lines of a rollout and its parents, read as one file. Those of a small one are parsed only once."""
+
     def __init__(self, path: Path) -> None:
         self.warnings: list[str] = []
         self._files = [_File(path)]
-        self._remembered: list[RolloutLine] | None = None
-        self.meta = meta = _known_meta(path)
-        finder, seen = RolloutFinder(path), {path.resolve()}
+        self._cached: list[RolloutLine] | None = None
+        self.meta = meta = _checked_meta(path)
+        finder, seen = _RolloutFinder(path), {path.resolve()}
         while base := meta.get("history_base"):
             parent = _parent(base, finder)
             if parent.path.resolve() in seen:
@@ -110,28 +154,28 @@ class RolloutLines:
             seen.add(parent.path.resolve())
             self._files.insert(0, parent)
             try:
-                meta = _known_meta(parent.path)
+                meta = _checked_meta(parent.path)
             except UnreadableSource as error:
                 raise UnreadableSource(f"its parent {parent.path} cannot be read: {error}") from None
 
     def scan(self) -> Iterator[RolloutLine]:
         """Make the first pass. It fixes where each file ends, since Codex may still be writing."""
-        remembered: list[RolloutLine] | None = []
+        cached: list[RolloutLine] | None = []
         offset = 0
         for file in self._files:
             for line in self._scan(file, offset):
-                if line.position > _REMEMBERED_BYTES:
-                    remembered = None
-                elif remembered is not None:
-                    remembered.append(line)
+                if line.position > _CACHED_BYTES:
+                    cached = None
+                elif cached is not None:
+                    cached.append(line)
                 yield line
             offset += file.end or 0
-        self._remembered = remembered
+        self._cached = cached
 
     def between(self, start: int, end: int, only_shown: bool = False) -> Iterator[RolloutLine]:
         """Read a range again after `scan`. `only_shown` may skip lines that show no message, to save time."""
-        if self._remembered is not None:
-            yield from (line for line in self._remembered if start <= line.position < end)
+        if self._cached is not None:
+            yield from (line for line in self._cached if start <= line.position < end)
             return
         offset = 0
         for file in self._files:
@@ -154,7 +198,7 @@ class RolloutLines:
                 if _ordinal(raw) >= (file.end_ordinal or 0) if by_ordinal else wanted is not None and at >= wanted:
                     break
                 file.end = at + len(raw)
-                if line := parse_line(raw, offset + at, exactly=offset + at <= _REMEMBERED_BYTES):
+                if line := parse_line(raw, offset + at, exactly=offset + at <= _CACHED_BYTES):
                     yield line
                 elif raw.strip() and raw.endswith(b"\n"):
                     damaged.append(number)
@@ -192,7 +236,7 @@ def _ordinal(raw: bytes) -> int:
     return ordinal if isinstance(ordinal, int) else -1
 
 
-def _known_meta(path: Path) -> Json:
+def _checked_meta(path: Path) -> Json:
     with open_rollout(path) as file:
         meta = read_meta(file, exactly=True)
     if (mode := meta.get("history_mode")) not in (None, "legacy", "paginated"):
@@ -200,7 +244,7 @@ def _known_meta(path: Path) -> Json:
     return meta
 
 
-def _parent(base: Any, finder: RolloutFinder) -> _File:
+def _parent(base: Any, finder: _RolloutFinder) -> _File:
     match base:
         case {"thread_id": str(rollout_id), "end_byte_offset": int(end)} if 0 <= end < 2**62:
             ordinal = base.get("end_ordinal_exclusive")
