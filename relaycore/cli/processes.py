@@ -18,7 +18,6 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from threading import Lock
 from typing import IO, Any, Literal, NamedTuple, Self
 
 from relaycore.cli.common import CommandError
@@ -26,6 +25,11 @@ from relaycore.core.wire.errors import error_body
 from relaycore.files import prune_file
 
 MAX_BYTES = 1 << 20
+_THREAD_ID = re.compile(r"[0-9a-f-]{36}")
+_KEPT_LOGS = 20
+_START_SECONDS = 60
+_STOP_SECONDS = 15
+_LONGEST_PAUSE_SECONDS = 5
 
 
 class LogFile:
@@ -33,7 +37,7 @@ class LogFile:
 
     def __init__(self, path: Path) -> None:
         self.path, self._earlier = path, Path(f"{path}.1")
-        self._lock = Lock()
+        self._lock = threading.Lock()
 
     def write(self, data: bytes) -> None:
         # Opened for each line, so that logging goes on once the user has deleted it or made room.
@@ -52,13 +56,6 @@ class LogFile:
     def remove(self) -> None:
         prune_file(self._earlier)
         prune_file(self.path)
-
-
-_THREAD_ID = re.compile(r"[0-9a-f-]{36}")
-_KEPT_LOGS = 20
-_START_SECONDS = 60
-_STOP_SECONDS = 15
-_LONGEST_PAUSE_SECONDS = 5
 
 
 class RelayReport(NamedTuple):
@@ -148,10 +145,8 @@ class AttachedRelay:
             self._write_log(f"{self.warnings[-1]}\n".encode())
             is_stable = time.monotonic() - started > _LONGEST_PAUSE_SECONDS
             pause = 0 if is_stable else min(2 * pause + 0.1, _LONGEST_PAUSE_SECONDS)
-            while not self._spawn_again(pause):
-                if self._stopping.is_set():
-                    return
-                pause = _LONGEST_PAUSE_SECONDS
+            if not self._spawn_again(pause):
+                return
 
     def _read_output(self, process: subprocess.Popen[bytes]) -> int:
         """Read the process's reports and log until it ends, and return its exit status."""
@@ -168,11 +163,13 @@ class AttachedRelay:
         return process.wait()
 
     def _spawn_again(self, pause: float) -> bool:
-        self._stopping.wait(pause)
-        with self._spawning, suppress(OSError):
-            if not self._stopping.is_set():
-                self._process = self._spawn()
-                return True
+        """Start a new process after a pause, trying until that works. Return False if the relay is stopped first."""
+        while not self._stopping.wait(pause):
+            with self._spawning, suppress(OSError):
+                if not self._stopping.is_set():
+                    self._process = self._spawn()
+                    return True
+            pause = _LONGEST_PAUSE_SECONDS
         return False
 
     def _read_reports(self, pipe: IO[bytes], replies: IO[bytes]) -> None:

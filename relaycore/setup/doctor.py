@@ -6,12 +6,12 @@ import secrets
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, closing
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import orjson
 
@@ -21,10 +21,10 @@ from relaycore.config.models import RoutedModels
 from relaycore.config.routing.channels import Channel
 from relaycore.config.routing.keys import Keys
 from relaycore.config.routing.network import proxy_for
-from relaycore.config.routing.routes import Destination
 from relaycore.config.settings import Settings, read_conf
 from relaycore.core.wire.errors import RelayError, SettingError
-from relaycore.proxy.transport import ConnectionOptions
+from relaycore.mitm import launch
+from relaycore.mitm.options import connection_options_of, harmful_options
 from relaycore.proxy.turn.ports import TransportError
 from relaycore.proxy.turn.spending import price_problem
 from relaycore.records.journal import Journal
@@ -68,6 +68,20 @@ class TemporaryRelay(Protocol):
     log: Path
 
 
+def setup_checks(relay_config: RelayConfig, borrowed: Collection[str]) -> dict[str, Iterator[Check]]:
+    """Return the groups of checks by name. Each runs when it is iterated, and may raise."""
+    settings = relay_config.settings
+    return {
+        "codex": check_codex(relay_config.login),
+        "routes": check_routes(settings),
+        "budgets": check_budgets(settings),
+        "channels": check_channels(relay_config, borrowed),
+        "port": check_ports(settings),
+        "state": check_state(settings),
+        "mitmproxy": check_mitmproxy(settings),
+    }
+
+
 def check_codex(login: Login) -> Iterator[Check]:
     codex = CodexProgram()
     version = codex.version()
@@ -103,25 +117,24 @@ def check_budgets(settings: Settings) -> Iterator[Check]:
     yield from (Check("budget", False, " ".join(one.split())) for one in sorted(problems) if one)
 
 
-def check_channels(
-    settings: Settings, dialling: ConnectionOptions, relay_config: RelayConfig, borrowed: Collection[str]
-) -> Iterator[Check]:
+def check_channels(relay_config: RelayConfig, borrowed: Collection[str]) -> Iterator[Check]:
     """Check the key and the address of each channel in use. `borrowed` names keys taken from Codex's providers."""
-    router = settings.router
+    settings, router = relay_config.settings, relay_config.settings.router
     keys = Keys(router.channels.values())
-    in_use, own = settings.channels_in_use(keys.has_key), router.own_channels
-    chosen = relay_config.chosen_channel
+    client = MetadataClient(keys, connection_options_of(settings))
+    in_use, chosen = settings.channels_in_use(keys.has_key), relay_config.chosen_channel
     if chosen and chosen.profile.default_model:  # Codex's provider serves those models, with its own key.
         in_use = [one for one in in_use if keys.has_key(one) or one.profile != chosen.profile]
     # The value says whether the user depends on the channel. An old login or a spare provider may be unreachable.
     channels = dict.fromkeys(in_use, True)
     if relay_config.login and not router.catch_all() and BUILT_IN_PROVIDER not in relay_config.providers:
         default = relay_config.login_channel
-        channels.setdefault(default, default in own and relay_config.chosen in (BUILT_IN_PROVIDER, OWN_PROVIDER))
+        is_chosen = relay_config.chosen in (BUILT_IN_PROVIDER, OWN_PROVIDER)
+        channels.setdefault(default, is_chosen and default in router.own_channels)
     for name, provider in relay_config.providers.items():
         channels[router.channel_for(provider)] = name == relay_config.chosen
     with ThreadPoolExecutor() as pool:
-        check = partial(_check_channel, MetadataClient(keys, dialling), borrowed, relay_config.login)
+        check = partial(_check_channel, client, borrowed, relay_config.login)
         yield from pool.map(check, channels, channels.values())
     for name, reason in relay_config.unrelayed.items():
         yield Check(f"provider {name}", False, f"is not relayed: {reason}")
@@ -156,108 +169,6 @@ def _gets_codex_key(channel: Channel, login: Login) -> bool:
     return bool(channel.provider) or (profile.takes_client_key and may_fit)
 
 
-def check_ports(listeners: Callable[[], Sequence[tuple[str, int]]]) -> Iterator[Check]:
-    """Check the port that `install` gave Codex, or else those on which `serve` would listen."""
-    record = installation.load(codex_home())
-    places = [(record.host, record.port)] if record else listeners()
-    for host, port in places:
-        if not (problem := why_taken(host, port)):
-            yield Check("port", True, f"{host}:{port} is free")
-        elif running := relay_at(host, port):
-            yield Check("port", True, f"{host}:{port} has a relay running")
-            if running.settings_problem:
-                yield Check("relay", False, f"it keeps its earlier settings: {running.settings_problem}")
-            if running.needs_restart:
-                yield Check("relay", False, f"it takes up {', '.join(running.needs_restart)} only when it starts again")
-        else:
-            yield Check("port", False, problem)
-
-
-def check_state(settings: Settings) -> Iterator[Check]:
-    home = settings.home
-    home.mkdir(mode=0o700, parents=True, exist_ok=True)
-    tempfile.TemporaryFile(dir=home).close()
-    is_private = os.name == "nt" or not home.stat().st_mode & 0o077
-    yield Check(
-        "state", is_private, f"{home} is writable" + ("" if is_private else ", but others can read it: chmod 700")
-    )
-    if settings.storage.database.exists():
-        log = SessionLog(settings.storage)
-        yield Check("session log", True, "{threads} threads, {turns} turns".format(**upkeep.sizes(log)))
-        log.close()
-
-
-def check_mitmproxy(
-    options: Mapping[str, Any], harmful_options: Callable[[Mapping[str, Any]], dict[str, str]]
-) -> Iterator[Check]:
-    """Look for options that let traffic bypass the addon, in the settings and in mitmproxy's own file."""
-    stock = Path.home() / ".mitmproxy" / "config.yaml"
-    places = {"the settings": options, str(stock): read_conf(stock) if stock.exists() else {}}
-    found = [
-        f"{name} in {place}: {why}" for place, values in places.items() for name, why in harmful_options(values).items()
-    ]
-    yield from (Check("mitmproxy", False, problem) for problem in found)
-    if not found:
-        yield Check("mitmproxy", True, "no option bypasses the addon")
-
-
-def check_live(settings: Settings, probe: Probe, relay: AbstractContextManager[TemporaryRelay]) -> Iterator[Check]:
-    """Have Codex do a small task on the real service, and then probe the model."""
-    probe.check_key()
-    yield from _run_task(settings, probe.model.slug, probe.destination, relay)
-    for result in probe.run():
-        advice = (
-            f"; `relaycore probe {shell.quote(probe.model.slug)} --save` saves that" if result.finding.change else ""
-        )
-        yield Check(f"live {result.name}", not result.is_problem, f"{result.finding.verdict}: {result.text}{advice}")
-
-
-def _run_task(
-    settings: Settings, model: str, destination: Destination, temporary_relay: AbstractContextManager[TemporaryRelay]
-) -> Iterator[Check]:
-    codex = CodexProgram()
-    with tempfile.TemporaryDirectory(prefix="relaycore-live-") as folder:
-        home, work, catalog = Path(folder, "home"), Path(folder, "work"), Path(folder, "catalog.json")
-        home.mkdir()
-        work.mkdir()
-        (home / "config.toml").write_text(_CONFIGURATION, encoding="utf-8")
-        models = with_routed_models(read_models(codex, {}), RoutedModels.of(settings), as_default=True)
-        catalog.write_bytes(orjson.dumps(models))
-        # The model runs commands here, so it is not handed the keys.
-        hidden = {
-            "CODEX_API_KEY",
-            "OPENAI_API_KEY",
-            *(name for channel in settings.router.channels.values() for name in channel.key_variables),
-        }
-        environment = {name: value for name, value in direct_environment().items() if name not in hidden}
-        environment |= {"CODEX_HOME": str(home), "RELAYCORE_THROW_AWAY_KEY": secrets.token_hex()}
-        with temporary_relay as relay:
-            command = [codex.path, *as_flags(RelayConfig(settings, {}, "").values(relay.origin, catalog))]
-            command += ["exec", "--skip-git-repo-check", "--json", "-m", model, pelican.TASK]
-            try:
-                run = subprocess.run(
-                    command,
-                    stdin=subprocess.DEVNULL,
-                    capture_output=True,
-                    cwd=work,
-                    env=environment,
-                    timeout=_TASK_SECONDS,
-                )
-            except subprocess.TimeoutExpired:
-                raise SettingError(f"Codex did not finish in {_TASK_SECONDS} seconds; see {relay.log}") from None
-        problem = pelican.problem_with(work)
-
-    yield Check("live file", problem is None, problem or f"{pelican.FILE} holds an animated SVG")
-    thread = re.search(rb'"thread_id":"([\w-]+)"', run.stdout)
-    if not (entries := Journal(settings.home).entries(thread[1].decode()) if thread else []):
-        raise SettingError(f"no request reached the relay: {run.stderr.decode(errors='replace')[-300:]}")
-    served = {f"{entry.channel}:{entry.upstream_model}" for entry in entries}
-    yield Check("live route", served == {str(destination)}, f"{len(entries)} turns on {', '.join(sorted(served))}")
-    last = entries[-1]
-    advice = f": {last.error}; relaycore explain {last.id}" if last.failed else ""
-    yield Check("live stream", last.ending == "completed", f"the last turn's ending is {last.ending}{advice}")
-
-
 def _reachability(channel: Channel, client: MetadataClient, has_no_key: bool) -> tuple[bool, str]:
     """Ask for the list of models. Any answer passes, except a server error or a sign of a wrong or missing key."""
     try:
@@ -277,8 +188,101 @@ def _reachability(channel: Channel, client: MetadataClient, has_no_key: bool) ->
     return True, "is reachable"
 
 
-def check_balance(channel: Channel, dialling: ConnectionOptions) -> Iterator[Check]:
+def check_ports(settings: Settings) -> Iterator[Check]:
+    """Check the port that `install` gave Codex, or else those on which `serve` would listen."""
+    record = installation.load(codex_home())
+    places = [(record.host, record.port)] if record else [one[1:] for one in launch.listeners_of(settings)]
+    for host, port in places:
+        if not (problem := why_taken(host, port)):
+            yield Check("port", True, f"{host}:{port} is free")
+        elif running := relay_at(host, port):
+            yield Check("port", True, f"{host}:{port} has a relay running")
+            if running.settings_problem:
+                yield Check("relay", False, f"it keeps its earlier settings: {running.settings_problem}")
+            if running.needs_restart:
+                yield Check("relay", False, f"it takes up {', '.join(running.needs_restart)} only when it starts again")
+        else:
+            yield Check("port", False, problem)
+
+
+def check_state(settings: Settings) -> Iterator[Check]:
+    home = settings.home
+    home.mkdir(mode=0o700, parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=home).close()
+    is_private = os.name == "nt" or not home.stat().st_mode & 0o077
+    advice = "" if is_private else ", but others can read it: chmod 700"
+    yield Check("state", is_private, f"{home} is writable{advice}")
+    if settings.storage.database.exists():
+        with closing(SessionLog(settings.storage)) as log:
+            yield Check("session log", True, "{threads} threads, {turns} turns".format(**upkeep.sizes(log)))
+
+
+def check_mitmproxy(settings: Settings) -> Iterator[Check]:
+    """Look for options that let traffic bypass the addon, in the settings and in mitmproxy's own file."""
+    stock = Path.home() / ".mitmproxy" / "config.yaml"
+    places = {"the settings": launch.check_options(settings), str(stock): read_conf(stock) if stock.exists() else {}}
+    found = [
+        f"{name} in {place}: {why}" for place, values in places.items() for name, why in harmful_options(values).items()
+    ]
+    yield from (Check("mitmproxy", False, problem) for problem in found)
+    if not found:
+        yield Check("mitmproxy", True, "no option bypasses the addon")
+
+
+def check_balance(settings: Settings, channel: Channel) -> Iterator[Check]:
     keys = Keys([channel])
     if channel.profile.balance and keys.has_key(channel):
-        balance = ask_balance(channel, MetadataClient(keys, dialling))
+        balance = ask_balance(channel, MetadataClient(keys, connection_options_of(settings)))
         yield Check("balance", balance.is_enough is not False, balance.text)
+
+
+def check_live(settings: Settings, probe: Probe, relay: AbstractContextManager[TemporaryRelay]) -> Iterator[Check]:
+    """Have Codex do a small task on the real service, and then probe the model."""
+    probe.check_key()
+    yield from _run_task(settings, probe, relay)
+    for result in probe.run():
+        advice = f"; `relaycore probe {shell.quote(probe.model.slug)} --save` saves that"
+        detail = f"{result.finding.verdict}: {result.text}{advice if result.finding.change else ''}"
+        yield Check(f"live {result.name}", not result.is_problem, detail)
+
+
+def _run_task(settings: Settings, probe: Probe, relay: AbstractContextManager[TemporaryRelay]) -> Iterator[Check]:
+    codex = CodexProgram()
+    with tempfile.TemporaryDirectory(prefix="relaycore-live-") as folder:
+        home, work, catalog = Path(folder, "home"), Path(folder, "work"), Path(folder, "catalog.json")
+        home.mkdir()
+        work.mkdir()
+        (home / "config.toml").write_text(_CONFIGURATION, encoding="utf-8")
+        models = with_routed_models(read_models(codex, {}), RoutedModels.of(settings), as_default=True)
+        catalog.write_bytes(orjson.dumps(models))
+        # The model runs commands here, so it is not handed the keys.
+        hidden = {"CODEX_API_KEY", "OPENAI_API_KEY"}
+        hidden |= {name for channel in settings.router.channels.values() for name in channel.key_variables}
+        environment = {name: value for name, value in direct_environment().items() if name not in hidden}
+        environment |= {"CODEX_HOME": str(home), "RELAYCORE_THROW_AWAY_KEY": secrets.token_hex()}
+        with relay as started:
+            command = [codex.path, *as_flags(RelayConfig(settings, {}, "").values(started.origin, catalog))]
+            command += ["exec", "--skip-git-repo-check", "--json", "-m", probe.model.slug, pelican.TASK]
+            try:
+                run = subprocess.run(
+                    command,
+                    stdin=subprocess.DEVNULL,
+                    capture_output=True,
+                    cwd=work,
+                    env=environment,
+                    timeout=_TASK_SECONDS,
+                )
+            except subprocess.TimeoutExpired:
+                raise SettingError(f"Codex did not finish in {_TASK_SECONDS} seconds; see {started.log}") from None
+        problem = pelican.problem_with(work)
+
+    yield Check("live file", problem is None, problem or f"{pelican.FILE} holds an animated SVG")
+    thread = re.search(rb'"thread_id":"([\w-]+)"', run.stdout)
+    if not (entries := Journal(settings.home).entries(thread[1].decode()) if thread else []):
+        raise SettingError(f"no request reached the relay: {run.stderr.decode(errors='replace')[-300:]}")
+    served = {f"{entry.channel}:{entry.upstream_model}" for entry in entries}
+    is_as_routed = served == {str(probe.destination)}
+    yield Check("live route", is_as_routed, f"{len(entries)} turns on {', '.join(sorted(served))}")
+    last = entries[-1]
+    advice = f": {last.error}; relaycore explain {last.id}" if last.failed else ""
+    yield Check("live stream", last.ending == "completed", f"the last turn's ending is {last.ending}{advice}")

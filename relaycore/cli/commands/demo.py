@@ -2,7 +2,6 @@ import asyncio
 import tempfile
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 import aiohttp
 import click
@@ -34,11 +33,6 @@ _BROKEN_THREAD = [
 ]
 
 
-class _Response(NamedTuple):
-    status: int
-    content: bytes
-
-
 @click.command()
 def demo() -> None:
     """Show a known fault being repaired and an unknown one healed, on the DeepSeek simulator."""
@@ -46,8 +40,8 @@ def demo() -> None:
     upstream = sim.DeepSeek(lambda _: sim.Say("The folder is empty. Drawing the pelican."), check=_refuse_new_field)
     with sim.Server(upstream) as server, tempfile.TemporaryDirectory() as home:
         click.secho(f"1. With no relay, the thread is refused by {upstream.judge.name}", bold=True)
-        direct = _post(server.url, thread)
-        print_field(str(direct.status), read_error(direct.content).message, "red")
+        status, content = asyncio.run(_post(server.url, thread))
+        print_field(str(status), read_error(content).message, "red")
 
         click.secho("\n2. What `relaycore explain` says of it", bold=True)
         target = Router().destinations(MODEL)[0].target()
@@ -56,26 +50,25 @@ def demo() -> None:
         click.secho("\n3. Through the relay, the same thread goes on", bold=True)
         channel = f"relay_channel=name=deepseek kind=deepseek url={server.url} proxy=none"
         with attached_relay(Path(home), ["--home", home, "--set", channel]) as relay:
-            answers = [_post(relay.url, thread)]
-            _print_answer(answers[0])
+            status, content = asyncio.run(_post(relay.url, thread))
+            _print_answer(status, content)
+            answers = [content]
 
             click.secho("\n4. Now the upstream refuses a field that no rule knows of", bold=True)
             for label in ("this turn", "next turn"):
                 server.requests.clear()
-                answers.append(_post(relay.url, {**thread, _NEW_FIELD: "pelican"}))
+                status, content = asyncio.run(_post(relay.url, {**thread, _NEW_FIELD: "pelican"}))
+                answers.append(content)
                 statuses = " then ".join(str(seen.status) for seen in server.requests)
-                print_field(label, f"the upstream answered {statuses}; the client got {answers[-1].status}")
+                print_field(label, f"the upstream answered {statuses}; the client got {status}")
             for lesson in LessonStore(Path(home)).all():
                 print_field("healed", f"{lesson.error} -> {json_text(lesson.remedy)}", "green")
-    click.get_current_context().exit(any(assemble(one.content).ending != "completed" for one in answers))
+    click.get_current_context().exit(any(assemble(one).ending != "completed" for one in answers))
 
 
-def _post(base_url: str, body: Json) -> _Response:
-    async def post() -> _Response:
-        async with aiohttp.request("POST", f"{base_url}/responses", json=body) as response:
-            return _Response(response.status, await response.read())
-
-    return asyncio.run(post())
+async def _post(base_url: str, body: Json) -> tuple[int, bytes]:
+    async with aiohttp.request("POST", f"{base_url}/responses", json=body) as response:
+        return response.status, await response.read()
 
 
 def _refuse_new_field(body: Json) -> None:
@@ -83,9 +76,9 @@ def _refuse_new_field(body: Json) -> None:
         raise Rejection(f"Unsupported parameter: '{_NEW_FIELD}'.")
 
 
-def _print_answer(response: _Response) -> None:
-    answer = assemble(response.content)
-    print_field(str(response.status), answer.ending, "green" if answer.ending == "completed" else "red")
+def _print_answer(status: int, content: bytes) -> None:
+    answer = assemble(content)
+    print_field(str(status), answer.ending, "green" if answer.ending == "completed" else "red")
     for item in answer.items:
         if item.get("type") == "message":
             print_field("", describe(item))

@@ -1,6 +1,6 @@
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 
 import click
@@ -12,23 +12,10 @@ from relaycore.cli.sending import dialling_for
 from relaycore.config.models import RoutedModels
 from relaycore.config.routing.routes import DEFAULT_DEEPSEEK_MODEL
 from relaycore.core.wire.errors import RelayError, SettingError
-from relaycore.mitm import launch
-from relaycore.mitm.options import harmful_options
 from relaycore.setup.codex.installed import codex_home, configuration
 from relaycore.setup.codex.program import CodexProgram
 from relaycore.setup.codex.relay_config import RelayConfig
-from relaycore.setup.doctor import (
-    Check,
-    check_balance,
-    check_budgets,
-    check_channels,
-    check_codex,
-    check_live,
-    check_mitmproxy,
-    check_ports,
-    check_routes,
-    check_state,
-)
+from relaycore.setup.doctor import Check, check_balance, check_live, setup_checks
 from relaycore.setup.upstreams.probe import Probe
 from storage import StorageError
 
@@ -51,9 +38,9 @@ def doctor(live: bool, model: str, as_json: bool) -> None:
     # As `relaycore codex` does, for the checks and for the relay that --live starts.
     os.environ.update(borrowed := relay_config.keys_for_channels())
 
-    def run(name: str, group: Callable[[], Iterator[Check]]) -> None:
+    def run(name: str, group: Iterator[Check]) -> None:
         try:
-            for check in group():
+            for check in group:
                 report(check)
         except (SettingError, RelayError, StorageError, OSError) as error:
             report(Check(name, False, str(error)))
@@ -61,22 +48,16 @@ def doctor(live: bool, model: str, as_json: bool) -> None:
     def report(check: Check) -> None:
         checks.append(check)
         if not as_json:
-            print_field(
-                "ok" if check.ok else "PROBLEM", f"{check.name}: {check.detail}", "green" if check.ok else "red", 0
-            )
+            label, colour = ("ok", "green") if check.ok else ("PROBLEM", "red")
+            print_field(label, f"{check.name}: {check.detail}", colour, 0)
 
-    run("codex", lambda: check_codex(relay_config.login))
-    run("routes", lambda: check_routes(settings))
-    run("budgets", lambda: check_budgets(settings))
-    run("channels", lambda: check_channels(settings, dialling_for(settings), relay_config, borrowed))
-    run("port", lambda: check_ports(lambda: [listener[1:] for listener in launch.listeners_of(settings)]))
-    run("state", lambda: check_state(settings))
-    run("mitmproxy", lambda: check_mitmproxy(launch.check_options(settings), harmful_options))
+    for name, group in setup_checks(relay_config, borrowed).items():
+        run(name, group)
     if live:
         probe = Probe(RoutedModels.with_lessons(settings).get(model), dialling_for(settings))
         warn(f"--live now spends tokens on {probe.destination}: one small task, then {probe.cost_ahead(())}.")
-        run("balance", lambda: check_balance(probe.destination.channel, dialling_for(settings)))
-        run("live", lambda: check_live(settings, probe, attached_relay(settings.home, settings_arguments())))
+        run("balance", check_balance(settings, probe.destination.channel))
+        run("live", check_live(settings, probe, attached_relay(settings.home, settings_arguments())))
     if as_json:
         print_json([check._asdict() for check in checks])
     sys.exit(not all(check.ok for check in checks))

@@ -2,6 +2,7 @@ import shutil
 import sys
 import time
 from contextlib import suppress
+from itertools import batched
 from pathlib import Path
 
 import click
@@ -26,6 +27,7 @@ from relaycore.setup.codex.running import RunningRelay, relay_at, why_taken
 from relaycore.setup.codex.service import ServiceError, ServiceManager, service_manager, service_variables
 from relaycore.setup.codex.toml_files import as_toml
 
+_LOG = Path("logs/service.log")
 _START_SECONDS = 120 if sys.platform == "win32" else 30  # There a virus scanner reads each module on its first use.
 
 
@@ -44,9 +46,8 @@ def install(yes: bool, dry_run: bool, no_service: bool, port: int | None) -> Non
     if not running and (problem := why_taken(host, port)):
         raise click.ClickException(printable(problem))
     if running and manager and running.home != settings.home and not manager.runs_with(str(running.home)):
-        raise click.ClickException(
-            printable(f"A relay with the state folder {running.home} has port {port}. Stop it, or give --no-service.")
-        )
+        problem = f"A relay with the state folder {running.home} has port {port}. Stop it, or give --no-service."
+        raise click.ClickException(printable(problem))
 
     relay_config = RelayConfig(settings, configuration(home), program.login())
     warnings = relay_config.warnings() + relay_config.look_up_workspace(program)
@@ -56,7 +57,7 @@ def install(yes: bool, dry_run: bool, no_service: bool, port: int | None) -> Non
     has_own_threads = any(thread.provider == OWN_PROVIDER for thread in list_threads(home))
     plan = InstallPlan(home, record, program, relay_config, has_own_threads)
     command = _serve_command(settings, port)
-    unit = _unit(manager, command, relay_config) if manager else ""
+    unit = _service_text(manager, command, relay_config) if manager else ""
 
     is_new = _show(plan, manager, unit, command)
     for line in warnings:
@@ -99,13 +100,10 @@ def _serve_command(settings: Settings, port: int) -> list[str]:
         for name, value in settings.options.by_name().items()
         if settings.sources.get(name, "").startswith("$")
     ]
-    given = settings_arguments(*from_shell)
-    words = [
-        word
-        for name, value in zip(given[::2], given[1::2], strict=True)
-        if not value.startswith("relay_home=")
-        for word in (name, str(Path(value).absolute()) if name == "--conf" else value)
-    ]
+    words = []
+    for flag, value in batched(settings_arguments(*from_shell), 2):
+        if not value.startswith("relay_home="):
+            words += [flag, str(Path(value).absolute()) if flag == "--conf" else value]
     modes = launch.modes_of(settings)
     has_port = "mode" in settings.mitmproxy and any(mode.endswith((f"@{port}", f":{port}")) for mode in modes)
     address = [] if has_port else ["--port", str(port)]
@@ -116,7 +114,7 @@ def _shown(command: list[str]) -> str:
     return shell.join(["relaycore", *map(without_passwords, command[command.index("serve") :])])
 
 
-def _unit(manager: ServiceManager, command: list[str], relay_config: RelayConfig) -> str:
+def _service_text(manager: ServiceManager, command: list[str], relay_config: RelayConfig) -> str:
     settings = relay_config.settings
     redactor = Keys(settings.router.channels.values()).redactor()
     if any(without_passwords(word) != word or redactor.text(word) != word for word in command):
@@ -126,12 +124,8 @@ def _unit(manager: ServiceManager, command: list[str], relay_config: RelayConfig
             raise CommandError(
                 f"A service starts in another folder, so channel {channel.name} needs a full key_file path."
             )
-    log = _log(settings.home)
+    log = settings.home / _LOG
     return manager.text([*command, "--log", str(log)], service_variables(relay_config), log)
-
-
-def _log(state: Path) -> Path:
-    return state / "logs" / "service.log"
 
 
 def _show(plan: InstallPlan, manager: ServiceManager | None, unit: str, command: list[str]) -> bool:
@@ -159,7 +153,7 @@ def _show(plan: InstallPlan, manager: ServiceManager | None, unit: str, command:
 def _start_service(manager: ServiceManager, unit: str, record: Installation) -> None:
     """Start the service. If no relay answers, put it back as it was, since Codex may be using it."""
     before = manager.read()
-    make_private_folder(_log(record.state).parent)
+    make_private_folder(record.state / _LOG.parent)
     manager.write(unit)
     try:
         manager.restart()  # Even an unchanged one, so that it reads the settings again.
@@ -168,7 +162,7 @@ def _start_service(manager: ServiceManager, unit: str, record: Installation) -> 
             if relay_at(record.host, record.port):
                 return
             time.sleep(0.1)
-        warn(f"The service did not answer in {_START_SECONDS} seconds; see {_log(record.state)}.")
+        warn(f"The service did not answer in {_START_SECONDS} seconds; see {record.state / _LOG}.")
     except ServiceError as error:
         warn(f"The relay will not start at log-in: {error}")
     with suppress(ServiceError):

@@ -26,13 +26,7 @@ with imports.without_collection(), imports.without_unused_extras():
 @click.option("--attached", type=int, hidden=True, help="The parent's listening socket.")
 @click.option("--until-input-ends", is_flag=True, hidden=True, help="How the service is stopped on Windows.")
 @settings_flags
-def serve(
-    port: int | None = None,
-    save: str | None = None,
-    log: Path | None = None,
-    attached: int | None = None,
-    until_input_ends: bool = False,
-) -> None:
+def serve(port: int | None, save: str | None, log: Path | None, attached: int | None, until_input_ends: bool) -> None:
     """Start a relay that stays running, and print how to point Codex at it."""
     if log:
         process.print_to(LogFile(log).write)
@@ -44,7 +38,7 @@ def serve(
     check_ports_are_free(settings, port)
 
     def announce(listeners: list[launch.Listener], stop: Callable[[], None]) -> None:
-        _print(listeners)
+        _print_listeners(listeners)
         print_codex_setup(settings, listeners)
         if until_input_ends:
             _stop_when_input_ends(stop)
@@ -78,7 +72,7 @@ def _serve_parent(descriptor: int) -> None:
     logging.getLogger("relaycore").addHandler(reporter)
 
     def announce(listeners: list[launch.Listener], stop: Callable[[], None]) -> None:
-        _print(listeners)
+        _print_listeners(listeners)
         reporter.send(RelayReport("ready"))
         _stop_when_input_ends(stop)
 
@@ -105,6 +99,6 @@ def _stop_when_input_ends(stop: Callable[[], None]) -> None:
     threading.Thread(target=wait_and_stop, daemon=True).start()
 
 
-def _print(listeners: list[launch.Listener]) -> None:
+def _print_listeners(listeners: list[launch.Listener]) -> None:
     for mode, host, port in listeners:
         click.echo(f"relaycore listens on {host}:{port} ({mode})")

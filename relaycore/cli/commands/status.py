@@ -26,6 +26,7 @@ from relaycore.setup.codex.running import RunningRelay, origin_of, relay_at
 from relaycore.setup.codex.service import service_manager
 
 _BALANCE_SECONDS = 1.5
+_COLOURS = {True: "green", False: "red", None: None}
 
 
 @click.command()
@@ -43,7 +44,9 @@ def status(as_json: bool) -> None:
     state = running.home if running else record.state if record else settings.home
     if error and not (running or record):
         raise SettingError(error)
-    chosen, relayed = _providers(home, origin)
+    in_force = configuration_in_force(home)
+    chosen = default_provider(in_force)
+    relayed = {name: is_same_address(url, origin) for name, url in provider_urls(in_force).items()}
     problems = _settings_problems(running, error)
     if any(relayed.values()) and (problem := proxy_problem(urlsplit(origin).hostname or "", os.environ)):
         problems.append(problem)
@@ -87,13 +90,6 @@ def _settings_problems(running: RunningRelay | None, error: str) -> list[str]:
     return problems
 
 
-def _providers(home: Path, origin: str) -> tuple[str, dict[str, bool]]:
-    """Return Codex's default provider, and whether each provider points at the relay."""
-    given = configuration_in_force(home)
-    relayed = {name: is_same_address(url, origin) for name, url in provider_urls(given).items()}
-    return default_provider(given), relayed
-
-
 def _balances(settings: Settings) -> Json:
     """Ask the channels in use for their balance, but not those whose key a password manager might prompt for."""
     keys = Keys(settings.router.channels.values())
@@ -125,7 +121,7 @@ def _event(name: str, time: float, channel: str, model: str, error: str) -> Json
 
 def _print(report: Json, chosen: str) -> None:
     def field(label: str, text: Any, is_good: bool | None = None) -> None:
-        print_field(label, text, None if is_good is None else "green" if is_good else "red", 0)
+        print_field(label, text, _COLOURS[is_good], 0)
 
     up, url = report["up"], report["url"]
     if up:
@@ -139,9 +135,8 @@ def _print(report: Json, chosen: str) -> None:
         advice = "" if up else ", and cannot work until `relaycore install` starts it or `relaycore uninstall` is run"
         field("codex", f"goes through the relay{advice}", up)
     else:
-        field(
-            "codex", f"does not go through the relay: its provider {chosen} is direct; see `relaycore install`", False
-        )
+        reason = f"its provider {chosen} is direct; see `relaycore install`"
+        field("codex", f"does not go through the relay: {reason}", False)
     for name, is_relayed in report["providers"].items():
         if report["installed"] and not is_relayed and name != chosen:
             field("provider", f"{name} is not relayed; run `relaycore install` again", False)

@@ -101,9 +101,8 @@ def _reset_models(done: FileChanges, record: Installation, relay_config: RelayCo
             continue
         is_usable = before and not _needs_relay(before, relay_config.chosen, record, relay_config)
         toml_files.put_back(document, name, written if is_usable else None)
-        click.echo(
-            printable(f"{model} needs the relay, so {name} is {before if is_usable else 'left to Codex'} again.")
-        )
+        outcome = before if is_usable else "left to Codex"
+        click.echo(printable(f"{model} needs the relay, so {name} is {outcome} again."))
         if name == "model" and EFFORT_KEY in document:  # Codex saves the two together.
             toml_files.put_back(document, EFFORT_KEY, done.model_choice.get(EFFORT_KEY))
 

@@ -24,7 +24,10 @@ class RunningRelay(BaseModel):
 
 
 def origin_of(host: str, port: int) -> str:
-    return f"http://{'127.0.0.1' if host in ('', '0.0.0.0', '::') else f'[{host}]' if ':' in host else host}:{port}"
+    """Return the URL at which this machine reaches a listener."""
+    if host in ("", "0.0.0.0", "::"):
+        host = "127.0.0.1"
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 def relay_at(host: str, port: int) -> RunningRelay | None:
