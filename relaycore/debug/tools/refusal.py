@@ -15,7 +15,7 @@ from relaycore.debug.tools.transcript import describe
 from relaycore.profiles import Profile
 from relaycore.proxy.healing.classify import Cause
 from relaycore.proxy.healing.error_text import parse_error
-from relaycore.proxy.healing.features import Feature, inventory_of, without_feature
+from relaycore.proxy.healing.features import Feature, RequestInventory, without_feature
 from relaycore.proxy.healing.overflow import TokenCounts
 from relaycore.proxy.healing.remedy import Remedies
 
@@ -154,7 +154,7 @@ class RefusalFacts:
 
 
 def facts_of(exchange: Exchange, error: ApiError, sent: Json, client: Json) -> RefusalFacts:
-    urls = inventory_of(sent).image_urls
+    urls = RequestInventory(sent).image_urls
     size = len(exchange.sent or json_text(sent).encode())
     facts = RefusalFacts(exchange.url.partition("?")[0], size, len(urls), sum(map(len, urls)), _place(error, sent))
     items = input_items(client)
@@ -184,8 +184,8 @@ def _place(error: ApiError, sent: Json) -> str | None:
             return f"{path.replace('[]', f'[{index}]', 1)}, in {describe(item)}"
         named = next((one["name"] for one in (value, *holders[::-1]) if isinstance(one, dict) and one.get("name")), "")
         return printable(f"{path}, in the tool {named}" if path.startswith("tools[]") and named else path)
-    by_word = inventory_of(sent).by_word()
-    found = [feature for word in parsed.quoted for feature in by_word.get(word, ())]
+    inventory = RequestInventory(sent)
+    found = [feature for word in parsed.quoted for feature in inventory.called(word)]
     return ", ".join(map(in_words, found)) or None
 
 
@@ -200,7 +200,7 @@ def suspects_in(smallest: Json, profile: Profile, error: ApiError, pointed: Reme
 
     `pointed` are the remedies for what the error names.
     """
-    sent = inventory_of(smallest)
+    sent = RequestInventory(smallest)
     suspects = sorted((one for one in sent.features if one not in _USUAL), key=lambda one: one.category != "field")
     by_feature = [(in_words(one), without_feature(one, sent, profile)) for one in suspects[::-1]]
     by_feature.sort(key=lambda pair: "drop" not in pair[1])

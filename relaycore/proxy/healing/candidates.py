@@ -4,6 +4,7 @@ A count that the error does not state is halved until it passes. Text is cut onl
 """
 
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from typing import Any
 
 from relaycore.core.repair import Rule
@@ -18,18 +19,13 @@ from relaycore.proxy.healing.features import (
     PLAIN_KEYWORDS,
     Feature,
     RequestInventory,
-    in_item,
     limit_of,
     tools_in,
     without_feature,
 )
 from relaycore.proxy.healing.remedy import Remedy, combined, is_restriction
 
-TOO_MUCH = (
-    r"too[ _](long|large|big|many|much)|exceed|at most|max(imum|_length|_items|_size)?\b|\blimit|above|oversize"
-    r"|(longer|larger|bigger|greater|more) than|no more|up to|<=|过长|过大|过多|超长|太长|太大|超过|超出|超限"
-)
-IMAGE = r"image|vision|multi-?modal|text[- ]only|picture|图片|图像"
+_IMAGE = r"image|vision|multi-?modal|text[- ]only|picture|图片|图像"
 NO_IMAGES: Json = {"refuses": {"parts": ["input_image"], "output_parts": ["input_image"]}}
 
 _LEAST_LENGTH = {"name": 16, "id": 8}
@@ -56,17 +52,17 @@ def for_the_body(error: ParsedError, size: int) -> Iterator[Remedy]:
         yield Remedy({"limits": {"body_bytes": max(1, limit)}}, scope="history", may_cut=True)
 
 
-def for_size_at(place: Place, error: ParsedError, sent: RequestInventory) -> Iterator[Remedy]:
+def _for_size_at(place: Place, error: ParsedError, sent: RequestInventory) -> Iterator[Remedy]:
     path, value = place.path, place.value
     if isinstance(value, str) and (name := limit_of(path)) and "parameters" not in path:
         yield from _shorter(name, len(value), error)
     elif isinstance(value, list) and path.endswith("tools"):
         yield from _fewer_tools(error, sent)
-    elif isinstance(value, list) and path == "input" and not error.mentions(f"character|bytes|string|tool|{IMAGE}"):
+    elif isinstance(value, list) and path == "input" and not error.mentions(f"character|bytes|string|tool|{_IMAGE}"):
         yield from _fewer_items(error, sent)
 
 
-def for_size_in_words(error: ParsedError, sent: RequestInventory) -> Iterator[Remedy]:
+def _for_size_in_words(error: ParsedError, sent: RequestInventory) -> Iterator[Remedy]:
     """List the limits to try for an error that names no place."""
     is_of_strings = error.mentions(r"long|length|char|bytes|size|large")
     is_of_count = not is_of_strings or error.mentions(r"array|list|many|\d (tools|functions|items|messages)")
@@ -79,11 +75,10 @@ def for_size_in_words(error: ParsedError, sent: RequestInventory) -> Iterator[Re
             yield from _shorter(name, sent.longest[name], error)
 
 
-def for_images(error: ParsedError, sent: RequestInventory) -> Iterator[Json]:
-    if not (sent.image_urls and error.mentions(IMAGE)) or error.mentions("detail|image_generation"):
+def _for_images(error: ParsedError, sent: RequestInventory) -> Iterator[Json]:
+    if not (sent.image_urls and error.mentions(_IMAGE)) or error.mentions("detail|image_generation"):
         return
     count, longest = len(sent.image_urls), max(map(len, sent.image_urls))
-    is_too_much = error.mentions(TOO_MUCH)
     if error.mentions(_ONE_BAD_IMAGE):
         yield {"select": ["png-or-jpeg"]}
     elif error.mentions(r"pixel|px\b|dimension|resolution|width|height|\bside") and not error.mentions(
@@ -92,10 +87,10 @@ def for_images(error: ParsedError, sent: RequestInventory) -> Iterator[Json]:
         sides = [one for one in error.amounts if 16 <= one <= 65_536]
         areas = [int(one**0.5) for one in error.amounts if one > 65_536]
         yield {"limits": {"image_side": int(min(sides or areas or [_SMALLER_SIDE]))}}
-    elif is_too_much and error.mentions(r"[kmg]i?b\b|bytes|size|large|big|long"):
+    elif error.says_too_much and error.mentions(r"[kmg]i?b\b|bytes|size|large|big|long"):
         yield {"limits": {"image_bytes": error.limit_below(longest * 3 / 4, 500) or max(500, longest // 2)}}
         yield {"limits": {"image_side": _SMALLER_SIDE}}
-    elif is_too_much or error.mentions(r"only (one|\d+)|single|multiple"):
+    elif error.says_too_much or error.mentions(r"only (one|\d+)|single|multiple"):
         stated = 1 if error.mentions(r"\bone\b|single|multiple") else error.limit_below(count, 0)
         yield from ({"limits": {"images": fewer}} for fewer in _fewer(count, stated))
     elif Feature("output_parts", "input_image") in sent.features and _is_about_outputs(error):
@@ -169,17 +164,16 @@ _ABOUT_THE_ENCODING = r"content.?encoding|zstd|gzip|utf-?8|(decod|pars)\w+ (the 
 
 
 class RemedyFinder:
-    """Finds the remedies for one error, from its error and the request that was refused."""
+    """Finds the remedies for one error, from its text and the request that was refused."""
 
     def __init__(self, error: ParsedError, sent: RequestInventory, profile: Profile) -> None:
         self._error, self._sent, self._profile = error, sent, profile
         self._exact = [place for place in error.places if not self._is_container(place)]
 
-    @property
+    @cached_property
     def is_exact(self) -> bool:
         """Whether the error names a path in the request, or a name that cannot be ordinary prose."""
-        by_word = self._sent.by_word()
-        return bool(self._exact) or any(word.rpartition(".")[2] in by_word for word in self._names())
+        return bool(self._exact) or any(self._sent.called(word.rpartition(".")[2]) for word in self._names())
 
     def remedies(self) -> list[Remedy]:
         """Return the remedies without duplicates, the likeliest first."""
@@ -192,13 +186,12 @@ class RemedyFinder:
     def _likeliest_first(self) -> Iterator[Remedy]:
         error, sent, exact = self._error, self._sent, self._exact
         containers = [place for place in error.places if place not in exact]
-        is_too_much = error.mentions(TOO_MUCH)
-        yield from map(Remedy, for_images(error, sent))
+        yield from map(Remedy, _for_images(error, sent))
         # In any language, a list of content types that holds only `text` leaves no room for an image.
         if sent.image_urls and error.mentions(r"content\S*type\b.*\[\W?text\W?\]"):
             yield Remedy(NO_IMAGES)
-        if is_too_much:
-            yield from (remedy for place in exact[:3] for remedy in for_size_at(place, error, sent))
+        if error.says_too_much:
+            yield from (remedy for place in exact[:3] for remedy in _for_size_at(place, error, sent))
         yield from (Remedy({"select": [rule.name]}) for rule in rules_for(error.original) if self._can_select(rule))
         # A validator lists every fault at once. A long list comes from the branches of a union, and misleads.
         if 1 < len(exact) <= 6 and error.mentions("extra|unknown|unexpected|unrecognized|additional"):
@@ -209,20 +202,20 @@ class RemedyFinder:
             (Remedy(overlay) for place in exact[:3] for overlay in self._for_place(place)),
             # Numeric settings come before sizes, since "too large" may describe either.
             self._for_names(word for word in error.words if type(sent.settings.get(word)) in (int, float)),
-            self._for_sizes(containers) if is_too_much else (),
+            self._for_sizes(containers) if error.says_too_much else (),
             self._for_names(self._names()),
             self._for_names(word.lower() for word in error.words if self._is_used_as_name(word.lower())),
             (Remedy(overlay) for place in containers[:2] for overlay in self._for_container(place)),
         ]
-        for reading in readings[:2] if is_too_much and exact else readings:
+        for reading in readings[:2] if error.says_too_much and exact else readings:
             if found := [remedy for remedy in reading if remedy.overlay]:
                 yield from found
                 break
         yield from map(Remedy, self._by_topic())
 
     def _for_sizes(self, containers: list[Place]) -> Iterator[Remedy]:
-        yield from (remedy for place in containers for remedy in for_size_at(place, self._error, self._sent))
-        yield from for_size_in_words(self._error, self._sent)
+        yield from (remedy for place in containers for remedy in _for_size_at(place, self._error, self._sent))
+        yield from _for_size_in_words(self._error, self._sent)
 
     def _can_select(self, rule: type[Rule]) -> bool:
         return self._profile.api in rule.apis and rule.name not in (*self._profile.select, *self._profile.ignore)
@@ -265,10 +258,10 @@ class RemedyFinder:
         return combined(without_feature(feature, self._sent, self._profile) for feature in features)
 
     def _for_names(self, words: Iterable[str]) -> Iterator[Remedy]:
-        by_word, settings = self._sent.by_word(), self._sent.settings
+        sent, settings = self._sent, self._sent.settings
         for word in dict.fromkeys(words):
-            features = by_word.get(word) or by_word.get(word.rpartition(".")[2]) or self._tools_like(word)
-            for category in sorted({feature.category for feature in features}, key=self._unlikeliness):
+            features = sent.called(word) or sent.called(word.rpartition(".")[2]) or self._tools_like(word)
+            for category in sorted({feature.category for feature in features}, key=self._rank):
                 found = [feature for feature in features if feature.category == category]
                 if found[0].name in settings:
                     yield from map(Remedy, self._for_setting(found[0].name, settings[found[0].name]))
@@ -280,17 +273,19 @@ class RemedyFinder:
                 if path != "client_metadata" and (value == word or (isinstance(value, list) and word in value)):
                     yield from map(Remedy, self._for_setting(path, value))
 
-    def _unlikeliness(self, category: str) -> tuple[bool, bool, str]:
-        return not self._error.mentions(_CATEGORY_NAMED_BY.get(category, "$^")), category == "schema_keywords", category
+    def _rank(self, category: str) -> tuple[bool, bool, str]:
+        """Sort the categories that a word may belong to: those that the error names first, schema keywords last."""
+        is_named = category in _CATEGORY_NAMED_BY and self._error.mentions(_CATEGORY_NAMED_BY[category])
+        return not is_named, category == "schema_keywords", category
 
     def _tools_like(self, word: str) -> list[Feature]:
         """Return the hosted tools that a word names by an older or newer name, such as `web_search_preview`."""
-        hosted = [one for one in self._sent.features if one.category == "tools" and one.name not in OWN_TOOLS]
+        hosted = [one for one in self._sent.of("tools") if one.name not in OWN_TOOLS]
         return [one for one in hosted if "_" in word and (word.startswith(one.name) or one.name.startswith(word))]
 
     def _not_allowed(self, category: str) -> list[Feature]:
         """Return the request's kinds in a category that the error's list of allowed values leaves out."""
-        present, allowed = [one for one in self._sent.features if one.category == category], self._error.allowed
+        present, allowed = self._sent.of(category), self._error.allowed
         is_such_a_list = category in ("items", "tools", "roles") and any(one.name in allowed for one in present)
         return [one for one in present if one.name not in allowed] if is_such_a_list else []
 
@@ -322,7 +317,7 @@ class RemedyFinder:
             yield {"json_arguments": True}
         elif name == "name":
             yield PLAIN_TOOLS
-        elif not self._error.mentions(TOO_MUCH):
+        elif not self._error.says_too_much:
             yield from self._for_container(Place(path.rpartition(".")[0], holders[-1], holders[:-1]))
 
     def _category_at(self, path: str, holders: tuple[Json, ...]) -> str:
@@ -381,14 +376,16 @@ class RemedyFinder:
         elif path.endswith("tools[]") and isinstance(value, dict):
             yield self._without([Feature("tools", value["type"])]) or PLAIN_SCHEMAS
         elif path.startswith("input[]") and isinstance(item := value if path == "input[]" else holders[1], dict):
-            kind, features = type_of(item), list(in_item(item, RequestInventory({})))
-            parts = [one for one in features if one.category in ("parts", "output_parts")]
+            kind, in_item = type_of(item), RequestInventory({"input": [item]})
+            parts = in_item.of("parts", "output_parts")
             if path.endswith(("content[]", "output[]")) and isinstance(value, dict):
                 parts = [one for one in parts if one.name == value.get("type")]
             if kind not in ("message", *CORE_ITEMS):
                 yield self._without([Feature("items", kind)])
             if path == "input[]":
-                yield self._without(one for one in features if one.category == "field" or one == ("roles", "developer"))
+                yield self._without(
+                    one for one in in_item.features if one.category == "field" or one == ("roles", "developer")
+                )
             yield self._without([one for one in parts if one.name not in ("input_text", "output_text")] or parts)
             yield {"json_arguments": True} if kind == "function_call" else {}
-            yield self._without(one for one in features if one.category in ("items", "roles"))
+            yield self._without(in_item.of("items", "roles"))

@@ -15,9 +15,9 @@ from relaycore.profiles import Profile
 from relaycore.profiles.library import BUILT_IN_NAMES, built_in
 from relaycore.profiles.schema import Errors
 from relaycore.proxy.healing import overflow, phrases
-from relaycore.proxy.healing.candidates import TOO_MUCH, RemedyFinder, for_the_body
+from relaycore.proxy.healing.candidates import RemedyFinder, for_the_body
 from relaycore.proxy.healing.error_text import conversation_of, parse_error, redact_error, stated_wait, without_echoes
-from relaycore.proxy.healing.features import inventory_of
+from relaycore.proxy.healing.features import RequestInventory
 from relaycore.proxy.healing.overflow import OverflowEvidence, TokenCounts
 from relaycore.proxy.healing.remedy import Remedies
 
@@ -147,7 +147,7 @@ class _Classifier:
 
     @cached_property
     def _finder(self) -> RemedyFinder:
-        return RemedyFinder(self._parsed, inventory_of(self._sent), self._profile)
+        return RemedyFinder(self._parsed, RequestInventory(self._sent), self._profile)
 
     @cached_property
     def _named_remedies(self) -> Remedies:
@@ -182,9 +182,7 @@ class _Classifier:
         if cause is not Cause.REQUEST:
             return Verdict(cause)
         limits_the_body = (
-            self._parsed.mentions(TOO_MUCH)
-            and self._parsed.mentions(r"body|payload|entity")
-            and not self._named_remedies
+            self._parsed.says_too_much and self._parsed.mentions(r"body|payload|entity") and not self._named_remedies
         )
         if (self._status == 413 or limits_the_body) and not self._finder.is_exact:
             return Verdict(cause, tuple(for_the_body(self._parsed, self._size)), is_exact=True)
@@ -231,7 +229,7 @@ class _Classifier:
         if self._says(phrases.MODERATION) and not is_failure:
             return Cause.MODERATION
         # If the request has images, the filter may mean one of them, and the thread can go on without it.
-        if self._says(phrases.IMAGE_FILTER) and not (is_failure or inventory_of(self._sent).image_urls):
+        if self._says(phrases.IMAGE_FILTER) and not (is_failure or RequestInventory(self._sent).image_urls):
             return Cause.MODERATION
         if self._is_firewall():
             return Cause.MODERATION

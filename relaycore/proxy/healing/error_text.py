@@ -56,6 +56,10 @@ _OTHER_NAMES = {
     r"\breasoning[ _]effort\b": "reasoning.effort",
     r"\breasoning summar(y|ies)\b": "reasoning.summary",
 }
+_TOO_MUCH = (
+    r"too[ _](long|large|big|many|much)|exceed|at most|max(imum|_length|_items|_size)?\b|\blimit|above|oversize"
+    r"|(longer|larger|bigger|greater|more) than|no more|up to|<=|过长|过大|过多|超长|太长|太大|超过|超出|超限"
+)
 _MISSING = re.compile(r"missing|required|must (?:have|include|provide)", re.IGNORECASE)
 
 
@@ -72,7 +76,7 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True)
 class ParsedError:
-    """What an error's text mentions."""
+    """The places, names and numbers that an error's text mentions."""
 
     original: str
     """The error in its own words."""
@@ -82,12 +86,18 @@ class ParsedError:
     quoted: list[str]
     words: list[str]
     allowed: list[str]
+    """The values that the error lists as allowed."""
     amounts: list[float]
     limits: list[float]
     """The amounts that the error calls a limit."""
 
     def mentions(self, pattern: str) -> bool:
         return bool(re.search(pattern, self.text, re.IGNORECASE))
+
+    @property
+    def says_too_much(self) -> bool:
+        """Whether it calls something too long, too large or too many."""
+        return self.mentions(_TOO_MUCH)
 
     def limit_below(self, actual: float, least: float = 1) -> int | None:
         """Return the largest number in the error that is below what was sent, and so may be the limit."""
@@ -103,7 +113,7 @@ def _largest_between(numbers: list[float], least: float, above: float) -> int | 
 
 
 def parse_error(error: ApiError, body: Json) -> ParsedError:
-    """Extract the clues from an error that has been through `without_echoes`."""
+    """Parse an error that has been through `without_echoes`."""
     text = (f"{error.param}: {error.message}" if error.param else error.message).replace('\\"', '"')
     original, text = text, _RANGE.sub(r"from \1 up to \2 ", text)
     for pattern, path in _OTHER_NAMES.items():

@@ -1,8 +1,7 @@
 """The features of a request that an upstream might refuse, and the smallest change that removes each."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from relaycore.core.repair.schema import keywords_in
@@ -25,6 +24,7 @@ _GROUPS_OF_SETTINGS = ("reasoning", "text", "stream_options")
 _LIMIT_OF_FIELD = {"output": "output", "arguments": "arguments", "input": "arguments", "content": "text"}
 _LIMIT_OF_FIELD |= {"name": "name", "call_id": "id", "id": "id", "description": "description", "summary": "text"}
 _KINDS_THAT_STAY = {("items", "message"), ("tools", "function"), ("roles", "user")}
+_KINDS_THAT_STAY |= {("schema_keywords", "properties"), ("schema_keywords", "type")}
 
 
 class Feature(NamedTuple):
@@ -40,92 +40,87 @@ class Feature(NamedTuple):
         return self.name.rpartition(".")[2]
 
 
-@dataclass
 class RequestInventory:
     """The features, settings and sizes of one request."""
 
-    body: Json
-    features: dict[Feature, None] = field(default_factory=dict)
-    settings: dict[str, Any] = field(default_factory=dict)
-    """The plain values outside the history and the tools, by path."""
-    longest: Counter[str] = field(default_factory=Counter)
-    """The length of the longest string under each key of `limits`."""
-    tool_names: list[str] = field(default_factory=list)
-    image_urls: list[str] = field(default_factory=list)
+    def __init__(self, body: Json) -> None:
+        self.body = body
+        self.features: dict[Feature, None] = {}
+        """An ordered set."""
+        self.settings: dict[str, Any] = {}
+        """The plain values outside the history and the tools, by path."""
+        self.longest = Counter(text=len(body.get("instructions") or ""))
+        """The length of the longest string under each key of `limits`."""
+        self.tool_names: list[str] = []
+        self.image_urls: list[str] = []
+        self._add_settings(body, "")
+        self._add_tools(body.get("tools"))
+        for item in input_items(body):
+            self._add_item(item)
 
-    def by_word(self) -> dict[str, list[Feature]]:
-        found = defaultdict(list)
-        for feature in self.features:
-            found[feature.word].append(feature)
-        return found
+    def called(self, word: str) -> list[Feature]:
+        """Return the features that an error may mean by this word."""
+        return [feature for feature in self.features if feature.word == word]
 
+    def of(self, *categories: str) -> list[Feature]:
+        return [feature for feature in self.features if feature.category in categories]
 
-def inventory_of(body: Json) -> RequestInventory:
-    inventory = RequestInventory(body)
-    inventory.longest["text"] = len(body.get("instructions") or "")
-    inventory.features = dict.fromkeys(_settings(body, "", inventory))
-    for tool in body.get("tools") or ():
-        inventory.features.update(dict.fromkeys(in_tool(tool, inventory)))
-    for item in input_items(body):
-        inventory.features.update(dict.fromkeys(in_item(item, inventory)))
-    return inventory
+    def _add(self, category: str, name: str) -> None:
+        self.features[Feature(category, name)] = None
 
-
-def _settings(holder: Json, prefix: str, inventory: RequestInventory) -> Iterator[Feature]:
-    for name, value in holder.items():
-        if is_field_name(name):
-            yield Feature("field", path := prefix + name)
+    def _add_settings(self, holder: Json, prefix: str) -> None:
+        for name in filter(is_field_name, holder):
+            path, value = prefix + name, holder[name]
+            self._add("field", path)
             if path in _GROUPS_OF_SETTINGS and isinstance(value, dict):
-                yield from _settings(value, f"{path}.", inventory)
+                self._add_settings(value, f"{path}.")
             elif path not in ("input", "tools", "instructions", "model"):
-                inventory.settings[path] = value
+                self.settings[path] = value
+
+    def _add_tools(self, tools: object) -> None:
+        for tool, _ in walk_tools(tools):
+            self._add("tools", tool["type"])
+            self._add_fields(tool, "tools[]")
+            for keyword in keywords_in(tool.get("parameters")):
+                self._add("schema_keywords", keyword)
+            if tool["type"] != "namespace":
+                self.tool_names.append(tool.get("name") or tool["type"])
+
+    def _add_item(self, item: Json) -> None:
+        kind = type_of(item)
+        self._add("items", kind)
+        if kind == "message":
+            self._add("roles", item["role"])
+        self._add_fields(item, "input[]")
+        for name, category, part in parts_in(item):
+            self._add("reasoning_parts" if kind == "reasoning" else category, str(part.get("type")))
+            self._add_fields(part, f"input[].{name}[]")
+            self._measure(name, part.get("text"))
+            if part.get("type") == "input_image":
+                self.image_urls.append(str(part.get("image_url") or ""))
+        if kind in TOOL_HOLDER_TYPES:
+            self._add_tools(item.get("tools"))
+
+    def _add_fields(self, holder: Json, path: str) -> None:
+        for name, value in holder.items():
+            self._measure(name, value)
+            if name not in _NEEDED_IN_LISTS and is_field_name(name):
+                self._add("field", f"{path}.{name}")
+
+    def _measure(self, field: str, value: object) -> None:
+        if isinstance(value, str) and (limit := _LIMIT_OF_FIELD.get(field)):
+            self.longest[limit] = max(self.longest[limit], len(value))
 
 
-def in_tool(tool: Json, inventory: RequestInventory) -> Iterator[Feature]:
-    for one, _ in walk_tools([tool]):
-        yield Feature("tools", one["type"])
-        yield from _fields(one, "tools[]", inventory)
-        yield from (Feature("schema_keywords", keyword) for keyword in keywords_in(one.get("parameters")))
-        if one["type"] != "namespace":
-            inventory.tool_names.append(one.get("name") or one["type"])
-
-
-def in_item(item: Json, inventory: RequestInventory) -> Iterator[Feature]:
-    kind = type_of(item)
-    yield Feature("items", kind)
-    if kind == "message":
-        yield Feature("roles", item["role"])
-    yield from _fields(item, "input[]", inventory)
-    for name in ("content", "output"):
-        for part in item[name] if isinstance(item.get(name), list) else ():
-            if isinstance(part, dict):
-                yield from in_part(part, name, kind, inventory)
-    if kind in ("additional_tools", "tool_search_output"):
-        yield from (one for tool in item.get("tools") or () for one in in_tool(tool, inventory))
-
-
-def in_part(part: Json, holder: str, item_type: str, inventory: RequestInventory) -> Iterator[Feature]:
-    if item_type == "reasoning":
-        yield Feature("reasoning_parts", str(part.get("type")))
-    else:
-        yield Feature("parts" if holder == "content" else "output_parts", str(part.get("type")))
-    yield from _fields(part, f"input[].{holder}[]", inventory)
-    if isinstance(part.get("text"), str):
-        limit = _LIMIT_OF_FIELD[holder]
-        inventory.longest[limit] = max(inventory.longest[limit], len(part["text"]))
-    if part.get("type") == "input_image":
-        inventory.image_urls.append(str(part.get("image_url") or ""))
-
-
-def _fields(holder: Json, path: str, inventory: RequestInventory) -> Iterator[Feature]:
-    for name, value in holder.items():
-        if isinstance(value, str) and (limit := _LIMIT_OF_FIELD.get(name)):
-            inventory.longest[limit] = max(inventory.longest[limit], len(value))
-        if name not in _NEEDED_IN_LISTS and is_field_name(name):
-            yield Feature("field", f"{path}.{name}")
+def parts_in(item: Json) -> Iterator[tuple[str, str, Json]]:
+    """List an item's parts, each after the field that holds it and its category in `refuses`."""
+    for name, category in (("content", "parts"), ("output", "output_parts")):
+        if isinstance(item.get(name), list):
+            yield from ((name, category, part) for part in item[name] if isinstance(part, dict))
 
 
 def settings_of(body: Json) -> Iterator[tuple[str, Any]]:
+    """List the path and value of each field that holds no part of the conversation."""
     for name, value in body.items():
         if name in ("reasoning", "text") and isinstance(value, dict):
             yield from ((f"{name}.{inner}", setting) for inner, setting in value.items())
@@ -152,7 +147,7 @@ def without_feature(feature: Feature, inventory: RequestInventory, profile: Prof
     category, name = feature
     if category == "field":
         return _without_field(name, inventory, profile)
-    if feature in _KINDS_THAT_STAY or feature in (("schema_keywords", "properties"), ("schema_keywords", "type")):
+    if feature in _KINDS_THAT_STAY:
         return {}
     if category == "reasoning_parts":
         return {"refuses": {"items": ["reasoning"]}}

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from relaycore.core.wire.items import Json
 from relaycore.proxy.healing import phrases
-from relaycore.proxy.healing.candidates import TOO_MUCH
 from relaycore.proxy.healing.error_text import ParsedError
 from relaycore.proxy.healing.remedy import Remedy
 
@@ -60,7 +59,7 @@ def evidence_in(error: ParsedError, status: int, names_a_part: bool) -> Overflow
         return OverflowEvidence.NONE
     is_of_prompt, is_in_tokens = phrases.PROMPT.is_in(text), phrases.TOKENS.is_in(text)
     is_of_part = names_a_part or phrases.PART_OF_THE_PROMPT.is_in(text)
-    if is_in_tokens and error.mentions(TOO_MUCH) and (is_of_prompt or not is_of_part):
+    if is_in_tokens and error.says_too_much and (is_of_prompt or not is_of_part):
         is_clear = is_of_prompt and status < 500 and not phrases.ABOUT_A_QUOTA.is_in(text)
         return OverflowEvidence.EXPLICIT if is_clear else OverflowEvidence.HINT
     # A body that is too large in bytes may pass with smaller images, which no compaction would bring about.
@@ -68,9 +67,7 @@ def evidence_in(error: ParsedError, status: int, names_a_part: bool) -> Overflow
         return OverflowEvidence.NONE
     large = {amount for amount in error.amounts if amount >= _LEAST_WINDOW}
     has_measures = (is_in_tokens and len(large) > 1) or (large and phrases.CONTEXT.is_in(text))
-    is_too_long = (
-        is_of_prompt and phrases.TOO_LONG.is_in(text) and (error.mentions(TOO_MUCH) or error.mentions("overflow"))
-    )
+    is_too_long = is_of_prompt and phrases.TOO_LONG.is_in(text) and (error.says_too_much or error.mentions("overflow"))
     return OverflowEvidence.HINT if is_too_long or (has_measures and status < 500) else OverflowEvidence.NONE
 
 

@@ -56,9 +56,9 @@ class Remedy(NamedTuple):
     may_cut: bool = False
     """Whether it may cut text, because the error gave a size."""
     refused_ciphertexts: frozenset[str] = frozenset()
-    """Ciphertexts to leave out."""
+    """These are left out of the request."""
     tried_for: str = ""
-    """The complaint that it was tried for."""
+    """The id of the fault that it was tried for."""
     loses: frozenset[Loss] = frozenset()
     """What it loses, which is known once a request has been repaired with it."""
 
