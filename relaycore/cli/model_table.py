@@ -7,7 +7,7 @@ import click
 
 from relaycore.cli.table import print_table
 from relaycore.config.costs import Price, rates_of
-from relaycore.config.models import RoutedModel, lacks_key
+from relaycore.config.models import RoutedModel
 from relaycore.config.routing.keys import Keys
 from relaycore.core.wire.items import Json
 from relaycore.core.wire.text import printable
@@ -34,7 +34,7 @@ def print_models(models: list[RoutedModel], prices: Sequence[Price]) -> None:
 
 
 def _row(model: RoutedModel, keys: Keys, prices: Sequence[Price]) -> Json:
-    profile, rates = model.profile, rates_of(prices, model.destinations[0], time.time())
+    profile, first = model.profile, model.destinations[0]
     abilities = {
         "tools": profile.reads_calls,
         "images": profile.reads_images,
@@ -47,10 +47,10 @@ def _row(model: RoutedModel, keys: Keys, prices: Sequence[Price]) -> Json:
         "api": profile.api,
         "context": model.context,
         "context_is_assumed": model.context_is_assumed,
-        "price": rates.as_json(),
+        "price": rates_of(prices, first, time.time()).as_json(),
         "abilities": [name for name, has_it in abilities.items() if has_it],
         "efforts": model.efforts,
-        "missing_key": model.destinations[0].channel.key_source if lacks_key(model, keys) else None,
+        "missing_key": first.channel.key_source if keys.lacks_key(first.channel) else None,
     }
 
 

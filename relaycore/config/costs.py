@@ -37,9 +37,6 @@ class Price(NamedTuple):
     write: Decimal
     write_1h: Decimal
 
-    def covers(self, channel: str, model: str) -> bool:
-        return fnmatchcase(model, self.model) and fnmatchcase(channel, self.channel)
-
     def cost(self, prompt: int, cached: int, output: int, written: int = 0, written_1h: int = 0) -> Decimal:
         """Return the cost of these tokens, which are counted as in a `Usage`."""
         reading = (prompt - cached - written) * self.input + cached * self.cached
@@ -48,7 +45,8 @@ class Price(NamedTuple):
 
 
 def price_of(prices: Sequence[Price], channel: str, model: str) -> Price | None:
-    return next((price for price in prices if price.covers(channel, model)), None)
+    fitting = (one for one in prices if fnmatchcase(model, one.model) and fnmatchcase(channel, one.channel))
+    return next(fitting, None)
 
 
 def parse_prices(specs: Sequence[str]) -> list[Price]:
@@ -88,11 +86,7 @@ class Budget(NamedTuple):
         return " ".join(f"{name}={value}" for name, value in fields.items() if value != "*")
 
 
-def parse_budgets(specs: Sequence[str], channels: Collection[str]) -> list[Budget]:
-    return [_budget(spec, channels) for spec in specs]
-
-
-def _budget(spec: str, channels: Collection[str]) -> Budget:
+def parse_budget(spec: str, channels: Collection[str]) -> Budget:
     fields = parse_fields("relay_budget", spec, ("limit", "currency", "per"), ("channel", "model"))
     limit = _parse_amount("relay_budget", fields["limit"])
     if not re.fullmatch(r"[A-Z]{3,}", currency := fields["currency"].upper()):
@@ -233,7 +227,8 @@ class Bill:
             for charge in charges:
                 if charge.currency:
                     bill.amounts[charge.currency] += charge.amount
-                    bill.estimated |= {charge.currency} if charge.is_estimate else set()
+                    if charge.is_estimate:
+                        bill.estimated.add(charge.currency)
                 elif charge.source != "unknown":
                     bill.unbilled.add(charge.source)
         return bill

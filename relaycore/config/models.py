@@ -2,14 +2,13 @@
 
 import re
 from collections.abc import Callable
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
 
 from relaycore.config.price_list import ListedSizes
 from relaycore.config.routing.credentials import Client
 from relaycore.config.routing.keys import Keys, expected_key_id
-from relaycore.config.routing.routes import Destination, Router, is_literal_name
+from relaycore.config.routing.routes import Destination, Router
 from relaycore.config.settings import Settings
 from relaycore.core.wire.items import Json
 from relaycore.profiles import Profile
@@ -44,7 +43,7 @@ class RoutedModel(NamedTuple):
 
     @property
     def efforts(self) -> tuple[str, ...]:
-        return efforts_of(self.profile)
+        return _efforts_of(self.profile)
 
     @property
     def input_modalities(self) -> list[str]:
@@ -80,13 +79,13 @@ class RoutedModels:
     @classmethod
     def with_lessons(cls, settings: Settings, client: Client | None = None, keys: Keys | None = None) -> "RoutedModels":
         """Describe the models with what has been learned under each channel's key, or else the client's."""
-        book = LessonStore(settings.home, settings.options.lesson_seconds)
+        store = LessonStore(settings.home, settings.options.lesson_seconds)
         own_keys, owner = keys or Keys(settings.router.channels.values()), (client or Client()).owner
 
         def learned(destination: Destination) -> Json:
-            if not book.about(destination, None, ""):
+            if not store.about(destination, None, ""):
                 return {}
-            return book.confirmed(destination, expected_key_id(destination.channel, own_keys, owner))
+            return store.confirmed(destination, expected_key_id(destination.channel, own_keys, owner))
 
         return cls(
             settings.router, learned if settings.options.repair and settings.options.heal else None, settings.home
@@ -104,31 +103,19 @@ class RoutedModels:
     def listed(self) -> list[RoutedModel]:
         """Return the models that a route or its channel's profile names. Those that lack a key come last."""
         keys = Keys(self.router.channels.values())
-        return sorted(map(self.get, routed_names(self.router)), key=lambda model: lacks_key(model, keys))
+        models = map(self.get, self.router.model_names())
+        return sorted(models, key=lambda model: keys.lacks_key(model.destinations[0].channel))
 
 
-def routed_names(router: Router) -> list[str]:
-    slugs = []
-    for route in sorted(router.routes, key=lambda route: route in router.own_routes):
-        names = [route.pattern, *(model for channel, _ in route.targets for model in channel.profile.models)]
-        slugs += [name for name in names if is_literal_name(name) and fnmatchcase(name, route.pattern)]
-    return list(dict.fromkeys(slugs))
-
-
-def efforts_of(profile: Profile) -> tuple[str, ...]:
+def _efforts_of(profile: Profile) -> tuple[str, ...]:
     """Return the efforts to offer for a model: none if it takes none, so that Codex sends one only when told to."""
     takes_effort = profile.accepts("fields", "reasoning") and {"reasoning", "reasoning.effort"}.isdisjoint(profile.drop)
     return profile.efforts or (_USUAL_EFFORTS if takes_effort else ())
 
 
 def default_effort(profile: Profile) -> str | None:
-    efforts = efforts_of(profile)
+    efforts = _efforts_of(profile)
     return "high" if "high" in efforts else next(reversed(efforts), None)
-
-
-def lacks_key(model: RoutedModel, keys: Keys) -> bool:
-    channel = model.destinations[0].channel
-    return bool(channel.key_source) and not keys.has_key(channel)
 
 
 def is_named_as_codex_does(model: str) -> bool:

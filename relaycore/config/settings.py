@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import platformdirs
 
-from relaycore.config.costs import parse_budgets, parse_prices
+from relaycore.config.costs import parse_budget, parse_prices
 from relaycore.config.routing.channels import Channel
 from relaycore.config.routing.routes import Router
 from relaycore.core.repair import RULE_NAMES
@@ -126,7 +126,7 @@ class Settings:
         self.profiles = ProfileLibrary(self.home / "profiles" if self.reads_profiles else None, RULE_NAMES)
         self.router = Router(self.options.channel, self.options.route, self.profiles)
         self.prices = parse_prices(self.options.price)
-        self.budgets = parse_budgets(self.options.budget, self.router.channels)
+        self.budgets = [parse_budget(spec, self.router.channels) for spec in self.options.budget]
         if self.options.search:
             self._check_search(self.options.search)
         for name, value in self.options.by_name().items():
@@ -170,8 +170,8 @@ def load_settings(conf: Path | None = None, flags: Sequence[str] = (), options: 
     """Load the settings. Later sources win: defaults, variables, the file, `name=value` flags, mitmproxy's options."""
     values: dict[str, Any] = {name: default_of(option, os.environ) for name, option in OPTIONS.items()}
     sources = {name: f"${option.variable}" for name, option in OPTIONS.items() if os.environ.get(option.variable)}
-    from_flags = _by_name(flags)
-    home = options.get("relay_home", from_flags.get("relay_home", [values["relay_home"]])[-1])
+    from_flags = _parse_flags(flags)
+    home = options.get("relay_home", from_flags.get("relay_home", values["relay_home"]))
     path = conf or home_folder(home) / CONF_NAME
     from_file = read_conf(path) if conf or path.exists() else {}
 
@@ -179,28 +179,20 @@ def load_settings(conf: Path | None = None, flags: Sequence[str] = (), options: 
     for source, given in ((str(path), from_file), ("--set", from_flags), ("mitmproxy's options", options)):
         for name, value in given.items():
             if name in OPTIONS:
-                is_list = isinstance(OPTIONS[name].default, tuple)
-                values[name] = _typed(
-                    OPTIONS[name], value[-1] if given is from_flags and not is_list else value, source
-                )
+                values[name] = _typed(OPTIONS[name], value, source)
             elif name.startswith("relay"):
                 raise unknown_option(name, source, OPTIONS)
             else:
                 others[name] = value
             sources[name] = source
-    return Settings(
-        Options(**{name.removeprefix(_PREFIX): value for name, value in values.items()}),
-        sources,
-        others,
-        path,
-        (conf, flags),
-    )
+    typed = Options(**{name.removeprefix(_PREFIX): value for name, value in values.items()})
+    return Settings(typed, sources, others, path, (conf, flags))
 
 
 def load_locations(conf: Path | None, flags: Sequence[str]) -> Settings:
     """Load only the listening address and the state folder, from settings that have an error elsewhere."""
-    from_flags = {name: given for name, given in _by_name(flags).items() if name in _LOCATION_OPTIONS}
-    flagged_home = from_flags.pop("relay_home", [""])[-1]
+    from_flags = {name: given for name, given in _parse_flags(flags).items() if name in _LOCATION_OPTIONS}
+    flagged_home = from_flags.pop("relay_home", "")
     home = str(default_of(OPTIONS["relay_home"], os.environ))
     path = conf or home_folder(flagged_home or home) / CONF_NAME
     locations: dict[str, Any] = {}
@@ -212,20 +204,18 @@ def load_locations(conf: Path | None, flags: Sequence[str]) -> Settings:
     home = str(locations.pop("relay_home", home))
     blobs = locations.pop("relay_session_blob_dir", default_of(OPTIONS["relay_session_blob_dir"], os.environ))
     blobs = blobs[-1] if isinstance(blobs, list) and blobs else blobs
-    return Settings(
-        Options(home=flagged_home or home, session_blob_dir=str(blobs)),
-        dict.fromkeys(locations, str(path)),
-        locations,
-        path,
-        reads_profiles=False,
-    )
+    options = Options(home=flagged_home or home, session_blob_dir=str(blobs))
+    return Settings(options, dict.fromkeys(locations, str(path)), locations, path, reads_profiles=False)
 
 
-def _by_name(flags: Sequence[str]) -> dict[str, Any]:
-    given: dict[str, list[str]] = {}
+def _parse_flags(flags: Sequence[str]) -> dict[str, Any]:
+    """Parse `name=value` flags. Values add up to a list, except for a relay option that takes only one."""
+    given: dict[str, Any] = {}
     for flag in flags:
         name, equals, value = flag.partition("=")
-        given.setdefault(name.strip(), []).append(value if equals else "true")
+        name, value = name.strip(), value if equals else "true"
+        takes_one = name in OPTIONS and not isinstance(OPTIONS[name].default, tuple)
+        given[name] = value if takes_one else [*given.get(name, ()), value]
     return given
 
 

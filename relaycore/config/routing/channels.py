@@ -79,15 +79,6 @@ def address_of(url: SplitResult) -> tuple[str, int]:
     return url.hostname or "", url.port or (443 if url.scheme == "https" else 80)
 
 
-def parse_channels(specs: Sequence[str], library: ProfileLibrary) -> dict[str, Channel]:
-    """Return the built-in channels and the user's, which replace those of the same name."""
-    own = [parse_channel(spec, library) for spec in specs]
-    names = [channel.name for channel in own]
-    if twice := next((name for name in names if names.count(name) > 1), None):
-        raise SettingError(f"relay_channel: two channels are named {twice}")
-    return {channel.name: channel for channel in (*(parse_channel(spec, library) for spec in BUILT_IN_CHANNELS), *own)}
-
-
 def parse_fields(
     option: str, spec: str, required: Sequence[str], optional: Sequence[str], repeated: Sequence[str] = ()
 ) -> dict[str, str]:

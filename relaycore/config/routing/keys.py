@@ -9,7 +9,6 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from threading import Thread
 
@@ -22,6 +21,7 @@ from relaycore.core.wire.items import digest, json_text
 
 SECONDS = 60
 """How long a key's file or command may take. A password manager may be waiting for the user."""
+_TOO_SLOW = f"it did not end in {SECONDS} seconds"
 _MAX_BYTES = 64 * 1024
 _POLL_SECONDS = 0.01
 
@@ -48,6 +48,10 @@ class Keys:
     def has_key(self, channel: Channel) -> bool:
         """Whether the channel has a key of its own. A file or a command is assumed to give one."""
         return bool(self._key(channel) or channel.key_file or channel.key_command)
+
+    def lacks_key(self, channel: Channel) -> bool:
+        """Whether the channel names a variable for its key, and that is not set."""
+        return bool(channel.key_source) and not self.has_key(channel)
 
     def needs_fetching(self, channel: Channel) -> bool:
         return self.has_key(channel) and not self._key(channel)
@@ -79,11 +83,12 @@ class Keys:
         if self.needs_fetching(holder := self._key_holder(channel, client, addressed)):
             with self._fetch(holder) as future:
                 self._keep(holder, future.result(SECONDS))
-        credential = self._credential(holder, client, addressed)
-        credential = replace(credential, secrets=(credential.key or "", *self._variables_of(holder)))
-        if addressed and (provider := addressed[0].provider) and addressed[0].address != channel.address:
-            return replace(credential, withheld=provider.own_names)
-        return credential
+        headers, query = self._expanded(holder, holder.headers), self._expanded(holder, holder.query)
+        key = self._key_to_send(holder, client, addressed)
+        account = account_of(holder, client if key is None else Client(key))
+        provider = addressed[0].provider if addressed else None
+        withheld = provider.own_names if provider and addressed[0].address != channel.address else ()
+        return Credential(key, account, headers, query, withheld, (key or "", *self._variables_of(holder)))
 
     def redactor(self, *others: str) -> Redactor:
         """Return a redactor for these secrets and all known keys, including those fetched later."""
@@ -98,29 +103,28 @@ class Keys:
             return next((one for one in addressed if one.name == channel.name and self.has_key(one)), channel)
         return channel
 
-    def _credential(self, channel: Channel, client: Client, addressed: Sequence[Channel]) -> Credential:
-        """Choose the channel's own key, the client's or none. Refuse to send a client's key to another vendor."""
-        extras = self._expanded(channel, channel.headers), self._expanded(channel, channel.query)
+    def _key_to_send(self, channel: Channel, client: Client, addressed: Sequence[Channel]) -> str | None:
+        """Choose a `Credential.key`: the channel's own, the client's or none. Raise if it is another vendor's."""
         if key := self._key(channel):
             if not (key.isascii() and key.isprintable()):
                 raise RelayError(f"{channel.key_source} holds characters that no key has.", "invalid_key")
-            return Credential(key, account_of(channel, Client(key)), *extras)
+            return key
         if channel.key_variables and not (channel in addressed and client.key):
             message = f"Channel {channel.name} needs its key in {channel.key_source}, which is not set for the relay."
             raise RelayError(message, "missing_key")
-        is_own_address = bool(addressed and addressed[0].provider and addressed[0].address == channel.address)
-        if is_own_address and client.key != REDACTED:
-            return Credential(None, account_of(channel, client), *extras)
+        provider = addressed[0].provider if addressed else None
+        if provider and addressed[0].address == channel.address and client.key != REDACTED:
+            return None
         has_secret_header = any(VARIABLE.search(value) and "key" in name for name, value in channel.headers)
         is_for_openai = bool(client.chatgpt_account) and not channel.profile.serves_codex_models
         if (has_secret_header or is_for_openai or not channel.profile.takes_client_key) and channel not in addressed:
-            return Credential("", account_of(channel, Client()), *extras)
+            return ""
         if client.key == REDACTED:
             raise RelayError(f"A replay has no key for channel {channel.name}; give it a key_env.", "missing_key")
         is_own_login = client.chatgpt_account and channel.profile.name == "chatgpt"
-        if addressed and (provider := addressed[0].provider) and not is_own_login:
+        if provider and not is_own_login:
             if not (client.key and channel.profile.serves_codex_models):
-                return Credential("", account_of(channel, Client()), *extras)
+                return ""
             raise _wrong_key(f"its key for {provider.id}", channel)
         key_owner = self.channel_of(client.key)
         if channel not in addressed and not is_own_login:
@@ -128,7 +132,7 @@ class Keys:
             key_owner = key_owner or next(keyed, None)
         if key_owner:
             raise _wrong_key(f"the key of channel {key_owner.name}", channel)
-        return Credential(None, account_of(channel, client), *extras)
+        return None
 
     def _expanded(self, channel: Channel, pairs: Pairs) -> Pairs:
         def value_of(name: str) -> str:
@@ -165,7 +169,7 @@ class Keys:
         try:
             yield future
         except (KeyUnavailable, TimeoutError) as error:
-            reason = str(error) or _too_slow()
+            reason = str(error) or _TOO_SLOW
             message = f"Channel {channel.name} gets no key from {channel.key_source}: {reason}."
             raise RelayError(message, "missing_key") from None
         self._fetching.pop(source, None)
@@ -222,10 +226,6 @@ def start_fetching(channel: Channel) -> Future[str]:
     return future
 
 
-def _too_slow() -> str:
-    return f"it did not end in {SECONDS} seconds"
-
-
 def command_words(command: str) -> list[str]:
     if Path(command).is_absolute() and shutil.which(command):  # A program alone, whose path may have spaces.
         return [command]
@@ -260,7 +260,7 @@ def _output_of(program: str = "", *arguments: str) -> bytes:
     if status:
         raise KeyUnavailable(f"it ended with status {status}")
     if status is None and len(output) <= _MAX_BYTES:
-        raise KeyUnavailable(_too_slow())
+        raise KeyUnavailable(_TOO_SLOW)
     return output
 
 

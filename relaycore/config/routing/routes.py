@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from relaycore.config.routing.channels import Channel, address_of, parse_channel, parse_channels
+from relaycore.config.routing.channels import BUILT_IN_CHANNELS, Channel, address_of, parse_channel
 from relaycore.config.routing.credentials import Client
 from relaycore.config.routing.providers import REGION_HEADER, Provider, ProviderRegistry
 from relaycore.core.repair import Target
@@ -49,11 +49,15 @@ class Router:
         self._providers: ProviderRegistry | None = None
         self._has_key: Callable[[Channel], bool] = lambda _: True
         self._via: dict[str, list[Channel]] = {}
-        self.channels = parse_channels(channel_specs, self._library)
-        self.own_channels = {parse_channel(spec, self._library) for spec in channel_specs}
-        self.own_names = {channel.name for channel in self.own_channels}
-        self.own_routes = [parse_route(spec, self.channels) for spec in route_specs]
-        self.routes = self.own_routes + [parse_route(spec, self.channels) for spec in BUILT_IN_ROUTES]
+        own = [parse_channel(spec, self._library) for spec in channel_specs]
+        names = [channel.name for channel in own]
+        if twice := next((name for name in names if names.count(name) > 1), None):
+            raise SettingError(f"relay_channel: two channels are named {twice}")
+        usual = [parse_channel(spec, self._library) for spec in BUILT_IN_CHANNELS]
+        self.channels = {channel.name: channel for channel in (*usual, *own)}
+        self.own_channels, self.own_names = set(own), set(names)
+        self.own_routes = [_parse_route(spec, self.channels) for spec in route_specs]
+        self.routes = self.own_routes + [_parse_route(spec, self.channels) for spec in BUILT_IN_ROUTES]
         # A channel serves the models that its profile lists, so that it needs no route of its own.
         for channel in self.channels.values():
             for model in filter(is_literal_name, channel.profile.models):
@@ -62,6 +66,14 @@ class Router:
 
     def route_for(self, model: str) -> Route | None:
         return next((route for route in self.routes if fnmatchcase(model, route.pattern)), None)
+
+    def model_names(self) -> list[str]:
+        """Return the models that a route or its channel's profile names, with those of the user's routes last."""
+        slugs = []
+        for route in sorted(self.routes, key=lambda route: route in self.own_routes):
+            names = [route.pattern, *(model for channel, _ in route.targets for model in channel.profile.models)]
+            slugs += [name for name in names if is_literal_name(name) and fnmatchcase(name, route.pattern)]
+        return list(dict.fromkeys(slugs))
 
     def serve_providers(self, providers: ProviderRegistry, has_key: Callable[[Channel], bool]) -> None:
         self._providers, self._has_key = providers, has_key
@@ -156,10 +168,8 @@ class Router:
         route = self.route_for(model)
         if route is None:
             return model not in options[0].channel.profile.models
-        return route in self.own_routes and route.pattern != model and self._built_in_route(model) is None
-
-    def _built_in_route(self, model: str) -> Route | None:
-        return next((one for one in self.routes[len(self.own_routes) :] if fnmatchcase(model, one.pattern)), None)
+        is_built_in = any(fnmatchcase(model, one.pattern) for one in self.routes[len(self.own_routes) :])
+        return route in self.own_routes and route.pattern != model and not is_built_in
 
     def channels_at(self, host: str, port: int) -> list[Channel]:
         return [channel for channel in self.channels.values() if channel.address == (host.lower(), port)]
@@ -185,7 +195,7 @@ def is_literal_name(pattern: str) -> bool:
     return not set(pattern) & set("*?[")
 
 
-def parse_route(spec: str, channels: Mapping[str, Channel]) -> Route:
+def _parse_route(spec: str, channels: Mapping[str, Channel]) -> Route:
     pattern, _, listed = (part.strip() for part in spec.partition("="))
     if not pattern or not listed or "=" in listed:
         raise SettingError(f"relay_route {spec!r}: write it as MODEL_GLOB=CHANNEL[:UPSTREAM_MODEL][,CHANNEL...]")
