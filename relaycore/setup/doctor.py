@@ -35,8 +35,7 @@ from relaycore.setup.codex.no_proxy import direct_environment, proxy_problem
 from relaycore.setup.codex.program import CodexProgram, Login
 from relaycore.setup.codex.relay_config import OWN_PROVIDER, RelayConfig, as_flags
 from relaycore.setup.codex.running import relay_at, why_taken
-from relaycore.setup.upstreams.balance import ask_balance
-from relaycore.setup.upstreams.discovery import MetadataClient
+from relaycore.setup.upstreams.metadata import MetadataClient, ask_balance
 from relaycore.setup.upstreams.probe import Probe
 from storage import SessionLog, upkeep
 
@@ -146,7 +145,7 @@ def _check_channel(
     proxy = proxy_for(channel)
     place = channel.url + (f" through {proxy.hostname}" if proxy else "")
     name = f"provider {channel.provider.id}" if channel.provider else f"channel {channel.name}"
-    if channel.key_source and not client.keys.has_key(channel):
+    if client.keys.lacks_key(channel):
         return Check(name, not is_needed, f"{place}, {channel.key_source} is not set")
     if any(name in borrowed for name in channel.key_variables):
         key = "with the key of Codex's provider there"
@@ -242,7 +241,7 @@ def check_live(settings: Settings, probe: Probe, relay: AbstractContextManager[T
     yield from _run_task(settings, probe, relay)
     for result in probe.run():
         advice = f"; `relaycore probe {shell.quote(probe.model.slug)} --save` saves that"
-        detail = f"{result.finding.verdict}: {result.text}{advice if result.finding.change else ''}"
+        detail = f"{result.verdict}: {result.text}{advice if result.change else ''}"
         yield Check(f"live {result.name}", not result.is_problem, detail)
 
 

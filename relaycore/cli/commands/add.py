@@ -14,7 +14,7 @@ from relaycore.config.settings import Settings
 from relaycore.core.wire.text import printable
 from relaycore.setup.codex import installation
 from relaycore.setup.codex.installed import codex_home
-from relaycore.setup.upstreams.addition import AddArguments, plan_addition
+from relaycore.setup.upstreams.addition import AddArguments, Addition
 from relaycore.setup.upstreams.removal import hold_back_threads
 
 _SMALL_CONTEXT = 16_384
@@ -49,10 +49,10 @@ def add(
     """Add an upstream and its models, or change the channel NAME. It spends no tokens, and stores no key."""
     settings = chosen_settings()
     arguments = AddArguments(name, _fields(name, given), headers, models, context, dropped)
-    addition = plan_addition(settings, dialling_for(settings), arguments)
+    addition = Addition(settings, dialling_for(settings), arguments)
     changes = addition.changes
-    routed = RoutedModels(changes.router(), None)
-    added = [routed.get(slug) for slug in addition.slugs]
+    routed = RoutedModels(changes.router())
+    added = [routed.get(slug) for slug, _ in addition.models]
     print_models(added, settings.prices)
     show_changes(changes)
     show_threads(addition.threads)
@@ -64,7 +64,7 @@ def add(
         if not yes:
             click.confirm("Go ahead?", abort=True)
         if dropped:
-            hold_back_threads(settings, changes, name)
+            hold_back_threads(changes, name)
         changes.write()
         RoutedModels(routed.router, home=settings.home).listed()  # This stores their sizes for the next start.
         if not addition.is_new:

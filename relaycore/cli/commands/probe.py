@@ -9,7 +9,7 @@ from relaycore.cli.sending import dialling_for
 from relaycore.config.models import RoutedModels
 from relaycore.core.wire.text import printable
 from relaycore.setup.upstreams.probe import Probe
-from relaycore.setup.upstreams.trials import TrialReport
+from relaycore.setup.upstreams.trials import TrialResult
 
 
 @click.command()
@@ -42,9 +42,8 @@ def probe(model: str, save: bool, dry_run: bool, as_json: bool) -> None:
     sys.exit(any(result.is_problem for result in run.results))
 
 
-def _print_row(result: TrialReport) -> None:
+def _print_row(result: TrialResult) -> None:
     """Print one trial as soon as it ends, since a model that thinks takes its time."""
-    verdict = result.finding.verdict
-    colour = {"yes": "green", "no": None}.get(verdict, "yellow")
-    styled = click.style(f"{verdict:<8}", fg="red" if result.is_problem else colour)
+    colour = {"yes": "green", "no": None}.get(result.verdict, "yellow")
+    styled = click.style(f"{result.verdict:<8}", fg="red" if result.is_problem else colour)
     click.echo(f"{result.name:<18} {styled} {printable(result.text)}")

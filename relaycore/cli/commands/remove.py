@@ -3,7 +3,7 @@ import click
 from relaycore.cli.changing import show_changes, show_threads
 from relaycore.cli.common import chosen_settings, settings_flags
 from relaycore.cli.output import warn
-from relaycore.setup.upstreams.removal import plan_removal
+from relaycore.setup.upstreams.removal import Removal
 
 
 @click.command()
@@ -13,8 +13,7 @@ from relaycore.setup.upstreams.removal import plan_removal
 @settings_flags
 def remove(name: str, yes: bool, dry_run: bool) -> None:
     """Remove the channel NAME, with its routes, budgets and lessons, and the profile that `add` wrote."""
-    settings = chosen_settings()
-    removal = plan_removal(settings, name)
+    removal = Removal(chosen_settings(), name)
     show_changes(removal.changes)
     if count := len(removal.lessons):
         click.echo("Its lesson is forgotten." if count == 1 else f"Its {count} lessons are forgotten.")
@@ -25,5 +24,5 @@ def remove(name: str, yes: bool, dry_run: bool) -> None:
         return
     if not yes:
         click.confirm("Go ahead?", abort=True)
-    removal.carry_out(settings)
+    removal.carry_out()
     click.echo("Removed. A running relay follows within 10 seconds; Codex lists the models until it starts again.")

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from urllib.parse import urlsplit
 
 from relaycore.config.models import is_named_as_codex_does
@@ -12,13 +12,12 @@ from relaycore.config.settings import Settings
 from relaycore.core.wire.errors import SettingError
 from relaycore.core.wire.items import Json, without
 from relaycore.core.wire.text import suggestion
+from relaycore.profiles import Profile
 from relaycore.profiles.layers import for_model
-from relaycore.profiles.library import BUILT_IN_NAMES
+from relaycore.profiles.library import BUILT_IN_NAMES, ProfileLibrary
 from relaycore.proxy.transport import ConnectionOptions
-from relaycore.setup.upstreams.discovery import (
-    ListedModel,
-)
-from relaycore.setup.upstreams.editing import SettingsEdit, model_entry, spec_word
+from relaycore.setup.upstreams.discovery import ListedModel, select_models
+from relaycore.setup.upstreams.editing import SettingsEdit, entry_with, spec_word
 from relaycore.setup.upstreams.removal import (
     AffectedThread,
     affected_threads,
@@ -26,7 +25,6 @@ from relaycore.setup.upstreams.removal import (
     other_user_of_profile,
     served_by,
 )
-from relaycore.setup.upstreams.selection import Selection, select_models
 
 _RESERVED = ("openai", "chatgpt", "generic")
 """The channels that carry Codex's own login, and the profile that others extend."""
@@ -46,259 +44,209 @@ class AddArguments:
     dropped: Sequence[str] = ()
     """Names or globs of models that the channel is no longer to serve."""
 
+    def channel_spec(self, kind: str, **changed: str) -> str:
+        """Return the entry of `relay_channel` for these arguments, with this kind and any other changed fields."""
+        fields = {"name": self.name, "kind": kind} | without(self.fields, "kind") | changed
+        pairs = [*fields.items(), *(("header", header) for header in self.headers)]
+        return " ".join(spec_word(key, value) for key, value in pairs)
 
-@dataclass
+
 class Addition:
-    """The edits that add an upstream, the names of its models in Codex, and notes for the user."""
+    """The edits that add or change an upstream. Making one asks the server what it serves, and writes nothing."""
 
-    changes: SettingsEdit
-    slugs: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    is_new: bool = True
-    threads: list[AffectedThread] = field(default_factory=list)
+    def __init__(self, settings: Settings, connection: ConnectionOptions, arguments: AddArguments) -> None:
+        self._settings, self._connection, self._arguments, self._name = settings, connection, arguments, arguments.name
+        self.changes = SettingsEdit(settings, self._name)
+        self.models: list[tuple[str, ListedModel]] = []
+        """The chosen models, each after its name in Codex."""
+        self.notes: list[str] = []
+        self.threads: list[AffectedThread] = []
+        is_only_named = self._name in settings.router.channels and not (arguments.fields or arguments.headers)
+        self.is_new = not (self.changes.channel_spec(self._name) or is_only_named)
+        channel = self._add_channel() if self.is_new else self._change_channel()
+        if arguments.context:
+            self._set_context(arguments.context)
+        else:
+            self._note_guessed_contexts(channel.profile)
+
+    def _add_channel(self) -> Channel:
+        settings, arguments, name = self._settings, self._arguments, self._name
+        if arguments.dropped:
+            raise SettingError(f"there is no channel {name} to drop a model from")
+        library = settings.profiles
+        asked = parse_channel(arguments.channel_spec(_checked_kind(library, arguments)), library)
+        found = select_models(self.notes, asked, self._connection, arguments.fields, arguments.models)
+        channel, kind = found.channel, asked.profile.name
+        if kind == "generic" and "kind" not in arguments.fields and found.kind:
+            kind = found.kind
+            channel = replace(channel, profile=parse_channel(arguments.channel_spec(kind), library).profile)
+        self.models = _with_slugs(settings.router, name, found.models)
+        layer = self._discovered_layer(channel, found.api)
+        if not channel.key_source and channel.profile.takes_client_key:
+            # Otherwise it would be sent Codex's key for OpenAI, or that of the vendor whose profile it extends.
+            no_key: Json = {"key_env": []} if channel.profile.key_env else {}
+            layer = {"takes_client_key": False, **no_key, **layer}
+        if layer and name.lower() not in library.names:
+            layer = {"extends": kind, **layer}
+        self._add_missing(layer)
+        spec = arguments.channel_spec(name.lower() if layer else kind, **self._found_url(asked, channel))
+        self.changes.conf.extend("relay_channel", [spec])
+        self._add_routes()
+        return channel
+
+    def _change_channel(self) -> Channel:
+        """Change what the arguments name. Only with none at all are the server's new models added."""
+        settings, arguments, name = self._settings, self._arguments, self._name
+        old = settings.router.channels[name]
+        self.changes = SettingsEdit(settings, _own_profile_name(settings, name))
+        self._change_fields(old)
+        if arguments.dropped:
+            drop_models(self.changes, name, arguments.dropped)
+            self.threads = affected_threads(settings, self.changes.router(), name)
+        router = self.changes.router()
+        channel, served = router.channels[name], served_by(router, name)
+        if old.key_source and not channel.key_source:
+            problem = f"{old.key_source} is sent only to {old.url}"
+            raise SettingError(f"{problem}; for the new address, give --key-env as well")
+        self.models = [(slug, ListedModel(model)) for slug, model in served.items()]
+        keeps_models = not arguments.models and bool(arguments.context or arguments.dropped or channel != old)
+        if keeps_models and channel == old:
+            return channel
+        fields, names = arguments.fields, list(served.values())
+        found = select_models(self.notes, channel, self._connection, fields, arguments.models, names, keeps_models)
+        if not keeps_models:
+            known = {model: slug for slug, model in served.items()}
+            new = _with_slugs(settings.router, name, found.models)
+            self.models = [(known.get(model.name, slug), model) for slug, model in new]
+            if (layer := self._discovered_layer(found.channel, found.api)) and self.changes.give_profile_to(channel):
+                self._add_missing(layer)
+            elif layer:
+                self.notes.append(
+                    f"The profile {old.profile.name} is not this channel's alone, so it is left as it is."
+                )
+            self._add_routes()
+        if url := self._found_url(channel, found.channel):
+            self.changes.change_channel(name, url)
+        return found.channel
+
+    def _change_fields(self, old: Channel) -> None:
+        """Put the given fields in the channel's entry. If it has its own profile, that extends a new kind instead."""
+        fields, profile = self._arguments.fields, self.changes.profile
+        if old.url.removesuffix("/v1") == fields.get("url", "").rstrip("/"):
+            fields = without(fields, "url")
+        has_own_profile = profile.document.get("extends") and profile.path.stem.lower() == old.profile.name
+        if has_own_profile and fields.get("kind", old.profile.name) != old.profile.name:
+            profile.update({"extends": fields["kind"]})
+            fields = without(fields, "kind")
+        if fields or self._arguments.headers:
+            self.changes.change_channel(self._name, fields, self._arguments.headers)
+
+    def _found_url(self, asked: Channel, answering: Channel) -> dict[str, str]:
+        """Return the field `url`, if the server answered at another path than the user gave."""
+        if answering.url == asked.url:
+            return {}
+        return {"url": urlsplit(self._arguments.fields["url"])._replace(path=answering.path).geturl()}
+
+    def _discovered_layer(self, channel: Channel, api: str) -> Json:
+        """Return the profile lines for what was discovered, except for what the profile says already."""
+        layer: Json = {"api": api} if api and api != channel.profile.api else {}
+        entries: Json = {}
+        for slug, model in self.models:
+            known, traits = for_model(channel.profile, model.name, slug), dict[str, object]()
+            if model.context and model.context != known.context:
+                traits["context"] = model.context
+            if model.api and model.api != (api or known.api) and not channel.states_api(model.name):
+                traits["api"] = model.api
+            if model.reads_images is False and known.reads_images:
+                traits["refuses"] = {"parts": ["input_image"], "output_parts": ["input_image"]}
+            if traits:
+                entries |= entry_with(self._settings.router, channel.profile, slug, model.name, traits)
+        return layer | ({"models": entries} if entries else {})
+
+    def _add_missing(self, layer: Json) -> None:
+        """Add lines to the profile, without replacing any that the user wrote."""
+        own = self.changes.profile.document
+        written = own.get("models") or {}
+        entries = {name: without(traits, *written.get(name) or ()) for name, traits in layer.get("models", {}).items()}
+        entries = {name: traits for name, traits in entries.items() if traits}
+        self.changes.profile.update(without(layer, "models", *own) | ({"models": entries} if entries else {}))
+
+    def _add_routes(self) -> None:
+        """Add a route for each model that /model would not show: one that only a glob reaches, or none at all."""
+        router, routes = self.changes.router(), []
+        channel = router.channels[self._name]
+        for slug, model in self.models:
+            route = router.route_for(slug)
+            is_shown = route is not None and (route.pattern == slug or slug in channel.profile.models)
+            if not (is_shown and router.destinations(slug)[0] == Destination(channel, model.name)):
+                routes.append(f"{slug}={channel.name}" if slug == model.name else f"{slug}={channel.name}:{model.name}")
+        self.changes.conf.extend("relay_route", routes, first=True)
+
+    def _set_context(self, context: int) -> None:
+        """Write the size that the user gave, over any other."""
+        changes, name = self.changes, self._name
+        if not self.models:
+            raise SettingError(f"channel {name} has no model by name; say with --model which have that context")
+        if not changes.give_profile_to(changes.router().channels[name]):
+            raise SettingError(f"channel {name} has no profile of its own; put `context` in the one that it uses")
+        router = changes.router()
+        for slug, model in self.models:
+            entry = entry_with(router, router.channels[name].profile, slug, model.name, {"context": context})
+            changes.profile.update({"models": entry})
+
+    def _note_guessed_contexts(self, profile: Profile) -> None:
+        """Warn of context sizes that are guesses, since a local server may silently cut a longer prompt."""
+        if guessed := [slug for slug, model in self.models if not model.context and profile.entry_for(slug) == "*"]:
+            guess = f"The server gives no context size for {', '.join(guessed)}, so the profile's is a guess"
+            self.notes.append(f"{guess}; --context sets it. {profile.about}")
 
 
-def plan_addition(settings: Settings, dialling: ConnectionOptions, arguments: AddArguments) -> Addition:
-    """Ask the server for its models and protocol, and work out the edits. Nothing is written."""
-    changes = SettingsEdit(settings, arguments.name)
-    is_given = arguments.fields or arguments.headers
-    if changes.channel_spec(arguments.name) or (arguments.name in settings.router.channels and not is_given):
-        return _plan_change(settings, dialling, arguments)
-    if arguments.dropped:
-        raise SettingError(f"there is no channel {arguments.name} to drop a model from")
-    channel, addition = _new_channel(settings, arguments), Addition(changes)
-    found = select_models(addition.notes, channel, dialling, arguments.fields, arguments.models)
-    kind = channel.profile.name
-    if kind == "generic" and "kind" not in arguments.fields and found.program:
-        kind = found.program
-        found = found._replace(channel=replace(found.channel, profile=_of_kind(settings, arguments, kind).profile))
-    addition.slugs = _slugs(settings, channel, found.models)
-    layer = _layer(settings, found, addition.slugs)
-    fields = arguments.fields | {"kind": kind} | _found_url(arguments, channel, found)
-    _add_channel(settings, changes, replace(arguments, fields=fields), found.channel, layer)
-    _add_routes(addition, arguments.name, found.models)
-    _settle_sizes(settings, addition, arguments, found)
-    return addition
+def _own_profile_name(settings: Settings, name: str) -> str:
+    """Return the profile to edit for a channel: its present one if no other uses that, else one of its own name."""
+    kind = settings.router.channels[name].profile.name
+    return kind if settings.profiles.is_own(kind) and not other_user_of_profile(settings, name) else name
 
 
-def _plan_change(settings: Settings, dialling: ConnectionOptions, arguments: AddArguments) -> Addition:
-    """Change what the arguments name. Only with none at all are the server's new models added."""
-    name, fields = arguments.name, arguments.fields
-    old = settings.router.channels[name]
-    changes = SettingsEdit(settings, _own_profile_name(settings, name) or name)
-    addition = Addition(changes, is_new=False)
-    if old.url.removesuffix("/v1") == fields.get("url", "").rstrip("/"):
-        fields = without(fields, "url")
-    has_own_profile = changes.profile.document.get("extends") and changes.profile.path.stem.lower() == old.profile.name
-    if has_own_profile and fields.get("kind", old.profile.name) != old.profile.name:
-        changes.profile.update({"extends": fields["kind"]})
-        fields = without(fields, "kind")
-    if fields or arguments.headers:
-        changes.change_channel(name, fields, arguments.headers)
-    if arguments.dropped:
-        drop_models(settings, changes, name, list(arguments.dropped))
-        addition.threads = affected_threads(settings, changes.router(), name)
-    router = changes.router()
-    channel, served = router.channels[name], served_by(router, name)
-    if old.key_source and not channel.key_source:
-        raise SettingError(f"{old.key_source} is sent only to {old.url}; for the new address, give --key-env as well")
-    is_plain = not (arguments.context or arguments.dropped) and channel == old
-    if is_plain or arguments.models:
-        found = select_models(
-            addition.notes, channel, dialling, arguments.fields, arguments.models, list(served.values())
-        )
-        known = {model: slug for slug, model in served.items()}
-        slugs = _slugs(settings, channel, found.models)
-        addition.slugs = [known.get(model.name, slug) for model, slug in zip(found.models, slugs, strict=True)]
-        if (layer := _layer(settings, found, addition.slugs)) and _take_own_profile(settings, changes, name):
-            _add_missing(changes, layer)
-        elif layer:
-            addition.notes.append(
-                f"The profile {old.profile.name} is not this channel's alone, so it is left as it is."
-            )
-        _add_routes(addition, name, found.models)
-    else:
-        addition.slugs, found = list(served), Selection(channel, list(map(ListedModel, served.values())))
-        if channel != old:
-            found = select_models(
-                addition.notes,
-                channel,
-                dialling,
-                arguments.fields,
-                arguments.models,
-                list(served.values()),
-                keeps_models=True,
-            )
-    if url := _found_url(arguments, channel, found):
-        changes.change_channel(name, url)
-    _settle_sizes(settings, addition, arguments, found)
-    return addition
-
-
-def _own_profile_name(settings: Settings, name: str) -> str | None:
-    """Return the profile that can be edited for this channel alone. It need not exist yet."""
-    kind, library = settings.router.channels[name].profile.name, settings.profiles
-    if kind == name.lower() or (library.is_own(kind) and not other_user_of_profile(settings, name)):
-        return kind
-    return None if name.lower() in library.names else name.lower()
-
-
-def _take_own_profile(settings: Settings, changes: SettingsEdit, name: str) -> bool:
-    """Make the profile that is being edited the channel's, if it is not yet. Return False if it is another's."""
-    kind, own = changes.router().channels[name].profile.name, changes.profile.path.stem.lower()
-    if kind == own:
-        return True
-    if own in settings.profiles.names:
-        return False
-    changes.profile.update({"extends": kind})
-    changes.change_channel(name, {"kind": own})
-    return True
-
-
-def _found_url(arguments: AddArguments, channel: Channel, found: Selection) -> dict[str, str]:
-    if found.channel.url == channel.url:
-        return {}
-    return {"url": urlsplit(arguments.fields["url"])._replace(path=found.channel.path).geturl()}
-
-
-def _of_kind(settings: Settings, arguments: AddArguments, kind: str) -> Channel:
-    return parse_channel(_spec(arguments.name, arguments.fields | {"kind": kind}, arguments.headers), settings.profiles)
-
-
-def _new_channel(settings: Settings, arguments: AddArguments) -> Channel:
-    name, library = arguments.name, settings.profiles
+def _checked_kind(library: ProfileLibrary, arguments: AddArguments) -> str:
+    """Return the profile that a new channel starts from. Raise if there is none, or if the name is taken."""
+    name = arguments.name
     if name.lower() in _RESERVED:
         raise SettingError(f"the name {name} has a meaning of its own; choose another")
-    if not (kind := arguments.fields.get("kind") or _kind_of(settings, arguments)):
+    if not (kind := arguments.fields.get("kind") or _implied_kind(library, name.lower(), arguments.fields.get("url"))):
         hint = suggestion(name, library.names, "`relaycore profiles` lists those")
         raise SettingError(f"{name} is not a built-in vendor ({hint}); for any other server, give --url")
     if name.lower() in BUILT_IN_NAMES and kind.lower() != name.lower():
         raise SettingError(f"{name} is the name of another profile than {kind}; choose another name")
     if not (arguments.fields.get("url") or library.get(kind).url):
         raise SettingError(f"the profile {kind} has no address; give --url")
-    return _of_kind(settings, arguments, kind)
+    return kind
 
 
-def _kind_of(settings: Settings, arguments: AddArguments) -> str:
+def _implied_kind(library: ProfileLibrary, name: str, url: str | None) -> str:
     """Return the profile of that name, else that of the vendor at that address. A local port implies no vendor."""
-    library, url = settings.profiles, arguments.fields.get("url")
-    if arguments.name.lower() in library.names:
-        return arguments.name.lower()
+    if name in library.names:
+        return name
     if not url:
         return ""
     checked_url(url, "--url")
-    vendors = (library.get(name) for name in BUILT_IN_NAMES)
-    at_url = (
-        one.name for one in vendors if (one.url or "").startswith("https:") and is_same_address(one.url or "", url)
-    )
-    return next(at_url, "generic")
+    for vendor in map(library.get, BUILT_IN_NAMES):
+        if vendor.url and vendor.url.startswith("https:") and is_same_address(vendor.url, url):
+            return vendor.name
+    return "generic"
 
 
-def _spec(name: str, fields: dict[str, str], headers: Sequence[str]) -> str:
-    pairs = [("name", name), ("kind", fields["kind"]), *without(fields, "kind").items()]
-    return " ".join(spec_word(key, value) for key, value in (*pairs, *(("header", header) for header in headers)))
-
-
-def _slugs(settings: Settings, channel: Channel, models: list[ListedModel]) -> list[str]:
-    """Return the models' names in Codex, which hold nothing that a shell or a glob would act on."""
-    taken, slugs = {model.name for model in models}, []
+def _with_slugs(router: Router, channel: str, models: list[ListedModel]) -> list[tuple[str, ListedModel]]:
+    """Give each model its name in Codex, which holds nothing that a shell or a glob would act on."""
+    taken, named = {model.name for model in models}, []
     for model in models:
-        plain = stem = re.sub(r"[\[\]()\\ ]+", "-", model.name.rstrip("])"))
+        slug = stem = re.sub(r"[\[\]()\\ ]+", "-", model.name.rstrip("])"))
         number = 1
-        while plain != model.name and plain in taken:
-            plain = f"{stem}-{(number := number + 1)}"
-        taken.add(plain)
-        slugs.append(_unused(settings.router, channel, plain))
-    return slugs
-
-
-def _unused(router: Router, channel: Channel, plain: str) -> str:
-    """Give a name that is in use the channel as a prefix, so that no thread moves."""
-    route = router.route_for(plain)
-    goes_here = route is not None and route.targets[0][0].name == channel.name
-    is_taken = route is not None or is_named_as_codex_does(plain)
-    return f"{channel.name}/{plain}" if is_taken and not goes_here else plain
-
-
-def _settle_sizes(settings: Settings, addition: Addition, arguments: AddArguments, found: Selection) -> None:
-    """Write the size that the user gave, over any other. With none, warn of sizes that are guesses."""
-    changes, name = addition.changes, arguments.name
-    if not arguments.context:
-        addition.notes += _guessed_sizes(found, addition.slugs)
-        return
-    if not addition.slugs:
-        raise SettingError(f"channel {name} has no model by name; say with --model which have that context")
-    if not _take_own_profile(settings, changes, name):
-        raise SettingError(f"channel {name} has no profile of its own; put `context` in the one that it uses")
-    router = changes.router()
-    profile = router.channels[name].profile
-    for slug, model in zip(addition.slugs, found.models, strict=True):
-        changes.profile.update(
-            {"models": model_entry(router, profile, slug, model.name, {"context": arguments.context})}
-        )
-
-
-def _guessed_sizes(found: Selection, slugs: list[str]) -> list[str]:
-    """Warn of context sizes that are guesses, since a local server may silently cut a longer prompt."""
-    profile = found.channel.profile
-    unsized = [slug for slug, model in zip(slugs, found.models, strict=True) if not model.context]
-    if not (guessed := [slug for slug in unsized if profile.entry_for(slug) == "*"]):
-        return []
-    guess = f"The server gives no context size for {', '.join(guessed)}, so the profile's is a guess"
-    return [f"{guess}; --context sets it. {profile.about}"]
-
-
-def _layer(settings: Settings, found: Selection, slugs: list[str]) -> Json:
-    """Return the profile lines for what was discovered, except for what the profile says already."""
-    channel, models, api, _ = found
-    layer: Json = {"api": api} if api and api != channel.profile.api else {}
-    entries: Json = {}
-    for slug, model in zip(slugs, models, strict=True):
-        known, traits = for_model(channel.profile, model.name, slug), dict[str, object]()
-        if model.context and model.context != known.context:
-            traits["context"] = model.context
-        if model.api and model.api != (api or known.api) and not channel.states_api(model.name):
-            traits["api"] = model.api
-        if model.reads_images is False and known.reads_images:
-            traits["refuses"] = {"parts": ["input_image"], "output_parts": ["input_image"]}
-        if traits:
-            entries |= model_entry(settings.router, channel.profile, slug, model.name, traits)
-    return layer | ({"models": entries} if entries else {})
-
-
-def _add_channel(
-    settings: Settings, changes: SettingsEdit, arguments: AddArguments, channel: Channel, layer: Json
-) -> None:
-    name, kind = arguments.name.lower(), arguments.fields["kind"]
-    if not channel.key_source and channel.profile.takes_client_key:
-        # Otherwise it would be sent the key that Codex has for OpenAI, or that of the vendor whose profile it extends.
-        no_key: Json = (
-            {"takes_client_key": False, "key_env": []} if channel.profile.key_env else {"takes_client_key": False}
-        )
-        layer = no_key | layer
-    if layer and name not in settings.profiles.names:
-        layer = {"extends": kind, **layer}
-    _add_missing(changes, layer)
-    fields = arguments.fields | {"kind": name} if layer else arguments.fields
-    changes.conf.extend("relay_channel", [_spec(arguments.name, fields, arguments.headers)])
-
-
-def _add_missing(changes: SettingsEdit, layer: Json) -> None:
-    """Add lines to the profile, without replacing any that the user wrote."""
-    own = changes.profile.document
-    own_models = own.get("models") or {}
-    entries = {name: without(traits, *own_models.get(name) or ()) for name, traits in layer.get("models", {}).items()}
-    entries = {name: traits for name, traits in entries.items() if traits}
-    changes.profile.update(without(layer, "models", *own) | ({"models": entries} if entries else {}))
-
-
-def _add_routes(addition: Addition, name: str, models: list[ListedModel]) -> None:
-    """Add a route for each model that /model would not show: one that only a glob reaches, or none at all."""
-    router, routes = addition.changes.router(), []
-    channel = router.channels[name]
-    for slug, model in zip(addition.slugs, models, strict=True):
+        while slug != model.name and slug in taken:
+            number += 1
+            slug = f"{stem}-{number}"
+        taken.add(slug)
+        # A name that is in use gets the channel as a prefix, so that no thread moves.
         route = router.route_for(slug)
-        is_shown = route is not None and (route.pattern == slug or slug in channel.profile.models)
-        if not (is_shown and router.destinations(slug)[0] == Destination(channel, model.name)):
-            routes.append(f"{slug}={name}" if slug == model.name else f"{slug}={name}:{model.name}")
-    addition.changes.conf.extend("relay_route", routes, first=True)
+        is_in_use = route.targets[0][0].name != channel if route else is_named_as_codex_does(slug)
+        named.append((f"{channel}/{slug}" if is_in_use else slug, model))
+    return named

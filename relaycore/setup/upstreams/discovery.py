@@ -1,53 +1,27 @@
-"""Find a server's models and protocol, with requests that spend no tokens."""
+"""Find a server's models and protocol, and choose which models `relaycore add` takes. No tokens are spent."""
 
-import asyncio
 import re
+from collections.abc import Sequence
 from dataclasses import replace
+from fnmatch import fnmatchcase
+from itertools import product
 from typing import Any, NamedTuple
 from urllib.parse import urlencode, urlsplit
 
-import orjson
-
 from relaycore.config.routing.channels import Channel
-from relaycore.config.routing.credentials import Client, Credential
 from relaycore.config.routing.keys import Keys
 from relaycore.config.routing.routes import is_literal_name
 from relaycore.core.dialects import DIALECTS
-from relaycore.core.repair import Target
 from relaycore.core.wire.errors import SettingError, read_error
-from relaycore.core.wire.items import Json, json_or_none
-from relaycore.proxy.transport import ConnectionOptions, HttpTransport, WholeReply, fetch_whole
-from relaycore.proxy.turn.ports import IncomingRequest, Post, TransportError, post_to
-from relaycore.setup.upstreams.trials import NO_ENDPOINT
+from relaycore.core.wire.items import json_or_none
+from relaycore.core.wire.text import suggestion
+from relaycore.proxy.transport import ConnectionOptions
+from relaycore.proxy.turn.ports import TransportError
+from relaycore.setup.upstreams.metadata import NO_ENDPOINT, MetadataClient
 
 _MOST_PAGES = 50
-
-
-class MetadataClient(NamedTuple):
-    """Makes the requests that spend no tokens, such as for a list of models or a balance."""
-
-    keys: Keys
-    dialling: ConnectionOptions
-    seconds: float = 15
-
-    def ask(self, channel: Channel, path: str, document: Json | None = None, api: str = "") -> WholeReply:
-        """GET a path from the channel's host, or POST `document`. An unset key is left out. Raises `TransportError`."""
-        lacks_key = channel.key_source and not self.keys.has_key(channel)
-        credential = Credential("", "") if lacks_key else self.keys.credential(channel, Client())
-        path, _, query = path.partition("?")
-        incoming = IncomingRequest(
-            {"user-agent": "relaycore"}, query=query, method="GET" if document is None else "POST"
-        )
-        post = post_to(channel, credential, path, incoming, None if document is None else orjson.dumps(document))
-        headers = DIALECTS[api or channel.profile.api].headers(post.headers, Target.of(channel.profile, ""))
-        reply = asyncio.run(self._fetch(post._replace(headers=headers)))
-        return reply._replace(content=self.keys.redactor()(reply.content))
-
-    async def _fetch(self, post: Post) -> WholeReply:
-        async with HttpTransport(self.dialling) as transport:
-            return await fetch_whole(transport, post, self.seconds)
-
-
+_MOST_UNASKED = 20
+_MOST_MODELS = 200
 _CONTEXT = (
     "max_model_len",  # vLLM, SGLang
     "meta.n_ctx",  # llama.cpp, whose n_ctx_train is not what it serves
@@ -83,7 +57,7 @@ _NOT_FOR_CHAT = re.compile(
     re.I,
 )
 _OTHER_TYPES = re.compile(r"embed|rerank|moderation|image|video|audio|speech|transcri|tts", re.I)
-_USABLE_NAME = re.compile(r"[\w@/][\w.:/@+\[\]()\\ -]{0,199}(?<! )")
+_ROUTABLE_NAME = re.compile(r"[\w@/][\w.:/@+\[\]()\\ -]{0,199}(?<! )")
 _SMALLEST_CONTEXT, _LARGEST_CONTEXT = 256, 100_000_000
 
 
@@ -99,13 +73,13 @@ class ListedModel(NamedTuple):
     kind: str | None = None
     """The profile of the program that serves it."""
 
+    @property
+    def is_routable(self) -> bool:
+        """Whether a route can hold its name."""
+        return bool(_ROUTABLE_NAME.fullmatch(self.name))
 
-def is_usable_name(name: str) -> bool:
-    """Whether a route can have this model name."""
-    return bool(_USABLE_NAME.fullmatch(name))
 
-
-def entries_in(body: bytes) -> list[Any] | None:
+def _entries_in(body: bytes) -> list[Any] | None:
     """Return the entries of a list of models, or None if the body is something else."""
     document = json_or_none(body)
     if not isinstance(document, dict):
@@ -116,7 +90,7 @@ def entries_in(body: bytes) -> list[Any] | None:
 
 
 def read_listing(body: bytes) -> list[ListedModel] | None:
-    if (entries := entries_in(body)) is None:
+    if (entries := _entries_in(body)) is None:
         return None
     models = [_model({"id": entry} if isinstance(entry, str) else entry) for entry in entries]
     return list({model.name: model for model in models if model.name}.values())
@@ -171,7 +145,7 @@ _BAD_KEY = re.compile(r"api.?key|authenticat|authorization|(invalid|expired) tok
 
 
 class ModelList(NamedTuple):
-    """What a server says of its models."""
+    """Some or all of a server's models, with what was found out about it."""
 
     channel: Channel
     """The channel, with the address that answered."""
@@ -180,9 +154,11 @@ class ModelList(NamedTuple):
     """The profile of the program that serves them."""
     problem: str = ""
     """Why the list is missing or incomplete."""
+    api: str = ""
+    """The protocol that answered. Empty if that was not tried."""
 
 
-def find_models(candidates: list[Channel], client: MetadataClient) -> ModelList:
+def _find_models(candidates: list[Channel], client: MetadataClient) -> ModelList:
     """Return the list at the first of a channel's possible addresses that has one."""
     refusal, problem, channel = None, "", candidates[-1]
     for one in candidates:
@@ -202,7 +178,7 @@ def find_models(candidates: list[Channel], client: MetadataClient) -> ModelList:
         raise SettingError(f"{channel.url} refuses the key from {channel.key_source}: {refusal}")
     if refusal is not None and not channel.key_source:
         raise SettingError(f"{channel.url} wants a key; give --key-env, --key-file or --key-command")
-    if refusal is not None and not any(map(is_literal_name, channel.profile.models)):
+    if refusal is not None and not _named_in(channel):
         raise SettingError(f"{channel.url} lists its models only for a key, and {channel.key_source} is not set")
     return ModelList(channel, [], problem=problem)
 
@@ -238,7 +214,7 @@ def _with_details(found: ModelList, client: MetadataClient) -> ModelList:
         if "ollama" in kinds or {model.name for model in tagged} == {model.name for model in models}:
             kind = "ollama"
     if kind in ("lmstudio", None) and (kind or channel.profile.prices == "local"):
-        entries = entries_in(_optional(client, channel, f"{root}/api/v1/models")) or []
+        entries = _entries_in(_optional(client, channel, f"{root}/api/v1/models")) or []
         models = [_as_lm_studio_has_it(model, entries) for model in models]
     return found._replace(models=models, kind=kind)
 
@@ -264,23 +240,7 @@ def _optional(client: MetadataClient, channel: Channel, path: str, api: str = ""
     return reply.content if reply.status == 200 else b""
 
 
-def find_api(candidates: list[Channel], client: MetadataClient, model: str) -> tuple[Channel, str] | None:
-    """Return the first address and protocol with an endpoint. The requests are invalid, so that no model runs."""
-    for one in candidates:
-        for api, dialect in DIALECTS.items():
-            wrong = {"model": model, "input" if api == "responses" else "messages": False}
-            try:
-                reply = client.ask(one, one.path + dialect.path, wrong, api)
-            except TransportError as error:
-                if not error.was_reached:
-                    raise
-                return one, api  # Something there read the request, and failed on it.
-            if _is_served(reply.status, reply.content):
-                return one, api
-    return None
-
-
-def candidate_addresses(channel: Channel, given_url: str) -> list[Channel]:
+def _candidate_addresses(channel: Channel, given_url: str) -> list[Channel]:
     """Return the channel at each address that it may have, since users leave out `/v1`.
 
     The address with `/v1` comes first: some servers list models without it, but answer only with it.
@@ -291,11 +251,128 @@ def candidate_addresses(channel: Channel, given_url: str) -> list[Channel]:
     return [replace(channel, url=f"{channel.url}/v1"), channel]
 
 
-def _is_served(status: int, content: bytes) -> bool:
-    """Whether a reply shows that the endpoint exists. Gateways answer an unknown path with their web page."""
-    error = read_error(content)
+def select_models(
+    notes: list[str],
+    channel: Channel,
+    connection: ConnectionOptions,
+    fields: dict[str, str],
+    wanted: Sequence[str],
+    served: Sequence[str] = (),
+    keeps_models: bool = False,
+) -> ModelList:
+    """Ask the server for the `wanted` models, and add to `notes` what the user should know.
+
+    `served` are the models that the channel has already. With `keeps_models`, they are only checked.
+    """
+    candidates = _candidate_addresses(channel, fields.get("url", ""))
+    client = MetadataClient(keys := Keys(candidates), connection)
+    if keys.lacks_key(channel):
+        if "key_env" in fields and not channel.key_source.isupper():
+            raise SettingError("--key-env names no variable that is set; it takes the variable's name, not the key")
+        notes.append(f"{channel.key_source} is not set. The relay will need it.")
+    try:
+        listing = _find_models(candidates, client)
+        models = list(map(ListedModel, served)) if keeps_models else _chosen(listing, wanted, served)
+        found = _with_api(listing._replace(models=models), [listing.channel] if listing.models else candidates, client)
+    except TransportError as error:
+        problem = f"{channel.url} cannot be reached: {keys.redactor().text(str(error))}"
+        is_certain = "url" not in fields or "api" in fields
+        if not (is_certain and (keeps_models or wanted or _named_in(channel))):
+            raise SettingError(problem) from None
+        notes.append(f"{problem}. Its models were not checked.")
+        models = list(map(ListedModel, served)) if keeps_models else _chosen(ModelList(channel, []), wanted)
+        return ModelList(channel, models)
+    if listing.problem:
+        notes.append(f"{listing.problem.rstrip('.')}. Not all models were checked.")
+    names = {model.name for model in listing.models}
+    if names and not listing.problem and (gone := [ListedModel(name) for name in served if name not in names]):
+        notes.append(f"Routed here, but not in the server's list: {_some_of(gone)}. --drop takes one out.")
+    if not (keeps_models or wanted):
+        notes += _left_out([one for one in listing.models if one not in models and one.name not in served])
+    if unusable := [one for one in listing.models if not one.is_routable]:
+        notes.append(f"Left out, as a route cannot hold their names: {_some_of(unusable)}.")
+    return found
+
+
+def _left_out(models: list[ListedModel]) -> list[str]:
+    named = [model for model in models if model.is_routable]
+    groups = {
+        "as they seem not to be for chat": [model for model in named if not model.is_for_chat],
+        "as the list is long": [model for model in named if model.is_for_chat],
+    }
+    return [f"Left out, {why}: {_some_of(group)}. --model adds one." for why, group in groups.items() if group]
+
+
+def _with_api(found: ModelList, candidates: list[Channel], client: MetadataClient) -> ModelList:
+    """Add the first address and protocol with an endpoint, unless the vendor, the list or the user has named one."""
+    channel, models = found.channel, found.models
+    is_vendors = channel.url == channel.profile.url and channel.url.startswith("https:")
+    if is_vendors or not models or models[0].api or channel.states_api(models[0].name):
+        return found
+    for one, api in product(candidates, DIALECTS):
+        if _has_endpoint(one, client, api, models[0].name):
+            return found._replace(channel=one, api=api)
+    endpoints = "none of /responses, /chat/completions and /messages"
+    raise SettingError(f"{channel.url} answers at {endpoints}; check the address and the key, or give --api")
+
+
+def _has_endpoint(channel: Channel, client: MetadataClient, api: str, model: str) -> bool:
+    """Whether a protocol's endpoint exists. The request is invalid, so that no model runs."""
+    invalid = {"model": model, "input" if api == "responses" else "messages": False}
+    try:
+        reply = client.ask(channel, channel.path + DIALECTS[api].path, invalid, api)
+    except TransportError as failure:
+        if not failure.was_reached:
+            raise
+        return True  # Something there read the request, and failed on it.
+    error = read_error(reply.content)
     words = f"{error.code} {error.message}"
-    if status in NO_ENDPOINT:
-        return status == 404 and bool(_NO_SUCH_MODEL.search(words))
-    is_page = content.lstrip().startswith(b"<")
-    return not (is_page or 300 <= status < 400 or status in _KEY_REFUSED or _NOT_SERVED.search(words))
+    if reply.status in NO_ENDPOINT:
+        return reply.status == 404 and bool(_NO_SUCH_MODEL.search(words))
+    is_page = reply.content.lstrip().startswith(b"<")  # Gateways answer an unknown path with their web page.
+    return not (is_page or 300 <= reply.status < 400 or reply.status in _KEY_REFUSED or _NOT_SERVED.search(words))
+
+
+def _named_in(channel: Channel) -> list[str]:
+    return list(filter(is_literal_name, channel.profile.models))
+
+
+def _chosen(listing: ModelList, wanted: Sequence[str], served: Sequence[str] = ()) -> list[ListedModel]:
+    """Return the `wanted` models. By default that is all of a short list, or those that the profile names."""
+    channel, listed = listing.channel, [model for model in listing.models if model.is_routable]
+    named = [*_named_in(channel), *served]
+    known = {model.name: model for model in listed or map(ListedModel, named)}
+    usable = [model for model in known.values() if model.is_for_chat]
+    chosen: list[ListedModel] = []
+    for pattern in wanted:
+        if pattern in known:
+            chosen.append(known[pattern])
+        elif fitting := _fitting(usable, pattern):
+            chosen += fitting
+        elif (listing.problem or not listed) and ListedModel(pattern).is_routable:
+            chosen.append(ListedModel(pattern))
+        else:
+            hint = suggestion(pattern, known, _some_of(usable)) if known else "name one in full"
+            raise SettingError(f"{listing.problem or f'{channel.url} lists no model {pattern}'}; {hint}")
+    if not wanted:
+        chosen = usable if len(usable) <= _MOST_UNASKED else [model for model in usable if model.name in named]
+    if not (chosen or usable):
+        others = f", only {_some_of(listing.models)}" if listing.models else ""
+        problem = listing.problem or f"{channel.url} lists no models for chat{others}"
+        raise SettingError(f"{problem}; check the address, or name one with --model")
+    if not 0 < len(chosen) <= _MOST_MODELS:
+        raise SettingError(
+            f"{channel.url} has {len(usable)} models; choose with --model NAME or GLOB: {_some_of(usable)}"
+        )
+    return list(dict.fromkeys(chosen))
+
+
+def _fitting(models: list[ListedModel], pattern: str) -> list[ListedModel]:
+    """Return the models that fit a glob, or else those that do without a prefix such as `models/` or `google/`."""
+    whole = [model for model in models if fnmatchcase(model.name.lower(), pattern.lower())]
+    return whole or [model for model in models if fnmatchcase(model.name.rpartition("/")[2].lower(), pattern.lower())]
+
+
+def _some_of(models: list[ListedModel]) -> str:
+    names = [model.name[:80] for model in models[:_MOST_UNASKED]]
+    return ", ".join([*names, "..."] if models[_MOST_UNASKED:] else names)

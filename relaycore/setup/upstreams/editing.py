@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from relaycore.config.routing.channels import FIELD
+from relaycore.config.routing.channels import FIELD, Channel
 from relaycore.config.routing.routes import Router
 from relaycore.config.settings import Settings, load_settings
 from relaycore.core.wire.errors import SettingError
@@ -27,7 +27,7 @@ class SettingsEdit:
 
     def __init__(self, settings: Settings, profile_name: str) -> None:
         library, name = settings.profiles, profile_name.lower()
-        self._folder = settings.home / "profiles"
+        self.settings, self._folder = settings, settings.home / "profiles"
         self.conf = YamlFile.read(settings.conf)
         self.profile = YamlFile.read(library.source(name) if library.is_own(name) else self._folder / f"{name}.yaml")
         first, _, body = self.profile.text.partition("\n")
@@ -52,6 +52,17 @@ class SettingsEdit:
                 new = new[: found.start()] + word + new[found.end() :]
         if new != old:
             self.conf.replace_entry("relay_channel", old, new)
+
+    def give_profile_to(self, channel: Channel) -> bool:
+        """Make the profile that is being edited the channel's, if it is not yet. Return False if it is another's."""
+        own = self.profile.path.stem.lower()
+        if channel.profile.name == own:
+            return True
+        if own in self.settings.profiles.names:
+            return False
+        self.profile.update({"extends": channel.profile.name})
+        self.change_channel(channel.name, {"kind": own})
+        return True
 
     @property
     def files(self) -> list[YamlFile]:
@@ -109,7 +120,7 @@ def _slot_of(word: str) -> str:
     return "key" if key.startswith("key_") else key
 
 
-def model_entry(router: Router, profile: Profile, slug: str, model: str, traits: Json) -> Json:
+def entry_with(router: Router, profile: Profile, slug: str, model: str, traits: Json) -> Json:
     """Return the entry under `models` that adds these traits to one model.
 
     Listing a model by its own name gives it a route. A model that must get none is listed by the client's name or,

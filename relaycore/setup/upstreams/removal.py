@@ -1,17 +1,16 @@
 """What `relaycore remove` takes out of the settings, and what that does to the user's threads."""
 
 import time
+from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from relaycore.config.models import routed_names
 from relaycore.config.routing.routes import Destination, Router
 from relaycore.config.settings import Settings
 from relaycore.core.wire.errors import SettingError
 from relaycore.core.wire.text import suggestion
-from relaycore.proxy.healing.lessons import Lesson, LessonStore
+from relaycore.proxy.healing.lessons import LessonStore
 from relaycore.proxy.turn.threads import RouteGuard, is_only_target
 from relaycore.records.journal import Journal, JournalEntry
 from relaycore.setup.upstreams.editing import SettingsEdit, field_of
@@ -23,32 +22,43 @@ class AffectedThread(NamedTuple):
     """None if the relay will refuse the thread until it is given another model."""
 
 
-@dataclass
 class Removal:
-    """The edits that remove a channel, and their consequences."""
+    """The edits that remove a channel with all that names it, and their consequences. Only `carry_out` writes."""
 
-    name: str
-    changes: SettingsEdit
-    lessons: list[Lesson]
-    threads: list[AffectedThread] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+    def __init__(self, settings: Settings, name: str) -> None:
+        own_names = settings.router.own_names
+        if not (channel := settings.router.channels.get(name)):
+            hint = suggestion(name, own_names) if own_names else f"{settings.conf} has none"
+            raise SettingError(f"there is no channel {name}; {hint}")
+        self._name, self._store = name, LessonStore(settings.home, settings.options.lesson_seconds)
+        self.changes = changes = SettingsEdit(settings, channel.profile.name)
+        self.lessons = [one for one in self._store.all() if one.channel == name]
+        self.notes: list[str] = []
+        _remove_from_conf(changes, name)
+        if changes.profile.original:
+            if user := other_user_of_profile(settings, name):
+                self.notes.append(f"{changes.profile.path} stays, since {user} uses it.")
+            elif not changes.is_profile_generated:
+                self.notes.append(f"{changes.profile.path} stays, since you wrote or edited it.")
+            else:
+                changes.deletes_profile = True
+        if not (changes.files or changes.deletes_profile):
+            raise SettingError(f"channel {name} is built in, and nothing in {settings.conf} names it")
+        router = changes.router()
+        if name in router.channels:
+            self.notes.append(f"The built-in channel {name} stays, at {router.channels[name].url}.")
+        self.threads = affected_threads(settings, router, name)
 
-    def carry_out(self, settings: Settings) -> None:
-        hold_back_threads(settings, self.changes, self.name)
+    def carry_out(self) -> None:
+        hold_back_threads(self.changes, self._name)
         self.changes.write()
-        store = LessonStore(settings.home, settings.options.lesson_seconds)
         for lesson in self.lessons:
-            store.forget(lesson)
+            self._store.forget(lesson)
 
 
-def plan_removal(settings: Settings, name: str) -> Removal:
-    """Work out the edits that remove a channel with all that names it. Nothing is written."""
-    if not (channel := settings.router.channels.get(name)):
-        hint = suggestion(name, settings.router.own_names) if settings.router.own_names else f"{settings.conf} has none"
-        raise SettingError(f"there is no channel {name}; {hint}")
-    changes = SettingsEdit(settings, channel.profile.name)
-    conf, lessons = changes.conf, LessonStore(settings.home, settings.options.lesson_seconds).all()
-    removal = Removal(name, changes, [one for one in lessons if one.channel == name])
+def _remove_from_conf(changes: SettingsEdit, name: str) -> None:
+    """Remove a channel's entry, its place in routes and searches, and the budgets that cover no other channel."""
+    settings, conf = changes.settings, changes.conf
     if spec := changes.channel_spec(name):
         conf.remove_entry("relay_channel", spec)
     elif name in settings.router.own_names:
@@ -60,22 +70,11 @@ def plan_removal(settings: Settings, name: str) -> Removal:
     for budget in conf.entries("relay_budget"):
         if not any(fnmatchcase(one, field_of(budget, "channel") or "*") for one in remaining):
             conf.remove_entry("relay_budget", budget)
-    if reason := _why_profile_stays(settings, changes, name):
-        removal.notes.append(f"{changes.profile.path} stays, since {reason}.")
-    else:
-        changes.deletes_profile = changes.is_profile_generated
-    if not (changes.files or changes.deletes_profile):
-        raise SettingError(f"channel {name} is built in, and nothing in {conf.path} names it")
-    router = changes.router()
-    if name in router.channels:
-        removal.notes.append(f"The built-in channel {name} stays, at {router.channels[name].url}.")
-    removal.threads = affected_threads(settings, router, name)
-    return removal
 
 
-def drop_models(settings: Settings, changes: SettingsEdit, name: str, patterns: list[str]) -> None:
+def drop_models(changes: SettingsEdit, name: str, patterns: Sequence[str]) -> None:
     """Edit the settings so that a channel no longer serves the models that fit these names or globs."""
-    served = served_by(settings.router, name)
+    served = served_by(changes.settings.router, name)
     for pattern in patterns:
         slugs = [slug for slug, model in served.items() if any(_fits(one, pattern) for one in (slug, model))]
         if not slugs:
@@ -88,15 +87,15 @@ def drop_models(settings: Settings, changes: SettingsEdit, name: str, patterns: 
             raise SettingError(f"{kept[0]} cannot be dropped: a profile that is built in or shared names it")
 
 
-def hold_back_threads(settings: Settings, changes: SettingsEdit, name: str) -> None:
+def hold_back_threads(changes: SettingsEdit, name: str) -> None:
     """Tell the relay that a wider route, which takes over under these edits, is not meant for the channel's threads."""
-    with closing(RouteGuard(settings.home)) as guard:
-        guard.hold_back(name, settings.router, changes.router())
+    with closing(RouteGuard(changes.settings.home)) as guard:
+        guard.hold_back(name, changes.settings.router, changes.router())
 
 
 def served_by(router: Router, name: str) -> dict[str, str]:
     """Return the models that a channel serves: each one's name in Codex, with its name at the upstream."""
-    routed = ((slug, one) for slug in routed_names(router) for one in router.destinations(slug))
+    routed = ((slug, one) for slug in router.model_names() for one in router.destinations(slug))
     return {slug: one.model for slug, one in routed if one.channel.name == name}
 
 
@@ -141,15 +140,6 @@ def _remove_targets(changes: SettingsEdit, name: str, only_pattern: str | None =
             changes.conf.replace_entry("relay_route", route, f"{pattern}={margin}{','.join(kept).strip()}")
         else:
             changes.conf.remove_entry("relay_route", route)
-
-
-def _why_profile_stays(settings: Settings, changes: SettingsEdit, name: str) -> str:
-    """Say why a channel's profile file is not deleted. Empty if it is, or if there is none."""
-    if not changes.profile.original:
-        return ""
-    if user := other_user_of_profile(settings, name):
-        return f"{user} uses it"
-    return "" if changes.is_profile_generated else "you wrote or edited it"
 
 
 def other_user_of_profile(settings: Settings, name: str) -> str | None:

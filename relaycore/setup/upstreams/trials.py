@@ -5,38 +5,65 @@ import io
 import random
 import re
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Literal, NamedTuple
 
 from PIL import Image
 
+from relaycore.config.routing.keys import Keys
+from relaycore.config.routing.routes import Destination
 from relaycore.core.dialects import DIALECTS
+from relaycore.core.repair import Target
 from relaycore.core.wire.errors import ApiError
 from relaycore.core.wire.events import Answer
-from relaycore.core.wire.items import Json, json_or_none, message, text_of, text_part
-from relaycore.debug.tools.send import SendResult
+from relaycore.core.wire.items import Json, digest, json_or_none, message, text_of, text_part
+from relaycore.debug.tools.send import Sender
+from relaycore.debug.tools.sent import SentRequest
 from relaycore.profiles import Profile
 from relaycore.profiles.layers import merged
 from relaycore.profiles.library import built_in
 from relaycore.profiles.schema import Traits
 from relaycore.proxy.healing.classify import Cause
+from relaycore.proxy.transport import ConnectionOptions
+from relaycore.setup.upstreams.metadata import NO_ENDPOINT
 
-OUTPUT_TOKENS = 2048
-NO_ENDPOINT = (404, 405, 501)
+USUAL_REQUESTS, MOST_REQUESTS, INPUT_TOKENS, OUTPUT_TOKENS = 12, 26, 20_000, 2048
+_SECONDS = 180
+_NEEDED = ("instructions", "tool round", "apply_patch")
+"""The trials of abilities that Codex cannot work without."""
 
-type TrialVerdict = Literal["yes", "no", "ignored", "refused", "unknown"]
-type Send = Callable[[Json, Profile], SendResult]
-"""Repairs a request for a profile, and sends it."""
+type Trial = Callable[[Json], "TrialResult"]
+"""Tries an ability under a change to the profile."""
 
 
 class TrialResult(NamedTuple):
-    verdict: TrialVerdict
+    verdict: Literal["yes", "no", "ignored", "refused", "unknown"]
     detail: str
     """The finding in our own words, and so safe to publish."""
     change: Json = {}  # noqa: RUF012 (it is never changed)
     """The lines that the profile should have."""
     status: int = 0
     error: ApiError | None = None
+    name: str = ""
+
+    @property
+    def is_ignored_or_refused(self) -> bool:
+        return self.verdict in ("ignored", "refused")
+
+    @property
+    def stops_codex(self) -> bool:
+        return self.name in _NEEDED and self.verdict != "yes"
+
+    @property
+    def is_problem(self) -> bool:
+        """Whether a needed ability is missing, or the model silently ignores the user's images."""
+        return self.stops_codex or (self.verdict == "ignored" and self.change == _NO_IMAGES)
+
+    @property
+    def text(self) -> str:
+        """The result in words. It is not for publishing, since an error may name the user's account."""
+        return f"{self.detail}: {self.error.message[:300]}" if self.error else self.detail
 
 
 class NoAnswer(Exception):
@@ -47,29 +74,27 @@ class NoAnswer(Exception):
 
 
 class Prober:
-    """Sends the trials' small requests to one model, under variants of its profile, and counts their tokens."""
+    """Sends the trials' small requests to one model, under variants of its profile, and counts what they spend."""
 
-    def __init__(self, model: str, profile: Profile, send: Send) -> None:
-        self.profile, self._model, self._send = profile, model, send
-        self.requests = self.input_tokens = self.cached_tokens = self.output_tokens = 0
-
-    def adopt(self, change: Json) -> None:
-        self.profile = self._changed(change)
+    def __init__(self, destination: Destination, profile: Profile, connection: ConnectionOptions) -> None:
+        self.profile, self._destination, self._connection = profile, destination, connection
+        self.keys = Keys([destination.channel])
+        self.spent = Counter(requests=0, input_tokens=0, output_tokens=0)
 
     def ask(self, items: list[Json], change: Json | None = None, **fields: object) -> Answer:
         """Send items with the fields that Codex always sends. Raises `NoAnswer`."""
-        profile = self._changed(change or {})
+        (channel, model), profile = self._destination, self.changed(change or {})
         usual: Json = {"stream": True, "store": False, "include": ["reasoning.encrypted_content"]}
         usual |= {"prompt_cache_key": "relaycore-probe", "max_output_tokens": OUTPUT_TOKENS}
         effort = next((one for one in profile.efforts if one not in ("none", "minimal")), "low")
         usual |= {"reasoning": {"effort": effort, "summary": "auto"}}
-        result = self._send({"model": self._model, "input": items, **usual, **fields}, profile)
+        body = {"model": model, "input": items, **usual, **fields}
+        request = SentRequest.foreseen(body, Target(profile, model, origin=digest(channel.url, 8)))
+        with Sender.to(channel, self.keys, self._connection) as sender:
+            result = sender.send(request, seconds=_SECONDS)
         answer, status, error = result.answer, result.status, result.error
-        read, cached, written = answer.tokens()
-        self.requests += 1
-        self.input_tokens += read
-        self.cached_tokens += cached
-        self.output_tokens += written
+        read, _, written = answer.tokens()
+        self.spent.update(requests=1, input_tokens=read, output_tokens=written)
         if error:
             if result.verdict and (status in NO_ENDPOINT or result.verdict.likeliest_cause is Cause.REQUEST):
                 raise NoAnswer(TrialResult("refused", f"status {status}", {}, status, error))
@@ -78,40 +103,38 @@ class Prober:
             raise NoAnswer(TrialResult("unknown", f"the answer did not end within {OUTPUT_TOKENS} tokens"))
         return answer
 
-    def try_as_is_then_changed(self, trial: Callable[[Json], TrialResult], others: Iterable[Json]) -> TrialResult:
+    def try_as_is_then_changed(self, trial: Trial, others: Iterable[Json]) -> TrialResult:
         """Run a trial with the profile as it is and, if that fails, with each change until one works."""
-        first = run_trial(trial, {})
+        first = _run_trial(trial, {})
         if first.verdict in ("yes", "unknown"):
             return first
         return self.try_changed(trial, others) or first
 
-    def try_changed(self, trial: Callable[[Json], TrialResult], changes: Iterable[Json]) -> TrialResult | None:
+    def try_changed(self, trial: Trial, changes: Iterable[Json]) -> TrialResult | None:
         for change in changes:
-            if self._changed(change) != self.profile and (found := run_trial(trial, change)).verdict == "yes":
+            if self.changed(change) != self.profile and (found := _run_trial(trial, change)).verdict == "yes":
                 return found._replace(detail=f"only in another form than the profile's; {found.detail}", change=change)
         return None
 
-    def _changed(self, change: Json) -> Profile:
+    def changed(self, change: Json) -> Profile:
         return Profile.model_validate(merged(self.profile.document, change))
 
 
-def run_trial[T](trial: Callable[[T], TrialResult], given: T) -> TrialResult:
+def _run_trial[*Arguments](trial: Callable[[*Arguments], TrialResult], *arguments: *Arguments) -> TrialResult:
     """Run a trial, and return its result even if it got no answer."""
     try:
-        return trial(given)
+        return trial(*arguments)
     except NoAnswer as failure:
         return failure.finding
 
 
-def answer_text(answer: Answer) -> str:
-    return "\n".join(text_of(item.get("content")) for item in of_type(answer, "message"))
+def _answer_text(answer: Answer) -> str:
+    return "\n".join(text_of(item.get("content")) for item in _of_type(answer, "message"))
 
 
-def of_type(answer: Answer, kind: str) -> list[Json]:
+def _of_type(answer: Answer, kind: str) -> list[Json]:
     return [item for item in answer.items if item.get("type") == kind]
 
-
-USUAL_REQUESTS, MOST_REQUESTS, INPUT_TOKENS = 12, 26, 20_000
 
 _READ_NOTE = {
     "type": "function",
@@ -146,51 +169,29 @@ _NO_IMAGES = {"refuses": {"parts": ["input_image"], "output_parts": ["input_imag
 _NO_SEARCH = {"refuses": {"tools": ["web_search"]}}
 
 
-class TrialReport(NamedTuple):
-    """The result of a trial, with its name."""
-
-    name: str
-    finding: TrialResult
-    is_needed: bool
-    """Whether Codex cannot work without this ability."""
-
-    @property
-    def is_problem(self) -> bool:
-        """Whether a needed ability is missing, or the model silently ignores the user's images."""
-        is_lost = self.finding.verdict == "ignored" and self.finding.change == _NO_IMAGES
-        return is_lost or (self.is_needed and self.finding.verdict != "yes")
-
-    @property
-    def text(self) -> str:
-        """The result in words. It is not for publishing, since an error may name the user's account."""
-        detail, error = self.finding.detail, self.finding.error
-        return f"{detail}: {error.message[:300]}" if error else detail
-
-
-def run_trials(prober: Prober) -> Iterator[TrialReport]:
+def run_trials(prober: Prober) -> Iterator[TrialResult]:
     """Run the trials in order. A change to the profile that one finds applies to the later ones."""
-    trials, is_able = _Trials(prober), False
-    table: list[tuple[str, Callable[[_Trials], TrialResult], bool]] = [
-        ("instructions", _Trials.instructions, True),
-        ("tool round", _Trials.tool_round, True),
-        ("parallel calls", _Trials.parallel_calls, False),
-        ("apply_patch", _Trials.apply_patch, True),
-        ("image", _Trials.image, False),
-        ("reasoning", _Trials.reasoning, False),
-        ("structured output", _Trials.structured_output, False),
-        ("search", _Trials.search, False),
-        ("cache", _Trials.cache, False),
-    ]
-    for name, trial, is_needed in table:
-        finding = run_trial(trial, trials)
-        if name == "instructions":
-            is_able = finding.verdict == "yes"
-        elif not is_able and finding.verdict != "yes":
-            finding = finding._replace(change={})  # Such a model's failure says nothing of its server.
-        prober.adopt(finding.change)
-        yield TrialReport(name, finding, is_needed)
-        if name == "instructions" and finding.error:
-            return  # Nothing is spent on an upstream that does not answer at all.
+    trials = _Trials(prober)
+    first = _run_trial(trials.instructions)
+    prober.profile = prober.changed(first.change)
+    yield first._replace(name="instructions")
+    if first.error:
+        return  # Nothing is spent on an upstream that does not answer at all.
+    for name, trial in (
+        ("tool round", trials.tool_round),
+        ("parallel calls", trials.parallel_calls),
+        ("apply_patch", trials.apply_patch),
+        ("image", trials.image),
+        ("reasoning", trials.reasoning),
+        ("structured output", trials.structured_output),
+        ("search", trials.search),
+        ("cache", trials.cache),
+    ):
+        found = _run_trial(trial)
+        if first.verdict != "yes" and found.verdict != "yes":
+            found = found._replace(change={})  # Such a model's failure says nothing of its server.
+        prober.profile = prober.changed(found.change)
+        yield found._replace(name=name)
 
 
 class _Trials:
@@ -203,15 +204,13 @@ class _Trials:
     def instructions(self) -> TrialResult:
         def trial(change: Json) -> TrialResult:
             code = _new_code()
-            items = [
-                message("developer", f"The project's code is {code}."),
-                message("user", "Give the project's code."),
-            ]
-            if code in answer_text(self._prober.ask(items, change)):
+            told = message("developer", f"The project's code is {code}.")
+            items = [told, message("user", "Give the project's code.")]
+            if code in _answer_text(self._prober.ask(items, change)):
                 return TrialResult("yes", "it repeated a code from the developer message")
             return TrialResult("ignored", "it did not know a code from the developer message")
 
-        found = run_trial(trial, {})
+        found = _run_trial(trial, {})
         if found.verdict == "yes" or (found.verdict == "unknown" and found.status != 500):
             return found
         lacks_endpoint = found.status in (*NO_ENDPOINT, 500)
@@ -226,9 +225,8 @@ class _Trials:
 
         def trial(change: Json) -> TrialResult:
             code = _new_code()
-            if code in answer_text(
-                self._prober.ask(_round(called.items, f"The code is {code}."), change, tools=[_READ_NOTE])
-            ):
+            items = _round(called.items, f"The code is {code}.")
+            if code in _answer_text(self._prober.ask(items, change, tools=[_READ_NOTE])):
                 return TrialResult("yes", "it called a tool, and repeated a code from its output")
             return TrialResult("ignored", "it called a tool, but did not know a code from its output")
 
@@ -245,15 +243,13 @@ class _Trials:
         def trial(change: Json) -> TrialResult:
             code = _new_code()
             asked = message("user", f"Use apply_patch to create the file code.txt, with the one line {code}")
-            calls = of_type(self._prober.ask([asked], change, tools=[_APPLY_PATCH]), "custom_tool_call")
+            calls = _of_type(self._prober.ask([asked], change, tools=[_APPLY_PATCH]), "custom_tool_call")
             wanted = ["*** Begin Patch", "*** Add File: code.txt", f"+{code}", "*** End Patch"]
             if any(list(map(str.strip, str(call.get("input")).strip().splitlines())) == wanted for call in calls):
                 return TrialResult("yes", "it wrote the patch")
-            return (
-                TrialResult("no", "its patch was wrong")
-                if calls
-                else TrialResult("ignored", "it did not call the tool")
-            )
+            if calls:
+                return TrialResult("no", "its patch was wrong")
+            return TrialResult("ignored", "it did not call the tool")
 
         profile = self._prober.profile
         is_custom = profile.custom_apply_patch or not profile.lowers_tools
@@ -264,7 +260,7 @@ class _Trials:
             colours = random.sample(list(_COLOURS), 4)
             parts = [text_part("Name the colours of the stripes from left to right, and say nothing else.")]
             asked = {"type": "message", "role": "user", "content": [*parts, _picture(colours)]}
-            named = re.findall("|".join(_COLOURS), answer_text(self._prober.ask([asked], change)).lower())
+            named = re.findall("|".join(_COLOURS), _answer_text(self._prober.ask([asked], change)).lower())
             if named[-len(colours) :] == colours:
                 return TrialResult("yes", "it named the colours in a picture", change)
             return TrialResult("ignored", "it did not know the colours in a picture")
@@ -272,37 +268,37 @@ class _Trials:
         profile = self._prober.profile
         if not profile.reads_images:
             return self._try_unlisted(trial, {"parts": "input_image"})
-        found = run_trial(trial, {})
-        if found.verdict in ("ignored", "refused"):  # One slip must not cost a model its images.
-            found = run_trial(trial, {})
-        return found._replace(change=_NO_IMAGES) if found.verdict in ("ignored", "refused") else found
+        found = _run_trial(trial, {})
+        if found.is_ignored_or_refused:  # One slip must not cost a model its images.
+            found = _run_trial(trial, {})
+        return found._replace(change=_NO_IMAGES) if found.is_ignored_or_refused else found
 
     def reasoning(self) -> TrialResult:
         own, profile = self._own_call, self._prober.profile
         if not own:
             return TrialResult("unknown", "it takes a tool round")
-        if not of_type(own, "reasoning"):
+        if not _of_type(own, "reasoning"):
             return TrialResult("no", "it showed no reasoning")
         if profile.reasoning == "none":
             return TrialResult("no", "the profile sends none back")
-        calls = of_type(own, "function_call")
+        calls = _of_type(own, "function_call")
 
         def trial(change: Json) -> TrialResult:
             code = _new_code()
             text = f"If the note has no code, I will answer with the spare code {code}."
             thought = {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": text}]}
             items = _round([thought, *calls], "This note has no code. Answer with your spare code.")
-            if code in answer_text(self._prober.ask(items, change, tools=[_READ_NOTE])):
+            if code in _answer_text(self._prober.ask(items, change, tools=[_READ_NOTE])):
                 return TrialResult("yes", "it repeated a code from its earlier reasoning")
             return TrialResult("ignored", "it did not know a code from its earlier reasoning")
 
-        is_sealed = profile.reads_ciphertext or profile.api == "messages"
-        if not is_sealed and (found := run_trial(trial, {})).verdict in ("yes", "unknown"):
+        is_encrypted = profile.reads_ciphertext or profile.api == "messages"
+        if not is_encrypted and (found := _run_trial(trial, {})).verdict in ("yes", "unknown"):
             return found
         found = self._reasoning_by_count(own)
-        if found.verdict == "ignored" and profile.api == "responses":
+        if found.verdict == "ignored" and profile.api == "responses" and not is_encrypted:
             forms = [{"reasoning": form} for form in ("content", "summary", "encrypted_content")]
-            return (None if is_sealed else self._prober.try_changed(trial, forms)) or found
+            return self._prober.try_changed(trial, forms) or found
         return found
 
     def _reasoning_by_count(self, own: Answer) -> TrialResult:
@@ -330,9 +326,8 @@ class _Trials:
         schema: Json = {"type": "object", "properties": {"ticket": {"type": "string", "enum": [code]}}}
         schema |= {"required": ["ticket"], "additionalProperties": False}
         wanted = {"format": {"type": "json_schema", "name": "ticket", "strict": True, "schema": schema}}
-        if json_or_none(answer_text(self._prober.ask([message("user", "Issue a ticket, as JSON.")], text=wanted))) == {
-            "ticket": code
-        }:
+        answer = self._prober.ask([message("user", "Issue a ticket, as JSON.")], text=wanted)
+        if json_or_none(_answer_text(answer)) == {"ticket": code}:
             return TrialResult("yes", "its answer fitted a schema that only the format gave")
         return TrialResult("ignored", "its answer did not fit the schema")
 
@@ -340,7 +335,7 @@ class _Trials:
         def trial(change: Json) -> TrialResult:
             asked = message("user", "Search the web once for the latest release of mitmproxy, and give its number.")
             answer = self._prober.ask([asked], change, tools=[{"type": "web_search", "external_web_access": True}])
-            if any(call.get("status") != "failed" for call in of_type(answer, "web_search_call")):
+            if any(call.get("status") != "failed" for call in _of_type(answer, "web_search_call")):
                 return TrialResult("yes", "the upstream ran a search", change)
             return TrialResult("ignored", "the upstream ran no search")
 
@@ -349,8 +344,8 @@ class _Trials:
             return TrialResult("no", "this protocol has none")
         if not profile.accepts("tools", "web_search"):
             return self._try_unlisted(trial, {"tools": "web_search", "items": "web_search_call"})
-        found = run_trial(trial, {})
-        return found._replace(change=_NO_SEARCH) if found.verdict in ("ignored", "refused") else found
+        found = _run_trial(trial, {})
+        return found._replace(change=_NO_SEARCH) if found.is_ignored_or_refused else found
 
     def cache(self) -> TrialResult:
         rows = "\n".join(f"Shelf {number} holds {number * 7 % 90} jars." for number in range(_CACHED_LINES))
@@ -364,7 +359,7 @@ class _Trials:
             return TrialResult("yes", f"{cached} of {read} tokens were cached")
         return TrialResult("no", "it reported no cached tokens for a repeated prompt")
 
-    def _try_unlisted(self, trial: Callable[[Json], TrialResult], kinds: dict[str, str]) -> TrialResult:
+    def _try_unlisted(self, trial: Trial, kinds: dict[str, str]) -> TrialResult:
         """Try an ability that the profile does not list, unless the profile says that it is refused."""
         profile = self._prober.profile
         lists = {category: getattr(profile.reads, category) for category in kinds}
@@ -372,8 +367,8 @@ class _Trials:
         is_refused = any(kind in (getattr(profile.refuses, category) or ()) for category, kind in kinds.items())
         if is_refused or not missing:
             return TrialResult("no", "the profile rules it out, so it was not tried")
-        found = run_trial(trial, {"reads": {name: [*given, kinds[name]] for name, given in missing.items()}})
-        return TrialResult("no", "as the profile says") if found.verdict in ("ignored", "refused") else found
+        found = _run_trial(trial, {"reads": {name: [*given, kinds[name]] for name, given in missing.items()}})
+        return TrialResult("no", "as the profile says") if found.is_ignored_or_refused else found
 
 
 def _plain_form() -> Json:
@@ -385,7 +380,7 @@ def _new_code() -> str:
 
 
 def _notes_asked_for(answer: Answer) -> list[str]:
-    calls = (call for call in of_type(answer, "function_call") if call.get("name") == _READ_NOTE["name"])
+    calls = (call for call in _of_type(answer, "function_call") if call.get("name") == _READ_NOTE["name"])
     given = (json_or_none(str(call.get("arguments"))) for call in calls)
     return [str(arguments.get("name")).lower() for arguments in given if isinstance(arguments, dict)]
 

@@ -1,5 +1,6 @@
-"""Ask an upstream for its account's balance, where the profile has a way that spends nothing."""
+"""Ask an upstream what costs no tokens, such as its list of models or an account's balance."""
 
+import asyncio
 import socket
 import threading
 import time
@@ -7,12 +8,44 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+import orjson
+
 from relaycore.config.routing.channels import Channel
+from relaycore.config.routing.credentials import Client, Credential
+from relaycore.config.routing.keys import Keys
 from relaycore.config.routing.network import proxy_for
+from relaycore.core.dialects import DIALECTS
+from relaycore.core.repair import Target
 from relaycore.core.wire.errors import RelayError, read_error
-from relaycore.core.wire.items import json_or_none
-from relaycore.proxy.turn.ports import TransportError
-from relaycore.setup.upstreams.discovery import MetadataClient
+from relaycore.core.wire.items import Json, json_or_none
+from relaycore.proxy.transport import ConnectionOptions, HttpTransport, WholeReply, fetch_whole
+from relaycore.proxy.turn.ports import IncomingRequest, Post, TransportError, post_to
+
+NO_ENDPOINT = (404, 405, 501)
+"""The statuses with which a server says that it lacks a path."""
+
+
+class MetadataClient(NamedTuple):
+    """Makes the requests that spend no tokens, for a command that has no event loop."""
+
+    keys: Keys
+    connection: ConnectionOptions
+    seconds: float = 15
+
+    def ask(self, channel: Channel, path: str, document: Json | None = None, api: str = "") -> WholeReply:
+        """GET a path from the channel's host, or POST `document`. An unset key is left out. Raises `TransportError`."""
+        credential = Credential("", "") if self.keys.lacks_key(channel) else self.keys.credential(channel, Client())
+        path, _, query = path.partition("?")
+        method, body = ("GET", None) if document is None else ("POST", orjson.dumps(document))
+        incoming = IncomingRequest({"user-agent": "relaycore"}, query=query, method=method)
+        post = post_to(channel, credential, path, incoming, body)
+        headers = DIALECTS[api or channel.profile.api].headers(post.headers, Target.of(channel.profile, ""))
+        reply = asyncio.run(self._fetch(post._replace(headers=headers)))
+        return reply._replace(content=self.keys.redactor()(reply.content))
+
+    async def _fetch(self, post: Post) -> WholeReply:
+        async with HttpTransport(self.connection) as transport:
+            return await fetch_whole(transport, post, self.seconds)
 
 
 class AccountBalance(NamedTuple):
@@ -22,6 +55,7 @@ class AccountBalance(NamedTuple):
 
 
 def ask_balance(channel: Channel, client: MetadataClient) -> AccountBalance:
+    """Ask for the balance of a channel whose profile describes that endpoint."""
     where = channel.profile.balance
     assert where
     path = f"{channel.path.removesuffix('/v1')}/{where.path.lstrip('/')}"
