@@ -23,7 +23,7 @@ from relaycore.config.settings import Settings
 from relaycore.core.wire.items import Json
 from relaycore.records.journal import RUN_VARIABLE, Journal
 from relaycore.setup.codex.catalog import read_models, with_routed_models
-from relaycore.setup.codex.installed import BUILT_IN_PROVIDER, configuration
+from relaycore.setup.codex.configuration import BUILT_IN_PROVIDER, configuration
 from relaycore.setup.codex.no_proxy import direct_environment, proxy_problem
 from relaycore.setup.codex.program import CodexArguments, CodexProgram
 from relaycore.setup.codex.relay_config import OWN_PROFILE, OWN_PROVIDER, RelayConfig, as_flags

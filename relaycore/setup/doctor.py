@@ -19,6 +19,7 @@ from relaycore import shell
 from relaycore.config.costs import rates_of
 from relaycore.config.models import RoutedModels
 from relaycore.config.routing.channels import Channel
+from relaycore.config.routing.environment import codex_home
 from relaycore.config.routing.keys import Keys
 from relaycore.config.routing.network import proxy_for
 from relaycore.config.settings import Settings, read_conf
@@ -28,9 +29,9 @@ from relaycore.mitm.options import connection_options_of, harmful_options
 from relaycore.proxy.turn.ports import TransportError
 from relaycore.proxy.turn.spending import price_problem
 from relaycore.records.journal import Journal
-from relaycore.setup.codex import installation, pelican
+from relaycore.setup.codex import pelican
 from relaycore.setup.codex.catalog import read_models, with_routed_models
-from relaycore.setup.codex.installed import BUILT_IN_PROVIDER, codex_home, configuration
+from relaycore.setup.codex.configuration import BUILT_IN_PROVIDER, configuration, load_installation
 from relaycore.setup.codex.no_proxy import direct_environment, proxy_problem
 from relaycore.setup.codex.program import CodexProgram, Login
 from relaycore.setup.codex.relay_config import OWN_PROVIDER, RelayConfig, as_flags
@@ -89,7 +90,7 @@ def check_codex(login: Login) -> Iterator[Check]:
     logged_in = "logged in" if login else "no OpenAI login"
     yield Check("codex", is_recent, f"{version} at {codex.path}, {logged_in}{advice}")
     configuration(codex_home())
-    if (record := installation.load(codex_home())) and not relay_at(record.host, record.port):
+    if (record := load_installation(codex_home())) and not relay_at(record.host, record.port):
         yield Check("install", False, f"Codex points at {record.host}:{record.port}, where no relay answers")
     if record and (problem := proxy_problem(record.host, os.environ)):
         yield Check("install", False, problem)
@@ -189,7 +190,7 @@ def _reachability(channel: Channel, client: MetadataClient, has_no_key: bool) ->
 
 def check_ports(settings: Settings) -> Iterator[Check]:
     """Check the port that `install` gave Codex, or else those on which `serve` would listen."""
-    record = installation.load(codex_home())
+    record = load_installation(codex_home())
     places = [(record.host, record.port)] if record else [one[1:] for one in launch.listeners_of(settings)]
     for host, port in places:
         if not (problem := why_taken(host, port)):

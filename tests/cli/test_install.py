@@ -14,7 +14,7 @@ import pytest
 
 from relaycore.config.models import RoutedModels
 from relaycore.config.routing.routes import Router
-from relaycore.setup.codex import installed
+from relaycore.setup.codex import configuration
 from relaycore.setup.codex.catalog import CatalogUpdater
 from relaycore.setup.codex.service import Launchd, Systemd
 from relaycore.sim import DeepSeek, OpenAI
@@ -112,7 +112,7 @@ def test_a_profile_that_links_to_the_configuration_stays_a_link(world, user, lin
     user.install("--yes")
     assert world.relay.url in profile.read_text()
     assert "needs no change" in user.install()
-    assert installed.configuration(user.codex.home, "work") == tomllib.loads(OWN)
+    assert configuration.configuration(user.codex.home, "work") == tomllib.loads(OWN)
     user.run("uninstall")
     assert profile.samefile(user.config) is True
     assert profile.read_text() == OWN
@@ -199,12 +199,12 @@ def test_the_installed_relay_and_no_other_follows_an_upgrade_of_codex(world, use
 
 
 def test_a_provider_of_the_whole_machine_is_relayed_too(world, user, tmp_path, monkeypatch):
-    monkeypatch.setattr(installed, "SYSTEM_FILE", tmp_path / "machine.toml")
-    installed.SYSTEM_FILE.write_text(f'model_provider = "own"\n{OWN}')
+    monkeypatch.setattr(configuration, "SYSTEM_FILE", tmp_path / "machine.toml")
+    configuration.SYSTEM_FILE.write_text(f'model_provider = "own"\n{OWN}')
     user.install("--yes")
     assert world.relay.url in tomllib.loads(user.config.read_text())["model_providers"]["own"]["base_url"]
     assert "goes through the relay" in user.run("status")
-    installed.SYSTEM_FILE.write_text(f'model_provider = "new"\n{OWN.replace("own", "new")}')
+    configuration.SYSTEM_FILE.write_text(f'model_provider = "new"\n{OWN.replace("own", "new")}')
     assert "its provider new is direct" in user.run("status", status=1)
 
 

@@ -36,8 +36,8 @@ def codex(arguments: list[str]) -> None:
 
 def _warn_unless_installed() -> None:
     from relaycore.config.routing.environment import codex_home
-    from relaycore.setup.codex import installation
+    from relaycore.setup.codex.configuration import load_installation
 
-    if not installation.load(codex_home()):
+    if not load_installation(codex_home()):
         message = "relaycore: these turns run on a server of Codex's and are NOT relayed; see `relaycore install`."
         click.echo(message, err=True)

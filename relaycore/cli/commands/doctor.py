@@ -10,9 +10,10 @@ from relaycore.cli.output import print_field, print_json, warn
 from relaycore.cli.processes import attached_relay
 from relaycore.cli.sending import dialling_for
 from relaycore.config.models import RoutedModels
+from relaycore.config.routing.environment import codex_home
 from relaycore.config.routing.routes import DEFAULT_DEEPSEEK_MODEL
 from relaycore.core.wire.errors import RelayError, SettingError
-from relaycore.setup.codex.installed import codex_home, configuration
+from relaycore.setup.codex.configuration import configuration
 from relaycore.setup.codex.program import CodexProgram
 from relaycore.setup.codex.relay_config import RelayConfig
 from relaycore.setup.doctor import Check, check_balance, check_live, setup_checks

@@ -9,6 +9,7 @@ import click
 
 from relaycore.cli.common import json_flag, settings_despite_errors, settings_flags
 from relaycore.cli.output import local_time, print_field, print_json
+from relaycore.config.routing.environment import codex_home
 from relaycore.config.routing.keys import Keys
 from relaycore.config.routing.routes import is_same_address
 from relaycore.config.settings import Settings
@@ -18,8 +19,13 @@ from relaycore.mitm import launch
 from relaycore.proxy.healing.lessons import LessonStore
 from relaycore.records.in_flight import turns_in_flight
 from relaycore.records.journal import Journal
-from relaycore.setup.codex import installation
-from relaycore.setup.codex.installed import codex_home, configuration_in_force, default_provider, provider_urls
+from relaycore.setup.codex.configuration import (
+    CATALOG_NAME,
+    configuration_in_force,
+    default_provider,
+    load_installation,
+    provider_urls,
+)
 from relaycore.setup.codex.no_proxy import proxy_problem
 from relaycore.setup.codex.program import CodexProgram
 from relaycore.setup.codex.running import RunningRelay, origin_of, relay_at
@@ -38,7 +44,7 @@ def status(as_json: bool) -> None:
     Exits 1 unless both hold and there is no problem.
     """
     (settings, error), home = settings_despite_errors(launch.check_options), codex_home()
-    record = installation.load(home)
+    record = load_installation(home)
     host, port = (record.host, record.port) if record else launch.listeners_of(settings)[0][1:]
     running, origin, manager = relay_at(host, port), origin_of(host, port), service_manager()
     state = running.home if running else record.state if record else settings.home
@@ -50,7 +56,7 @@ def status(as_json: bool) -> None:
     problems = _settings_problems(running, error)
     if any(relayed.values()) and (problem := proxy_problem(urlsplit(origin).hostname or "", os.environ)):
         problems.append(problem)
-    if record and not (record.folder(home) / installation.CATALOG_NAME).exists():
+    if record and not (record.folder(home) / CATALOG_NAME).exists():
         problems.append("Codex's catalog is gone from the state folder; run `relaycore install` again")
     if record and running and running.home != record.state:
         problems.append(f"the relay has the state folder {running.home}; run `relaycore install` again")

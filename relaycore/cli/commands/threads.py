@@ -6,6 +6,7 @@ from relaycore.cli.common import chosen_settings, json_flag, settings_flags
 from relaycore.cli.output import local_time, print_json, warn
 from relaycore.cli.sources import saved_requests
 from relaycore.cli.table import Column, print_table, terminal_width
+from relaycore.config.routing.environment import codex_home
 from relaycore.core.wire.items import Json
 from relaycore.core.wire.text import printable
 from relaycore.debug.rescue.verdict import judged_threads
@@ -13,7 +14,6 @@ from relaycore.debug.sources.codex_request import ThreadRequest
 from relaycore.debug.sources.exchange import KeyRemover
 from relaycore.debug.sources.threads import CodexThread, short_thread
 from relaycore.debug.tools.transcript import describe
-from relaycore.setup.codex.installed import codex_home
 
 _COLUMNS = (
     Column("thread"),

@@ -11,13 +11,22 @@ from relaycore.cli.common import settings_despite_errors, settings_flags
 from relaycore.cli.output import warn
 from relaycore.cli.table import print_table
 from relaycore.config.routing import providers
+from relaycore.config.routing.environment import codex_home
 from relaycore.config.settings import Settings
 from relaycore.core.wire.text import printable
 from relaycore.debug.rescue.verdict import judged_threads
 from relaycore.files import remove_drafts, remove_file, replace_file
-from relaycore.setup.codex import installation, toml_files
-from relaycore.setup.codex.installation import RECORD_NAME, RESTART_CODEX, FileChanges, Installation
-from relaycore.setup.codex.installed import BUILT_IN_PROVIDER, codex_home, configuration
+from relaycore.setup.codex import toml_files
+from relaycore.setup.codex.configuration import (
+    BUILT_IN_PROVIDER,
+    RECORD_NAME,
+    RESTART_CODEX,
+    FileChanges,
+    Installation,
+    configuration,
+    folder_for,
+    load_installation,
+)
 from relaycore.setup.codex.no_proxy import Dotenv, DotenvBefore
 from relaycore.setup.codex.plan import EFFORT_KEY, MODEL_KEYS, config_files
 from relaycore.setup.codex.relay_config import OWN_PROVIDER, RelayConfig
@@ -31,7 +40,7 @@ from relaycore.setup.codex.service import ServiceError, service_manager
 def uninstall(dry_run: bool) -> None:
     """Point Codex back where it was, and remove the service. Your later edits stay, and so does the session log."""
     home = codex_home()
-    record = installation.load(home)
+    record = load_installation(home)
     settings, problem = settings_despite_errors()  # Settings that no longer load are one reason to uninstall.
     if problem:
         warn(f"The settings are not used: {problem}")
@@ -46,7 +55,7 @@ def uninstall(dry_run: bool) -> None:
     else:
         click.echo(printable(f"relaycore is not installed in {home}."))
 
-    folder = installation.folder_for(state, home)
+    folder = folder_for(state, home)
     others = [one for one in providers.folder_in(state).glob("*") if one != folder]
     manager, status = service_manager(), 0
     is_ours = manager and manager.runs_with(str(state))

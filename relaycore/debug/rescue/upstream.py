@@ -19,7 +19,7 @@ from relaycore.core.wire.text import suggestion
 from relaycore.profiles import Profile
 from relaycore.profiles.layers import with_remedy
 from relaycore.setup.codex.catalog import read_models
-from relaycore.setup.codex.installed import BUILT_IN_PROVIDER, configuration, default_provider, provider_urls
+from relaycore.setup.codex.configuration import BUILT_IN_PROVIDER, configuration, default_provider, provider_urls
 from relaycore.setup.codex.program import CodexProgram
 
 _NEED_NO_TABLE = ("ollama", "lmstudio", "amazon-bedrock")

@@ -17,8 +17,7 @@ from relaycore.config.routing.environment import codex_home
 from relaycore.core.wire.errors import FOR_THE_USER, SettingError
 from relaycore.core.wire.items import Json, json_or_none, without
 from relaycore.files import replace_file
-from relaycore.setup.codex.installation import CATALOG_NAME
-from relaycore.setup.codex.installed import configuration
+from relaycore.setup.codex.configuration import CATALOG_NAME, configuration
 from relaycore.setup.codex.program import MODELS, CodexProgram
 from relaycore.setup.codex.toml_files import BOM, read_text
 

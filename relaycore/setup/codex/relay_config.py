@@ -15,7 +15,7 @@ from relaycore.config.settings import Settings
 from relaycore.core.wire.errors import SettingError
 from relaycore.core.wire.items import Json, digest, without
 from relaycore.profiles.library import built_in
-from relaycore.setup.codex.installed import BUILT_IN_PROVIDER, default_provider, provider_tables, provider_urls
+from relaycore.setup.codex.configuration import BUILT_IN_PROVIDER, default_provider, provider_tables, provider_urls
 from relaycore.setup.codex.program import CodexProgram, Login, Workspace
 from relaycore.setup.codex.toml_files import ConfigKey, ConfigValue, as_toml
 
