@@ -11,7 +11,7 @@ from relaycore.config.settings import Settings
 from relaycore.core.wire.errors import SettingError
 from relaycore.core.wire.items import Json
 from relaycore.core.wire.safe_words import safe_error
-from relaycore.debug.tools.scrubber import Pseudonyms
+from relaycore.debug.tools.share import Pseudonyms
 from relaycore.profiles import Profile
 from relaycore.profiles.layers import merged
 from relaycore.profiles.library import BUILT_IN_NAMES, ProfileLibrary, built_in
