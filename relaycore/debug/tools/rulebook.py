@@ -62,7 +62,7 @@ async def _after_a_first_turn(example: Example, home: str) -> Repaired:
     return Repaired(plan.repaired.body, plan.changes)
 
 
-def differences(before: Json, after: Json) -> Iterator[tuple[str, str]]:
+def changed_lines(before: Json, after: Json) -> Iterator[tuple[str, str]]:
     """Yield the removed and added lines, where each item, tool and other field is one line."""
     for line in difflib.unified_diff(_lines(before), _lines(after), n=0, lineterm=""):
         if not line.startswith(("---", "+++", "@@")):
