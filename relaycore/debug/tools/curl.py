@@ -21,26 +21,8 @@ _ANY_KEY = "API_KEY"
 _LINE_CHARACTERS = 1000
 """Terminals cut very long lines, and bash takes minutes over one word of megabytes."""
 _HEADER_NAME = re.compile(r"[\w-]+", re.ASCII)
-
-
-class _Variables:
-    """Stands in for secrets while a request is built, so that none is read, and no other `$` becomes a variable."""
-
-    def __init__(self) -> None:
-        self._mark = secrets.token_hex(16)
-        self.used: dict[str, None] = {}
-
-    def stand_in(self, name: str) -> str:
-        return f"{self._mark}{name}{self._mark}"
-
-    def are_in(self, text: str) -> bool:
-        return self._mark in text
-
-    def word(self, text: str) -> str:
-        """Quote a text as one word of the shell, in which only the stand-ins expand."""
-        pieces = text.split(self._mark)
-        self.used |= dict.fromkeys(pieces[1::2])
-        return "".join(f'"${one}"' if at % 2 else quote(one, "posix") for at, one in enumerate(pieces) if one)
+_MARK = secrets.token_hex(16)
+"""Encloses a variable's name while a request is built, so that no secret is read, and no other `$` expands."""
 
 
 def curl_command(sent: SentRequest, content: bytes, channel: Channel, saved: Exchange | None) -> tuple[str, list[str]]:
@@ -48,30 +30,39 @@ def curl_command(sent: SentRequest, content: bytes, channel: Channel, saved: Exc
 
     `saved` is the dump of the request as it was sent, whose headers, endpoint and query are then used.
     """
-    variables = _Variables()
-    credential = _credential(channel, variables)
+    credential = _credential(channel)
     post = attempt_for(sent, channel, credential).post
-    if saved:
-        post = _as_saved(post, saved, credential, variables)
-    lines = [" ".join(words) for words in _arguments(post, variables)]
+    arguments = list(_arguments(_as_saved(post, saved, credential) if saved else post))
+    lines = (" ".join(map(_shell_word, words)) for words in arguments)
     command = f"{_printf(content)} |\n  curl -sS --no-buffer --globoff --data-binary @- " + " \\\n    ".join(lines)
-    return command, list(variables.used)
+    variables = (name for words in arguments for word in words for name in word.split(_MARK)[1::2])
+    return command, list(dict.fromkeys(variables))
 
 
-def _credential(channel: Channel, variables: _Variables) -> Credential:
-    """Return the credential that the relay would use, with stand-ins for its secrets."""
+def _variable(name: str) -> str:
+    return f"{_MARK}{name}{_MARK}"
+
+
+def _shell_word(text: str) -> str:
+    """Quote a text as one word of the shell, in which only the marked variables expand."""
+    pieces = text.split(_MARK)
+    return "".join(f'"${one}"' if at % 2 else quote(one, "posix") for at, one in enumerate(pieces) if one)
+
+
+def _credential(channel: Channel) -> Credential:
+    """Return the credential that the relay would use, with variables for its secrets."""
     environment = relay_environment()
     key_variables = sorted(channel.key_variables, key=lambda name: not environment.get(name, "").strip())[:1]
     if channel.key_file or channel.key_command:
         key_variables = [_ANY_KEY]
     channel = replace(channel, key_variables=tuple(key_variables), key_file=None, key_command=None, provider=None)
     others = ("".join(name) for _, value in (*channel.headers, *channel.query) for name in VARIABLE.findall(value))
-    keys = Keys([channel], {name: variables.stand_in(name) for name in (*key_variables, *others)})
+    keys = Keys([channel], {name: _variable(name) for name in (*key_variables, *others)})
     credential = keys.credential(channel, Client())
-    return replace(credential, key=variables.stand_in(_ANY_KEY)) if credential.key is None else credential
+    return replace(credential, key=_variable(_ANY_KEY)) if credential.key is None else credential
 
 
-def _as_saved(post: Post, saved: Exchange, credential: Credential, variables: _Variables) -> Post:
+def _as_saved(post: Post, saved: Exchange, credential: Credential) -> Post:
     """Add a dump's headers, endpoint and query. The address stays the channel's, so no file decides where keys go."""
     url, channel = urlsplit(saved.url), post.channel
     path = urlsplit(post.url).path + ("/compact" if url.path.endswith("/responses/compact") else "")
@@ -80,31 +71,28 @@ def _as_saved(post: Post, saved: Exchange, credential: Credential, variables: _V
     }
     rebuilt = post_to(channel, credential, path, IncomingRequest(headers, query=url.query), b"")
     removed = {
-        name: variables.stand_in(f"HEADER_{name.upper().replace('-', '_')}")
+        name: _variable(f"HEADER_{name.upper().replace('-', '_')}")
         for name, value in headers.items()
         if value == REDACTED or is_sensitive(name)
     }
-    own = {name: value for name, value in post.headers.items() if name in removed or variables.are_in(value)}
+    own = {name: value for name, value in post.headers.items() if name in removed or _MARK in value}
     return rebuilt._replace(headers={**rebuilt.headers, **removed, **own})
 
 
-def _arguments(post: Post, variables: _Variables) -> Iterator[tuple[str, ...]]:
+def _arguments(post: Post) -> Iterator[tuple[str, ...]]:
     address, _, query = post.url.partition("?")
-    fields = query.split("&") if variables.are_in(query) else []
-    yield (variables.word(address if fields else post.url),)
+    fields = query.split("&") if _MARK in query else []
+    yield (address if fields else post.url,)
     # curl escapes the variable's value, which may hold `+` or `&`.
     for name, _, value in (field.partition("=") for field in fields):
-        yield (
-            "--url-query",
-            variables.word(f"{name}={unquote_plus(value)}" if name[:1].isalnum() else f"+{name}={value}"),
-        )
+        yield "--url-query", f"{name}={unquote_plus(value)}" if name[:1].isalnum() else f"+{name}={value}"
     for name, value in post.headers.items():
-        yield "-H", variables.word(f"{name}: {value}" if value else f"{name};")
-    yield "-H", "expect:"  # Or curl would ask for leave to send a large body.
+        yield "-H", f"{name}: {value}" if value else f"{name};"
+    yield "-H", "expect:"  # Or curl would wait for `100 Continue` before it sends a large body.
     if post.channel.proxy == "none":
-        yield "--noproxy", "'*'"
+        yield "--noproxy", "*"
     elif proxy := post.channel.proxy:
-        yield "--proxy", variables.word(variables.stand_in("PROXY_URL") if "@" in proxy else proxy)
+        yield "--proxy", _variable("PROXY_URL") if "@" in proxy else proxy
 
 
 def _printf(content: bytes) -> str:

@@ -11,6 +11,7 @@ import orjson
 
 from relaycore.core.wire.items import CALL_TYPES, OUTPUT_TYPES, TOOL_HOLDER_TYPES, Json, json_text, without
 from relaycore.debug.tools.transcript import heading_and_text, history_of, tools_in
+from relaycore.profiles.paths import ABSENT
 
 type MatchKey[T] = Callable[[T], Hashable | None]
 """Gives the key by which elements are paired, or None for an element that has no such key."""
@@ -199,9 +200,8 @@ def _history_differences(old_body: Json, new_body: Json) -> Iterator[Difference]
         if old_at is not None and new_at is not None:
             if (edits := list(_edits("", old[old_at], new[new_at]))) or has_moved:
                 heading, text = heading_and_text(new[new_at])
-                yield Difference(
-                    "moved" if has_moved else "changed", was, now, heading, "" if edits else text[:80], edits
-                )
+                excerpt = "" if edits else text[:80]
+                yield Difference("moved" if has_moved else "changed", was, now, heading, excerpt, edits)
         elif old_at is not None:
             yield Difference("removed", was, None, *heading_and_text(old[old_at]))
         elif new_at is not None:
@@ -209,7 +209,7 @@ def _history_differences(old_body: Json, new_body: Json) -> Iterator[Difference]
 
 
 def _aligned(old: list[Any], new: list[Any]) -> list[AlignedPair]:
-    return align(old, new, [orjson.dumps, _identity, _words], [_kind])
+    return align(old, new, [orjson.dumps, _identity, _text], [_kind])
 
 
 def _kind(item: Any) -> str:
@@ -225,12 +225,13 @@ def _identity(item: Any) -> Hashable:
     return (_kind(item), str(own_id)) if own_id else None
 
 
-def _words(item: Any) -> Hashable:
+def _text(item: Any) -> Hashable:
     return heading_and_text(item).text or None
 
 
 def _edits(path: str, old: Any, new: Any) -> Iterator[ValueChange]:
-    before, after = json_text(old), json_text(new)
+    """Yield the innermost values that differ. Either side may be `ABSENT`."""
+    before, after = (None if side is ABSENT else json_text(side) for side in (old, new))
     if before == after:
         return
     edits: list[ValueChange] = []
@@ -238,13 +239,7 @@ def _edits(path: str, old: Any, new: Any) -> Iterator[ValueChange]:
         if old.get("type") in TOOL_HOLDER_TYPES and old.get("type") == new.get("type"):
             old, new = ({**item, "tools": _by_name(item.get("tools"))} for item in (old, new))
         for name in old | new:
-            place = f"{path}.{name}" if path else name
-            if name in old and name in new:
-                edits += _edits(place, old[name], new[name])
-            else:
-                edits.append(
-                    ValueChange(place, *(json_text(side[name]) if name in side else None for side in (old, new)))
-                )
+            edits += _edits(f"{path}.{name}" if path else name, old.get(name, ABSENT), new.get(name, ABSENT))
         # The order of a schema's properties reaches the prompt; that of an item's own fields does not.
         if not (edits or path):
             return

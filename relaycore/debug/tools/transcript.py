@@ -55,29 +55,29 @@ def _tool_name(tool: Json) -> str:
 def heading_and_text(item: Any) -> ItemText:
     if not isinstance(item, dict):
         return ItemText("?", json_text(item))
-    kind = str(item.get("type") or ("message" if "role" in item else "item_reference"))
+    kind = str(type_of(item))
     if kind in CALL_TYPES:
         name = ".".join(str(item[field]) for field in ("namespace", "name") if item.get(field)) or "tool_search"
-        return ItemText(f"call {name} ({item.get('call_id')})", _payload(item.get("input") or item.get("arguments")))
+        return ItemText(f"call {name} ({item.get('call_id')})", _as_text(item.get("input") or item.get("arguments")))
     if kind in TOOL_HOLDER_TYPES:
         return ItemText(kind, ", ".join(name.removeprefix("functions.") for name, _ in tools_in(item.get("tools"))))
     if kind in OUTPUT_TYPES:
-        return ItemText(f"output ({item.get('call_id')})", content_text(item.get("output")))
+        return ItemText(f"output ({item.get('call_id')})", _content_text(item.get("output")))
     if kind == "message":
         answers = f" ({item['tool_call_id']})" if "tool_call_id" in item else ""
         return ItemText(f"{item.get('role')}{answers}", "\n".join(filter(None, _message_texts(item))))
-    text = content_text(item.get("content")) or content_text(item.get("summary"))
+    text = _content_text(item.get("content")) or _content_text(item.get("summary"))
     if not text and isinstance(item.get("encrypted_content"), str):
         text = _encrypted_text(item["encrypted_content"])
     others = {name: value for name, value in item.items() if value and name not in ("type", "id", "status", "content")}
     return ItemText(kind, text or (json_text(others) if others else ""))
 
 
-def content_text(content: Any) -> str:
+def _content_text(content: Any) -> str:
     """Return the text of some content, with a note in brackets for each part that is not text."""
     if isinstance(content, list):
         return "\n".join(filter(None, map(_part_text, content)))
-    return _payload(content)
+    return _as_text(content)
 
 
 def lines_of(text: str, most: int | None = None) -> list[str]:
@@ -94,17 +94,17 @@ def _message_texts(message: Json) -> Iterator[str]:
     """Yield a message's texts, including the reasoning and calls that Chat keeps in it."""
     for name in _REASONING_FIELDS:
         if message.get(name):
-            yield f"[{name}] {_payload(message[name])}"
-    yield content_text(message.get("content"))
+            yield f"[{name}] {_as_text(message[name])}"
+    yield _content_text(message.get("content"))
     calls = message.get("tool_calls")
     for call in map(_object, calls if isinstance(calls, list) else ()):
         function = _object(call.get("function"))
-        yield f"[call {function.get('name')} ({call.get('id')})] {_payload(function.get('arguments'))}"
+        yield f"[call {function.get('name')} ({call.get('id')})] {_as_text(function.get('arguments'))}"
 
 
 def _part_text(part: Any) -> str:
     if not isinstance(part, dict):
-        return _payload(part)
+        return _as_text(part)
     match kind := part.get("type"):
         case _ if isinstance(part.get("text"), str):
             return str(part["text"])
@@ -114,14 +114,14 @@ def _part_text(part: Any) -> str:
             source = _source(part.get("file_data") or part.get("file_url") or part.get("file_id"))
             return f"[file {part.get('filename') or ''}: {source}]"
         case "thinking":
-            return f"[thinking] {content_text(part.get('thinking'))}"
+            return f"[thinking] {_content_text(part.get('thinking'))}"
         case "tool_use":
-            return f"[call {part.get('name')} ({part.get('id')})] {_payload(part.get('input'))}"
+            return f"[call {part.get('name')} ({part.get('id')})] {_as_text(part.get('input'))}"
         case "tool_result":
-            return f"[output ({part.get('tool_use_id')})] {content_text(part.get('content'))}"
+            return f"[output ({part.get('tool_use_id')})] {_content_text(part.get('content'))}"
         case "encrypted_content" | "redacted_thinking":
             return _encrypted_text(str(part.get("encrypted_content") or part.get("data")))
-    return f"[{kind}] {json_text({name: value for name, value in part.items() if name != 'type'})[:200]}"
+    return f"[{kind}] {json_text(without(part, 'type'))[:200]}"
 
 
 def _source(source: Any) -> str:
@@ -140,7 +140,7 @@ def _encrypted_text(text: str) -> str:
     return f"[encrypted, {len(text):,} characters]" if summary is None else summary
 
 
-def _payload(value: Any) -> str:
+def _as_text(value: Any) -> str:
     if value is None:
         return ""
     return value if isinstance(value, str) else json_text(value)
@@ -157,7 +157,7 @@ _LETTERS |= {"web_search_call": "W", "agent_message": "agent", "compaction_trigg
 _ROW_LIMIT, _CONTEXT = 48, 4
 
 
-def symbols(items: list[Json]) -> list[str]:
+def _symbols(items: list[Json]) -> list[str]:
     numbers: dict[str | None, int] = {}
     found = []
     for item in items:
@@ -179,7 +179,7 @@ def row(items: list[Json], marked: Collection[int] = (), around: Collection[int]
 
     A long history shows only its end and the items near the first marks.
     """
-    words = [f"[{word}]" if index in marked else word for index, word in enumerate(symbols(items))]
+    words = [f"[{word}]" if index in marked else word for index, word in enumerate(_symbols(items))]
     centres = [*sorted(marked if around is None else around)[:3], len(words) - _CONTEXT]
     parts = []
     for is_shown, group in groupby(
@@ -222,28 +222,25 @@ def request_lines(body: Json, notes: Notes, most: int | None) -> Iterator[Styled
     """Lay out a request as a conversation. Each text is cut to `most` lines, if that is given."""
     name, items = history_of(body)
     fields = without(body, name, "tools", "client_metadata", *_PROMPT_FIELDS)
-    yield from _section("settings", "\n".join(f"{key}: {json_text(value)}" for key, value in fields.items()), most)
-    yield from _notes(notes.get(None, ()))
+    settings = "\n".join(f"{key}: {json_text(value)}" for key, value in fields.items())
+    yield from _section("settings", settings, most, notes.get(None, ()))
     if tools := [tool for tool, _ in tools_in(body.get("tools"))]:
         yield from _section(f"tools ({len(tools)})", ", ".join(tools), most)
     for field in _PROMPT_FIELDS:
         if body.get(field):
-            yield from _section(field, content_text(body[field]), most)
+            yield from _section(field, _content_text(body[field]), most)
     yield from item_lines(name, items, notes, most)
 
 
 def item_lines(name: str, items: list[Any], notes: Notes, most: int | None) -> Iterator[StyledLine]:
     for position, item in enumerate(items):
         heading, text = heading_and_text(item)
-        yield from _section(f"{name}[{position}] {heading}", text, most)
-        yield from _notes(notes.get(position, ()))
+        yield from _section(f"{name}[{position}] {heading}", text, most, notes.get(position, ()))
 
 
-def _section(heading: str, text: str, most: int | None) -> Iterator[StyledLine]:
+def _section(heading: str, text: str, most: int | None, notes: Iterable[str] = ()) -> Iterator[StyledLine]:
     yield StyledLine("heading", printable(heading, 200))
     if text:
         yield StyledLine("text", "    " + "\n    ".join(lines_of(text, most)))
-
-
-def _notes(notes: Iterable[str]) -> Iterator[StyledLine]:
-    return (StyledLine("note", f"  # {printable(note)}") for note in dict.fromkeys(notes))
+    for note in dict.fromkeys(notes):
+        yield StyledLine("note", f"  # {printable(note)}")
