@@ -324,3 +324,9 @@ def test_the_real_codex_lists_an_added_model_and_works_on_it(home, gateway, tmp_
         assert ("image" in catalog[name]["input_modalities"]) == ("images" in row["abilities"])
     assert codex.run("org/small:8b", "errand 1", command=command) == 0, codex.output
     assert (codex.work / "errand-1").read_text() == "fact-111\n"
+
+
+def test_a_channel_from_a_flag_cannot_be_changed(home, gateway):
+    result = run(home, "--set", f"relay_channel=name=gw kind=generic url={gateway.url}", "add", "gw")
+    assert "channel gw is not in" in result.output
+    assert result.exit_code != 0

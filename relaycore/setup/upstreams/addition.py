@@ -104,6 +104,8 @@ class Addition:
             drop_models(self.changes, name, arguments.dropped)
             self.threads = affected_threads(settings, self.changes.router(), name)
         router = self.changes.router()
+        if name not in router.channels:
+            raise SettingError(f"channel {name} is not in {settings.conf}, so it cannot be changed")
         channel, served = router.channels[name], served_by(router, name)
         if old.key_source and not channel.key_source:
             problem = f"{old.key_source} is sent only to {old.url}"
