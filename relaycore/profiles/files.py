@@ -1,7 +1,6 @@
 """Read a profile's YAML file, and report errors with their line and key."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -64,19 +63,15 @@ def _check_size(path: Path, root: Node, reader: YAML) -> None:
             raise SettingError(f"{where}: it stands for more than {_MAX_VALUES} values or {_MAX_CHARACTERS} characters")
 
 
-@dataclass(frozen=True)
 class ProfileFile:
-    path: Path
-    data: bytes
+    """A profile that the user wrote."""
 
-    @classmethod
-    def read(cls, path: Path) -> "ProfileFile":
+    def __init__(self, path: Path) -> None:
         try:
             with path.open("rb") as file:
-                data = file.read(MAX_FILE_BYTES + 1)
+                self.path, self.data = path, file.read(MAX_FILE_BYTES + 1)
         except OSError as error:
             raise SettingError(f"{path}: {error.strerror}") from None
-        return cls(path, data)
 
     def layer(self, rule_names: Collection[str]) -> Json:
         """Validate the file and return the keys that it sets."""

@@ -41,7 +41,7 @@ class ProfileLibrary:
             if path.suffix.lower() in (".yaml", ".yml"):
                 if other := self._files.get(path.stem.lower()):
                     raise SettingError(f"{other.path} and {path.name} are both the profile {path.stem.lower()}")
-                self._files[path.stem.lower()] = ProfileFile.read(path)
+                self._files[path.stem.lower()] = ProfileFile(path)
         for name in self._files:
             self._resolve(name, ())
 

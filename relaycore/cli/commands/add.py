@@ -5,8 +5,8 @@ import click
 
 from relaycore import shell
 from relaycore.cli.changing import show_changes, show_threads
+from relaycore.cli.commands.models import print_models
 from relaycore.cli.common import CommandError, chosen_settings, settings_flags
-from relaycore.cli.model_table import print_models
 from relaycore.cli.output import warn
 from relaycore.cli.sending import dialling_for
 from relaycore.config.models import RoutedModel, RoutedModels

@@ -1,10 +1,18 @@
+"""The command that lists the routed models, and their table, which `add` prints too."""
+
+import time
+from collections.abc import Sequence
+
 import click
 
 from relaycore.cli.common import chosen_settings, json_flag, settings_flags
-from relaycore.cli.model_table import print_models, rows_of
 from relaycore.cli.output import print_json
-from relaycore.config.models import RoutedModels
+from relaycore.cli.table import print_table
+from relaycore.config.costs import Price, rates_of
+from relaycore.config.models import RoutedModel, RoutedModels
+from relaycore.config.routing.keys import Keys
 from relaycore.config.routing.routes import Router, is_literal_name
+from relaycore.core.wire.items import Json
 from relaycore.core.wire.text import printable
 
 
@@ -16,7 +24,7 @@ def models(as_json: bool) -> None:
     settings = chosen_settings()
     routed = RoutedModels.with_lessons(settings)
     if as_json:
-        print_json(rows_of(routed.listed(), settings.prices))
+        print_json(_rows(routed.listed(), settings.prices))
     else:
         print_models(routed.listed(), settings.prices)
         click.echo(printable(f"Other names: {'; '.join(_other_routes(routed.router))}"))
@@ -31,3 +39,58 @@ def _other_routes(router: Router) -> list[str]:
         if route.pattern == "*":
             return described
     return [*described, "* -> Codex's provider"]
+
+
+def _rows(models: list[RoutedModel], prices: Sequence[Price]) -> list[Json]:
+    keys = Keys({model.destinations[0].channel for model in models})
+    return [_row(model, keys, prices) for model in models]
+
+
+def print_models(models: list[RoutedModel], prices: Sequence[Price]) -> None:
+    headings = ("model", "route", "protocol", "context", "price", "abilities", "efforts", "")
+    rows = _rows(models, prices)
+    print_table(headings, map(_cells, rows))
+    if any(row["price"]["currency"] for row in rows):
+        click.echo("Prices are for a million tokens: input/cached/output. ~ marks a list price.")
+    # No thread is told of these, since the user has not asked for them.
+    for what, lacking in (
+        ("Codex's built-in web search", [row["model"] for row in rows if "search" not in row["abilities"]]),
+        ("A reasoning effort", [row["model"] for row in rows if not row["efforts"]]),
+    ):
+        if lacking:
+            click.echo(printable(f"{what} is left out for: {', '.join(lacking)}"))
+
+
+def _row(model: RoutedModel, keys: Keys, prices: Sequence[Price]) -> Json:
+    profile, first = model.profile, model.destinations[0]
+    abilities = {
+        "tools": profile.reads_calls,
+        "images": profile.reads_images,
+        "reasoning": profile.reasoning != "none",
+        "search": profile.accepts("tools", "web_search"),
+    }
+    return {
+        "model": model.slug,
+        "route": list(map(str, model.destinations)),
+        "api": profile.api,
+        "context": model.context,
+        "context_is_assumed": model.context_is_assumed,
+        "price": rates_of(prices, first, time.time()).as_json(),
+        "abilities": [name for name, has_it in abilities.items() if has_it],
+        "efforts": model.efforts,
+        "missing_key": first.channel.key_source if keys.lacks_key(first.channel) else None,
+    }
+
+
+def _cells(row: Json) -> tuple[str, ...]:
+    context = f"{row['context']:,}" if row["context"] else "Codex's"
+    return (
+        row["model"],
+        ", ".join(row["route"]),
+        row["api"],
+        f"{context}, assumed" if row["context_is_assumed"] else context,
+        row["price"]["text"],
+        " ".join(row["abilities"]),
+        " ".join(row["efforts"]),
+        f"{row['missing_key']} is not set" if row["missing_key"] else "",
+    )

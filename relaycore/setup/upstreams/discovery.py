@@ -22,6 +22,14 @@ from relaycore.setup.upstreams.metadata import NO_ENDPOINT, MetadataClient
 _MOST_PAGES = 50
 _MOST_UNASKED = 20
 _MOST_MODELS = 200
+_KEY_REFUSED = (401, 403)
+_NOT_SERVED = re.compile(
+    r"convert_request_failed|not implemented|(unknown|invalid|unsupported) (url|path|endpoint)", re.I
+)
+_NO_SUCH_MODEL = re.compile(r"model.{0,80}(not.found|not exist)|(unknown|no such|invalid) model", re.I)
+_BAD_KEY = re.compile(r"api.?key|authenticat|authorization|(invalid|expired) token|密钥|令牌", re.I)
+
+# Where servers say in their lists what a model can do.
 _CONTEXT = (
     "max_model_len",  # vLLM, SGLang
     "meta.n_ctx",  # llama.cpp, whose n_ctx_train is not what it serves
@@ -134,14 +142,6 @@ def _at(value: Any, path: str) -> Any:
     for name in path.split("."):
         value = value.get(name) if isinstance(value, dict) else None
     return value
-
-
-_KEY_REFUSED = (401, 403)
-_NOT_SERVED = re.compile(
-    r"convert_request_failed|not implemented|(unknown|invalid|unsupported) (url|path|endpoint)", re.I
-)
-_NO_SUCH_MODEL = re.compile(r"model.{0,80}(not.found|not exist)|(unknown|no such|invalid) model", re.I)
-_BAD_KEY = re.compile(r"api.?key|authenticat|authorization|(invalid|expired) token|密钥|令牌", re.I)
 
 
 class ModelList(NamedTuple):
