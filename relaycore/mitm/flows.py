@@ -16,16 +16,8 @@ from relaycore.mitm import dumps, front, gate, internals, messages, options, red
 from relaycore.mitm.recorder import Service
 from relaycore.mitm.relayed import RelayedFlow, after_the_answer
 from relaycore.mitm.websocket import SocketFlows, SocketServer
-from relaycore.proxy.endpoints import (
-    Endpoint,
-    EndpointHandler,
-    Forward,
-    Handling,
-    SearchContext,
-    endpoint_of,
-    uses_stored_prompt,
-)
-from relaycore.proxy.search.tool import new_page_cache
+from relaycore.proxy.endpoints import Endpoint, EndpointHandler, Forward, Handling, endpoint_of, uses_stored_prompt
+from relaycore.proxy.search.tool import SearchContext, new_page_cache
 from relaycore.proxy.transport import HttpTransport
 from relaycore.proxy.turn.ports import post_to
 from relaycore.proxy.turn.turn import CLIENT_LEFT, Ending

@@ -31,7 +31,7 @@ from relaycore.proxy.turn.ports import (
     for_the_client,
 )
 from relaycore.proxy.turn.turn import Ending, Replay, Turn, TurnRecord
-from relaycore.proxy.websocket.session import ParsedBody
+from relaycore.proxy.websocket import ParsedBody
 from relaycore.records.journal import JournalEntry
 
 logger = logging.getLogger("relaycore")

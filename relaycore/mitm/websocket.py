@@ -29,7 +29,7 @@ from relaycore.mitm.front import response_of
 from relaycore.mitm.relayed import RelayedFlow
 from relaycore.proxy.turn.ports import Receiver, Transport
 from relaycore.proxy.turn.turn import Ending, Turn
-from relaycore.proxy.websocket.session import ParsedBody, SocketSession, new_history_cache
+from relaycore.proxy.websocket import ParsedBody, SocketSession, new_history_cache
 
 _HOST = "127.0.0.1"
 _TICKET_HEADER = "x-relay-ticket"

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from relaycore.proxy.websocket.writer import FrameWriter
+from relaycore.proxy.websocket import FrameWriter
 from tests.answer.streams import frames, said, sound
 
 
@@ -18,7 +18,7 @@ def test_an_event_arrives_whole_wherever_the_bytes_are_cut(size):
         got.append(json.loads(payload))
 
     async def write():
-        writer = FrameWriter(send, None, False, lambda *_: None)
+        writer = FrameWriter(send, False, lambda *_: None)
         await writer.begin(200, ())
         for start in range(0, len(body), size):
             await writer.send(body[start : start + size])

@@ -7,7 +7,7 @@ import pytest
 from relaycore.core.wire.errors import RelayError
 from relaycore.core.wire.limits import MAX_BODY_BYTES
 from relaycore.core.wire.websocket import read_frame
-from relaycore.proxy.websocket.session import ResponseHistory, assemble, new_history_cache
+from relaycore.proxy.websocket import ResponseHistory, assemble, new_history_cache
 from tests.build import user
 
 

@@ -11,7 +11,7 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 
 from relaycore.config.routing import providers
 from relaycore.core.wire.limits import MAX_BODY_BYTES
-from relaycore.proxy.websocket.session import MAX_LANES, MAX_WAITING_FRAMES
+from relaycore.proxy.websocket import MAX_LANES, MAX_WAITING_FRAMES
 from relaycore.sim import DeepSeek, OpenAI, Reply, Say, ScriptedCall
 from relaycore.sim.script import Rejection
 from tests.build import FLASH, output, request, user

@@ -1,13 +1,22 @@
-"""Run one call of Codex's web tool as searches and fetches, and format an output that Codex need not cut."""
+"""Answer one call of Codex's web tool by searches and fetches, with an output that Codex need not cut."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+import secrets
+import time
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from typing import Literal, NamedTuple
 
+import orjson
 from cachetools import TTLCache
+from pydantic import ValidationError
 
-from relaycore.core.wire.items import Json
+from relaycore.config.routing.channels import Channel
+from relaycore.config.routing.credentials import KEY_HEADERS, Client
+from relaycore.config.routing.keys import Keys
+from relaycore.core.wire.errors import RelayError, read_error
+from relaycore.core.wire.items import Json, json_or_none
 from relaycore.profiles.schema import Web
 from relaycore.proxy.search.request import (
     FindCommand,
@@ -21,9 +30,22 @@ from relaycore.proxy.search.request import (
     is_within,
     without_private_hosts,
 )
+from relaycore.proxy.transport import WholeReply, fetch_whole
+from relaycore.proxy.turn.ports import JSON, ClientReply, IncomingRequest, Post, Transport, TransportError, post_to
+from relaycore.records.journal import JournalEntry
 
 _LONGEST_LINE = 300
 _SHORTEST_SUMMARY = 200
+_MAX_PER_KIND = 4
+_CACHE_CHARACTERS, _CACHE_SECONDS = 8_000_000, 3600
+_SMALLEST_ENTRY = 1000
+_DEFAULT_TOKENS, _MAX_TOKENS = 2500, 10_000
+_BYTES_PER_TOKEN = 3.5
+"""Codex counts four, which leaves room for headings."""
+_MAX_DAYS = 36_500
+_HOW_TO_GO_LIVE = 'The user can allow that with web_search = "live" in Codex\'s config.toml.'
+_SEARCH_SECONDS, _SECONDS_FOR_OPENAI = 30, 300
+_NO_ENDPOINT = (404, 405, 501)
 
 
 class SearchResult(NamedTuple):
@@ -97,15 +119,6 @@ def _one_line(text: str, size: int) -> str:
     return whole.decode() if len(whole) <= size else whole[: size - 3].decode(errors="ignore") + "..."
 
 
-_MAX_PER_KIND = 4
-_CACHE_CHARACTERS, _CACHE_SECONDS = 8_000_000, 3600
-_SMALLEST_ENTRY = 1000
-_DEFAULT_TOKENS, _MAX_TOKENS = 2500, 10_000
-_BYTES_PER_TOKEN = 3.5
-"""Codex counts four, which leaves room for headings."""
-_MAX_DAYS = 36_500
-_HOW_TO_GO_LIVE = 'The user can allow that with web_search = "live" in Codex\'s config.toml.'
-
 type WebOperation = Literal["search", "fetch"]
 type PostDocument = Callable[[WebOperation, str, Json], Awaitable[Json]]
 """Posts a document to a path of the upstream's, and gives its answer. Raises `SearchError`."""
@@ -126,6 +139,8 @@ def _size(page: Page) -> int:
 
 
 class WebToolCall:
+    """Runs the commands of one call. `ask` sends each search or fetch."""
+
     def __init__(self, request: SearchRequest, web: Web, ask: PostDocument, pages: PageCache, thread: str) -> None:
         self._commands, self._settings = request.commands, request.settings
         self._web, self._ask, self._pages, self._thread = web, ask, pages, thread
@@ -164,11 +179,8 @@ class WebToolCall:
         results = []
         for found in listed:
             url = _text(found, form.url)
-            if (
-                host_of(url)
-                and self._settings.filters.allow(url)
-                and (not query.domains or is_within(url, query.domains))
-            ):
+            is_wanted = not query.domains or is_within(url, query.domains)
+            if host_of(url) and is_wanted and self._settings.filters.allow(url):
                 title, content = _text(found, form.title), _text(found, form.content)
                 summary = _text(found, *form.summary) or content
                 results.append(SearchResult(title, url, _text(found, form.date), summary))
@@ -245,3 +257,93 @@ def _text(found: object, *fields: str) -> str:
     """Return the text of the first of these fields that has any."""
     values = map(found.get, fields) if isinstance(found, dict) else ()
     return next((value for value in values if isinstance(value, str) and value.strip()), "")
+
+
+class SearchContext(NamedTuple):
+    """What the relay needs for requests of its own."""
+
+    transport: Transport
+    report: Callable[[JournalEntry], None]
+    pages: PageCache
+
+
+@dataclass
+class SearchCall:
+    """Answers one `POST /alpha/search`, which Codex sends when a model calls its web tool, and reports each request."""
+
+    context: SearchContext
+    keys: Keys
+    channel: Channel
+    """The one that `relay_search` names."""
+    headers: Mapping[str, str]
+    addressed: Sequence[Channel]
+    thread: str
+    body: Json
+
+    def __post_init__(self) -> None:
+        self._client = Client.from_headers(self.headers)
+        self._redactor = self.keys.redactor(self._client.key, self._client.chatgpt_account)
+
+    async def answer(self, own: Post | None) -> ClientReply:
+        """Answer through the search channel, unless the thread's upstream answers its `own` request."""
+        try:
+            if own:
+                reply = await self._send("search", own, _SECONDS_FOR_OPENAI, may_lack_it=True)
+                if reply.status not in _NO_ENDPOINT:
+                    return ClientReply(reply.status, JSON, self._redactor(reply.content))
+            request, web = SearchRequest.model_validate(self.body), self.channel.profile.web
+            assert web  # The settings have checked that.
+            thread = f"{self._client.owner} {self.thread}"
+            output = await WebToolCall(request, web, self._ask, self.context.pages, thread).output()
+        except SearchError as error:
+            output = f"The search failed: {error}"
+        except ValidationError as errors:
+            first = errors.errors(include_input=False)[0]
+            output = f"Nothing was searched. {'.'.join(map(str, first['loc']))}: {first['msg']}"
+        # Codex would send a failure again four times, and then show it as a status.
+        return ClientReply(200, JSON, self._redactor(orjson.dumps({"output": output})))
+
+    async def _ask(self, kind: WebOperation, path: str, document: Json) -> Json:
+        """Ask the search channel. The client's key goes along only if the client itself asked for that host."""
+        channel = self.channel
+        given, addressed = (self.headers, self.addressed) if channel in self.addressed else ({}, ())
+        try:
+            credential = await self.keys.credential_when_ready(channel, Client.from_headers(given), addressed)
+        except RelayError as error:
+            self.context.report(self._entry(kind, channel, "refused", str(error)))
+            raise SearchError(str(error)) from None
+        headers = {"user-agent": "relaycore"} | {name: given[name] for name in KEY_HEADERS if name in given}
+        path = f"{channel.path.removesuffix('/v1')}/{path.lstrip('/')}"
+        post = post_to(channel, credential, path, IncomingRequest(headers), orjson.dumps(document))
+        reply = await self._send(kind, post, _SEARCH_SECONDS)
+        if reply.status == 401:
+            self.keys.forget(channel)
+        if reply.status >= 300:
+            raise SearchError(f"{channel.name} answered {reply.status}: {read_error(reply.content).message[:300]}")
+        if not isinstance(found := json_or_none(reply.content), dict):
+            raise SearchError(f"{channel.name} did not answer with a JSON object.")
+        return found
+
+    async def _send(self, kind: WebOperation, post: Post, seconds: int, may_lack_it: bool = False) -> WholeReply:
+        """Send a request and report it. The journal gets none of the upstream's words, which may repeat the query."""
+        began_at, start = time.time(), time.monotonic()
+
+        def report(status: int, error: str) -> None:
+            entry = self._entry(kind, post.channel, "error" if error else "completed", error)
+            self.context.report(replace(entry, time=began_at, status=status, seconds=time.monotonic() - start))
+
+        try:
+            reply = await fetch_whole(self.context.transport, post, seconds)
+        except TransportError as error:
+            report(0, message := self._redactor.text(f"{post.channel.name} gave no answer: {error}"))
+            raise SearchError(message) from None
+        if reply.status < 300:
+            is_object = isinstance(json_or_none(reply.content), dict)
+            report(reply.status, "" if is_object else f"the {kind} was not answered with a JSON object")
+        elif not (may_lack_it and reply.status in _NO_ENDPOINT):
+            report(reply.status, f"the {kind} was answered with {reply.status}")
+        return reply
+
+    def _entry(self, kind: WebOperation, channel: Channel, ending: str, error: str) -> JournalEntry:
+        where = self.thread[:200], channel.name, self.body["model"][:200]
+        return JournalEntry(secrets.token_hex(4), time.time(), *where, label=kind, ending=ending, error=error)

@@ -1,1 +1,0 @@
-"""The Responses WebSocket protocol. Each frame becomes the request that the client would have posted."""
