@@ -24,7 +24,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeGuard
 
 import orjson
 from mitmproxy import exceptions, http, io
@@ -37,7 +37,6 @@ from relaycore.core.wire.limits import decode_body
 from relaycore.core.wire.outline import shared_length
 from relaycore.debug.sources.exchange import Exchange, UnreadableSource
 from relaycore.mitm.gate import is_turn
-from relaycore.mitm.messages import set_body
 from relaycore.profiles.library import from_stored, stored_form
 from relaycore.proxy.turn.turn import Turn
 from relaycore.records.journal import JournalEntry
@@ -45,6 +44,11 @@ from relaycore.records.journal import JournalEntry
 KEY = "relaycore"
 FORMAT = 2
 _OF_THE_ANSWER = ("turn", "upstream_status", "upstream", "ending", "error", "attempts", "entry")
+
+
+def holds_turn(flow: Flow | None) -> TypeGuard[http.HTTPFlow]:
+    """Whether a flow is a Responses request, or one that the relay has sent in another protocol."""
+    return isinstance(flow, http.HTTPFlow) and (KEY in flow.metadata or is_turn(flow.request))
 
 
 def annotate_request(flow: http.HTTPFlow, turn: Turn, shown: http.Request) -> None:
@@ -92,6 +96,12 @@ def rewind(flow: http.HTTPFlow) -> str | None:
         set_body(flow.request, notes["request"])
     owner: str | None = notes.get("owner")
     return owner
+
+
+def set_body(message: http.Message, content: bytes) -> None:
+    for name in ("content-encoding", "transfer-encoding"):
+        message.headers.pop(name, None)
+    message.content = content
 
 
 def plain_body(message: http.Message) -> bytes:
@@ -143,7 +153,7 @@ def read_dump(file: BinaryIO) -> Iterator[Exchange]:
     """List the Responses requests in a dump. Raises `UnreadableSource` where it is cut off or damaged."""
     with _as_unreadable():
         for number, flow in enumerate(read_flows(file), 1):
-            if isinstance(flow, http.HTTPFlow) and (KEY in flow.metadata or is_turn(flow.request)):
+            if holds_turn(flow):
                 yield exchange_of(flow, f"flow {number}")
 
 

@@ -59,8 +59,6 @@ def addressed_channels(router: Router, flow: http.HTTPFlow) -> list[Channel] | N
     In reverse mode they are those of the provider that the base URL names, else those of the reverse target.
     An unknown provider is a `RelayError`.
     """
-    if is_probe(flow):
-        return None  # The addon `StatusProbe` answers it.
     if isinstance(mode := flow.client_conn.proxy_mode, ReverseMode):
         base = _CLIENT_BASE.match(flow.request.path)
         assert base  # All its parts are optional.

@@ -1,9 +1,10 @@
 """What the relay needs of mitmproxy's built-in addons and option store, none of which is a public interface."""
 
+import asyncio
 import logging
 import sys
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any, TextIO
 
@@ -68,15 +69,18 @@ def option_type(known: options.Options, name: str) -> Any:
     return known._options[name].typespec
 
 
-@asynccontextmanager
-async def default_options() -> AsyncIterator[options.Options]:
-    """Give a command the options of a mitmdump that never runs. They are `ctx.options` meanwhile."""
-    master = DumpMaster(options.Options(), with_termlog=False, with_dumper=False)
-    try:
-        yield master.options
-    finally:
-        master.addons.get("errorcheck").finish()
-        await master.done()  # Its log handler would raise once this loop is closed.
+def with_default_options[T](work: Callable[[options.Options], T]) -> T:
+    """Call `work` with the options of a mitmdump that never runs. They are `ctx.options` meanwhile."""
+
+    async def run() -> T:
+        master = DumpMaster(options.Options(), with_termlog=False, with_dumper=False)
+        try:
+            return work(master.options)
+        finally:
+            master.addons.get("errorcheck").finish()
+            await master.done()  # Its log handler would raise once this loop is closed.
+
+    return asyncio.run(run())
 
 
 def survive_failed_writes(old_stdout: TextIO) -> None:

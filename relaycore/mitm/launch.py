@@ -7,11 +7,11 @@ import socket
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
-from mitmproxy import certs, ctx, exceptions, options
+from mitmproxy import certs, ctx, options
 from mitmproxy.master import Master
 from mitmproxy.proxy.mode_servers import ReverseInstance
 from mitmproxy.proxy.mode_specs import ProxyMode
@@ -23,7 +23,7 @@ from relaycore.core.wire.errors import SettingError
 from relaycore.files import make_private_folder
 from relaycore.mitm import internals
 from relaycore.mitm.addon import Relay
-from relaycore.mitm.options import typed_options
+from relaycore.mitm.options import typed_options, update
 
 DEFAULT_PORT = 8787
 
@@ -35,12 +35,7 @@ type OnReady = Callable[[list[Listener], Callable[[], None]], None]
 
 def check_options(settings: Settings) -> dict[str, Any]:
     """Return mitmproxy's own options among the settings, with their types checked."""
-
-    async def check() -> dict[str, Any]:
-        async with internals.default_options() as known:
-            return typed_options(known, settings)
-
-    return asyncio.run(check())
+    return internals.with_default_options(lambda known: typed_options(known, settings))
 
 
 def certificate_folder(settings: Settings) -> Path:
@@ -67,42 +62,49 @@ def listeners_of(settings: Settings, port: int | None = None) -> list[Listener]:
     return [(mode.type_name, mode.listen_host(host), mode.listen_port(usual_port) or 0) for mode in modes]
 
 
-def _quiet_master(chosen: options.Options) -> Master:
-    return DumpMaster(chosen, with_dumper=False)
-
-
 def serve(
     settings: Settings,
     where: list[str] | socket.socket,
     on_ready: OnReady,
-    master_of: Callable[[options.Options], Master] = _quiet_master,
+    master_of: Callable[[options.Options], Master] = lambda chosen: DumpMaster(chosen, with_dumper=False),
 ) -> None:
     """Run the relay until it is stopped, or gets SIGINT or SIGTERM. `where` is modes, or a listening socket."""
+    modes, given = ([], where) if isinstance(where, socket.socket) else (where, None)
+
+    async def run(certificates: Path) -> None:
+        master, relay = master_of(options.Options(confdir=str(certificates))), Relay(settings)
+        master.addons.register(relay)
+        # Where a script would stand: before the addons that replay and save.
+        master.addons.chain.insert(master.addons.chain.index(master.addons.get("scriptloader")), relay)
+        master.addons.add(_Announcer(on_ready, given))
+        update(typed_options(master.options, settings) | {"mode": modes})
+        for number in (signal.SIGINT, signal.SIGTERM):
+            if sys.platform == "win32":
+                signal.signal(number, lambda *_: master.shutdown())
+            else:  # Unlike `signal.signal`, this wakes an idle loop whichever thread the signal lands on.
+                asyncio.get_running_loop().add_signal_handler(number, master.shutdown)
+        await master.run()
+
     for name in ("relaycore", "storage"):
         logging.getLogger(name).setLevel(logging.INFO)
     with _usable_certificate_folder(settings) as folder:
         # Windows' usual loop ties a socket to its process for good, and a restarted relay could not take it over.
-        loop = asyncio.SelectorEventLoop if isinstance(where, socket.socket) else None
-        asyncio.run(_run(settings, where, on_ready, folder, master_of), loop_factory=loop)
+        asyncio.run(run(folder), loop_factory=asyncio.SelectorEventLoop if given else None)
 
 
 @contextmanager
 def _usable_certificate_folder(settings: Settings) -> Iterator[Path]:
     """Make the certificates in one step: mitmproxy needs them, and a full disk would leave it half for good."""
     folder = certificate_folder(settings)
-    try:
-        if not folder.exists() and "key_size" not in settings.mitmproxy:
-            make_private_folder(folder.parent)
-            with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-                certs.CertStore.from_store(Path(scratch, "new"), options.CONF_BASENAME, options.KEY_SIZE)
-                Path(scratch, "new").rename(folder)
-    except OSError:
-        pass  # Unless another relay has just made them, temporary ones are used.
-    with (
-        nullcontext(folder)
-        if folder.exists() or "key_size" in settings.mitmproxy
-        else tempfile.TemporaryDirectory(prefix="relaycore-") as usable
-    ):
+    if folder.exists() or "key_size" in settings.mitmproxy:
+        yield folder
+        return
+    with suppress(OSError):  # Unless another relay has just made them, temporary ones are used.
+        make_private_folder(folder.parent)
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            certs.CertStore.from_store(Path(scratch, "new"), options.CONF_BASENAME, options.KEY_SIZE)
+            Path(scratch, "new").rename(folder)
+    with nullcontext(folder) if folder.exists() else tempfile.TemporaryDirectory(prefix="relaycore-") as usable:
         yield Path(usable)
 
 
@@ -122,30 +124,3 @@ class _Announcer:
         else:
             listening = [one for one in proxyserver.servers if one.listen_addrs]
             self._on_ready([(one.mode.type_name, *one.listen_addrs[0][:2]) for one in listening], ctx.master.shutdown)
-
-
-async def _run(
-    settings: Settings,
-    where: list[str] | socket.socket,
-    on_ready: OnReady,
-    certificates: Path,
-    master_of: Callable[[options.Options], Master],
-) -> None:
-    chosen = options.Options(confdir=str(certificates))
-    master = master_of(chosen)
-    relay = Relay(settings)
-    master.addons.register(relay)
-    # Where a script would stand: before the addons that replay and save.
-    master.addons.chain.insert(master.addons.chain.index(master.addons.get("scriptloader")), relay)
-    modes, given = ([], where) if isinstance(where, socket.socket) else (where, None)
-    master.addons.add(_Announcer(on_ready, given))
-    try:
-        chosen.update(**typed_options(chosen, settings) | {"mode": modes})
-    except exceptions.OptionsError as error:
-        raise SettingError(str(error)) from None
-    for number in (signal.SIGINT, signal.SIGTERM):
-        if sys.platform == "win32":
-            signal.signal(number, lambda *_: master.shutdown())
-        else:  # Unlike `signal.signal`, this wakes an idle loop whichever thread the signal lands on.
-            asyncio.get_running_loop().add_signal_handler(number, master.shutdown)
-    await master.run()

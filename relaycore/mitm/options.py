@@ -1,6 +1,5 @@
 """The relay's settings as mitmproxy options, and the mitmproxy options that the relay honours."""
 
-import asyncio
 import os
 import ssl
 from collections.abc import Mapping, Sequence
@@ -39,18 +38,14 @@ _OF_INTERFACES = ("web_", "console_")
 
 def declare(loader: Loader) -> None:
     for option in OPTIONS.values():
-        is_list = isinstance(option.default, tuple)
-        loader.add_option(
-            option.name, Sequence[str] if is_list else type(option.default), _default(option.name), option.help
-        )
-
-
-def _default(name: str) -> Any:
-    try:
-        default = default_of(OPTIONS[name], os.environ)
-    except ValueError:
-        default = OPTIONS[name].default  # Loading the settings reports it, in one line.
-    return list(default) if isinstance(default, tuple) else default
+        try:
+            default = default_of(option, os.environ)
+        except ValueError:
+            default = option.default  # Loading the settings reports it, in one line.
+        if isinstance(default, tuple):
+            loader.add_option(option.name, Sequence[str], list(default), option.help)
+        else:
+            loader.add_option(option.name, type(option.default), default, option.help)
 
 
 def given_to_relay() -> dict[str, Any]:
@@ -65,7 +60,10 @@ def fill_in(from_settings: Mapping[str, Any]) -> None:
     """Give mitmproxy's own options the values from the settings, or safer defaults, unless they are set already."""
     safer = {name: value for name, value in SAFER_DEFAULTS.items() if not ctx.options.has_changed(name)}
     values = {name: value for name, value in safer.items() if name not in from_settings}
-    values |= {name: value for name, value in from_settings.items() if not internals.is_option_given(name)}
+    update(values | {name: value for name, value in from_settings.items() if not internals.is_option_given(name)})
+
+
+def update(values: Mapping[str, Any]) -> None:
     try:
         ctx.options.update(**values)
     except exceptions.OptionsError as error:
@@ -105,14 +103,9 @@ def harmful_options(values: Mapping[str, Any]) -> dict[str, str]:
 
 
 _CERTIFICATES = {"ssl_verify_upstream_trusted_ca", "ssl_verify_upstream_trusted_confdir", "client_certs"}
-_HANDSHAKE = {
-    "ssl_insecure",
-    "tls_version_server_min",
-    "tls_version_server_max",
-    "ciphers_server",
-    "tls_ecdh_curve_server",
-}
-CONNECTION_OPTIONS = _CERTIFICATES | _HANDSHAKE | {"connect_addr", "mode", "upstream_auth"}
+_HANDSHAKE = {"tls_version_server_min", "tls_version_server_max", "ciphers_server", "tls_ecdh_curve_server"}
+_TLS = _CERTIFICATES | _HANDSHAKE | {"ssl_insecure"}
+CONNECTION_OPTIONS = _TLS | {"connect_addr", "mode", "upstream_auth"}
 
 _VERSIONS = {"SSL3": "SSLv3", "TLS1": "TLSv1", "TLS1_1": "TLSv1_1", "TLS1_2": "TLSv1_2", "TLS1_3": "TLSv1_3"}
 
@@ -134,7 +127,7 @@ def current_connection_options(settings: Settings) -> ConnectionOptions:
         silence_seconds=settings.options.silence_seconds,
         stall_seconds=settings.options.stall_seconds,
     )
-    given = sorted(filter(current.has_changed, _CERTIFICATES | _HANDSHAKE))
+    given = sorted(filter(current.has_changed, _TLS))
     try:
         if given:  # Loading the usual authorities would only slow the start.
             chosen.tls_context()
@@ -148,9 +141,8 @@ def _expanded(path: str | None) -> str | None:
 
 
 def _upstream_proxy() -> str | None:
-    specs = {
-        mode.removeprefix("upstream:").partition("@")[0] for mode in ctx.options.mode if mode.startswith("upstream:")
-    }
+    modes = [mode for mode in ctx.options.mode if mode.startswith("upstream:")]
+    specs = {mode.removeprefix("upstream:").partition("@")[0] for mode in modes}
     if len(specs) > 1:
         raise SettingError("the relay sends through one upstream: proxy, and mode names several")
     if not specs:
@@ -163,13 +155,8 @@ def _upstream_proxy() -> str | None:
 def connection_options_of(settings: Settings) -> ConnectionOptions:
     """Return the relay's connection options, for a command that runs no mitmproxy."""
 
-    async def read() -> ConnectionOptions:
-        async with internals.default_options() as known:
-            given = typed_options(known, settings)
-            try:
-                known.update(**{name: given[name] for name in given.keys() & CONNECTION_OPTIONS})
-            except exceptions.OptionsError as error:
-                raise SettingError(str(error)) from None
-            return current_connection_options(settings)
+    def read(known: options.Options) -> ConnectionOptions:
+        update({name: value for name, value in typed_options(known, settings).items() if name in CONNECTION_OPTIONS})
+        return current_connection_options(settings)
 
-    return asyncio.run(read())
+    return internals.with_default_options(read)

@@ -3,13 +3,11 @@
 import asyncio
 import logging
 import os
-import threading
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
 
 from mitmproxy import http
 from mitmproxy.io import tnetstring
@@ -17,7 +15,6 @@ from mitmproxy.io import tnetstring
 from relaycore.config.settings import Settings
 from relaycore.core.wire.errors import FOR_THE_USER
 from relaycore.core.wire.text import printable
-from relaycore.proxy.turn import Engine
 from relaycore.proxy.turn.spending import spending_of
 from relaycore.proxy.turn.turn import Turn, TurnRecord, recipe_of
 from relaycore.records.failures import FailureDumps
@@ -31,19 +28,19 @@ _FIRST_LOOK_SECONDS = 0.3
 
 
 class TurnRecorder:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, running: Mapping[str, Turn]) -> None:
         self._prices, self._run = settings.prices, os.environ.get(RUN_VARIABLE, "")
         self._journal = Journal(settings.home)
         self._failures = FailureDumps(settings.home, settings.options.keep_failures)
         self._has_session_log = settings.options.session_log
-        self._in_flight = InFlightFile(settings.home)
+        self._running, self._in_flight = running, InFlightFile(settings.home)
         self._next_look: asyncio.TimerHandle | None = None
         self._writer = ThreadPoolExecutor(1, "relaycore-recorder")
 
-    def watch(self, running: Mapping[str, Turn]) -> None:
+    def watch(self) -> None:
         """Let other processes see the running turns, for as long as there are any. Call it when one begins."""
         if not self._next_look:
-            self._next_look = asyncio.get_running_loop().call_later(_FIRST_LOOK_SECONDS, self._look, running)
+            self._next_look = asyncio.get_running_loop().call_later(_FIRST_LOOK_SECONDS, self._look)
 
     def report(self, turn: Turn, record: TurnRecord, flow: http.HTTPFlow, explain_command: str) -> None:
         entry = replace(record.entry, run=self._run)
@@ -86,9 +83,9 @@ class TurnRecorder:
         self._writer.shutdown()
         self._journal.close()
 
-    def _look(self, running: Mapping[str, Turn]) -> None:
-        turns = [_in_flight(turn) for turn in running.values() if not turn.replay]
-        self._next_look = asyncio.get_running_loop().call_later(REFRESH_SECONDS, self._look, running) if turns else None
+    def _look(self) -> None:
+        turns = [_in_flight(turn) for turn in self._running.values() if not turn.replay]
+        self._next_look = asyncio.get_running_loop().call_later(REFRESH_SECONDS, self._look) if turns else None
         self._writer.submit(self._in_flight.write, turns)  # A full disk is logged for each turn, not every second.
 
     def _write(self, work: Callable[[], None]) -> None:
@@ -107,24 +104,3 @@ def _in_flight(turn: Turn) -> TurnInFlight:
     route = channel, turn.client_model, model
     progress = len(turn.attempts), last_heard, turn.activity
     return TurnInFlight(turn.id, turn.began_at, turn.thread, turn.label, *route, *progress)
-
-
-class Service(NamedTuple):
-    """All that depends on the settings, and so is replaced when they change."""
-
-    engine: Engine
-    recorder: TurnRecorder
-
-    def close(self) -> None:
-        self.recorder.stop_watching()
-        self._close_stores()
-
-    def close_in_background(self) -> None:
-        """Close without making any stream wait for the last writes or a clean-up of the log."""
-        self.recorder.stop_watching()
-        threading.Thread(target=self._close_stores, name="relaycore-close").start()
-
-    def _close_stores(self) -> None:
-        self.engine.history.close()
-        self.engine.budgets.close()
-        self.recorder.close()

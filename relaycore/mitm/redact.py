@@ -26,8 +26,7 @@ def add_secret_names(flow: http.HTTPFlow, names: Collection[str]) -> None:
 
 def redact_sent(flow: http.HTTPFlow) -> None:
     """Redact a request for mitmproxy's screens and `--flow-detail`, once the upstream has what it needs."""
-    flow.request.headers.fields = _fields(flow.request.headers.fields, flow)
-    flow.request.data.path = _path(flow.request.data.path, flow)
+    _redact_head(flow.request, flow)
     if is_on_screen():
         _redact_body(flow.request, flow)
 
@@ -77,7 +76,7 @@ def redact_ended(flow: http.HTTPFlow) -> None:
         await flow.wait_for_resume()
         await asyncio.sleep(0)  # A response that is not streamed goes to the client only after this hook.
         if flow.response:
-            flow.response.headers.fields = _fields(flow.response.headers.fields, flow)
+            _redact_head(flow.response, flow)
             _redact_body(flow.response, flow)
 
     _tasks.add(task := asyncio.create_task(redact_response()))
@@ -90,47 +89,42 @@ def redact_when_saved(flow: http.HTTPFlow, redactor: Redactor) -> None:
     def get_state() -> Any:
         state = http.HTTPFlow.get_state(flow)
         state["backup"] = None
-        state["request"]["path"] = _path(state["request"]["path"], flow)
-        for message in filter(None, (state["request"], state["response"])):
-            _redact_message(message, redactor, flow)
+        for name in ("request", "response"):
+            if state[name]:
+                copy = getattr(flow, name).copy()
+                _redact_head(copy, flow)
+                _redact_body(copy, flow)
+                state[name] = copy.get_state()
         return _redacted(state, redactor)
 
     flow.get_state = get_state  # type: ignore[method-assign]
     vars(flow)[_REDACTOR] = redactor
 
 
+def _redact_head(message: http.Message, flow: http.HTTPFlow) -> None:
+    """Redact the headers and query parameters whose names say that they are secret."""
+
+    def is_secret(name: bytes) -> bool:
+        return is_sensitive(text := name.decode("latin-1")) or text.lower() in vars(flow).get(_OWN_NAMES, ())
+
+    fields = message.headers.fields
+    message.headers.fields = tuple((name, REDACTED.encode() if is_secret(name) else value) for name, value in fields)
+    if isinstance(message, http.Request):
+        message.data.path = _PARAMETER.sub(
+            lambda one: one[1] + one[2] + b"=redacted" if is_secret(one[2]) else one[0], message.data.path
+        )
+
+
 def _redact_body(message: http.Message, flow: http.HTTPFlow) -> None:
-    message.raw_content = _redacted_content(message.raw_content, message.headers, vars(flow).get(_REDACTOR, Redactor()))
-
-
-def _redact_message(message: dict[str, Any], redactor: Redactor, flow: http.HTTPFlow) -> None:
-    headers = http.Headers(_fields(message["headers"], flow))
-    message["content"] = _redacted_content(message["content"], headers, redactor)
-    message["headers"] = headers.fields
-
-
-def _redacted_content(content: bytes | None, headers: http.Headers, redactor: Redactor) -> bytes | None:
-    """Return the redacted body, and change `headers` to fit it."""
+    """Redact the known secrets in a body, and change the headers to fit it."""
+    content, headers, redactor = message.raw_content, message.headers, vars(flow).get(_REDACTOR, Redactor())
     with suppress(RelayError):
         plain = decode_body(content, headers.get("content-encoding", "")) if content else b""
         if (redacted := redactor(plain)) != plain:
+            message.raw_content = redacted
             headers.pop("content-encoding", None)
             if "content-length" in headers:
                 headers["content-length"] = str(len(redacted))
-            return redacted
-    return content
-
-
-def _is_secret(name: bytes, flow: http.HTTPFlow) -> bool:
-    return is_sensitive(text := name.decode("latin-1")) or text.lower() in vars(flow).get(_OWN_NAMES, ())
-
-
-def _fields(fields: tuple[tuple[bytes, bytes], ...], flow: http.HTTPFlow) -> tuple[tuple[bytes, bytes], ...]:
-    return tuple((name, REDACTED.encode() if _is_secret(name, flow) else value) for name, value in fields)
-
-
-def _path(path: bytes, flow: http.HTTPFlow) -> bytes:
-    return _PARAMETER.sub(lambda one: one[1] + one[2] + b"=redacted" if _is_secret(one[2], flow) else one[0], path)
 
 
 def _redacted(value: Any, redactor: Redactor) -> Any:

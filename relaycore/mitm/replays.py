@@ -16,9 +16,8 @@ from relaycore.config.routing.routes import Router
 from relaycore.core.repair import repair
 from relaycore.core.wire.errors import RelayError
 from relaycore.core.wire.items import Json, exact_json_or_none, json_or_none, loads_exactly
-from relaycore.mitm import gate, internals
-from relaycore.mitm.dumps import KEY, exchange_of, forget_answer, plain_body
-from relaycore.mitm.messages import set_body
+from relaycore.mitm import internals
+from relaycore.mitm.dumps import KEY, exchange_of, forget_answer, plain_body, set_body
 from relaycore.profiles.library import from_stored
 from relaycore.proxy.endpoints import Endpoint, endpoint_of
 from relaycore.proxy.turn.planner import Plan
@@ -173,10 +172,9 @@ def _compact(content: bytes) -> bytes:
     return content
 
 
-def endpoint_of_saved(flow: http.HTTPFlow) -> Endpoint:
+def endpoint_of_saved(path: str) -> Endpoint:
     """Return the client's endpoint for a saved turn, whose path is the upstream's and may be another protocol's."""
-    is_compaction = gate.path_of(flow.request).endswith("/responses/compact")
-    return endpoint_of("POST", "/responses/compact" if is_compaction else "/responses")
+    return endpoint_of("POST", path if path.endswith("/responses/compact") else "/responses")
 
 
 def check_destination(saved_url: str, plan: Plan) -> None:

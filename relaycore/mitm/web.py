@@ -18,7 +18,7 @@ from relaycore.core.wire.errors import SettingError
 from relaycore.core.wire.text import printable
 from relaycore.debug.sources.exchange import Exchange, UnreadableSource
 from relaycore.debug.tools.sent import SentRequest
-from relaycore.mitm import dumps, internals, launch, rows
+from relaycore.mitm import dumps, internals, launch, screen
 from relaycore.proxy.turn.ports import JSON
 
 _COLUMNS = ["icon", "status", "time", "comment"]
@@ -37,7 +37,7 @@ class _Loader:
 
     def response(self, flow: http.HTTPFlow) -> None:
         if not flow.live:
-            rows.show_saved_failure(flow)
+            screen.show_saved_failure(flow)
 
 
 def _shorten_cut_upload(record: logging.LogRecord) -> bool:
@@ -90,18 +90,12 @@ def flow_of(exchange: Exchange, sent: SentRequest, channel: Channel | None) -> h
         flow.request.headers["thread-id"] = exchange.thread
     if exchange.status:
         flow.response = http.Response.make(exchange.status, exchange.reply or exchange.answer)
-    notes = {
-        "format": dumps.FORMAT,
-        "turn": exchange.label,
-        "owner": exchange.owner,
-        "request": orjson.dumps(sent.client),
-    }
-    notes |= dumps.notes_on(
-        channel.name if channel else exchange.channel or "", sent.target, sent.repaired, sent.changes
-    )
-    flow.metadata[dumps.KEY] = notes | {"url": url, "checksums": [zlib.crc32(sent.content)]}
+    name = channel.name if channel else exchange.channel or ""
+    notes = flow.metadata[dumps.KEY] = {"format": dumps.FORMAT, "turn": exchange.label, "owner": exchange.owner}
+    notes |= dumps.notes_on(name, sent.target, sent.repaired, sent.changes)
+    notes |= {"request": orjson.dumps(sent.client), "url": url, "checksums": [zlib.crc32(sent.content)]}
     if exchange.entry:
-        rows.show_ended(flow, exchange.entry)
+        screen.show_ended(flow, exchange.entry)
     else:
         flow.comment = printable(exchange.label, 300)
     return flow

@@ -27,7 +27,7 @@ from relaycore.core.wire.websocket import REASONING_INCLUDED
 from relaycore.mitm import front
 from relaycore.mitm.front import response_of
 from relaycore.mitm.relayed import RelayedFlow
-from relaycore.proxy.turn.ports import Receiver, Transport
+from relaycore.proxy.turn.ports import Receiver
 from relaycore.proxy.turn.turn import Ending, Turn
 from relaycore.proxy.websocket import ParsedBody, SocketSession, new_history_cache
 
@@ -42,8 +42,8 @@ _OF_A_BODY = ("content-", "transfer-encoding", "expect")
 class SocketFlows:
     """Makes a flow of each turn on a socket, which every hook and addon sees like any other."""
 
-    def __init__(self, relayed: Mapping[str, RelayedFlow], transport: Transport) -> None:
-        self._relayed, self._transport = relayed, transport
+    def __init__(self, relayed: Mapping[str, RelayedFlow]) -> None:
+        self._relayed = relayed
         self.bodies: dict[str, ParsedBody | None] = {}
         """By flow, during its `request` hook. A parsed body stands in for the flow's own, which is then empty."""
 
@@ -74,7 +74,7 @@ class SocketFlows:
         if made.error:
             return made.error.msg
         if not (response := made.response):
-            return await self._relayed[made.id].serve(self._transport, receiver)
+            return await self._relayed[made.id].serve(receiver)
         await receiver.announce(response)
         await receiver.send(response.get_content(strict=False) or b"")
         await receiver.end()

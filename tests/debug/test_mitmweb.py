@@ -14,7 +14,7 @@ from mitmproxy.io import FlowReader, FlowWriter
 from mitmproxy.test import tflow
 from rich.cells import cell_len
 
-from relaycore.mitm.view import ConversationView
+from relaycore.mitm.screen import ConversationView
 from relaycore.sim import Reply, Say
 from tests import processes
 from tests.build import FLASH, request, user

@@ -13,7 +13,7 @@ from click.testing import CliRunner
 from mitmproxy import contentviews
 
 from relaycore.cli import main
-from relaycore.mitm.view import ConversationView
+from relaycore.mitm.screen import ConversationView
 from relaycore.records.failures import FailureDumps
 from relaycore.sim import DeepSeek, OpenAI, Reply, Say, ScriptedCall, Server
 from relaycore.sim.script import Rejection

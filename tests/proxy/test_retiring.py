@@ -3,8 +3,7 @@
 import threading
 
 from relaycore.config.settings import load_settings
-from relaycore.mitm.recorder import Service, TurnRecorder
-from relaycore.proxy.turn import Engine
+from relaycore.mitm.reload import Service
 from storage import upkeep
 from tests.harness import channels
 
@@ -13,7 +12,7 @@ def test_closing_does_not_wait_for_a_clean_up_of_the_log(tmp_path, monkeypatch):
     has_begun, may_end, is_closed = threading.Event(), threading.Event(), threading.Event()
     monkeypatch.setattr(upkeep, "clean_up", lambda log: has_begun.set() or may_end.wait(10))
     settings = load_settings(None, [f"relay_home={tmp_path}", *channels()])
-    service = Service(Engine(settings, {}), TurnRecorder(settings))
+    service = Service(settings, {})
     monkeypatch.setattr(service.engine.history.log, "close", is_closed.set)
     service.engine.history.clean_up()
     assert has_begun.wait(10)

@@ -1,24 +1,77 @@
-"""A content view for mitmproxy and mitmweb: a request as a conversation, a stream as its items."""
+"""What mitmproxy and mitmweb show of a turn: the comment and mark in its row, and a view of its content."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 
 from mitmproxy import contentviews, http
 from rich.cells import cell_len
 
 from relaycore.core.wire.errors import read_error
 from relaycore.core.wire.items import json_or_none
-from relaycore.debug.sources.exchange import assemble
+from relaycore.core.wire.text import printable
+from relaycore.debug.sources.exchange import UnreadableSource, assemble
 from relaycore.debug.tools.transcript import StyledLine, item_lines, lines_of, request_lines
+from relaycore.mitm import dumps
 from relaycore.mitm.dumps import KEY
-from relaycore.mitm.gate import is_turn
 from relaycore.mitm.replays import differs_from_sent, is_edited
+from relaycore.records.journal import JournalEntry
 
+# mitmweb cuts a comment short and shows a failed stream as a green 200, so the state comes first.
+_FAILED, _PENDING, _EDITED = "❌ FAILED ", "pending: ", "edited since this answer: "
+_NO_ANSWER = "no answer yet"
+_MARK = ":x:"
 _WIDTH = 76
 """mitmweb does not wrap lines, and this many columns fit its pane in a window 1,400 pixels wide."""
 
 
+def show_pending(flow: http.HTTPFlow, route: str) -> None:
+    _show(flow, _PENDING + route)
+
+
+def show_ended(flow: http.HTTPFlow, entry: JournalEntry) -> None:
+    answered_by = f"answered by {entry.answered_by}" if entry.answered_by else ""
+    _show(flow, " ".join(filter(None, (entry.line(), answered_by, entry.error))), entry.failed)
+
+
+def show_saved_failure(flow: http.HTTPFlow) -> None:
+    """Mark a saved turn that failed, whichever release or program saved it."""
+    if flow.comment.startswith((_FAILED, _EDITED)) or not dumps.holds_turn(flow):
+        return
+    with suppress(UnreadableSource, ValueError, LookupError, TypeError):
+        exchange = dumps.exchange_of(flow, "")
+        if exchange.entry and not exchange.entry.failed:
+            return
+        if error := exchange.recorded_error():
+            flow.comment, flow.marked = _FAILED + (flow.comment or printable(error.message, 300)), flow.marked or _MARK
+
+
+def refresh_row(flow: http.HTTPFlow) -> bool:
+    """Correct the row of a flow that was queued, copied, edited or reverted. Return whether it has changed."""
+    if KEY not in flow.metadata:
+        return False
+    before = flow.comment
+    if not (flow.response or flow.error) and (flow.is_replay or before.startswith(_PENDING)):
+        dumps.forget_answer(flow.metadata[KEY])
+        _show(flow, _NO_ANSWER)
+    elif before.startswith(_PENDING):
+        _show(flow, "copied before its answer had ended")
+    elif flow.response and before == _NO_ANSWER:
+        flow.comment = ""
+    elif flow.response:
+        flow.comment = (_EDITED if differs_from_sent(flow) else "") + before.removeprefix(_EDITED)
+    return flow.comment != before
+
+
+def _show(flow: http.HTTPFlow, text: str, has_failed: bool = False) -> None:
+    flow.comment = printable((_FAILED if has_failed else "") + text, 300)
+    if has_failed or flow.marked == _MARK:
+        flow.marked = _MARK if has_failed else ""
+
+
 class ConversationView(contentviews.Contentview):
+    """Shows a request as a conversation, and a stream as its items."""
+
     name = "Relaycore"
     syntax_highlight = "yaml"
 
@@ -31,8 +84,7 @@ class ConversationView(contentviews.Contentview):
         return _text(title, _answer(data, response.status_code, flow.live))
 
     def render_priority(self, data: bytes, metadata: contentviews.Metadata) -> float:
-        flow = metadata.flow
-        return 2 if isinstance(flow, http.HTTPFlow) and (KEY in flow.metadata or is_turn(flow.request)) else 0
+        return 2 if dumps.holds_turn(metadata.flow) else 0
 
 
 def _request(data: bytes, flow: http.HTTPFlow) -> str:
