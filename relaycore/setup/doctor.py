@@ -31,7 +31,7 @@ from relaycore.proxy.turn.spending import price_problem
 from relaycore.records.journal import Journal
 from relaycore.setup.codex import pelican
 from relaycore.setup.codex.catalog import read_models, with_routed_models
-from relaycore.setup.codex.configuration import BUILT_IN_PROVIDER, configuration, load_installation
+from relaycore.setup.codex.configuration import BUILT_IN_PROVIDER, Installation, configuration
 from relaycore.setup.codex.no_proxy import direct_environment, proxy_problem
 from relaycore.setup.codex.program import CodexProgram, Login
 from relaycore.setup.codex.relay_config import OWN_PROVIDER, RelayConfig, as_flags
@@ -90,7 +90,7 @@ def check_codex(login: Login) -> Iterator[Check]:
     logged_in = "logged in" if login else "no OpenAI login"
     yield Check("codex", is_recent, f"{version} at {codex.path}, {logged_in}{advice}")
     configuration(codex_home())
-    if (record := load_installation(codex_home())) and not relay_at(record.host, record.port):
+    if (record := Installation.load(codex_home())) and not relay_at(record.host, record.port):
         yield Check("install", False, f"Codex points at {record.host}:{record.port}, where no relay answers")
     if record and (problem := proxy_problem(record.host, os.environ)):
         yield Check("install", False, problem)
@@ -190,7 +190,7 @@ def _reachability(channel: Channel, client: MetadataClient, has_no_key: bool) ->
 
 def check_ports(settings: Settings) -> Iterator[Check]:
     """Check the port that `install` gave Codex, or else those on which `serve` would listen."""
-    record = load_installation(codex_home())
+    record = Installation.load(codex_home())
     places = [(record.host, record.port)] if record else [one[1:] for one in launch.listeners_of(settings)]
     for host, port in places:
         if not (problem := why_taken(host, port)):

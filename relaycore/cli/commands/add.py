@@ -13,7 +13,7 @@ from relaycore.config.models import RoutedModel, RoutedModels
 from relaycore.config.routing.environment import codex_home
 from relaycore.config.settings import Settings
 from relaycore.core.wire.text import printable
-from relaycore.setup.codex.configuration import load_installation
+from relaycore.setup.codex.configuration import Installation
 from relaycore.setup.upstreams.addition import AddArguments, Addition
 from relaycore.setup.upstreams.removal import hold_back_threads
 
@@ -70,7 +70,7 @@ def add(
         if not addition.is_new:
             click.echo("Changed. A running relay follows at once; Codex reads the models when it starts.")
             return
-        how = "Restart Codex" if load_installation(codex_home()) else "Run `relaycore codex`"
+        how = "Restart Codex" if Installation.load(codex_home()) else "Run `relaycore codex`"
         probe = f"relaycore probe {shell.quote(added[0].slug)}"
         click.echo(printable(f"Added. {how} to find them under /model. `{probe}` tests one."))
 
@@ -98,6 +98,6 @@ def _notes(settings: Settings, added: list[RoutedModel]) -> list[str]:
     ]
     if small := [model.slug for model in added if model.context and model.context < _SMALL_CONTEXT]:
         notes.append(f"Codex's own prompt will fill most of the context of {', '.join(small)}; raise it if you can.")
-    if added and added[0].destinations[0].channel.key_variables and load_installation(codex_home()):
+    if added and added[0].destinations[0].channel.key_variables and Installation.load(codex_home()):
         notes.append("A relay that runs as a service has no shell variables; it needs --key-file or --key-command.")
     return notes

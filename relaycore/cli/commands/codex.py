@@ -36,8 +36,8 @@ def codex(arguments: list[str]) -> None:
 
 def _warn_unless_installed() -> None:
     from relaycore.config.routing.environment import codex_home
-    from relaycore.setup.codex.configuration import load_installation
+    from relaycore.setup.codex.configuration import Installation
 
-    if not load_installation(codex_home()):
+    if not Installation.load(codex_home()):
         message = "relaycore: these turns run on a server of Codex's and are NOT relayed; see `relaycore install`."
         click.echo(message, err=True)

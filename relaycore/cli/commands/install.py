@@ -18,7 +18,7 @@ from relaycore.debug.sources.threads import list_threads
 from relaycore.files import make_private_folder
 from relaycore.mitm import launch
 from relaycore.setup.codex import no_proxy
-from relaycore.setup.codex.configuration import RESTART_CODEX, Installation, configuration, load_installation
+from relaycore.setup.codex.configuration import RESTART_CODEX, Installation, configuration
 from relaycore.setup.codex.plan import InstallPlan
 from relaycore.setup.codex.program import CodexProgram
 from relaycore.setup.codex.relay_config import OWN_PROVIDER, RelayConfig
@@ -39,7 +39,7 @@ _START_SECONDS = 120 if sys.platform == "win32" else 30  # There a virus scanner
 def install(yes: bool, dry_run: bool, no_service: bool, port: int | None) -> None:
     """Start the relay at log-in, and point Codex's providers at it. `relaycore uninstall` undoes it."""
     settings, program, home = chosen_settings(), CodexProgram(), codex_home()
-    earlier = load_installation(home)
+    earlier = Installation.load(home)
     host, port = _address(settings, port, earlier)
     running, manager = relay_at(host, port), None if no_service else service_manager()
     if not running and (problem := why_taken(host, port)):

@@ -21,9 +21,9 @@ from relaycore.records.in_flight import turns_in_flight
 from relaycore.records.journal import Journal
 from relaycore.setup.codex.configuration import (
     CATALOG_NAME,
+    Installation,
     configuration_in_force,
     default_provider,
-    load_installation,
     provider_urls,
 )
 from relaycore.setup.codex.no_proxy import proxy_problem
@@ -44,7 +44,7 @@ def status(as_json: bool) -> None:
     Exits 1 unless both hold and there is no problem.
     """
     (settings, error), home = settings_despite_errors(launch.check_options), codex_home()
-    record = load_installation(home)
+    record = Installation.load(home)
     host, port = (record.host, record.port) if record else launch.listeners_of(settings)[0][1:]
     running, origin, manager = relay_at(host, port), origin_of(host, port), service_manager()
     state = running.home if running else record.state if record else settings.home

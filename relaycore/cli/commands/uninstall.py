@@ -25,7 +25,6 @@ from relaycore.setup.codex.configuration import (
     Installation,
     configuration,
     folder_for,
-    load_installation,
 )
 from relaycore.setup.codex.no_proxy import Dotenv, DotenvBefore
 from relaycore.setup.codex.plan import EFFORT_KEY, MODEL_KEYS, config_files
@@ -40,7 +39,7 @@ from relaycore.setup.codex.service import ServiceError, service_manager
 def uninstall(dry_run: bool) -> None:
     """Point Codex back where it was, and remove the service. Your later edits stay, and so does the session log."""
     home = codex_home()
-    record = load_installation(home)
+    record = Installation.load(home)
     settings, problem = settings_despite_errors()  # Settings that no longer load are one reason to uninstall.
     if problem:
         warn(f"The settings are not used: {problem}")

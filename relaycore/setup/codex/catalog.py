@@ -148,11 +148,6 @@ class CatalogSource(BaseModel):
     port: int
     """The installed relay's port. Other relays may share its state folder and have other routes."""
 
-    def catalog_text(self, routed: RoutedModels) -> str:
-        program = CodexProgram(self.program if Path(self.program).exists() else None)
-        models = read_models(program, configuration(self.codex_home), self.codex_home)
-        return as_text(with_routed_models(models, routed, self.as_default))
-
 
 def as_text(catalog: Json) -> str:
     return json.dumps(catalog, indent=1) + "\n"
@@ -170,16 +165,22 @@ class CatalogUpdater:
         """Rebuild stale catalogs, blocking. The first call rebuilds all, as a version manager can hide upgrades."""
         for path in self._folder.glob(f"*/{SOURCE_NAME}"):
             try:
-                source = CatalogSource.model_validate_json(path.read_bytes())
-                programs = (Path(source.program), Path(shutil.which("codex") or source.program))
-                stats = [program.stat() for program in programs if program.exists()]
-                stamp = [(one.st_ino, one.st_size, one.st_ctime_ns) for one in stats], self._routed.listed()
-                if source.port in self._ports and self._stamps.get(path) != stamp:
-                    self._stamps[path] = stamp
-                    text = source.catalog_text(self._routed)
-                    if path.exists():  # `uninstall` may have run meanwhile.
-                        replace_file(path.with_name(CATALOG_NAME), text)
+                self._rebuild_if_stale(path)
             except (OSError, ValueError) as error:
                 if self._errors.get(path, "") != str(error):
                     self._errors[path] = str(error)
                     logger.warning("warning: Codex's catalog is not brought up to date: %s", error, extra=FOR_THE_USER)
+
+    def _rebuild_if_stale(self, path: Path) -> None:
+        source = CatalogSource.model_validate_json(path.read_bytes())
+        programs = (Path(source.program), Path(shutil.which("codex") or source.program))
+        stats = [program.stat() for program in programs if program.exists()]
+        stamp = [(one.st_ino, one.st_size, one.st_ctime_ns) for one in stats], self._routed.listed()
+        if source.port not in self._ports or self._stamps.get(path) == stamp:
+            return
+        self._stamps[path] = stamp
+        program = CodexProgram(source.program if Path(source.program).exists() else None)
+        models = read_models(program, configuration(source.codex_home), source.codex_home)
+        text = as_text(with_routed_models(models, self._routed, source.as_default))
+        if path.exists():  # `uninstall` may have run meanwhile.
+            replace_file(path.with_name(CATALOG_NAME), text)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Self
 
 from pydantic import BaseModel, ValidationError
 
@@ -53,6 +54,19 @@ class Installation(BaseModel):
         done = self.files.get(next(names, path.name), FileChanges())
         return done.layout.restored(undone(read_text(path), path, done.changes))
 
+    @classmethod
+    def load(cls, codex_home: Path) -> Self | None:
+        path = codex_home / RECORD_NAME
+        try:
+            found = cls.model_validate_json(path.read_bytes())
+        except FileNotFoundError:
+            return None
+        except ValidationError:
+            raise SettingError(f"{path} is damaged; undo its changes in config.toml by hand, and delete it") from None
+        if found.format > 1:
+            raise SettingError(f"{path} is from a newer release of relaycore; use that one")
+        return found
+
     def save(self, codex_home: Path) -> None:
         replace_file(codex_home / RECORD_NAME, self.model_dump_json(indent=1) + "\n")
 
@@ -60,19 +74,6 @@ class Installation(BaseModel):
 def folder_for(state: Path, codex_home: Path) -> Path:
     """Return the folder that holds this Codex home's catalog and providers."""
     return providers.folder_in(state) / digest(os.fsdecode(codex_home.resolve()), 12)
-
-
-def load_installation(codex_home: Path) -> Installation | None:
-    path = codex_home / RECORD_NAME
-    try:
-        found = Installation.model_validate_json(path.read_bytes())
-    except FileNotFoundError:
-        return None
-    except ValidationError:
-        raise SettingError(f"{path} is damaged; undo its changes in config.toml by hand, and delete it") from None
-    if found.format > 1:
-        raise SettingError(f"{path} is from a newer release of relaycore; use that one")
-    return found
 
 
 def layered(*layers: Json) -> Json:
@@ -86,7 +87,7 @@ def layered(*layers: Json) -> Json:
 
 def configuration(home: Path, profile: str | None = None, overrides: Sequence[Json] = ()) -> Json:
     """Merge the system's and the user's configuration, a profile and overrides, without what `install` changed."""
-    record = load_installation(home)
+    record = Installation.load(home)
     layers = [_as_written(SYSTEM_FILE)]
     for path in (home / "config.toml", *([home / f"{profile}.config.toml"] if profile else ())):
         layers.append(parse(record.original_text(path), path).unwrap() if record else _as_written(path))

@@ -10,13 +10,7 @@ from relaycore.config.routing import providers
 from relaycore.core.wire.errors import SettingError
 from relaycore.files import remove_drafts, replace_file
 from relaycore.setup.codex import catalog, toml_files
-from relaycore.setup.codex.configuration import (
-    CATALOG_NAME,
-    FileChanges,
-    Installation,
-    configuration,
-    load_installation,
-)
+from relaycore.setup.codex.configuration import CATALOG_NAME, FileChanges, Installation, configuration
 from relaycore.setup.codex.no_proxy import Dotenv, proxy_problem
 from relaycore.setup.codex.program import CodexProgram
 from relaycore.setup.codex.relay_config import OWN_PROFILE, RelayConfig
@@ -43,7 +37,7 @@ class InstallPlan:
     def __init__(
         self, home: Path, record: Installation, program: CodexProgram, relay_config: RelayConfig, has_own_threads: bool
     ) -> None:
-        self._home, self.record, self._earlier = home, record, load_installation(home)
+        self._home, self.record, self._earlier = home, record, Installation.load(home)
         self.edits: dict[Path, tuple[str, str]] = {}
         """The present and the new text of each configuration file that changes."""
         self._for_relay = self._catalog_files(program, relay_config)
@@ -69,7 +63,7 @@ class InstallPlan:
     def write(self) -> None:
         # First a record of these changes and the earlier ones, so that `uninstall` can undo all that follows.
         both = self.record.model_copy(deep=True)
-        if earlier := load_installation(self._home):
+        if earlier := Installation.load(self._home):
             for name, done in earlier.files.items():
                 planned = both.files.setdefault(name, done.model_copy(update={"changes": []}))
                 planned.changes += [change for change in done.changes if change not in planned.changes]
