@@ -118,6 +118,10 @@ class CacheOptions(Section):
     automatic: Names = ()
     ttl: Literal["auto", "5m", "1h", "none"] = "auto"
 
+    def needs_marks(self, model: str) -> bool:
+        """Whether the model is listed as one that caches only when it is asked to."""
+        return any(fnmatchcase(model.lower(), glob.lower()) for glob in self.models)
+
 
 class Kinds(Section):
     """Lists by category. An omitted category means everything under `reads`, and nothing under `refuses`."""

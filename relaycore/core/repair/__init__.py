@@ -1,9 +1,9 @@
 """Make a request acceptable to its upstream. Pure, deterministic and idempotent; the input is never changed."""
 
-from relaycore.core.repair.change import Change, LossKind, RuleMetadata
 from relaycore.core.repair.compaction import SummaryForm
+from relaycore.core.repair.losses import LossKind
 from relaycore.core.repair.pipeline import Repaired, Target, repair
-from relaycore.core.repair.rule import Rule
+from relaycore.core.repair.rule import Change, Rule
 from relaycore.core.repair.rules import RULE_NAMES, RULES
 from relaycore.core.repair.segments import RepairCache
 
@@ -15,8 +15,11 @@ __all__ = [
     "RepairCache",
     "Repaired",
     "Rule",
-    "RuleMetadata",
     "SummaryForm",
     "Target",
     "repair",
 ]
+
+
+# Names that have moved, until their importers follow.
+RuleMetadata = Rule

@@ -42,6 +42,11 @@ def selected_example(rule: str, *history: str | Json, **fields: Any) -> Example:
     return example(*history, profile="generic", overlay={"select": [rule]}, **fields)
 
 
+def example_in(api: str, *history: str | Json, select: str = "", **fields: Any) -> Example:
+    overlay = {"api": api, "select": [select]} if select else {"api": api}
+    return example(*history, profile="generic", overlay=overlay, **fields)
+
+
 def call(call_id: str = "c1", **fields: Any) -> Json:
     return {"type": "function_call", "call_id": call_id, "name": "shell", "arguments": "{}", **fields}
 

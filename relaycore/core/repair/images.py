@@ -50,9 +50,8 @@ class InlineImage:
 
     def within(self, side: int | None, length: int | None) -> str | None:
         """Return the URL, scaled if needed to at most `side` pixels and `length` characters, or None if impossible."""
-        if self.url is None or (
-            max(self.size) <= (side or max(self.size)) and len(self.url) <= (length or len(self.url))
-        ):
+        is_small = not side or max(self.size) <= side
+        if self.url is None or (is_small and (not length or len(self.url) <= length)):
             return self.url
         if (side, length) not in self._copies:
             self._copies[side, length] = _scaled(self.url, side, length) if self.can_decode else None

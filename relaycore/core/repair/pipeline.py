@@ -3,16 +3,14 @@
 import functools
 from dataclasses import dataclass, field, replace
 
-from relaycore.core.repair.change import Change
 from relaycore.core.repair.compaction import SummaryForm
 from relaycore.core.repair.notices import is_own_notice
+from relaycore.core.repair.rule import Change, RepairContext, RuleSet
 from relaycore.core.repair.rules import RULES
-from relaycore.core.repair.rules.pairing import pair
-from relaycore.core.repair.rules.rounds import arrange, mark_required_reasoning
+from relaycore.core.repair.rules.order import arrange_in_rounds, mark_required_reasoning, pair_calls
 from relaycore.core.repair.rules.settings import is_thinking
 from relaycore.core.repair.rules.summary import profile_for_summary
 from relaycore.core.repair.rules.tools import gather_tools
-from relaycore.core.repair.run import ItemNormalizer, RepairContext, RuleSet
 from relaycore.core.repair.segments import RepairCache, RepairedSegment, repair_in_segments
 from relaycore.core.repair.tools import ToolNames
 from relaycore.core.wire.codex import is_from_codex
@@ -95,7 +93,7 @@ def _size(repaired: Repaired, target: Target) -> int:
 
 @functools.lru_cache(maxsize=256)
 def _rules_for(profile: Profile) -> RuleSet:
-    return RuleSet(list(RULES.values()), profile)
+    return RuleSet(RULES.values(), profile)
 
 
 def _repair(given: Json, target: Target, cache: RepairCache, body_share: float) -> Repaired:
@@ -104,10 +102,10 @@ def _repair(given: Json, target: Target, cache: RepairCache, body_share: float) 
     run = RepairContext(
         profile, _rules_for(profile), given, outline, target.foreign, target.origin, cache.pictures, body_share
     )
-    body = run.apply_hooks("request", given)
+    body = run.apply_hooks("repair_request", given)
     run.thinking = is_thinking(body, profile)
     gather_tools(body, run)
-    items = run.apply_hooks("history", outline.items)
+    items = run.apply_hooks("repair_history", outline.items)
     history, cache = _repair_history(items, run, replace(cache, outline=outline, pictures=run.pictures))
     run.changes += mark_required_reasoning(history.changes, run)
 
@@ -115,30 +113,28 @@ def _repair(given: Json, target: Target, cache: RepairCache, body_share: float) 
         body = {**body, "input": history.items}
         if run.tools or (run.tools is not None and "tools" in body):
             body["tools"] = run.tools
-    return Repaired(run.apply_hooks("finish", body), run.changes, run.names, run.summary, cache)
+    body = run.apply_hooks("repair_final_request", body)
+    run.bound_hooks.clear()  # They refer back to `run`, which would keep the request until a garbage collection.
+    return Repaired(body, run.changes, run.names, run.summary, cache)
 
 
 def _repair_history(items: list[Json], run: RepairContext, cache: RepairCache) -> tuple[RepairedSegment, RepairCache]:
-    normalizer, in_rounds = ItemNormalizer(run), run.profile.order == "rounds"
+    put_in_order = arrange_in_rounds if run.profile.order == "rounds" else pair_calls
 
     def repair_segment(positions: range, before: RepairedSegment) -> RepairedSegment:
         # A segment's changes are cached with it.
         request_changes, run.changes = run.changes, []
-        segment = (arrange if in_rounds else pair)(normalizer.normalize(items, positions), before, run)
-        segment = replace(segment, items=run.apply_hooks("arranged", segment.items))
+        segment = put_in_order(run.repair_items(items, positions), before, run)
+        segment = replace(segment, items=run.apply_hooks("repair_ordered_items", segment.items))
         run.changes = request_changes
         return segment
 
     def opens_round(item: Json) -> bool:
         if item.get("type") in CALL_TYPES:
             return run.profile.reads_calls
-        is_kept = item.get("role") == "assistant" and run.profile.accepts("roles", "assistant")
-        return (
-            is_kept
-            and type_of(item) == "message"
-            and not is_own_notice(item)
-            and bool(text_of(item.get("content")).strip())
-        )
+        if item.get("role") != "assistant" or type_of(item) != "message" or is_own_notice(item):
+            return False
+        return run.profile.accepts("roles", "assistant") and bool(text_of(item.get("content")).strip())
 
     settings = [bool(run.given.get(name)) for name in ("previous_response_id", "conversation")]
     settings += [run.given.get("store") is False, is_from_codex(run.given), run.thinking, bool(run.tools)]

@@ -69,9 +69,7 @@ _VALID: dict[str, Callable[[Any], bool]] = {
     **_each(lambda value: isinstance(value, str), "title description format $comment contentEncoding contentMediaType"),
     **_each(lambda value: isinstance(value, bool), "uniqueItems deprecated readOnly writeOnly"),
     **_each(lambda value: isinstance(value, list), "enum examples"),
-    **_each(
-        lambda value: _is_number(value) or type(value) is Fragment, "minimum maximum exclusiveMinimum exclusiveMaximum"
-    ),
+    **_each(lambda value: type(value) in (int, float, Fragment), "minimum maximum exclusiveMinimum exclusiveMaximum"),
     **_each(
         lambda value: _is_number(value) and value >= 0 and value == int(value),
         "minLength maxLength minItems maxItems minProperties maxProperties minContains maxContains",
@@ -182,12 +180,8 @@ def without_keywords(schema: Json, is_accepted: Callable[[str], bool]) -> Json:
                 continue
             if not is_accepted(keyword) or (inlines and keyword == "$ref"):
                 set_aside[keyword] = value
-            elif keyword in _SCHEMA_LISTS and isinstance(value, list):
-                kept[keyword] = [plain(child, references) for child in value]
-            elif keyword in _SCHEMA_MAPS and isinstance(value, dict):
-                kept[keyword] = {name: plain(child, references) for name, child in value.items()}
             else:
-                kept[keyword] = plain(value, references) if keyword in _ONE_SCHEMA else value
+                kept[keyword] = _map_children(keyword, value, lambda child: plain(child, references))
         set_aside.pop("$schema", None)
         return _described(kept, set_aside) if is_accepted("description") else kept
 
@@ -233,22 +227,24 @@ def _subschemas(node: Any) -> Iterator[Any]:
                 yield from _subschemas(child)
 
 
+def _map_children(keyword: str, value: Any, change: Callable[[Any], Any]) -> Any:
+    """Apply `change` to each schema that a keyword's value holds."""
+    if keyword in _SCHEMA_LISTS and isinstance(value, list):
+        return [change(child) for child in value]
+    if keyword in _SCHEMA_MAPS and isinstance(value, dict):
+        return {name: change(child) for name, child in value.items()}
+    return change(value) if keyword in _ONE_SCHEMA else value
+
+
 def _repair(node: Any, root: Json) -> Any:
     if not isinstance(node, dict):
         return node if isinstance(node, bool) else {}
     repaired, set_aside = {}, {}
     for keyword, value in _modernised(node):
-        if not _is_valid(keyword, value, root):
-            if value is not None and keyword not in ("$schema", "$id"):
-                set_aside[keyword] = value
-        elif keyword in _ONE_SCHEMA:
-            repaired[keyword] = _repair(value, root)
-        elif keyword in _SCHEMA_LISTS:
-            repaired[keyword] = [_repair(child, root) for child in value]
-        elif keyword in _SCHEMA_MAPS:
-            repaired[keyword] = {name: _repair(child, root) for name, child in value.items()}
-        else:
-            repaired[keyword] = value
+        if _is_valid(keyword, value, root):
+            repaired[keyword] = _map_children(keyword, value, lambda child: _repair(child, root))
+        elif value is not None and keyword not in ("$schema", "$id"):
+            set_aside[keyword] = value
     return _described(repaired, set_aside)
 
 

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import orjson
 
-from relaycore.core.repair.change import Change
 from relaycore.core.repair.images import InlineImage
+from relaycore.core.repair.rule import Change
 from relaycore.core.wire.items import OUTPUT_TYPES, Json, text_of, type_of
 from relaycore.core.wire.outline import Outline, is_prefix
 

@@ -8,6 +8,7 @@ from relaycore.core.wire.items import TOOL_HOLDER_TYPES, Json, digest, json_text
 from relaycore.core.wire.outline import Outline
 
 DEFAULT_NAMESPACE = "functions"
+NAMED_TOOLS = ("function", "custom", "tool_search")
 MAX_LENGTH = 128
 _INVALID = re.compile(r"[^a-zA-Z0-9_-]")
 _SEPARATORS = re.compile(r"[^a-z0-9]+")
@@ -21,6 +22,10 @@ class Tool(NamedTuple):
     kind: Literal["function", "custom", "tool_search"] = "function"
     encrypted_arguments: bool = False
     """Whether its schema has an encrypted argument, which other vendors' models write as plain text."""
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.namespace, self.name
 
     @property
     def is_apply_patch(self) -> bool:
@@ -50,9 +55,8 @@ class ToolNames:
         """Return the flat name of a tool or past call. Codex treats no namespace and `functions` as the same."""
         if flat := self._flat.get((namespace, name)):
             return flat
-        if namespace in ("", DEFAULT_NAMESPACE) and (
-            flat := self._flat.get(("" if namespace else DEFAULT_NAMESPACE, name))
-        ):
+        synonym = "" if namespace else DEFAULT_NAMESPACE
+        if namespace in ("", DEFAULT_NAMESPACE) and (flat := self._flat.get((synonym, name))):
             return flat
         if not namespace and self.is_valid(name):
             return name
@@ -84,9 +88,6 @@ class ToolNames:
 
 def _normalized(name: str) -> str:
     return _SEPARATORS.sub("_", name.lower())
-
-
-NAMED_TOOLS = ("function", "custom", "tool_search")
 
 
 class LateTools(NamedTuple):

@@ -1,45 +1,25 @@
 """Every rule. Within each hook they apply in the order of these modules, and of the classes in each."""
 
+import importlib
 import re
 
 from relaycore.core.repair.rule import Rule
-from relaycore.core.repair.rules import (
-    caching,
-    ciphertext,
-    edits,
-    ids,
-    images,
-    items,
-    messages,
-    pairing,
-    parts,
-    precautions,
-    protocols,
-    reasoning,
-    recalled,
-    rounds,
-    schemas,
-    settings,
-    sizes,
-    summary,
-    tools,
-)
 from relaycore.core.repair.rules.answers import ANSWER_RULES
 
-# fmt: off
 _MODULES = (
-    rounds, pairing, tools, schemas, ciphertext, ids, summary, images, reasoning, items, messages, parts,
-    sizes, settings, precautions, edits, protocols, caching, recalled,
+    *("order", "tools", "schemas", "ciphertext", "ids", "summary", "images", "reasoning", "items", "parts"),
+    *("sizes", "settings", "precautions", "edits", "protocols", "caching", "recalled"),
 )
-# fmt: on
 
-RULES: dict[str, type[Rule]] = {
-    rule.name: rule for module in _MODULES for rule in Rule.__subclasses__() if rule.__module__ == module.__name__
-}
 
+def _rules_in(name: str) -> list[type[Rule]]:
+    module = importlib.import_module(f"{__name__}.{name}")
+    return [rule for rule in Rule.__subclasses__() if rule.__module__ == module.__name__]
+
+
+RULES = {rule.name: rule for name in _MODULES for rule in _rules_in(name)}
 RULE_NAMES = (*RULES, *ANSWER_RULES)
 """Every name that a profile can `select` or `ignore`."""
-
 
 _WILDCARD = re.compile(r"<\w+>")
 

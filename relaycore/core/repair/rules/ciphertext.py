@@ -1,11 +1,10 @@
 """What only one upstream or account can read: encrypted reasoning, compactions and sub-agents' tasks."""
 
-from relaycore.core.repair.change import LossKind, has_readable_reasoning
 from relaycore.core.repair.compaction import may_open_compaction
 from relaycore.core.repair.examples import THOUGHT, example
+from relaycore.core.repair.losses import LossKind, has_readable_reasoning
 from relaycore.core.repair.notices import left_out
-from relaycore.core.repair.rule import NO_REASONING, SILENTLY_DROPPED, Rule
-from relaycore.core.repair.run import RepairContext
+from relaycore.core.repair.rule import NO_REASONING, SILENTLY_DROPPED, Rule, always
 from relaycore.core.wire.ciphertext import (
     ciphertext_of,
     is_deepseek_ciphertext,
@@ -26,84 +25,73 @@ from relaycore.core.wire.items import (
     text_part,
     without,
 )
-from relaycore.profiles import Profile
 
 _UNVERIFIED = "The encrypted content<rest>"
 _ENCRYPTED = {"type": "reasoning", "id": "rs_1", "summary": [], "encrypted_content": "gAAAAAexample"}
 _TASK = {"type": "agent_message", "content": [{"type": "encrypted_content", "encrypted_content": "Count the files."}]}
 
 
-class Envelope(Rule):
+class Envelope(Rule, when=always):
     fix = "A summary in the relay's envelope becomes a user message."
     effect, evidence = "dropped", "converter, reports"
     symptoms = {"skipped": SILENTLY_DROPPED, "unverified": _UNVERIFIED, "no reasoning": NO_REASONING}
     example = example("U", {"type": "compaction", "encrypted_content": make_envelope("We chose blue.")})
     item_types = tuple(COMPACTION_TYPES)
-    is_always_needed = True
 
-    @classmethod
-    def item(cls, item: Json, run: RepairContext) -> Json:
+    def repair_item(self, item: Json) -> Json:
         if (summary := open_envelope(item.get("encrypted_content") or "")) is None:
             return item
-        run.note(cls)
+        self.note()
         return message("user", f"[Summary of the conversation so far]\n{summary}")
 
 
-class Sealed(Rule):
+class Sealed(Rule, when=always):
     fix = "An encrypted compaction or sub-agent task that cannot be recovered leaves a notice."
     effect, evidence, warning = "lost", "reports", "{} is sealed and was left out"
     symptoms = {"unreadable": "only the account that encrypted it can read it", "no reasoning": NO_REASONING}
     example = example("U", {"type": "compaction", "encrypted_content": "gAAAAAexample"})
     item_types = (*COMPACTION_TYPES, "agent_message")
-    is_always_needed = True
 
-    @classmethod
-    def item(cls, item: Json, run: RepairContext) -> Json:
+    def repair_item(self, item: Json) -> Json:
         if item["type"] == "agent_message":
             parts = parts_of(item.get("content"))
-            opened = [cls.part(part, run) for part in parts]
+            opened = [self.readable_part(part) for part in parts]
             return item if opened == parts else {**item, "content": opened}
         ciphertext = ciphertext_of(item)
-        is_readable = ciphertext not in run.foreign and may_open_compaction(item, run.given, run.profile)
+        is_readable = ciphertext not in self.run.foreign and may_open_compaction(item, self.run.given, self.profile)
         if (is_readable and not is_envelope(ciphertext)) or open_envelope(ciphertext) is not None:
             return item
-        run.note(cls, "a compaction", loss="history")
+        self.note("a compaction", loss="history")
         return message(
             "user",
             "[relaycore: earlier work in this thread was compacted into a form that this model cannot read. "
             "Tell the user so, and check the workspace before relying on anything from before this point.]",
         )
 
-    @classmethod
-    def part(cls, part: Json, run: RepairContext) -> Json:
+    def readable_part(self, part: Json) -> Json:
+        """Return the part, or a notice if it is ciphertext that the upstream cannot read."""
         text = part.get("encrypted_content") or ""
-        can_open = run.profile.reads_ciphertext and text not in run.foreign
-        is_readable = can_open and run.profile.accepts("items", "agent_message")
-        if not text.startswith(OPENAI_CIPHERTEXT_PREFIX) or (
-            is_readable and run.profile.accepts("parts", part["type"])
-        ):
+        can_open = self.profile.reads_ciphertext and text not in self.run.foreign
+        is_readable = can_open and self.profile.accepts("items", "agent_message")
+        is_sealed = text.startswith(OPENAI_CIPHERTEXT_PREFIX)
+        if not is_sealed or (is_readable and self.profile.accepts("parts", part["type"])):
             return part
-        run.note(cls, "a message from another agent", loss="text")
+        self.note("a message from another agent", loss="text")
         return text_part(left_out("an encrypted message") + " Ask its sender to repeat it another way.")
 
 
-class PlainTask(Rule):
+class PlainTask(Rule, when=lambda profile: profile.accepts("items", "agent_message")):
     fix = "A sub-agent's plain-text task moves out of its `encrypted_content` part."
     effect, evidence = "rejected", "Codex, reports"
     symptoms = {"unverified": _UNVERIFIED}
     example = example("U", _TASK, profile="openai")
     item_types = ("agent_message",)
 
-    @classmethod
-    def is_needed(cls, profile: Profile) -> bool:
-        return profile.accepts("items", "agent_message")
-
-    @classmethod
-    def item(cls, item: Json, run: RepairContext) -> Json:
+    def repair_item(self, item: Json) -> Json:
         parts = parts_of(item.get("content"))
         if not any(map(_is_plain_task, parts)):
             return item
-        run.note(cls)
+        self.note()
         opened = [text_part(part.get("encrypted_content") or "") if _is_plain_task(part) else part for part in parts]
         return {**item, "content": opened}
 
@@ -113,7 +101,7 @@ def _is_plain_task(part: Json) -> bool:
     return part.get("type") == "encrypted_content" and not text.startswith(OPENAI_CIPHERTEXT_PREFIX)
 
 
-class ForeignReasoning(Rule):
+class ForeignReasoning(Rule, when=lambda profile: profile.reads_ciphertext and profile.accepts("items", "reasoning")):
     fix = "Reasoning from another upstream or account is left out whole."
     effect, evidence = "rejected", "reports"
     symptoms = {
@@ -127,32 +115,27 @@ class ForeignReasoning(Rule):
     example = example("U", THOUGHT, "C1 O1", profile="openai")
     item_types = ("reasoning",)
 
-    @classmethod
-    def is_needed(cls, profile: Profile) -> bool:
-        return profile.reads_ciphertext and profile.accepts("items", "reasoning")
-
-    @classmethod
-    def item(cls, item: Json, run: RepairContext) -> Json | None:
+    def repair_item(self, item: Json) -> Json | None:
         ciphertext, has_text = item.get("encrypted_content") or "", bool(item.get("content"))
         if ciphertext.startswith(OPENAI_CIPHERTEXT_PREFIX):
             is_foreign = False
         elif ciphertext:
             is_foreign = has_text or is_signed(item) or is_deepseek_ciphertext(ciphertext)
         else:
-            is_stored = run.given.get("store") is not False and run.profile.stores_responses
+            is_stored = self.run.given.get("store") is not False and self.profile.stores_responses
             is_foreign = has_text or not is_stored or not (item.get("id") or "").startswith("rs")
-        if is_foreign or ciphertext_of(item) in run.foreign:
+        if is_foreign or ciphertext_of(item) in self.run.foreign:
             symptom = "unverified" if ciphertext else "unknown id"
             loss: LossKind | None = "reasoning" if has_readable_reasoning(item) else None
-            run.note(cls, item.get("id") or "", "has text" if has_text else symptom, loss=loss)
+            self.note(item.get("id") or "", "has text" if has_text else symptom, loss=loss)
             return None
         if has_text:
-            run.note(cls, "its text", loss="reasoning")
+            self.note("its text", loss="reasoning")
             return without(item, "content")
         return item
 
 
-class BrokenPair(Rule):
+class BrokenPair(Rule, when=lambda profile: profile.reads_ciphertext):
     fix = "When reasoning and the item after it are parted, the one that stays loses its id."
     effect, evidence = "rejected", "reports"
     symptoms = {
@@ -161,12 +144,8 @@ class BrokenPair(Rule):
     }
     example = example("U", _ENCRYPTED, "U", profile="openai")
 
-    @classmethod
-    def is_needed(cls, profile: Profile) -> bool:
-        return profile.reads_ciphertext
-
-    @classmethod
-    def item(cls, item: Json, run: RepairContext) -> Json | None:
+    def repair_item(self, item: Json) -> Json | None:
+        run = self.run
         if run.position is None:
             return item
         if run.position and run.items[run.position - 1].get("type") == "reasoning":
@@ -175,12 +154,12 @@ class BrokenPair(Rule):
         if item.get("type") == "reasoning":
             if not item.get("id") or _is_followed_by_model(run.items, run.position):
                 return item
-            run.note(cls, item["id"], loss=None if item.get("encrypted_content") else "reasoning")
+            self.note(item["id"], loss=None if item.get("encrypted_content") else "reasoning")
             return without(item, "id") if item.get("encrypted_content") else None
         if run.follows_lost_reasoning and item.get("type") != TRIGGER:
             run.follows_lost_reasoning = is_from_model(item)
             if run.follows_lost_reasoning and item.get("id"):
-                run.note(cls, item["id"])
+                self.note(item["id"])
                 return without(item, "id")
         return item
 

@@ -1,18 +1,17 @@
 """Rules that apply a profile's explicit keys: its lists of fields, and `clamp`, `drop`, `set` and `rename`."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
-from relaycore.core.repair.change import EFFORTS, LossKind, is_effort, losses_of_edit
+from relaycore.core.repair.content import map_parts, shortened
 from relaycore.core.repair.examples import example
+from relaycore.core.repair.losses import EFFORTS, LossKind, is_effort, losses_of_edit
 from relaycore.core.repair.rule import SILENTLY_DROPPED, WRONG_SHAPE, Rule
-from relaycore.core.repair.rules.reasoning import in_own_field, keeps_reasoning
-from relaycore.core.repair.run import RepairContext
-from relaycore.core.repair.shorten import shortened
+from relaycore.core.repair.rules.reasoning import keeps_reasoning
 from relaycore.core.repair.tools import map_tools
 from relaycore.core.wire.codex import without_account
-from relaycore.core.wire.items import Json, json_text, message, without
+from relaycore.core.wire.items import Json, digest, json_text, message, text_of, without
 from relaycore.profiles import Profile
 from relaycore.profiles.paths import ABSENT, PathSteps, edited, parse_path
 from relaycore.profiles.schema import Bounds
@@ -21,27 +20,31 @@ _ALWAYS_READ = ("model", "input", "stream")
 _STANDARD_TYPES = ["message", "reasoning", "function_call", "function_call_output", "function"]
 _STANDARD_TYPES += ["input_text", "output_text", "input_image"]
 
-type _Note = Callable[[str, set[LossKind]], None]
+type _Transform = Callable[[Any], Any]
 
 
 class _Edit(NamedTuple):
     path: str
     steps: PathSteps
-    change: Callable[[Any], Any]
+    change: _Transform
     only_moves: bool = False
+    symptom: str = ""
 
-    def recording_losses(self, losses: set[LossKind]) -> Callable[[Any], Any]:
-        """Wrap `change` so that it adds whatever it loses to `losses`."""
+    def apply(self, rule: Rule, holder: Json, walk: Callable[[Json, PathSteps, _Transform], Json]) -> Json:
+        """Make the edit wherever `walk` finds its path, and record it for the rule with whatever it loses."""
+        losses: set[LossKind] = set()
 
         def change(old: Any) -> Any:
             if (new := self.change(old)) is not old and not self.only_moves:
                 losses.update(losses_of_edit([step.name for step in self.steps], old, new))
             return new
 
-        return change
+        if (result := walk(holder, self.steps, change)) is not holder:
+            _note_once(rule, self.path, losses, self.symptom)
+        return result
 
 
-class UnreadField(Rule):
+class UnreadField(Rule, when=lambda profile: profile.restricts("fields", "item_fields")):
     fix = "A field that is not among those that the upstream reads is left out."
     effect, evidence = "rejected", "servers, reports"
     symptoms = {
@@ -51,61 +54,44 @@ class UnreadField(Rule):
     }
     example = example({**message("user", "Tidy up."), "phase": "x"}, prompt_cache_key="1", profile="plain")
 
-    @classmethod
-    def is_needed(cls, profile: Profile) -> bool:
-        return profile.restricts("fields", "item_fields")
+    def repair_tool(self, definition: Json) -> Json:
+        return self._with_read_fields(definition, ("tools",))
 
-    @classmethod
-    def tool(cls, definition: Json, run: RepairContext) -> Json:
-        return cls._known(["tools"], definition, run)
+    def repair_ordered_items(self, items: list[Json]) -> list[Json]:
+        return list(map(self._read_item, items)) if self.profile.restricts("item_fields") else items
 
-    @classmethod
-    def arranged(cls, items: list[Json], run: RepairContext) -> list[Json]:
-        return [cls._known_item(item, run) for item in items] if run.profile.restricts("item_fields") else items
+    def repair_final_request(self, body: Json) -> Json:
+        unread = [name for name in body if name not in _ALWAYS_READ and not self.profile.accepts("fields", name)]
+        return self._without((), body, unread)
 
-    @classmethod
-    def finish(cls, body: Json, run: RepairContext) -> Json:
-        unread = [name for name in body if name not in _ALWAYS_READ and not run.profile.accepts("fields", name)]
-        for name in unread:
-            _note_once(cls, run, name, losses_of_edit([name], body[name]))
-        return without(body, *unread) if unread else body
+    def _read_item(self, item: Json) -> Json:
+        item = map_parts(item, self._with_read_fields)
+        is_for_a_dialect = self.profile.api != "responses" and item.get("type") == "reasoning"
+        return item if is_for_a_dialect else self._with_read_fields(item, ("input",))
 
-    @classmethod
-    def _known_item(cls, item: Json, run: RepairContext) -> Json:
-        for name in ("content", "output"):
-            if type(parts := item.get(name)) is list:
-                known = [cls._known(["input", name], part, run) if type(part) is dict else part for part in parts]
-                if known != parts:
-                    item = {**item, name: known}
-        is_for_a_dialect = run.profile.api != "responses" and item.get("type") == "reasoning"
-        return item if is_for_a_dialect else cls._known(["input"], item, run)
-
-    @classmethod
-    def _known(cls, place: list[str], holder: Json, run: RepairContext) -> Json:
-        read, refused = run.profile.reads.item_fields, run.profile.refuses.item_fields or ()
+    def _with_read_fields(self, holder: Json, place: tuple[str, ...] = ("input", "content")) -> Json:
+        read, refused = self.profile.reads.item_fields, self.profile.refuses.item_fields or ()
         # A non-standard type is only here because the upstream reads it, so its own fields are kept.
         if read is None or holder.get("type", "message") not in _STANDARD_TYPES or "file_id" in holder:
             unread = [name for name in refused if name in holder]
         else:
             unread = [name for name in holder if name not in read or name in refused]
+        return self._without(place, holder, unread) if unread else holder
+
+    def _without(self, place: tuple[str, ...], holder: Json, unread: list[str]) -> Json:
         for name in unread:
-            _note_once(cls, run, name, losses_of_edit([*place, name], holder[name]))
+            _note_once(self, name, losses_of_edit([*place, name], holder[name]))
         return without(holder, *unread) if unread else holder
 
 
-class AccountField(Rule):
+class AccountField(Rule, when=lambda profile: not profile.serves_codex_models):
     fix = "`access_programs`, and what `client_metadata` says of an account or a machine, go only to OpenAI."
     effect, evidence = "adapted", "reports"
     example = example("U", access_programs={"cyber": "standard"})
 
-    @classmethod
-    def is_needed(cls, profile: Profile) -> bool:
-        return not profile.serves_codex_models
-
-    @classmethod
-    def finish(cls, body: Json, run: RepairContext) -> Json:
+    def repair_final_request(self, body: Json) -> Json:
         if "access_programs" in body:
-            run.note(cls, "access_programs")
+            self.note("access_programs")
             body = without(body, "access_programs")
         if (given := body.get("client_metadata")) and (kept := without_account(given)) != given:
             # Not recorded as a change: every Codex turn has it, and the session log does not keep it.
@@ -113,60 +99,61 @@ class AccountField(Rule):
         return body
 
 
-def _note_once(rule: type[Rule], run: RepairContext, path: str, losses: set[LossKind], symptom: str = "") -> None:
-    noted = [change.loss for change in run.changes[-8:] if change.rule is rule and change.detail == path]
+def _note_once(rule: Rule, path: str, losses: set[LossKind], symptom: str = "") -> None:
+    """Record a change for each kind of loss, unless one was just recorded for this path."""
+    noted = [change.loss for change in rule.run.changes[-8:] if change.rule is type(rule) and change.detail == path]
     kinds: list[LossKind | None] = [*sorted(losses)] if losses else [None]
     for loss in kinds:
         if loss not in noted:
-            run.note(rule, path, symptom, loss=loss)
+            rule.note(path, symptom, loss=loss)
 
 
-class ReasoningField(Rule):
+def _reads_another_field(profile: Profile) -> bool:
+    return keeps_reasoning(profile) and profile.reasoning in ("summary", "encrypted_content")
+
+
+class ReasoningField(Rule, when=_reads_another_field):
     fix = "Reasoning text moves to the field from which the upstream reads it."
     effect, evidence = "dropped", "servers, docs"
     symptoms = {"skipped": SILENTLY_DROPPED}
     example = example("U R A U", profile="ollama")
 
-    @classmethod
-    def is_needed(cls, profile: Profile) -> bool:
-        return keeps_reasoning(profile) and profile.reasoning in ("summary", "encrypted_content")
-
-    @classmethod
-    def arranged(cls, items: list[Json], run: RepairContext) -> list[Json]:
-        moved = [in_own_field(item, run.profile) if item.get("type") == "reasoning" else item for item in items]
+    def repair_ordered_items(self, items: list[Json]) -> list[Json]:
+        moved = [_in_own_field(item, self.profile) if item.get("type") == "reasoning" else item for item in items]
         if moved != items:
-            run.note(cls, run.profile.reasoning)
+            self.note(self.profile.reasoning)
         return moved
 
 
-class BadSetting(Rule):
+def _in_own_field(item: Json, profile: Profile) -> Json:
+    """Move reasoning text to the field from which this upstream reads it."""
+    if not (text := text_of(item.get("content"))):
+        return item
+    if profile.reasoning == "encrypted_content":
+        return {"type": "reasoning", "summary": [], "encrypted_content": text}
+    return {"type": "reasoning", "id": f"rs_{digest(text, 24)}", "summary": [{"type": "summary_text", "text": text}]}
+
+
+class BadSetting(Rule, when=lambda profile: bool(profile.clamp)):
     fix = "A value outside the profile's `clamp` gets the nearest valid one, or is left out if none is near."
     effect, evidence = "rejected", "docs, converter"
     symptoms = {"shape": WRONG_SHAPE, "number": "Invalid max_tokens value"}
     example = example("U", reasoning={"summary": "none"}, max_output_tokens=1_000_000)
 
-    @classmethod
-    def is_needed(cls, profile: Profile) -> bool:
-        return bool(profile.clamp)
+    def repair_ordered_items(self, items: list[Json]) -> list[Json]:
+        return _edited_history(self, items, _clamps_of(self.profile))
 
-    @classmethod
-    def arranged(cls, items: list[Json], run: RepairContext) -> list[Json]:
-        return _edited_items(items, cls._edits(run.profile), partial(cls._note, run))
-
-    @classmethod
-    def finish(cls, body: Json, run: RepairContext) -> Json:
+    def repair_final_request(self, body: Json) -> Json:
         if (body.get("text") or {}).get("format", {}) is None:
-            run.note(cls, "text.format")
+            self.note("text.format")
             body = {**body, "text": without(body["text"], "format")}
-        return _edited_request(body, cls._edits(run.profile), partial(cls._note, run))
+        return _edited_request(self, body, _clamps_of(self.profile))
 
-    @classmethod
-    def _edits(cls, profile: Profile) -> list[_Edit]:
-        return [_Edit(path, parse_path(path), partial(_clamped, bounds)) for path, bounds in profile.clamp.items()]
 
-    @classmethod
-    def _note(cls, run: RepairContext, path: str, losses: set[LossKind]) -> None:
-        _note_once(cls, run, path, losses, "number" if path == "max_output_tokens" else "")
+def _clamps_of(profile: Profile) -> Iterator[_Edit]:
+    for path, bounds in profile.clamp.items():
+        symptom = "number" if path == "max_output_tokens" else ""
+        yield _Edit(path, parse_path(path), partial(_clamped, bounds), symptom=symptom)
 
 
 def _clamped(bounds: Bounds, value: Any) -> Any:
@@ -183,24 +170,18 @@ def _clamped(bounds: Bounds, value: Any) -> Any:
     return value
 
 
-class ProfileEdit(Rule):
+class ProfileEdit(Rule, when=lambda profile: bool(profile.drop or profile.set or profile.fill or profile.rename)):
     fix = "The profile's own `rename`, `drop`, `set` and `fill` are applied, in that order."
     effect, evidence = "adapted", "the profile"
     example = example("U", include=["x"], overlay={"drop": ["include"], "set": {"reasoning.effort": "high"}})
 
-    @classmethod
-    def is_needed(cls, profile: Profile) -> bool:
-        return bool(profile.drop or profile.set or profile.fill or profile.rename)
+    def repair_ordered_items(self, items: list[Json]) -> list[Json]:
+        return _edited_history(self, items, _edits_of(self.profile))
 
-    @classmethod
-    def arranged(cls, items: list[Json], run: RepairContext) -> list[Json]:
-        return _edited_items(items, _edits_of(run.profile), partial(_note_once, cls, run))
-
-    @classmethod
-    def finish(cls, body: Json, run: RepairContext) -> Json:
-        new = _edited_request(body, _edits_of(run.profile), partial(_note_once, cls, run))
+    def repair_final_request(self, body: Json) -> Json:
+        new = _edited_request(self, body, _edits_of(self.profile))
         emptied = [
-            name for name, value in new.items() if value == {} and body.get(name) and name not in run.profile.set
+            name for name, value in new.items() if value == {} and body.get(name) and name not in self.profile.set
         ]
         return without(new, *emptied) if emptied else new
 
@@ -240,36 +221,26 @@ def _renaming(old: str, new: str) -> _Edit:
     return _Edit(old, source[:shared], moved, only_moves=True)
 
 
-def _edited_items(items: list[Json], edits: Iterable[_Edit], note: _Note) -> list[Json]:
+def _edited_history(rule: Rule, items: list[Json], edits: Iterable[_Edit]) -> list[Json]:
     history = {"input": items}
     for edit in edits:
-        losses: set[LossKind] = set()
-        path, steps, change = edit.path, edit.steps, edit.recording_losses(losses)
-        if path.startswith("input["):
-            new = edited(history, steps, change)
-        elif path.startswith("tools["):
-            new = edited(history, parse_path("input[]"), partial(_with_edited_tools, steps, change))
-        else:
-            continue
-        if new is not history:
-            note(path, losses)
-        history = new
+        if edit.path.startswith(("input[", "tools[")):
+            history = edit.apply(rule, history, _edited_tools_of_items if edit.path.startswith("tools[") else edited)
     return history["input"]
 
 
-def _edited_request(body: Json, edits: Iterable[_Edit], note: _Note) -> Json:
+def _edited_request(rule: Rule, body: Json, edits: Iterable[_Edit]) -> Json:
     for edit in edits:
-        losses: set[LossKind] = set()
-        path, steps, change = edit.path, edit.steps, edit.recording_losses(losses)
-        if not path.startswith("input["):
-            new = _with_edited_tools(steps, change, body) if path.startswith("tools[") else edited(body, steps, change)
-            if new is not body:
-                note(path, losses)
-            body = new
+        if not edit.path.startswith("input["):
+            body = edit.apply(rule, body, _edited_tools if edit.path.startswith("tools[") else edited)
     return body
 
 
-def _with_edited_tools(steps: PathSteps, change: Callable[[Any], Any], holder: Json) -> Json:
+def _edited_tools_of_items(history: Json, steps: PathSteps, change: _Transform) -> Any:
+    return edited(history, parse_path("input[]"), lambda item: _edited_tools(item, steps, change))
+
+
+def _edited_tools(holder: Json, steps: PathSteps, change: _Transform) -> Json:
     """Apply an edit under `tools[]` to every tool of a request or item, also inside namespaces."""
     if not isinstance(tools := holder.get("tools"), list):
         return holder

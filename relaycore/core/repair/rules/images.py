@@ -1,20 +1,18 @@
 """Rules that validate images by their bytes, and keep them within the upstream's limits."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from relaycore.core.repair.examples import GIF, PIXEL, example, image, selected_example, user_with
 from relaycore.core.repair.images import image_id, inspect, url_of
 from relaycore.core.repair.notices import left_out
-from relaycore.core.repair.rule import WRONG_SHAPE, Rule
-from relaycore.core.repair.run import RepairContext
+from relaycore.core.repair.rule import WRONG_SHAPE, RepairContext, Rule
 from relaycore.core.wire.items import Json, text_part
 from relaycore.core.wire.outline import PartPlace
 from relaycore.profiles import Profile
 
 _TOO_MANY = left_out("an earlier image", "the upstream takes no more images")
 _TOO_LARGE = left_out("an image", "it is too large for the upstream")
-
 _REFUSED = left_out("an image", "the upstream refused it")
 
 
@@ -24,36 +22,37 @@ def _images_in(items: list[Json], run: RepairContext) -> Iterator[tuple[PartPlac
             yield (position, name, index), part
 
 
-def _replaced(items: list[Json], parts: dict[PartPlace, Json | str]) -> list[Json]:
-    """Return the items with these parts replaced. A string becomes a text part."""
-    items = items.copy() if parts else items
-    for (position, name, index), part in parts.items():
-        content = items[position][name].copy()
-        content[index] = text_part(part, items[position].get("role") or "user") if isinstance(part, str) else part
-        items[position] = {**items[position], name: content}
-    return items
+def _map_images(items: list[Json], run: RepairContext, change: Callable[[PartPlace, Json], Json | str]) -> list[Json]:
+    """Apply `change` to each image, as the current item's. A string that it returns becomes a text part."""
+    mapped = items
+    for place, part in _images_in(items, run):
+        run.position, name, index = place
+        if (new := change(place, part)) is not part:
+            mapped = items.copy() if mapped is items else mapped
+            item = mapped[run.position]
+            content = item[name].copy()
+            content[index] = text_part(new, item.get("role") or "user") if isinstance(new, str) else new
+            mapped[run.position] = {**item, name: content}
+    run.position = None
+    return mapped
 
 
-class RefusedImage(Rule):
+class RefusedImage(Rule, when=lambda profile: profile.reads_images and bool(profile.refused_images)):
     fix = "An image that the upstream has refused, though it takes others, becomes a notice."
     effect, evidence, warning = "lost", "reports", "an image was refused, and left out ({})"
     example = example(user_with(image()), overlay={"refused_images": [image_id(image())]})
 
-    @classmethod
-    def is_needed(cls, profile: Profile) -> bool:
-        return profile.reads_images and bool(profile.refused_images)
+    def repair_history(self, items: list[Json]) -> list[Json]:
+        return _map_images(items, self.run, self._unless_refused)
 
-    @classmethod
-    def history(cls, items: list[Json], run: RepairContext) -> list[Json]:
-        notices: dict[PartPlace, Json | str] = {}
-        for place, part in _images_in(items, run):
-            if (name := image_id(part)) in run.profile.refused_images:
-                notices[place] = _REFUSED
-                run.try_rule(cls, place[0], name, loss="image")
-        return _replaced(items, notices)
+    def _unless_refused(self, place: PartPlace, part: Json) -> Json | str:
+        if (name := image_id(part)) not in self.profile.refused_images:
+            return part
+        self.note(name, loss="image")
+        return _REFUSED
 
 
-class BadImage(Rule):
+class BadImage(Rule, when=lambda profile: profile.reads_images):
     fix = "An image is judged by its bytes: a wrong label is corrected, text goes as text, and the rest is a notice."
     effect, evidence, warning = "rejected", "converter, live, reports", "an image was {}"
     symptoms = {
@@ -65,37 +64,31 @@ class BadImage(Rule):
     }
     example = example(user_with(image(f"data:image/png;base64,{PIXEL[:40]}")))
 
-    @classmethod
-    def is_needed(cls, profile: Profile) -> bool:
-        return profile.reads_images
+    def repair_history(self, items: list[Json]) -> list[Json]:
+        self._known, self.run.pictures = self.run.pictures, {}
+        return _map_images(items, self.run, self._checked)
 
-    @classmethod
-    def history(cls, items: list[Json], run: RepairContext) -> list[Json]:
-        known, run.pictures = run.pictures, {}
-        replacements: dict[PartPlace, Json | str] = {}
-        for place, part in _images_in(items, run):
-            url, symptom = url_of(part), "an object" if isinstance(part.get("image_url"), dict) else ""
-            if url[:5].lower() == "data:":
-                picture = run.pictures[url] = run.pictures.get(url) or known.get(url) or inspect(url)
-                if picture.url is None:
-                    replacements[place] = picture.text or left_out("an image", picture.problem)
-                    fate = "really text, and went as text" if picture.text else f"left out, because {picture.problem}"
-                    run.try_rule(cls, place[0], fate, symptom, loss="image")
-                    continue
-                url = picture.url
-                run.pictures[url] = picture
-            elif not url.lower().startswith(("http://", "https://")):
-                if not part.get("file_id"):
-                    replacements[place] = left_out("an image")
-                    run.try_rule(cls, place[0], "without a usable address, so it was left out", "no URL", loss="image")
-                continue
-            if url != part.get("image_url"):
-                detail = part["image_url"].get("detail") if symptom else None
-                replacements[place] = (
-                    ({"detail": detail} if isinstance(detail, str) else {}) | part | {"image_url": url}
-                )
-                run.try_rule(cls, place[0], "", symptom, is_precaution=not symptom)
-        return _replaced(items, replacements)
+    def _checked(self, place: PartPlace, part: Json) -> Json | str:
+        url, symptom = url_of(part), "an object" if isinstance(part.get("image_url"), dict) else ""
+        if url[:5].lower() == "data:":
+            pictures = self.run.pictures
+            picture = pictures[url] = pictures.get(url) or self._known.get(url) or inspect(url)
+            if picture.url is None:
+                fate = "really text, and went as text" if picture.text else f"left out, because {picture.problem}"
+                self.note(fate, symptom, loss="image")
+                return picture.text or left_out("an image", picture.problem)
+            url = picture.url
+            pictures[url] = picture
+        elif not url.lower().startswith(("http://", "https://")):
+            if part.get("file_id"):
+                return part
+            self.note("without a usable address, so it was left out", "no URL", loss="image")
+            return left_out("an image")
+        if url == part.get("image_url"):
+            return part
+        self.note("", symptom, is_precaution=not symptom)
+        detail = part["image_url"].get("detail") if symptom else None
+        return ({"detail": detail} if isinstance(detail, str) else {}) | part | {"image_url": url}
 
 
 class PngOrJpeg(Rule):
@@ -104,51 +97,53 @@ class PngOrJpeg(Rule):
     symptoms = {"format": "<start>image format<rest>"}
     example = selected_example("png-or-jpeg", user_with(image(GIF)))
 
-    @classmethod
-    def history(cls, items: list[Json], run: RepairContext) -> list[Json]:
-        replacements: dict[PartPlace, Json | str] = {}
-        for place, part in _images_in(items, run):
-            if (picture := run.pictures.get(url_of(part))) and (new := picture.as_png_or_jpeg) is not picture:
-                run.pictures[new.url or ""], replacements[place] = new, {**part, "image_url": new.url}
-                run.try_rule(cls, place[0])
-        return _replaced(items, replacements)
+    def repair_history(self, items: list[Json]) -> list[Json]:
+        return _map_images(items, self.run, self._converted)
+
+    def _converted(self, place: PartPlace, part: Json) -> Json:
+        picture = self.run.pictures.get(url_of(part))
+        if not picture or (new := picture.as_png_or_jpeg) is picture:
+            return part
+        self.run.pictures[new.url or ""] = new
+        self.note()
+        return {**part, "image_url": new.url}
 
 
-class ImageLimits(Rule):
+def _limits_images(profile: Profile) -> bool:
+    limits = profile.limits
+    return profile.reads_images and any((limits.images, limits.image_side, limits.image_bytes, limits.body_bytes))
+
+
+class ImageLimits(Rule, when=_limits_images):
     fix = "Images are scaled to fit. Past the limits the oldest become notices, half at a time, to keep the cache."
     effect, evidence, warning = "rejected", "docs, live", "{}, to keep within the upstream's limits"
     symptoms = {"too many": "<start>oo many images<rest>", "too large": "<start>too large<rest>"}
     example = example(user_with(image()), user_with(image()), overlay={"limits": {"images": 1}})
 
-    @classmethod
-    def is_needed(cls, profile: Profile) -> bool:
-        limits = profile.limits
-        return profile.reads_images and any((limits.images, limits.image_side, limits.image_bytes, limits.body_bytes))
-
-    @classmethod
-    def history(cls, items: list[Json], run: RepairContext) -> list[Json]:
-        limits, images = run.profile.limits, dict(_images_in(items, run))
-        room = int(limits.body_bytes * run.body_share) if limits.body_bytes else None
+    def repair_history(self, items: list[Json]) -> list[Json]:
+        limits, images = self.profile.limits, dict(_images_in(items, self.run))
+        room = int(limits.body_bytes * self.run.body_share) if limits.body_bytes else None
         longest = min(filter(None, (limits.image_bytes, room and room * 9 // 10)), default=None)
 
         def fitted(part: Json, side: int | None) -> str | None:
-            picture = run.pictures.get(url := url_of(part))
+            picture = self.run.pictures.get(url := url_of(part))
             return picture.within(side, longest) if picture else url
 
         lengths = {place: len(fitted(part, limits.image_side) or "") for place, part in images.items()}
         kept = _newest_that_fit(lengths, limits.images, room)
         has_many = limits.many_images and len(kept) >= limits.many_images
         side = min(filter(None, (limits.image_side, limits.many_images_side if has_many else None)), default=None)
-        replacements: dict[PartPlace, Json | str] = {}
-        for place, part in images.items():
+
+        def within_limits(place: PartPlace, part: Json) -> Json | str:
             if place not in kept:
-                replacements[place] = _TOO_MANY
-                run.try_rule(cls, place[0], "older images were left out", loss="image")
-            elif (url := fitted(part, side)) != url_of(part):
-                replacements[place] = {**part, "image_url": url} if url else _TOO_LARGE
-                detail = "an image was scaled down" if url else "an image was left out"
-                run.try_rule(cls, place[0], detail, "too large", loss="image")
-        return _replaced(items, replacements)
+                self.note("older images were left out", loss="image")
+                return _TOO_MANY
+            if (url := fitted(part, side)) == url_of(part):
+                return part
+            self.note("an image was scaled down" if url else "an image was left out", "too large", loss="image")
+            return {**part, "image_url": url} if url else _TOO_LARGE
+
+        return _map_images(items, self.run, within_limits)
 
 
 def _newest_that_fit(lengths: dict[PartPlace, int], count: int | None, room: int | None) -> set[PartPlace]:

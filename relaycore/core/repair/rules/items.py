@@ -1,10 +1,9 @@
-"""Items of a type that the upstream does not read."""
+"""Rules for items whose type or role the upstream does not read, or not where they stand."""
 
-from relaycore.core.repair.change import LossKind
 from relaycore.core.repair.examples import THOUGHT, example, selected_example
-from relaycore.core.repair.notices import NOTICE_HEADING, is_own_notice, left_out, output_as_message
-from relaycore.core.repair.rule import NO_REASONING, NO_SUCH_ITEM, SILENTLY_DROPPED, Rule
-from relaycore.core.repair.run import RepairContext
+from relaycore.core.repair.losses import LossKind
+from relaycore.core.repair.notices import NOTICE_HEADING, as_user_message, is_own_notice, left_out, output_as_message
+from relaycore.core.repair.rule import NO_REASONING, NO_SUCH_ITEM, OMITTED, SILENTLY_DROPPED, Rule, always
 from relaycore.core.repair.tools import function_call
 from relaycore.core.wire.items import (
     CALL_TYPES,
@@ -12,6 +11,7 @@ from relaycore.core.wire.items import (
     OUTPUT_TYPES,
     TRIGGER,
     Json,
+    is_text_part,
     json_text,
     message,
     parts_of,
@@ -22,6 +22,7 @@ from relaycore.core.wire.items import (
 )
 from relaycore.profiles import Profile
 
+INSTRUCTING_ROLES = ("system", "developer")
 _WITH_RULES_OF_THEIR_OWN = {"message", "reasoning", "additional_tools", TRIGGER, *COMPACTION_TYPES}
 _TEXT_FIELDS = ("content", "text", "input", "arguments", "action", "operation", "output")
 _BOOKKEEPING = ("type", "id", "call_id", "status", "internal_chat_message_metadata_passthrough")
@@ -29,22 +30,20 @@ _DRAWN_IMAGE = ("image_generation_call", "result")
 _PLAIN_CALLS = ("function_call", "custom_tool_call")
 
 
-class OwnNotice(Rule):
+class OwnNotice(Rule, when=always):
     fix = "A message in which the relay told the user something is not shown to the model."
     effect, evidence = "adapted", "Codex"
     example = example("U", message("assistant", f"{NOTICE_HEADING}Another model is answering."), "R A U")
     item_types = ("message",)
-    is_always_needed = True
 
-    @classmethod
-    def item(cls, item: Json, run: RepairContext) -> Json | None:
+    def repair_item(self, item: Json) -> Json | None:
         if not is_own_notice(item):
             return item
-        run.note(cls)
+        self.note()
         return None
 
 
-class UnreadItem(Rule):
+class UnreadItem(Rule, when=lambda profile: profile.restricts("items")):
     fix = "An item type that the upstream skips or refuses becomes a message, a call or a setting."
     effect, evidence = "dropped", "converter, live, servers"
     symptoms = {
@@ -59,35 +58,29 @@ class UnreadItem(Rule):
     example = example("U", {"type": "agent_message", "content": [text_part("Count the files.")]})
 
     @classmethod
-    def is_needed(cls, profile: Profile) -> bool:
-        return profile.restricts("items")
-
-    @classmethod
     def acts_on(cls, kind: str, profile: Profile) -> bool:
         if kind in CALL_TYPES or kind in OUTPUT_TYPES:
             return not profile.reads_calls
         return not (kind in _WITH_RULES_OF_THEIR_OWN or profile.accepts("items", kind))
 
-    @classmethod
-    def request(cls, body: Json, run: RepairContext) -> Json:
-        for position in run.outline.positions_of("configuration_update"):
-            if "reasoning" in (item := run.items[position]) and not run.profile.accepts("items", item["type"]):
+    def repair_request(self, body: Json) -> Json:
+        for position in self.run.outline.positions_of("configuration_update"):
+            if "reasoning" in (item := self.run.items[position]) and not self.profile.accepts("items", item["type"]):
                 update = {name: value for name, value in (item["reasoning"] or {}).items() if value is not None}
                 body = {**body, "reasoning": (body.get("reasoning") or {}) | update}
         return body
 
-    @classmethod
-    def item(cls, item: Json, run: RepairContext) -> Json | None:
-        kind, profile = type_of(item), run.profile
-        run.note(cls, kind, is_precaution=bool(run.summary) and not profile.reads_calls, loss=_loss_as_message(item))
+    def repair_item(self, item: Json) -> Json | None:
+        kind, reads_calls = type_of(item), self.profile.reads_calls
+        self.note(kind, is_precaution=bool(self.run.summary) and not reads_calls, loss=_loss_as_message(item))
         if kind == "configuration_update":
             return None  # It reaches the request as `reasoning`.
         if kind == "local_shell_call":
-            item = function_call(item, run.names.flat("", "local_shell"), item.get("action"))
+            item = function_call(item, self.run.names.flat("", "local_shell"), item.get("action"))
         elif kind == "local_shell_call_output":
             call_id = item.get("call_id") or item.get("id")
             item = {"type": "function_call_output", "call_id": call_id, "output": text_of(item.get("output"))}
-        return item if kind.startswith("local_shell") and profile.reads_calls else _as_message(item)
+        return item if kind.startswith("local_shell") and reads_calls else _as_message(item)
 
 
 def _as_message(item: Json) -> Json:
@@ -145,11 +138,10 @@ class NullField(Rule):
     }
     example = selected_example("null-field", "U", {**THOUGHT, "encrypted_content": None}, "A U")
 
-    @classmethod
-    def item(cls, item: Json, run: RepairContext) -> Json:
+    def repair_item(self, item: Json) -> Json:
         if None not in item.values():
             return item
-        run.note(cls)
+        self.note()
         return {name: value for name, value in item.items() if value is not None}
 
 
@@ -160,10 +152,96 @@ class SearchQueries(Rule):
     example = example("U", {"type": "web_search_call", "action": {"type": "search", "query": "pelicans"}})
     item_types = ("web_search_call",)
 
-    @classmethod
-    def item(cls, item: Json, run: RepairContext) -> Json:
+    def repair_item(self, item: Json) -> Json:
         action = item.get("action") or {}
         if action.get("type") != "search" or action.get("queries") is not None:
             return item
-        run.note(cls)
+        self.note()
         return {**item, "action": {**action, "queries": [action["query"]] if action.get("query") else []}}
+
+
+class LateSystem(Rule, when=lambda profile: profile.system_messages == "leading"):
+    fix = "Where `system` messages are lifted to the top, which breaks the cache, later ones go as `developer`."
+    effect, evidence = "adapted", "converter"
+    example = example("S U R A S U", model="deepseek-v4-pro")
+    item_types = ("message",)
+
+    def repair_item(self, item: Json) -> Json:
+        if item["role"] != "system":
+            return item
+        earlier = (self.run.items[position] for position in range(self.run.position or 0))
+        if all(one.get("role") == "system" and type_of(one) == "message" for one in earlier):
+            return item
+        self.note()
+        return {**item, "role": "developer"}
+
+
+class OneSystemMessage(Rule, when=lambda profile: profile.system_messages == "one"):
+    fix = "The opening instructions merge into one system message, and later ones go as headed user messages."
+    effect, evidence = "rejected", "servers, reports"
+    symptoms = {
+        "not first": "<start>System message must be at the beginning<rest>",
+        "first only": "<start>system<a>must be the first<rest>",
+        "several": "<start>multiple system<rest>",
+        "only one": "<start>only one system<rest>",
+        "late": "Unexpected role 'system' after<rest>",
+    }
+    example = example("D D U A D U", profile="plain")
+    item_types = ("message",)
+
+    def repair_history(self, items: list[Json]) -> list[Json]:
+        leading = []
+        for position, item in enumerate(items):
+            if _is_instruction(item):
+                leading.append(position)
+            elif item.get("type") != "additional_tools":
+                break
+        instructions = self.run.given.get("instructions")
+        texts = [instructions, *(text_of(items[at].get("content")) for at in leading)]
+        texts += [text_of(notice["content"]) for notice in self.run.opening]
+        if any(texts):
+            if len(leading) + bool(instructions) > 1:
+                self.note(at=leading[-1])
+            self.run.opening = [message("system", "\n\n".join(filter(None, texts)))]
+        items = items.copy()
+        for position in leading:
+            items[position] = OMITTED
+        return items
+
+    def repair_item(self, item: Json) -> Json:
+        if item["role"] not in INSTRUCTING_ROLES or any(item is one for one in self.run.opening):
+            return item
+        self.note()
+        return as_user_message(item)
+
+    def repair_final_request(self, body: Json) -> Json:
+        return without(body, "instructions") if "instructions" in body else body
+
+
+def _is_instruction(item: Json) -> bool:
+    is_message = type_of(item) == "message" and item["role"] in INSTRUCTING_ROLES
+    return is_message and all(is_text_part(part) for part in parts_of(item.get("content")))
+
+
+class UnreadRole(Rule, when=lambda profile: profile.restricts("roles")):
+    fix = "A role that the upstream refuses becomes the other of `system` and `developer`, else a headed user message."
+    effect, evidence = "rejected", "reports"
+    symptoms = {"refused": "<start>role<rest>", "no variant": "<start>unknown variant `developer`<rest>"}
+    implies = {"refuses": {"roles": ["developer"]}}
+    example = example("S U", profile="generic", overlay={"refuses": {"roles": ["system"]}})
+    item_types = ("message",)
+
+    def repair_history(self, items: list[Json]) -> list[Json]:
+        if self.run.opening and not self.profile.accepts("roles", self.run.opening[0]["role"]):
+            self.note(self.run.opening[0]["role"])
+        return items
+
+    def repair_item(self, item: Json) -> Json:
+        role = item["role"]
+        if role not in (*INSTRUCTING_ROLES, "assistant") or self.profile.accepts("roles", role):
+            return item
+        self.note(role)
+        for other in INSTRUCTING_ROLES if role in INSTRUCTING_ROLES else ():
+            if self.profile.accepts("roles", other):
+                return {**item, "role": other}
+        return as_user_message(item)

@@ -1,16 +1,13 @@
 """Rules for what few upstreams refuse. They lose no text, and are on only where a profile or a remedy selects them."""
 
 import re
-from typing import Any
 
+from relaycore.core.repair.content import CONTROL_CHARACTER, TYPES_WITH_PARTS, content_field, map_strings
 from relaycore.core.repair.examples import call, output, selected_example
 from relaycore.core.repair.rule import Rule
-from relaycore.core.repair.rules.parts import WITH_PARTS, content_field
-from relaycore.core.repair.rules.rounds import MADE_WITHOUT_THINKING
-from relaycore.core.repair.run import RepairContext
+from relaycore.core.repair.rules.order import MADE_WITHOUT_THINKING
 from relaycore.core.wire.items import Json, digest, is_text_part, message, parts_of, text_of, text_part, type_of
 
-CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f]")
 _ESCAPE = re.compile(r"\\(?:u00([01][0-9a-fA-F])|(.))")
 _FIRST_CONTROL_SYMBOL = 0x2400
 _PLAIN_ID = re.compile(r"[A-Za-z0-9]{9}")
@@ -26,16 +23,15 @@ class EmptyContent(Rule):
         "none": "<start>content<a>is empty<rest>",
     }
     example = selected_example("empty-content", "U C1", output(result=""))
-    item_types = WITH_PARTS
+    item_types = TYPES_WITH_PARTS
 
-    @classmethod
-    def item(cls, item: Json, run: RepairContext) -> Json | None:
+    def repair_item(self, item: Json) -> Json | None:
         name, role = content_field(item)
         given = parts_of(item.get(name))
         kept = [part for part in given if not is_text_part(part) or (part["text"] or "").strip()]
         if kept and len(kept) == len(given):
             return item
-        run.note(cls)
+        self.note()
         return {**item, name: kept or "(no output)"} if kept or role == "tool" else None
 
 
@@ -46,30 +42,23 @@ class ControlCharacters(Rule):
     symptoms |= {"escape": "<start>\\u0000<rest>"}
     example = selected_example("control-characters", "U C1", output(result="\x1b[31mfailed\x1b[0m"))
 
-    @classmethod
-    def item(cls, item: Json, run: RepairContext) -> Json:
-        shown: Json = _with_symbols(item)
+    def repair_item(self, item: Json) -> Json:
+        shown: Json = map_strings(item, _with_symbols)
         if isinstance(arguments := shown.get("arguments"), str):
             shown["arguments"] = _ESCAPE.sub(_escape_as_symbol, arguments)
         if shown == item:
             return item
-        run.note(cls)
+        self.note()
         return shown
 
 
-def _with_symbols(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _with_symbols(inner) for name, inner in value.items()}
-    if isinstance(value, list):
-        return [_with_symbols(inner) for inner in value]
-    if isinstance(value, str):
-        return CONTROL.sub(lambda found: chr(_FIRST_CONTROL_SYMBOL + ord(found[0])), value)
-    return value
+def _with_symbols(text: str) -> str:
+    return CONTROL_CHARACTER.sub(lambda found: chr(_FIRST_CONTROL_SYMBOL + ord(found[0])), text)
 
 
 def _escape_as_symbol(found: re.Match[str]) -> str:
     character = chr(int(found[1], 16)) if found[1] else {"b": "\b", "f": "\f"}.get(found[2], "")
-    return _with_symbols(character) if CONTROL.match(character) else found[0]
+    return _with_symbols(character) if CONTROL_CHARACTER.match(character) else found[0]
 
 
 class PlainCallId(Rule):
@@ -82,21 +71,18 @@ class PlainCallId(Rule):
     }
     example = selected_example("plain-call-id", "U", call("call|1.a"), output("call|1.a"))
 
-    @classmethod
-    def finish(cls, body: Json, run: RepairContext) -> Json:
+    def repair_final_request(self, body: Json) -> Json:
         items = body.get("input")
-        if not isinstance(items, list) or (plain := [_with_plain_id(item, run) for item in items]) == items:
+        if not isinstance(items, list) or (plain := [self._with_plain_id(item) for item in items]) == items:
             return body
-        run.note(cls)
+        self.note()
         return {**body, "input": plain}
 
-
-def _with_plain_id(item: Json, run: RepairContext) -> Json:
-    given = item.get("call_id")
-    is_kept = (
-        not given or _PLAIN_ID.fullmatch(given) or (run.profile.needs_reasoning and MADE_WITHOUT_THINKING in given)
-    )
-    return item if is_kept else {**item, "call_id": digest(str(given), 9)}
+    def _with_plain_id(self, item: Json) -> Json:
+        given = item.get("call_id")
+        if not given or _PLAIN_ID.fullmatch(given) or (self.profile.needs_reasoning and MADE_WITHOUT_THINKING in given):
+            return item
+        return {**item, "call_id": digest(str(given), 9)}
 
 
 class AlternatingRoles(Rule):
@@ -105,12 +91,11 @@ class AlternatingRoles(Rule):
     symptoms = {"alternate": "<start>roles must alternate<rest>"}
     example = selected_example("alternating-roles", "U U")
 
-    @classmethod
-    def finish(cls, body: Json, run: RepairContext) -> Json:
+    def repair_final_request(self, body: Json) -> Json:
         if not isinstance(items := body.get("input"), list):
             return body
         groups: list[list[Json]] = []
-        length, limit = 0, run.profile.limits.text
+        length, limit = 0, self.profile.limits.text
         for item in items:
             last = groups[-1][-1] if groups else {}
             own = len(content) + 2 if isinstance(content := item.get("content"), str) else 0
@@ -123,7 +108,7 @@ class AlternatingRoles(Rule):
                 length = own
         if len(groups) == len(items):
             return body
-        run.note(cls)
+        self.note()
         return {**body, "input": [_joined(group) if len(group) > 1 else group[0] for group in groups]}
 
 
@@ -133,3 +118,7 @@ def _joined(messages: list[Json]) -> Json:
         return {**message(role, ""), "content": "\n\n".join(map(text_of, contents))}
     lists = ([text_part(content, role)] if isinstance(content, str) else parts_of(content) for content in contents)
     return {**message(role, ""), "content": [part for parts in lists for part in parts]}
+
+
+# Names that have moved, until their importers follow.
+CONTROL = CONTROL_CHARACTER

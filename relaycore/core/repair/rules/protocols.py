@@ -3,10 +3,9 @@
 import re
 from itertools import groupby
 
-from relaycore.core.repair.change import LossKind, has_readable_reasoning, losses_of_edit
-from relaycore.core.repair.examples import THOUGHT, Example, call, example, output
-from relaycore.core.repair.rule import Rule
-from relaycore.core.repair.run import RepairContext
+from relaycore.core.repair.examples import THOUGHT, call, example, example_in, output
+from relaycore.core.repair.losses import LossKind, has_readable_reasoning, losses_of_edit
+from relaycore.core.repair.rule import RepairContext, Rule, always
 from relaycore.core.wire.ciphertext import ReasoningEnvelopes
 from relaycore.core.wire.items import Json, digest, input_items, is_from_model, message, without
 from relaycore.profiles import Profile
@@ -27,12 +26,7 @@ _UNKNOWN_FIELD = {
     "keyword": "<start>unexpected keyword argument '{}'<rest>",
     "unrecognized": "<start>unrecognized <noun>{}<rest>",
 }
-HIGH_EFFORT = {"effort": "high"}
-
-
-def example_in(api: str, *history: str | Json, select: str = "", **fields: object) -> Example:
-    overlay: Json = {"api": api, "select": [select]} if select else {"api": api}
-    return example(*history, profile="generic", overlay=overlay, logged="", **fields)
+_HIGH_EFFORT = {"effort": "high"}
 
 
 def _refusals_of(field: str) -> dict[str, str]:
@@ -80,14 +74,18 @@ class AdaptiveThinking(Rule):
     fix = "The effort goes as `output_config.effort`, with adaptive thinking."
     effect, evidence, apis = "rejected", "docs, reports", MESSAGES
     symptoms = {"no budget": "<start>thinking.type.enabled<quote> is not supported<rest>"}
-    example = example_in("messages", "U", select="adaptive-thinking", reasoning=HIGH_EFFORT)
+    example = example_in("messages", "U", select="adaptive-thinking", reasoning=_HIGH_EFFORT)
+
+    @classmethod
+    def is_used(cls, profile: Profile) -> bool:
+        return cls.is_on(profile) and not ThinkingBudget.is_on(profile)
 
 
 class ThinkingBudget(Rule):
     fix = "The effort goes as a budget of tokens, even where `adaptive-thinking` is selected."
     effect, evidence, apis = "rejected", "reports", MESSAGES
     symptoms = {"not adaptive": "<start>adaptive<between> is not supported<rest>"}
-    example = example("U", profile="anthropic", overlay={"select": ["thinking-budget"]}, reasoning=HIGH_EFFORT)
+    example = example("U", profile="anthropic", overlay={"select": ["thinking-budget"]}, reasoning=_HIGH_EFFORT)
 
 
 class BoundThinking(Rule):
@@ -98,16 +96,10 @@ class BoundThinking(Rule):
     example = example("U", profile="anthropic", overlay={"select": ["bound-thinking"]})
 
 
-FORMS = (
+_ENCODING_RULES = (
     *(CompletionTokens, NoStreamOptions, NoStoreField, RenamedReasoning, UnsignedCall),
     *(AdaptiveThinking, ThinkingBudget, BoundThinking),
 )
-
-
-def thinks_adaptively(profile: Profile) -> bool:
-    return AdaptiveThinking.is_on(profile) and not ThinkingBudget.is_on(profile)
-
-
 _NOT_OF_A_FUNCTION = ("allowed_callers", "async", "output_schema")
 _TOOL_USE_ID = re.compile(r"[a-zA-Z0-9_-]+")
 
@@ -116,35 +108,32 @@ def _is_own(reasoning: Json, run: RepairContext) -> bool:
     return ReasoningEnvelopes(run.origin, run.profile.api, run.given["model"]).open(reasoning) is not None
 
 
-def _withhold_reasoning(rule: type[Rule], item: Json, run: RepairContext) -> None:
-    symptom = "signature" if run.profile.api == "messages" else ""
-    run.note(rule, symptom=symptom, loss="reasoning" if has_readable_reasoning(item) else None)
+def _note_withheld(rule: Rule, item: Json) -> None:
+    symptom = "signature" if rule.profile.api == "messages" else ""
+    rule.note(symptom=symptom, loss="reasoning" if has_readable_reasoning(item) else None)
 
 
-class UnfitSetting(Rule):
+class UnfitSetting(Rule, when=always):
     fix = "A setting that the upstream's protocol lacks is left out."
     effect, evidence, apis = "adapted", "docs", BOTH
     example = example_in("chat", "U", truncation="auto")
-    is_always_needed = True
 
-    @classmethod
-    def tool(cls, definition: Json, run: RepairContext) -> Json:
+    def repair_tool(self, definition: Json) -> Json:
         unfit = [name for name in _NOT_OF_A_FUNCTION if name in definition]
         for name in unfit:
-            run.note(cls, f"tools[].{name}", loss="tool" if definition[name] else None)
+            self.note(f"tools[].{name}", loss="tool" if definition[name] else None)
         return without(definition, *unfit) if unfit else definition
 
-    @classmethod
-    def finish(cls, body: Json, run: RepairContext) -> Json:
-        for form in FORMS:
-            run.try_rule(form, None, is_precaution=True)
-        paths = UNFIT_SETTINGS[run.profile.api]
-        if run.profile.api == "messages" and _has_no_room_to_think(body, run.profile):
+    def repair_final_request(self, body: Json) -> Json:
+        for rule in _ENCODING_RULES:
+            self.run.try_rule(rule, None, is_precaution=True)
+        paths = UNFIT_SETTINGS[self.profile.api]
+        if self.profile.api == "messages" and _has_no_room_to_think(body, self.profile):
             paths += ("reasoning.effort",)
         for path in paths:
             group, _, name = path.rpartition(".")
             if name in (holder := (body.get(group) or {}) if group else body):
-                run.note(cls, path, loss=_loss_without(path, holder[name]))
+                self.note(path, loss=_loss_without(path, holder[name]))
                 body = edited(body, parse_path(path), lambda _: ABSENT)
         return body
 
@@ -158,42 +147,38 @@ def _loss_without(path: str, value: object) -> LossKind | None:
 def _has_no_room_to_think(body: Json, profile: Profile) -> bool:
     limit = body.get("max_output_tokens") or profile.messages.max_tokens
     is_off = (body.get("reasoning") or {}).get("effort") == "none"
-    return limit <= SMALLEST_BUDGET and not is_off and not thinks_adaptively(profile)
+    return limit <= SMALLEST_BUDGET and not is_off and not AdaptiveThinking.is_used(profile)
 
 
-class OutputLimit(Rule):
+class OutputLimit(Rule, when=always):
     fix = "A request with no limit on its output gets the profile's, since Messages needs one."
     effect, evidence, apis = "adapted", "docs", MESSAGES
     example = example_in("messages", "U")
-    is_always_needed = True
 
-    @classmethod
-    def request(cls, body: Json, run: RepairContext) -> Json:
+    def repair_request(self, body: Json) -> Json:
         """Set the limit here and not in the dialect, so that `clamp` and healing can lower it."""
         if body.get("max_output_tokens") is not None:
             return body
-        run.note(cls)
-        return {**body, "max_output_tokens": run.profile.messages.max_tokens}
+        self.note()
+        return {**body, "max_output_tokens": self.profile.messages.max_tokens}
 
 
-class ForeignSignature(Rule):
+class ForeignSignature(Rule, when=always):
     fix = "Reasoning loses what another upstream signed or encrypted."
     effect, evidence, apis = "adapted", "docs", BOTH
     example = example_in(
         "chat", "U", {**THOUGHT, "encrypted_content": ReasoningEnvelopes("", "messages", "other").seal({})}, "A U"
     )
     item_types = ("reasoning",)
-    is_always_needed = True
 
-    @classmethod
-    def item(cls, item: Json, run: RepairContext) -> Json | None:
-        if not item.get("encrypted_content") or _is_own(item, run):
+    def repair_item(self, item: Json) -> Json | None:
+        if not item.get("encrypted_content") or _is_own(item, self.run):
             return item
-        run.note(cls)
+        self.note()
         return without(item, "encrypted_content") if item.get("content") else None
 
 
-class OthersReasoning(Rule):
+class OthersReasoning(Rule, when=lambda profile: profile.api == "messages" and not profile.needs_reasoning):
     fix = "Reasoning that another upstream wrote is left out, for one that takes only its own."
     effect, evidence, apis = "rejected", "docs, reports", BOTH
     symptoms = RenamedReasoning.symptoms | {
@@ -206,15 +191,10 @@ class OthersReasoning(Rule):
     example = example_in("messages", "U R A U")
     item_types = ("reasoning",)
 
-    @classmethod
-    def is_needed(cls, profile: Profile) -> bool:
-        return profile.api == "messages" and not profile.needs_reasoning
-
-    @classmethod
-    def item(cls, item: Json, run: RepairContext) -> Json | None:
-        if _is_own(item, run):
+    def repair_item(self, item: Json) -> Json | None:
+        if _is_own(item, self.run):
             return item
-        _withhold_reasoning(cls, item, run)
+        _note_withheld(self, item)
         return None
 
 
@@ -230,42 +210,37 @@ class RefusedReasoning(Rule):
     example = example_in("chat", "U R A U", select="refused-reasoning")
     item_types = ("reasoning",)
 
-    @classmethod
-    def item(cls, item: Json, run: RepairContext) -> None:
-        _withhold_reasoning(cls, item, run)
+    def repair_item(self, item: Json) -> None:
+        _note_withheld(self, item)
 
 
-class ToolUseId(Rule):
+class ToolUseId(Rule, when=always):
     fix = "A `call_id` with anything but letters, digits, `_` and `-` is replaced."
     effect, evidence, apis = "rejected", "docs, reports", MESSAGES
     symptoms = {"pattern": "<start>tool_use.id: String should match pattern<rest>"}
     example = example_in("messages", "U", call("functions.shell:0"), output("functions.shell:0"))
-    is_always_needed = True
 
-    @classmethod
-    def item(cls, item: Json, run: RepairContext) -> Json:
+    def repair_item(self, item: Json) -> Json:
         if not (call_id := item.get("call_id")) or _TOOL_USE_ID.fullmatch(call_id):
             return item
-        run.note(cls, call_id)
-        return {**item, "call_id": f"call_{digest(call_id, 24)}"[-(run.profile.limits.id or 0) :]}
+        self.note(call_id)
+        return {**item, "call_id": f"call_{digest(call_id, 24)}"[-(self.profile.limits.id or 0) :]}
 
 
-class LoneReasoning(Rule):
+class LoneReasoning(Rule, when=always):
     fix = "Reasoning that led to nothing is followed by a notice, since it cannot be a message alone."
     effect, evidence, apis = "rejected", "converter, reports", BOTH
     symptoms = {"last block": "<start>final block in an assistant message cannot be `thinking`<rest>"}
     example = example_in("chat", "U R U")
-    is_always_needed = True
 
-    @classmethod
-    def arranged(cls, items: list[Json], run: RepairContext) -> list[Json]:
+    def repair_ordered_items(self, items: list[Json]) -> list[Json]:
         repaired: list[Json] = []
         for _, group in groupby(items, is_from_model):
             repaired += (together := list(group))
             # In Chat a signature may follow the text, and is a field of the same message.
-            ending = together if run.profile.api == "chat" else together[-1:]
+            ending = together if self.profile.api == "chat" else together[-1:]
             if all(item.get("type") == "reasoning" for item in ending):
-                run.note(cls)
+                self.note()
                 repaired.append(message("assistant", "[relaycore: this answer was interrupted.]"))
         return repaired
 
@@ -276,18 +251,17 @@ class UserAfterTool(Rule):
     symptoms = {"order": "<start>Unexpected role 'user' after role 'tool'<rest>"}
     example = example_in("chat", "U C1 O1 U", select="user-after-tool")
 
-    @classmethod
-    def arranged(cls, items: list[Json], run: RepairContext) -> list[Json]:
+    def repair_ordered_items(self, items: list[Json]) -> list[Json]:
         repaired: list[Json] = []
         for item in items:
             if item.get("role") == "user" and repaired and repaired[-1].get("type") == "function_call_output":
-                run.note(cls)
+                self.note()
                 repaired.append(message("assistant", "I have the results."))
             repaired.append(item)
         return repaired
 
 
-class ClosingMessage(Rule):
+class ClosingMessage(Rule, when=always):
     fix = "A history that does not end with the user or a tool gets a closing message, or it would be a prefill."
     effect, evidence, apis = "rejected", "docs, Mistral's validator", BOTH
     symptoms = {
@@ -295,15 +269,13 @@ class ClosingMessage(Rule):
         "last role": "<start>Expected last role User or Tool<rest>",
     }
     example = example_in("messages", "U A")
-    is_always_needed = True
 
-    @classmethod
-    def finish(cls, body: Json, run: RepairContext) -> Json:
+    def repair_final_request(self, body: Json) -> Json:
         items = input_items(body)
         last = next((item for item in reversed(items) if item.get("role") != "system"), None)
         if last and not is_from_model(last):
             return body
-        run.note(cls)
+        self.note()
         return {**body, "input": [*items, message("user", "Go on.")]}
 
 
@@ -311,10 +283,9 @@ class UnthoughtTurn(Rule):
     fix = "Thinking is off until the user speaks, if the calls since the user last did began with none."
     effect, evidence, apis = "rejected", "reports", MESSAGES
     symptoms = {"expected": "<start>Expected `thinking` or `redacted_thinking`, but found<rest>"}
-    example = example_in("messages", "U C1 O1", select="unthought-turn", reasoning=HIGH_EFFORT)
+    example = example_in("messages", "U C1 O1", select="unthought-turn", reasoning=_HIGH_EFFORT)
 
-    @classmethod
-    def finish(cls, body: Json, run: RepairContext) -> Json:
+    def repair_final_request(self, body: Json) -> Json:
         first: Json | None = None
         is_users = False
         for item in reversed(input_items(body)):
@@ -326,5 +297,9 @@ class UnthoughtTurn(Rule):
         effort = (body.get("reasoning") or {}).get("effort") or "none"
         if first is None or first.get("type") == "reasoning" or effort == "none":
             return body
-        run.note(cls, loss="effort")
+        self.note(loss="effort")
         return {**body, "reasoning": {**body["reasoning"], "effort": "none"}}
+
+
+# Names that have moved, until their importers follow.
+thinks_adaptively = AdaptiveThinking.is_used

@@ -1,11 +1,10 @@
 """Reasoning for an upstream that reads it as text, or not at all."""
 
-from relaycore.core.repair.change import Change, has_readable_reasoning
 from relaycore.core.repair.examples import example, selected_example
-from relaycore.core.repair.rule import NO_REASONING, SILENTLY_DROPPED, WRONG_SHAPE, Rule
-from relaycore.core.repair.run import RepairContext
+from relaycore.core.repair.losses import has_readable_reasoning
+from relaycore.core.repair.rule import NO_REASONING, SILENTLY_DROPPED, WRONG_SHAPE, Change, RepairContext, Rule
 from relaycore.core.wire.ciphertext import ciphertext_of, has_codex_id, is_opaque, is_signed, vendor_of
-from relaycore.core.wire.items import CALL_TYPES, OUTPUT_TYPES, Json, digest, message, text_of, without
+from relaycore.core.wire.items import CALL_TYPES, OUTPUT_TYPES, Json, message, text_of, without
 from relaycore.profiles import Profile
 
 _SUMMARY = {"type": "reasoning", "summary": [{"type": "summary_text", "text": "Look first."}]}
@@ -20,14 +19,14 @@ def _reads_text(profile: Profile) -> bool:
     return keeps_reasoning(profile) and not profile.reads_ciphertext
 
 
-def reasoning_text(item: Json, run: RepairContext) -> str:
+def _reasoning_text(item: Json, run: RepairContext) -> str:
     if text := text_of(item.get("content")) or text_of(item.get("summary")):
         return text
     own = (item.get("encrypted_content") or "") if run.profile.reasoning == "encrypted_content" else ""
     return "" if is_opaque(own) else own
 
 
-def is_foreign_reasoning(item: Json, run: RepairContext) -> bool:
+def _is_foreign(item: Json, run: RepairContext) -> bool:
     """Whether the session log or the item's form shows that another upstream or account made this reasoning."""
     profile, ciphertext = run.profile, item.get("encrypted_content") or ""
     if run.foreign and ciphertext_of(item) in run.foreign:
@@ -47,7 +46,7 @@ def is_sent_unchanged(item: Json, run: RepairContext) -> bool:
     if not profile.takes_own_reasoning:
         return profile.api != "responses" and is_signed(item)
     has_own_form = profile.reasoning == "content" or not text_of(item.get("content"))
-    return has_own_form and bool(ciphertext_of(item)) and not is_foreign_reasoning(item, run)
+    return has_own_form and bool(ciphertext_of(item)) and not _is_foreign(item, run)
 
 
 def _with_text(item: Json, text: str) -> Json:
@@ -68,44 +67,38 @@ class PlainReasoning(Rule):
     example = selected_example("plain-reasoning", "U", _OWN, "A U")
     item_types = ("reasoning",)
 
-    @classmethod
-    def item(cls, item: Json, run: RepairContext) -> Json:
-        if not (run.profile.takes_own_reasoning and is_sent_unchanged(item, run)):
+    def repair_item(self, item: Json) -> Json:
+        if not (self.profile.takes_own_reasoning and is_sent_unchanged(item, self.run)):
             return item
         is_lost = item.get("encrypted_content") and not text_of(item.get("content"))
-        run.note(cls, loss="reasoning" if is_lost else None)
+        self.note(loss="reasoning" if is_lost else None)
         return without(item, "id", "encrypted_content")
 
 
-class EmptyReasoning(Rule):
+class EmptyReasoning(Rule, when=_reads_text):
     fix = "Reasoning in which the upstream can read nothing, or an exact repeat, is left out."
     effect, evidence = "adapted", "converter"
     example = example("U", {"type": "reasoning", "summary": [], "encrypted_content": "gAAAAAexample"}, "A U")
     item_types = ("reasoning",)
 
-    @classmethod
-    def is_needed(cls, profile: Profile) -> bool:
-        return _reads_text(profile)
-
-    @classmethod
-    def item(cls, item: Json, run: RepairContext) -> Json | None:
+    def repair_item(self, item: Json) -> Json | None:
         content = item.get("content")
         is_plain = content and len(content) == 1 and (content[0] or {}).get("type") == "reasoning_text"
-        if (is_plain and content and content[0].get("text")) or is_sent_unchanged(item, run):
+        if (is_plain and content and content[0].get("text")) or is_sent_unchanged(item, self.run):
             return item
         if content and not all(map(_is_reasoning_part, content)):
-            run.try_rule(BadReasoning, run.position)
-        if not reasoning_text(item, run):
-            run.note(cls)
+            self.run.try_rule(BadReasoning, self.run.position)
+        if not _reasoning_text(item, self.run):
+            self.note()
             return None
-        return _with_text(item, text) if (text := text_of(content)) and run.is_on(BadReasoning) else item
+        return _with_text(item, text) if (text := text_of(content)) and self.run.is_on(BadReasoning) else item
 
 
 def _is_reasoning_part(part: Json | None) -> bool:
     return bool(part and part.get("type") in ("reasoning_text", "text") and part.get("text") is not None)
 
 
-class BadReasoning(Rule):
+class BadReasoning(Rule, when=_reads_text):
     fix = "Reasoning with parts that are empty or of another type becomes one `reasoning_text`."
     effect, evidence = "rejected", "converter"
     symptoms = {"shape": WRONG_SHAPE}
@@ -115,47 +108,36 @@ class BadReasoning(Rule):
         "A",
     )
 
-    @classmethod
-    def is_needed(cls, profile: Profile) -> bool:
-        return _reads_text(profile)
 
-
-class ForeignCiphertext(Rule):
+class ForeignCiphertext(Rule, when=_reads_text):
     fix = "Another upstream's reasoning keeps its text, and loses its id and ciphertext."
     effect, evidence = "adapted", "reports"
     example = example("U", {**_OWN, "encrypted_content": "gAAAAAexample"}, "A U", profile="xai")
     item_types = ("reasoning",)
 
-    @classmethod
-    def is_needed(cls, profile: Profile) -> bool:
-        return _reads_text(profile)
-
-    @classmethod
-    def item(cls, item: Json, run: RepairContext) -> Json:
-        if not is_foreign_reasoning(item, run):
+    def repair_item(self, item: Json) -> Json:
+        if not _is_foreign(item, self.run):
             return item
-        run.note(cls)
+        self.note()
         return without(item, "id", "encrypted_content")
 
 
-class SummaryAsReasoning(Rule):
+class SummaryAsReasoning(Rule, when=_reads_text):
     fix = "Another upstream's reasoning that has only a summary gets that summary as its text."
     effect, evidence = "dropped", "converter, live"
     symptoms = {"skipped": SILENTLY_DROPPED, "no reasoning": NO_REASONING}
     example = example("U", _SUMMARY, "A U")
     item_types = ("reasoning",)
 
-    @classmethod
-    def is_needed(cls, profile: Profile) -> bool:
-        return _reads_text(profile)
-
-    @classmethod
-    def item(cls, item: Json, run: RepairContext) -> Json:
-        if text_of(item.get("content")) or is_sent_unchanged(item, run) or not (text := reasoning_text(item, run)):
+    def repair_item(self, item: Json) -> Json:
+        if text_of(item.get("content")) or is_sent_unchanged(item, self.run):
             return item
-        if run.profile.reasoning == "content":
-            is_missed = run.profile.needs_reasoning and run.thinking and _is_in_a_tool_loop(run)
-            run.changes.append(Change(cls, run.position, "", "no reasoning" if is_missed else "", is_refusal=is_missed))
+        if not (text := _reasoning_text(item, self.run)):
+            return item
+        if self.profile.reasoning == "content":
+            is_missed = self.profile.needs_reasoning and self.run.thinking and _is_in_a_tool_loop(self.run)
+            symptom = "no reasoning" if is_missed else ""
+            self.run.changes.append(Change(type(self), self.run.position, "", symptom, is_refusal=is_missed))
         return _with_text(item, text)
 
 
@@ -167,7 +149,7 @@ def _is_in_a_tool_loop(run: RepairContext) -> bool:
     return led_to.get("type") in CALL_TYPES or (at > 0 and run.items[at - 1].get("type") in OUTPUT_TYPES)
 
 
-class UnreadReasoning(Rule):
+class UnreadReasoning(Rule, when=lambda profile: not keeps_reasoning(profile)):
     fix = "For an upstream that refuses reasoning items, their text goes as an assistant message."
     effect, evidence = "rejected", "reports"
     symptoms = {
@@ -178,25 +160,11 @@ class UnreadReasoning(Rule):
     example = example("U R A U", profile="ark")
     item_types = ("reasoning",)
 
-    @classmethod
-    def is_needed(cls, profile: Profile) -> bool:
-        return not keeps_reasoning(profile)
-
-    @classmethod
-    def item(cls, item: Json, run: RepairContext) -> Json | None:
-        text = reasoning_text(item, run) if run.profile.reasoning != "none" else ""
+    def repair_item(self, item: Json) -> Json | None:
+        text = _reasoning_text(item, self.run) if self.profile.reasoning != "none" else ""
         ciphertext, vendor = item.get("encrypted_content"), vendor_of(item)
-        may_be_own = run.profile.reads_ciphertext or vendor is None
-        is_sealed = ciphertext and may_be_own and ciphertext not in run.foreign and not item.get("content")
+        may_be_own = self.profile.reads_ciphertext or vendor is None
+        is_sealed = ciphertext and may_be_own and ciphertext not in self.run.foreign and not item.get("content")
         is_lost = is_sealed or (not text and has_readable_reasoning(item))
-        run.note(cls, is_precaution=run.profile.accepts("items", "reasoning"), loss="reasoning" if is_lost else None)
+        self.note(is_precaution=self.profile.accepts("items", "reasoning"), loss="reasoning" if is_lost else None)
         return message("assistant", f"[Earlier reasoning]\n{text}") if text.strip() else None
-
-
-def in_own_field(item: Json, profile: Profile) -> Json:
-    """Move reasoning text to the field from which this upstream reads it."""
-    if not (text := text_of(item.get("content"))):
-        return item
-    if profile.reasoning == "encrypted_content":
-        return {"type": "reasoning", "summary": [], "encrypted_content": text}
-    return {"type": "reasoning", "id": f"rs_{digest(text, 24)}", "summary": [{"type": "summary_text", "text": text}]}

@@ -5,8 +5,7 @@ import functools
 import orjson
 
 from relaycore.core.repair.examples import SHELL, example, selected_example
-from relaycore.core.repair.rule import PLAIN_FUNCTIONS, Rule
-from relaycore.core.repair.run import RepairContext
+from relaycore.core.repair.rule import PLAIN_FUNCTIONS, RepairContext, Rule, always
 from relaycore.core.repair.schema import (
     fits_strict_mode,
     has_null_type,
@@ -17,7 +16,6 @@ from relaycore.core.repair.schema import (
 )
 from relaycore.core.repair.tools import Tool
 from relaycore.core.wire.items import CALL_TYPES, TOOL_HOLDER_TYPES, Json, loads_exactly, message
-from relaycore.profiles import Profile
 
 _CLOSED = {"type": "object", "properties": {"a": {"type": "string"}}, "required": ["a"], "additionalProperties": False}
 _WITH_FORMAT = {"type": "object", "properties": {"page": {"type": "string", "format": "uri"}}}
@@ -38,33 +36,33 @@ def _announce_withheld(what: str, run: RepairContext) -> None:
         run.opening.append(notice)
 
 
-class UnreadTool(Rule):
+class UnreadTool(Rule, when=always):
     fix = "A built-in tool that the upstream lacks, such as `web_search`, is left out, and the model is told."
     effect, evidence, warning = "rejected", "servers, reports", "the tool {} is not available on this upstream"
     symptoms = {"unknown": "<start>tool type<rest>", "hosted": "Hosted tool '<name>' is not supported<rest>"}
     example = example("U", tools=[SHELL, {"type": "web_search"}], profile="plain")
     item_types = TOOL_HOLDER_TYPES
-    is_always_needed = True
 
-    @classmethod
-    def keeps(cls, definition: Json, run: RepairContext) -> bool:
+    def keeps(self, definition: Json) -> bool:
+        """Whether a tool is sent. If it is not, the model is told."""
         kind = definition["type"]
         # Without this field, a search that the user has kept off the live web would reach it.
-        would_go_live = definition.get(_LIVE_WEB) is False and _LIVE_WEB in (run.profile.refuses.item_fields or ())
-        is_accepted = run.profile.accepts("tools", kind) and not would_go_live
-        if is_accepted or not run.try_rule(cls, run.position, kind, loss="tool"):
+        would_go_live = definition.get(_LIVE_WEB) is False and _LIVE_WEB in (self.profile.refuses.item_fields or ())
+        is_accepted = self.profile.accepts("tools", kind) and not would_go_live
+        if is_accepted or not self.run.is_on(UnreadTool):
             return True
-        _announce_withheld(f"the tool {kind}", run)
+        self.note(kind, loss="tool")
+        _announce_withheld(f"the tool {kind}", self.run)
         return False
 
-    @classmethod
-    def item(cls, item: Json, run: RepairContext) -> Json:
+    def repair_item(self, item: Json) -> Json:
         """Put the repaired tools back into the item that declares them, unless tools are flattened."""
-        repaired = None if run.profile.lowers_tools or run.position is None else run.late_tools.get(run.position)
-        return {**item, "tools": repaired.added} if repaired else item
+        if self.profile.lowers_tools or self.run.position not in self.run.late_tools:
+            return item
+        return {**item, "tools": self.run.late_tools[self.run.position].added}
 
 
-class ManyTools(Rule):
+class ManyTools(Rule, when=lambda profile: profile.limits.tools is not None):
     fix = "Past the limit, the last tools that the thread has not called are left out, and the model is told."
     effect, evidence, warning = "rejected", "reports", "tools were left out, to keep within the upstream's limit: {}"
     symptoms = {"too many": "Invalid 'tools': array too long."}
@@ -72,22 +70,18 @@ class ManyTools(Rule):
         "U", tools=[SHELL, {**SHELL, "name": "clock"}], profile="generic", overlay={"limits": {"tools": 1}}
     )
 
-    @classmethod
-    def is_needed(cls, profile: Profile) -> bool:
-        return profile.limits.tools is not None
-
-    @classmethod
-    def kept(cls, tools: list[Tool], others: int, run: RepairContext) -> list[Tool]:
-        room = max(1, (run.profile.limits.tools or len(tools) + others) - others)
-        if len(tools) <= room or not run.is_on(cls):
+    def kept(self, tools: list[Tool], others: int) -> list[Tool]:
+        """Return the tools that fit beside a number of others."""
+        room = max(1, (self.profile.limits.tools or len(tools) + others) - others)
+        if len(tools) <= room or not self.run.is_on(ManyTools):
             return tools
-        choice = run.given.get("tool_choice")
+        choice = self.run.given.get("tool_choice")
         chosen = choice.get("name") if isinstance(choice, dict) else None
-        called = {item.get("name") for item in run.items if item.get("type") in CALL_TYPES} | {*_NEEDED_TO_WORK}
+        called = {item.get("name") for item in self.run.items if item.get("type") in CALL_TYPES} | {*_NEEDED_TO_WORK}
         ranked = sorted(tools, key=lambda tool: (tool.name != chosen, tool.name not in called))
-        names = [".".join(filter(None, (tool.namespace, tool.name))) for tool in ranked[room:]]
-        run.try_rule(cls, None, _first_of(names), loss="tool")
-        _announce_withheld(f"the tools {', '.join(names)}", run)
+        names = [".".join(filter(None, tool.key)) for tool in ranked[room:]]
+        self.note(_first_of(names), loss="tool")
+        _announce_withheld(f"the tools {', '.join(names)}", self.run)
         withheld = set(ranked[room:])
         return [tool for tool in tools if tool not in withheld]
 
@@ -100,28 +94,23 @@ def _first_of(names: list[str]) -> str:
     return ", ".join(shown) + (f" and {len(names) - len(shown)} more" if shown != names else "")
 
 
-class ToolSchema(Rule):
+class ToolSchema(Rule, when=lambda profile: profile.lowers_tools):
     fix = "Invalid schema keywords are corrected, or move into the description."
     effect, evidence = "rejected", "converter, live"
     symptoms = _INVALID_SCHEMA
     example = example("U", tools=[{**SHELL, "parameters": {"type": "dict", "required": None}}])
 
-    @classmethod
-    def is_needed(cls, profile: Profile) -> bool:
-        return profile.lowers_tools
-
-    @classmethod
-    def tool(cls, definition: Json, run: RepairContext) -> Json:
+    def repair_tool(self, definition: Json) -> Json:
         if definition["type"] != "function" or (schema := definition.get("parameters")) is None:
             return definition
         if (repaired := _repaired_schema(orjson.dumps(schema))) is None:
             return definition
-        is_hidden = run.position is not None and run.items[run.position]["type"] == "additional_tools"
-        run.note(cls, definition["name"], is_precaution=is_hidden and run.profile.lowers_tools)
+        is_hidden = self.run.given_type == "additional_tools"
+        self.note(definition["name"], is_precaution=is_hidden and self.profile.lowers_tools)
         return {**definition, "parameters": repaired}
 
 
-class NullType(Rule):
+class NullType(Rule, when=lambda profile: not ToolSchema.is_on(profile)):
     fix = "A schema in which a `type` is null is repaired for every upstream, since gateways answer it with a bare 502."
     effect, evidence = "rejected", "reports"
     symptoms = {"none": "Invalid schema for function '<name>': <detail>"}
@@ -129,16 +118,11 @@ class NullType(Rule):
         "U", tools=[{**SHELL, "parameters": {"type": None}}], profile="openai", overlay={"select": ["null-type"]}
     )
 
-    @classmethod
-    def is_needed(cls, profile: Profile) -> bool:
-        return not ToolSchema.is_on(profile)
-
-    @classmethod
-    def tool(cls, definition: Json, run: RepairContext) -> Json:
+    def repair_tool(self, definition: Json) -> Json:
         schema = definition.get("parameters")
         if not (isinstance(schema, dict) and b'"type":null' in orjson.dumps(schema) and has_null_type(schema)):
             return definition
-        run.note(cls, definition.get("name") or "")
+        self.note(definition.get("name") or "")
         return {**definition, "parameters": repair_schema(schema)}
 
 
@@ -156,8 +140,7 @@ class SimpleSchema(Rule):
     symptoms |= {"enum": "<start>only allowed for STRING type"}
     example = selected_example("simple-schema", "U")
 
-    @classmethod
-    def tool(cls, definition: Json, run: RepairContext) -> Json:
+    def repair_tool(self, definition: Json) -> Json:
         if definition["type"] != "function":
             return definition
         schema = without_keywords(definition.get("parameters") or {"type": "object"}, lambda word: word != "$ref")
@@ -165,11 +148,11 @@ class SimpleSchema(Rule):
         simple["description"] = definition.get("description") or definition["name"]
         if simple == definition:
             return definition
-        run.note(cls, definition["name"])
-        return _not_strict(cls, simple, run)
+        self.note(definition["name"])
+        return _not_strict(self, simple)
 
 
-class SchemaKeyword(Rule):
+class SchemaKeyword(Rule, when=lambda profile: profile.restricts("schema_keywords")):
     fix = "A schema keyword that the upstream refuses moves into the description; references are written out."
     effect, evidence = "rejected", "reports"
     symptoms = {"refused": "Invalid schema for function '<name>': <detail>"}
@@ -180,56 +163,45 @@ class SchemaKeyword(Rule):
         overlay={"refuses": {"schema_keywords": ["format"]}},
     )
 
-    @classmethod
-    def is_needed(cls, profile: Profile) -> bool:
-        return profile.restricts("schema_keywords")
-
-    @classmethod
-    def tool(cls, definition: Json, run: RepairContext) -> Json:
+    def repair_tool(self, definition: Json) -> Json:
         if not isinstance(schema := definition.get("parameters"), dict):
             return definition
-        is_accepted = functools.partial(run.profile.accepts, "schema_keywords")
+        is_accepted = functools.partial(self.profile.accepts, "schema_keywords")
         plain = without_keywords(with_object_root(schema, is_accepted), is_accepted)
         if plain is schema:
             return definition
-        has_room = run.profile.accepts("schema_keywords", "description")
-        run.note(cls, definition.get("name") or "", loss=None if has_room else "tool")
-        return _not_strict(cls, {**definition, "parameters": plain}, run)
+        has_room = self.profile.accepts("schema_keywords", "description")
+        self.note(definition.get("name") or "", loss=None if has_room else "tool")
+        return _not_strict(self, {**definition, "parameters": plain})
 
 
-def _not_strict(rule: type[Rule], definition: Json, run: RepairContext) -> Json:
+def _not_strict(rule: Rule, definition: Json) -> Json:
     """Turn `strict` off, because strict mode needs keywords that may have been removed."""
     if not definition.get("strict"):
         return definition
-    run.note(rule, f"strict of {definition.get('name')}", loss="setting")
+    rule.note(f"strict of {definition.get('name')}", loss="setting")
     return {**definition, "strict": False}
 
 
-class StrictSchema(Rule):
+class StrictSchema(Rule, when=lambda profile: profile.strict_tools != "any"):
     fix = "`strict` is switched off where the upstream's strict mode might refuse the schema."
     effect, evidence = "adapted", "converter"
     example = example("U", tools=[{**SHELL, "strict": True}])
 
-    @classmethod
-    def is_needed(cls, profile: Profile) -> bool:
-        return profile.strict_tools != "any"
-
-    @classmethod
-    def request(cls, body: Json, run: RepairContext) -> Json:
+    def repair_request(self, body: Json) -> Json:
         wanted = (body.get("text") or {}).get("format")
         if not (isinstance(wanted, dict) and wanted.get("strict")) or fits_strict_mode(wanted.get("schema")):
             return body
-        run.note(cls, "text.format.strict", loss="setting")
+        self.note("text.format.strict", loss="setting")
         return {**body, "text": {**body["text"], "format": {**wanted, "strict": False}}}
 
-    @classmethod
-    def tool(cls, definition: Json, run: RepairContext) -> Json:
+    def repair_tool(self, definition: Json) -> Json:
         if not definition.get("strict") or fits_strict_mode(definition.get("parameters"), may_be_empty=True):
             return definition
-        return _not_strict(cls, definition, run)
+        return _not_strict(self, definition)
 
 
-class StrictMix(Rule):
+class StrictMix(Rule, when=lambda profile: profile.strict_tools == "all_or_none"):
     fix = "`strict` is switched off on every tool if one lacks it, or if an output format is asked for."
     effect, evidence = "rejected", "converter"
     symptoms = {
@@ -239,23 +211,14 @@ class StrictMix(Rule):
     implies = PLAIN_FUNCTIONS | {"strict_tools": "all_or_none"}
     example = example("U", tools=[SHELL, {**SHELL, "name": "clock", "parameters": _CLOSED, "strict": True}])
 
-    @classmethod
-    def is_needed(cls, profile: Profile) -> bool:
-        return profile.strict_tools == "all_or_none"
-
-    @classmethod
-    def apply(cls, body: Json, run: RepairContext) -> None:
+    def apply(self, body: Json) -> None:
         """Apply the rule. It runs after tools are flattened, because that can itself create the mixture."""
-        lists = [run.tools or [], *(late.added for late in run.late_tools.values())]
+        lists = [self.run.tools or [], *(late.added for late in self.run.late_tools.values())]
         strict = {bool(tool.get("strict")) for tools in lists for tool in tools if "name" in tool}
         wanted = (body.get("text") or {}).get("format")
         has_format = isinstance(wanted, dict) and wanted.get("type") != "text"
         is_mixed = len(strict) > 1
-        symptom = "mixed" if is_mixed else "with a format"
-        if (
-            True in strict
-            and (is_mixed or has_format)
-            and run.try_rule(cls, None, "tools[].strict", symptom, loss="setting")
-        ):
+        if True in strict and (is_mixed or has_format) and self.run.is_on(StrictMix):
+            self.note("tools[].strict", "mixed" if is_mixed else "with a format", loss="setting")
             for tools in lists:
                 tools[:] = [{**tool, "strict": False} if tool.get("strict") else tool for tool in tools]

@@ -1,8 +1,7 @@
 """Rules for a request's top-level fields."""
 
 from relaycore.core.repair.examples import example
-from relaycore.core.repair.rule import WRONG_SHAPE, Rule
-from relaycore.core.repair.run import ItemNormalizer, RepairContext
+from relaycore.core.repair.rule import WRONG_SHAPE, RepairContext, Rule
 from relaycore.core.repair.tools import NAMED_TOOLS, ToolNames
 from relaycore.core.wire.items import Json, input_items, message
 from relaycore.profiles import Profile
@@ -15,7 +14,7 @@ def is_thinking(body: Json, profile: Profile) -> bool:
     return effort != "none" or not is_sent
 
 
-class ForcedTool(Rule):
+class ForcedTool(Rule, when=lambda profile: profile.tool_choice != "any" or profile.lowers_tools):
     fix = "A `tool_choice` that the upstream refuses becomes `auto`, and a closing message asks for the tools."
     effect, evidence = "rejected", "converter"
     symptoms = {
@@ -27,14 +26,9 @@ class ForcedTool(Rule):
     implies = {"tool_choice": "auto"}
     example = example("U", tool_choice="required")
 
-    @classmethod
-    def is_needed(cls, profile: Profile) -> bool:
-        return profile.tool_choice != "any" or profile.lowers_tools
-
-    @classmethod
-    def finish(cls, body: Json, run: RepairContext) -> Json:
-        choice, mode = body.get("tool_choice"), run.profile.tool_choice
-        can_force = mode in ("any", "named") or (mode == "named_unless_thinking" and not run.thinking)
+    def repair_final_request(self, body: Json) -> Json:
+        choice, mode = body.get("tool_choice"), self.profile.tool_choice
+        can_force = mode in ("any", "named") or (mode == "named_unless_thinking" and not self.run.thinking)
         kind = choice["type"] if isinstance(choice, dict) else None
         if not isinstance(choice, dict):
             if choice != "required" or can_force:
@@ -43,19 +37,19 @@ class ForcedTool(Rule):
         elif kind == "allowed_tools":
             tools = choice["tools"] if isinstance(choice.get("tools"), list) else []
             if mode == "any":
-                named = [_as_declared(tool, run) if isinstance(tool, dict) else tool for tool in tools]
+                named = [_as_declared(tool, self.run) if isinstance(tool, dict) else tool for tool in tools]
                 return body if named == tools else {**body, "tool_choice": {**choice, "tools": named}}
-            allowed = ", ".join(_flat(tool, run.names) for tool in tools if isinstance(tool, dict))
+            allowed = ", ".join(_flat(tool, self.run.names) for tool in tools if isinstance(tool, dict))
             is_required = choice.get("mode") == "required"
             demand = f"Answer by calling one of: {allowed}." if is_required else f"Call only: {allowed}."
         elif kind in ("function", "custom") and can_force:
-            return body if (chosen := _as_declared(choice, run)) is choice else {**body, "tool_choice": chosen}
-        elif mode != "auto" and _is_passed_on(kind or "", run):
+            return body if (chosen := _as_declared(choice, self.run)) is choice else {**body, "tool_choice": chosen}
+        elif mode != "auto" and _is_passed_on(kind or "", self.run):
             return body
         else:
-            demand = f"Answer by calling {_flat(choice, run.names)}."
-        run.note(cls, "tool_choice", "" if kind in (None, "function", "custom") else "shape", loss="setting")
-        closing = run.apply_hooks("arranged", [ItemNormalizer(run).repair_inserted(message("developer", demand))])
+            demand = f"Answer by calling {_flat(choice, self.run.names)}."
+        self.note("tool_choice", "" if kind in (None, "function", "custom") else "shape", loss="setting")
+        closing = self.run.apply_hooks("repair_ordered_items", [self.run.repair_inserted(message("developer", demand))])
         return {**body, "tool_choice": "auto", "input": [*input_items(body), *closing]}
 
 
@@ -91,17 +85,15 @@ class ChatgptBackend(Rule):
     example = example("S U", profile="chatgpt")
     item_types = ("message",)
 
-    @classmethod
-    def request(cls, body: Json, run: RepairContext) -> Json:
-        for name, value in (("store", False), ("stream", True), ("input", run.items)):
+    def repair_request(self, body: Json) -> Json:
+        for name, value in (("store", False), ("stream", True), ("input", self.run.items)):
             if body.get(name) is not value:
-                run.note(cls, name, name)
+                self.note(name, name)
                 body = {**body, name: value}
         return body
 
-    @classmethod
-    def item(cls, item: Json, run: RepairContext) -> Json:
+    def repair_item(self, item: Json) -> Json:
         if item["role"] != "system":
             return item
-        run.note(cls, "a system message", "system")
+        self.note("a system message", "system")
         return {**item, "role": "developer"}

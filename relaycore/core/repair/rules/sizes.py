@@ -1,18 +1,17 @@
 """Strings and histories that are longer than the upstream takes. The user's words and instructions are never cut."""
 
 import math
-from itertools import product
+from itertools import product, takewhile
 
 import orjson
 
-from relaycore.core.repair.change import LossKind
 from relaycore.core.repair.compaction import summary_wanted
+from relaycore.core.repair.content import shortened, shortened_arguments, text_bytes
 from relaycore.core.repair.examples import SHELL, call, example, output
+from relaycore.core.repair.losses import LossKind
 from relaycore.core.repair.notices import left_out
-from relaycore.core.repair.rule import Rule
-from relaycore.core.repair.rules.messages import INSTRUCTING_ROLES
-from relaycore.core.repair.run import OMITTED, ItemNormalizer, RepairContext
-from relaycore.core.repair.shorten import shortened, shortened_arguments, text_bytes
+from relaycore.core.repair.rule import OMITTED, Rule
+from relaycore.core.repair.rules.items import INSTRUCTING_ROLES
 from relaycore.core.wire.items import (
     Json,
     is_from_model,
@@ -43,7 +42,11 @@ def _with_shorter(item: Json, name: str, limit: int) -> Json:
     return {**item, name: [_with_shorter(part, "text", limit) for part in parts_of(value)]}
 
 
-class LongString(Rule):
+def _limits_strings(profile: Profile) -> bool:
+    return any((profile.limits.text, profile.limits.arguments, profile.limits.output, profile.limits.description))
+
+
+class LongString(Rule, when=_limits_strings):
     fix = "Arguments, an output or a description that is too long keeps both ends and says so. A message is split."
     effect, evidence, warning = "rejected", "reports", "{} was shortened, to keep within the upstream's limit"
     symptoms = {"too long": _TOO_LONG}
@@ -56,22 +59,15 @@ class LongString(Rule):
     )
     item_types = (*_FIELD_TO_SHORTEN, "message")
 
-    @classmethod
-    def is_needed(cls, profile: Profile) -> bool:
-        limits = profile.limits
-        return any((limits.text, limits.arguments, limits.output, limits.description))
-
-    @classmethod
-    def tool(cls, definition: Json, run: RepairContext) -> Json:
-        limit = run.profile.limits.description
+    def repair_tool(self, definition: Json) -> Json:
+        limit = self.profile.limits.description
         short = _with_shorter(definition, "description", limit) if limit else definition
         if short is not definition:
-            run.note(cls, "a tool's description", loss="text")
+            self.note("a tool's description", loss="text")
         return short
 
-    @classmethod
-    def item(cls, item: Json, run: RepairContext) -> Json:
-        limits, name = run.profile.limits, _FIELD_TO_SHORTEN.get(item.get("type") or "")
+    def repair_item(self, item: Json) -> Json:
+        limits, name = self.profile.limits, _FIELD_TO_SHORTEN.get(item.get("type") or "")
         if name == "output":
             limit, what = limits.output, "a tool's output"
         elif name in ("arguments", "input"):
@@ -80,16 +76,16 @@ class LongString(Rule):
             limit, what = limits.text, "a text"
         if not limit or (short := _with_shorter(item, name or "content", limit)) is item:
             return item
-        if name or (item["role"] == "assistant" and not run.profile.accepts("parts", "output_text")):
-            run.note(cls, what, loss="text")
+        if name or (item["role"] == "assistant" and not self.profile.accepts("parts", "output_text")):
+            self.note(what, loss="text")
             return short
-        run.note(cls)
+        self.note()
         content = item["content"]
         parts = parts_of(content) if isinstance(content, list) else [text_part(content, item["role"])]
         pieces = [piece for part in parts for piece in _split(part, limit)]
-        if run.profile.accepts("parts", pieces[0].get("type")):
+        if self.profile.accepts("parts", pieces[0].get("type")):
             return {**item, "content": pieces}
-        run.extra += [{**message(item["role"], ""), "content": [piece]} for piece in pieces[1:]]
+        self.run.extra += [{**message(item["role"], ""), "content": [piece]} for piece in pieces[1:]]
         return {**item, "content": pieces[0].get("text") or pieces[:1]}
 
 
@@ -104,7 +100,7 @@ def _split(part: Json, limit: int) -> list[Json]:
     return [*pieces, {**part, "text": text[start:]}] if pieces else [part]
 
 
-class LongHistory(Rule):
+class LongHistory(Rule, when=lambda profile: bool(profile.limits.history_bytes or profile.limits.body_bytes)):
     fix = "A history that does not fit has its oldest tool outputs shortened, then the model's own oldest words."
     effect, evidence, warning = "rejected", "reports", "{} were shortened, so that the history fits"
     symptoms = {"overflow": "<start>maximum context length<rest>", "too large": "<start>Too Large<rest>"}
@@ -112,19 +108,14 @@ class LongHistory(Rule):
         "U R C1", output(result="line\n" * 1000), "R C2 O2", overlay={"limits": {"history_bytes": 5000}}, tools=[SHELL]
     )
 
-    @classmethod
-    def is_needed(cls, profile: Profile) -> bool:
-        return bool(profile.limits.history_bytes or profile.limits.body_bytes)
-
-    @classmethod
-    def history(cls, items: list[Json], run: RepairContext) -> list[Json]:
-        limits = run.profile.limits
-        of_body = int(limits.body_bytes * run.body_share) if limits.body_bytes and run.body_share < 1 else None
+    def repair_history(self, items: list[Json]) -> list[Json]:
+        limits, share = self.profile.limits, self.run.body_share
+        of_body = int(limits.body_bytes * share) if limits.body_bytes and share < 1 else None
         room = min(filter(None, (limits.history_bytes, of_body)), default=None)
         if room is None or (excess := text_bytes(items) - room) <= 0:
             return items
         # Cut in large steps, so that the cache seldom breaks. For a summary cut the least: what it misses is gone.
-        is_summary, items = summary_wanted(run.given, items), items.copy()
+        is_summary, items = summary_wanted(self.run.given, items), items.copy()
         slack = 0 if is_summary else room // 4
         excess = excess if is_summary else math.ceil(excess / (room / 4)) * room // 4
         for of_outputs, length in product((True, False), _SHORTENED_TO):
@@ -135,42 +126,36 @@ class LongHistory(Rule):
                     items[position] = short = _with_shorter(item, name, length)
                     if short is not item:
                         excess -= len(orjson.dumps(item)) - len(orjson.dumps(short))
-                        run.try_rule(cls, position, what, loss="text")
+                        self.note(what, loss="text", at=position)
             if excess <= slack:
                 return items
-        return _without_oldest_rounds(items, excess, run) if is_summary else items
+        return self._without_oldest_rounds(items, excess) if is_summary else items
+
+    def _without_oldest_rounds(self, items: list[Json], excess: int) -> list[Json]:
+        """Drop the oldest rounds, since a summary of most of a thread is better than none."""
+        kept: list[Json] = []
+        notice = [message("user", left_out("the oldest work of this thread", "the history does not fit"))]
+        for round_ in split_rounds(items):
+            is_models = all(is_from_model(item) or item.get("type") in _FIELD_TO_SHORTEN for item in round_)
+            if excess > 0 and is_models:
+                self.note("older rounds", loss="history", at=len(kept))
+                excess -= text_bytes(round_)
+                round_, notice = [*notice, *[OMITTED] * (len(round_) - len(notice))], []
+            kept += round_
+        return kept
 
 
-def _without_oldest_rounds(items: list[Json], excess: int, run: RepairContext) -> list[Json]:
-    """Drop the oldest rounds, since a summary of most of a thread is better than none."""
-    kept: list[Json] = []
-    notice = [message("user", left_out("the oldest work of this thread", "the history does not fit"))]
-    for round_ in split_rounds(items):
-        is_models = all(is_from_model(item) or item.get("type") in _FIELD_TO_SHORTEN for item in round_)
-        if excess > 0 and is_models and run.try_rule(LongHistory, len(kept), "older rounds", loss="history"):
-            excess -= text_bytes(round_)
-            round_, notice = [*notice, *[OMITTED] * (len(round_) - len(notice))], []
-        kept += round_
-    return kept
-
-
-class ManyItems(Rule):
+class ManyItems(Rule, when=lambda profile: profile.limits.items is not None):
     fix = "Past the limit, the oldest rounds go as the text of one user message."
     effect, evidence = "rejected", "reports"
     symptoms = {"too many": "Invalid 'input': array too long."}
     example = example("U C1 O1 C2 O2", profile="generic", overlay={"limits": {"items": 4}})
 
-    @classmethod
-    def is_needed(cls, profile: Profile) -> bool:
-        return profile.limits.items is not None
-
-    @classmethod
-    def finish(cls, body: Json, run: RepairContext) -> Json:
-        limit, items = run.profile.limits.items or 0, body.get("input")
+    def repair_final_request(self, body: Json) -> Json:
+        limit, items = self.profile.limits.items or 0, body.get("input")
         if not limit or not isinstance(items, list) or len(items) <= limit:
             return body
-        is_opening = (item.get("role") in INSTRUCTING_ROLES for item in items)
-        opening = items[: min(next((at for at, found in enumerate(is_opening) if not found), len(items)), limit - 1)]
+        opening = list(takewhile(lambda item: item.get("role") in INSTRUCTING_ROLES, items[: limit - 1]))
         room, rounds = limit - len(opening) - 1, split_rounds(items[len(opening) :])
         # Fold half at a time, so that the cache seldom breaks.
         first = length = 0
@@ -182,12 +167,12 @@ class ManyItems(Rule):
         # Items that declare tools or hold ciphertext have no text to stand for them.
         kept = [item for item in folded if "tools" in item or type_of(item).startswith("compaction")]
         as_text = [item for item in folded if item not in kept]
-        run.note(cls, f"{len(folded)} items", loss=_loss_in_transcript(as_text))
-        transcript = ItemNormalizer(run).repair_inserted(_as_one_message(as_text))
-        made = [transcript, *map(ItemNormalizer(run).repair_inserted, run.extra)]
-        run.extra = []
+        self.note(f"{len(folded)} items", loss=_loss_in_transcript(as_text))
+        transcript = self.run.repair_inserted(_as_one_message(as_text))
+        made = [transcript, *map(self.run.repair_inserted, self.run.extra)]
+        self.run.extra = []
         rest = [item for round_ in rounds[first:] for item in round_]
-        return {**body, "input": [*opening, *run.apply_hooks("arranged", made), *kept, *rest]}
+        return {**body, "input": [*opening, *self.run.apply_hooks("repair_ordered_items", made), *kept, *rest]}
 
 
 def _loss_in_transcript(items: list[Json]) -> LossKind | None:

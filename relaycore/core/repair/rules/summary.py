@@ -7,7 +7,6 @@ in the history and no tools it writes calls as text. A plain transcript invites 
 from relaycore.core.repair.compaction import TRANSCRIPT, summary_wanted
 from relaycore.core.repair.examples import example
 from relaycore.core.repair.rule import Rule
-from relaycore.core.repair.run import ItemNormalizer, RepairContext
 from relaycore.core.wire.items import TRIGGER, Json, message, without
 from relaycore.core.wire.outline import Outline
 from relaycore.profiles import Profile
@@ -27,7 +26,7 @@ def profile_for_summary(body: Json, outline: Outline, profile: Profile) -> Profi
     return profile if outline.positions_of("additional_tools") else with_remedy(profile, TRANSCRIPT)
 
 
-class SummaryRequest(Rule):
+class SummaryRequest(Rule, when=lambda profile: not profile.accepts("items", TRIGGER)):
     fix = "A request for a summary is put in words after the history, with its tools kept, or goes as a transcript."
     effect, evidence = "dropped", "converter, live"
     symptoms = {
@@ -38,53 +37,40 @@ class SummaryRequest(Rule):
     example = example("U R C1 O1", {"type": TRIGGER})
     item_types = (TRIGGER,)
 
-    @classmethod
-    def is_needed(cls, profile: Profile) -> bool:
-        return not profile.accepts("items", TRIGGER)
-
-    @classmethod
-    def request(cls, body: Json, run: RepairContext) -> Json:
-        run.summary = summary_wanted(body, run.items)
+    def repair_request(self, body: Json) -> Json:
+        self.run.summary = summary_wanted(body, self.run.items)
         return body
 
-    @classmethod
-    def item(cls, item: Json, run: RepairContext) -> None:
+    def repair_item(self, item: Json) -> None:
         return None
 
-    @classmethod
-    def finish(cls, body: Json, run: RepairContext) -> Json:
-        if not run.summary:
+    def repair_final_request(self, body: Json) -> Json:
+        if not self.run.summary:
             return body
         asked = body
-        if not run.profile.reads_calls:
+        if not self.profile.reads_calls:
             asked = without(asked, "tools", "tool_choice", "parallel_tool_calls", "text")
-        if run.summary == "compaction":
-            asked = {**asked, "input": [*asked["input"], ItemNormalizer(run).repair_inserted(message("user", _PROMPT))]}
+        if self.run.summary == "compaction":
+            asked = {**asked, "input": [*asked["input"], self.run.repair_inserted(message("user", _PROMPT))]}
         if asked != body:
-            run.try_rule(cls, len(run.items) - 1)
+            self.note(at=len(self.run.items) - 1)
         return asked
 
 
-class TriggerLast(Rule):
+class TriggerLast(Rule, when=lambda profile: profile.accepts("items", TRIGGER)):
     fix = "`compaction_trigger` moves to the end."
     effect, evidence = "rejected", "reports"
     symptoms = {"not last": "<start>compaction_trigger must be the last input item"}
     example = example("U", {"type": TRIGGER}, "U", profile="openai")
     item_types = (TRIGGER,)
 
-    @classmethod
-    def is_needed(cls, profile: Profile) -> bool:
-        return profile.accepts("items", TRIGGER)
+    def repair_item(self, item: Json) -> None:
+        """Remove the trigger. `repair_final_request` appends it again, after any results that pairing adds."""
+        if self.run.position != len(self.run.items) - 1:
+            self.note()
 
-    @classmethod
-    def item(cls, item: Json, run: RepairContext) -> None:
-        """Remove the trigger. `finish` appends it again, after any results that pairing adds."""
-        if run.position != len(run.items) - 1:
-            run.note(cls)
-
-    @classmethod
-    def finish(cls, body: Json, run: RepairContext) -> Json:
-        triggers = run.outline.positions_of(TRIGGER)
-        if not triggers or body["input"] is run.items:
+    def repair_final_request(self, body: Json) -> Json:
+        triggers = self.run.outline.positions_of(TRIGGER)
+        if not triggers or body["input"] is self.run.items:
             return body
-        return {**body, "input": [*body["input"], run.items[triggers[-1]]]}
+        return {**body, "input": [*body["input"], self.run.items[triggers[-1]]]}

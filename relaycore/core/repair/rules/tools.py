@@ -3,9 +3,8 @@
 import orjson
 
 from relaycore.core.repair.examples import EXEC, SHELL, call, example, namespace
-from relaycore.core.repair.rule import NO_SUCH_ITEM, PLAIN_FUNCTIONS, SILENTLY_DROPPED, Rule
+from relaycore.core.repair.rule import NO_SUCH_ITEM, PLAIN_FUNCTIONS, SILENTLY_DROPPED, RepairContext, Rule
 from relaycore.core.repair.rules.schemas import ManyTools, StrictMix, UnreadTool
-from relaycore.core.repair.run import RepairContext
 from relaycore.core.repair.tools import (
     DEFAULT_NAMESPACE,
     MAX_LENGTH,
@@ -20,8 +19,7 @@ from relaycore.core.repair.tools import (
     map_tools,
     tool_lists,
 )
-from relaycore.core.wire.items import TOOL_HOLDER_TYPES, Json, is_from_model, json_text, message, without
-from relaycore.profiles import Profile
+from relaycore.core.wire.items import Json, is_from_model, json_text, message, without
 
 _CODE_MODE_TOOLS = {("functions", "exec"), ("functions", "wait")}
 _RETIRED = {"description": "Used earlier in this thread, and no longer available. Do not call it.", "format": None}
@@ -37,7 +35,7 @@ _SEARCH = {"type": "tool_search_call", "call_id": "c1", "execution": "client", "
 _FOUND = {"type": "tool_search_output", "call_id": "c1", "execution": "client", "status": "completed"}
 
 
-class HiddenTools(Rule):
+class HiddenTools(Rule, when=lambda profile: profile.lowers_tools):
     fix = "Tools in `additional_tools` move to `tools`; the last definition wins."
     effect, evidence = "dropped", "converter, live"
     symptoms = {
@@ -50,20 +48,13 @@ class HiddenTools(Rule):
     example = example(_DECLARED, "U")
     item_types = ("additional_tools",)
 
-    @classmethod
-    def is_needed(cls, profile: Profile) -> bool:
-        return profile.lowers_tools
-
-    @classmethod
-    def item(cls, item: Json, run: RepairContext) -> Json | None:
-        if not run.profile.lowers_tools:
-            return item
-        run.note(cls, "additional_tools")
-        added = _announce_late_tools(run)
+    def repair_item(self, item: Json) -> Json | None:
+        self.note("additional_tools")
+        added = _announce_late_tools(self.run)
         return {**_FOUND, "call_id": "", "tools": added} if added else None
 
 
-class ToolSearch(Rule):
+class ToolSearch(Rule, when=lambda profile: profile.lowers_tools):
     fix = "`tool_search` becomes a function, and the tools that it found move to `tools`."
     effect, evidence = "adapted", "docs, converter"
     symptoms = {"refused": "<start>type<a>tool_search<rest>", "no variant": "<start>unknown variant `tool_search<rest>"}
@@ -71,44 +62,33 @@ class ToolSearch(Rule):
     example = example("U R", _SEARCH, {**_FOUND, "tools": [_CLOCK]}, model="deepseek-v4-pro")
     item_types = ("tool_search_call", "tool_search_output")
 
-    @classmethod
-    def is_needed(cls, profile: Profile) -> bool:
-        return profile.lowers_tools
-
-    @classmethod
-    def item(cls, item: Json, run: RepairContext) -> Json:
-        if not run.profile.lowers_tools:
-            return item
+    def repair_item(self, item: Json) -> Json:
         call_id, arguments = item.get("call_id") or "", item.get("arguments")
-        found = [run.names.flat(*declared.tool[:2]) for declared in declarations(item.get("tools"), None)]
-        if run.is_on(KeptTools) and item["type"] == "tool_search_call":
+        found = [self.run.names.flat(*declared.tool.key) for declared in declarations(item.get("tools"), None)]
+        if self.run.is_on(KeptTools) and item["type"] == "tool_search_call":
             arguments = arguments if isinstance(arguments, dict) else {"query": arguments or ""}
             new = {"type": item["type"], "call_id": call_id, "execution": "client", "arguments": arguments}
-        elif run.is_on(KeptTools):
-            new = {**_FOUND, "call_id": call_id, "tools": _announce_late_tools(run)}
+        elif self.run.is_on(KeptTools):
+            new = {**_FOUND, "call_id": call_id, "tools": _announce_late_tools(self.run)}
             if known := [name for name in found if all(tool.get("name") != name for tool in new["tools"])]:
-                run.extra.append(message("developer", f"Also found, and declared above: {', '.join(known)}"))
+                self.run.extra.append(message("developer", f"Also found, and declared above: {', '.join(known)}"))
         elif item["type"] == "tool_search_call":
-            new = function_call(item, run.names.flat("", "tool_search"), arguments)
+            new = function_call(item, self.run.names.flat("", "tool_search"), arguments)
         else:
             text = f"These tools can now be called: {', '.join(found)}" if found else "No tools were found."
             new = {"type": "function_call_output", "call_id": call_id, "output": text}
         if new != item:
-            run.note(cls)
+            self.note()
         return new
 
 
-class KeptTools(Rule):
+class KeptTools(Rule, when=lambda profile: profile.late_tools and profile.order == "rounds" and profile.reads_calls):
     fix = "Tools that are found or added in mid-thread are declared at that point, which keeps the cached prompt."
     effect, evidence = "adapted", "converter"
     example = example("U R A", _DECLARED, "U")
 
-    @classmethod
-    def is_needed(cls, profile: Profile) -> bool:
-        return profile.late_tools and profile.order == "rounds" and profile.reads_calls
 
-
-class FlatName(Rule):
+class FlatName(Rule, when=lambda profile: profile.lowers_tools):
     fix = "Namespaced tools, and their calls in the history, get flat names such as `functions_exec`."
     effect, evidence = "adapted", "docs, converter"
     symptoms = {
@@ -120,23 +100,18 @@ class FlatName(Rule):
     example = example("U R", call(name="sleep", namespace="clock"), "O1", tools=[_CLOCK])
     item_types = ("function_call", "custom_tool_call")
 
-    @classmethod
-    def is_needed(cls, profile: Profile) -> bool:
-        return profile.lowers_tools
-
-    @classmethod
-    def item(cls, item: Json, run: RepairContext) -> Json:
-        name = run.names.flat(item.get("namespace") or "", item["name"])
-        if not run.profile.lowers_tools or (name == item["name"] and "namespace" not in item):
+    def repair_item(self, item: Json) -> Json:
+        name = self.run.names.flat(item.get("namespace") or "", item["name"])
+        if name == item["name"] and "namespace" not in item:
             return item
-        if name not in run.names.declared:  # A declared tool's change covers its calls.
-            run.note(cls, name)
+        if name not in self.run.names.declared:  # A declared tool's change covers its calls.
+            self.note(name)
         item = {**item, "name": name}
         item.pop("namespace", None)
         return item
 
 
-class CustomTool(Rule):
+class CustomTool(Rule, when=lambda profile: profile.lowers_tools):
     fix = "A custom tool becomes a function with one string, `input`."
     effect, evidence = "rejected", "docs, converter, live"
     symptoms = {
@@ -150,29 +125,23 @@ class CustomTool(Rule):
     example = example("U", tools=[EXEC])
     item_types = ("custom_tool_call", "custom_tool_call_output")
 
-    @classmethod
-    def is_needed(cls, profile: Profile) -> bool:
-        return profile.lowers_tools
-
-    @classmethod
-    def item(cls, item: Json, run: RepairContext) -> Json:
-        if "id" in item and run.profile.lowers_tools and run.profile.takes_ciphertext:
+    def repair_item(self, item: Json) -> Json:
+        if "id" in item and self.profile.takes_ciphertext:
             item = without(item, "id")  # An upstream that reads ids checks their prefix against the item's type.
         if item["type"] == "custom_tool_call_output":
             # In rounds, an output takes the type of its call.
-            is_lowered = run.profile.lowers_tools and run.profile.order == "free"
-            return {**item, "type": "function_call_output"} if is_lowered else item
-        tool = run.names.declared.get(item["name"])
-        if not run.profile.lowers_tools or (tool and _stays_custom(tool, run)):
+            return {**item, "type": "function_call_output"} if self.profile.order == "free" else item
+        tool = self.run.names.declared.get(item["name"])
+        if tool and _stays_custom(tool, self.run):
             return item
         if not tool:
-            run.note(cls, item["name"], is_precaution=True)
+            self.note(item["name"], is_precaution=True)
         item = {**item, "type": "function_call"}
         item["arguments"] = json_text({"input": item.pop("input", None) or ""})
         return item
 
 
-class ToolName(Rule):
+class ToolName(Rule, when=lambda profile: profile.lowers_tools):
     fix = "A tool gets a valid name of its own; of two definitions the last wins."
     effect, evidence = "rejected", "docs, converter, live"
     symptoms = {
@@ -185,28 +154,19 @@ class ToolName(Rule):
     implies = PLAIN_FUNCTIONS | {"limits": {"name": 64}}
     example = example("U", tools=[{**SHELL, "name": "files.read"}])
 
-    @classmethod
-    def is_needed(cls, profile: Profile) -> bool:
-        return profile.lowers_tools
 
-
-class MissingNamespace(Rule):
+class MissingNamespace(Rule, when=lambda profile: not profile.lowers_tools):
     fix = "A call to a namespaced tool gets its namespace."
     effect, evidence = "rejected", "reports"
     symptoms = {"missing": "Missing namespace for <call>"}
     example = example("U", call(name="sleep"), "O1", tools=[_CLOCK], profile="openai")
     item_types = ("function_call", "custom_tool_call")
 
-    @classmethod
-    def is_needed(cls, profile: Profile) -> bool:
-        return not profile.lowers_tools
-
-    @classmethod
-    def item(cls, item: Json, run: RepairContext) -> Json:
-        if item.get("namespace") or item["name"] not in run.namespace_of:
+    def repair_item(self, item: Json) -> Json:
+        if item.get("namespace") or item["name"] not in self.run.namespace_of:
             return item
-        run.note(cls, item["name"])
-        return {**item, "namespace": run.namespace_of[item["name"]]}
+        self.note(item["name"])
+        return {**item, "namespace": self.run.namespace_of[item["name"]]}
 
 
 def gather_tools(body: Json, run: RepairContext) -> None:
@@ -215,22 +175,23 @@ def gather_tools(body: Json, run: RepairContext) -> None:
         _flatten(body, run)
     else:
         _repair_in_place(body, run)
-    run.position = None
 
 
 def _repair_in_place(body: Json, run: RepairContext) -> None:
     namespaces: dict[str, set[str]] = {}
+    keeps = UnreadTool(run).keeps
     for tools, position in tool_lists(body, run.outline):
         for declared in declarations(tools, position):
             namespaces.setdefault(declared.tool.name, set()).add(declared.tool.namespace or DEFAULT_NAMESPACE)
         run.position = position
-        repaired = map_tools(tools, lambda tool: run.apply_hooks("tool", tool) if UnreadTool.keeps(tool, run) else None)
+        repaired = map_tools(tools, lambda tool: run.apply_hooks("repair_tool", tool) if keeps(tool) else None)
         if repaired is tools:
             continue
         if position is None:
             run.tools = repaired
         else:
             run.late_tools[position] = LateTools(repaired, [])
+    run.position = None
     run.namespace_of = {
         name: found.pop() for name, found in namespaces.items() if len(found) == 1 and DEFAULT_NAMESPACE not in found
     }
@@ -247,23 +208,24 @@ def _flatten(body: Json, run: RepairContext) -> None:
         if is_late and run.is_on(KeptTools):
             late.append(declared)
         else:
-            opening[declared.tool[:2]] = declared
-    latest = opening | {declared.tool[:2]: declared for declared in late}
-    kept = ManyTools.kept([declared.tool for declared in latest.values()], len(others), run)
+            opening[declared.tool.key] = declared
+    latest = opening | {declared.tool.key: declared for declared in late}
+    kept = ManyTools(run).kept([declared.tool for declared in latest.values()], len(others))
     run.names = ToolNames(kept, run.profile.limits.name or MAX_LENGTH, sanitize=run.is_on(ToolName))
 
-    is_kept = {tool[:2] for tool in kept}.__contains__
-    current = {key: _lowered(declared, run) for key, declared in opening.items() if is_kept(key)}
+    kept_keys = {tool.key for tool in kept}
+    current = {key: _lowered(declared, run) for key, declared in opening.items() if key in kept_keys}
     run.tools = [*current.values(), *others]
     for declared in late:
-        key, position = declared.tool[:2], declared.position or 0
-        if is_kept(key) and (lowered := _lowered(declared, run)) != current.get(key):
+        key, position = declared.tool.key, declared.position or 0
+        if key in kept_keys and (lowered := _lowered(declared, run)) != current.get(key):
             entry = run.late_tools.setdefault(position, LateTools([], []))
             if key not in current and run.items[position]["type"] == "additional_tools" and not entry.added:
                 run.try_rule(KeptTools, position)
             (entry.redefined if key in current else entry.added).append(lowered)
             current[key] = lowered
-    StrictMix.apply(body, run)
+    run.position = None
+    StrictMix(run).apply(body)
 
 
 def _collect(body: Json, run: RepairContext) -> tuple[list[Declaration], list[Json]]:
@@ -274,8 +236,9 @@ def _collect(body: Json, run: RepairContext) -> tuple[list[Declaration], list[Js
     namespaces: set[str] = set()
     has_left_code_mode = _has_left_code_mode(body)
     for tools, position in tool_lists(body, run.outline):
-        run.position, holder = position, None if position is None else run.items[position]["type"]
-        if holder and not run.is_on(HiddenTools if holder == TOOL_HOLDER_TYPES[0] else ToolSearch):
+        run.position = position
+        holder = run.given_type
+        if holder and not run.is_on(HiddenTools if holder == "additional_tools" else ToolSearch):
             continue
         is_read = holder != "additional_tools"  # What the upstream never reads, it cannot reject.
         for definition in tools:
@@ -286,15 +249,17 @@ def _collect(body: Json, run: RepairContext) -> tuple[list[Declaration], list[Js
                 continue
             if kind == "namespace" and is_read:
                 _check_namespace(definition, namespaces, run)
-            elif kind not in (*NAMED_TOOLS, "namespace") and UnreadTool.keeps(definition, run):
-                others[orjson.dumps(definition)] = run.apply_hooks("tool", definition)
+            elif kind not in (*NAMED_TOOLS, "namespace") and UnreadTool(run).keeps(definition):
+                others[orjson.dumps(definition)] = run.apply_hooks("repair_tool", definition)
             for declared in declarations([definition], position):
+                key = declared.tool.key
                 if is_read:
-                    _check_declaration(declared, latest.get(declared.tool[:2]), run)
-                if holder and has_left_code_mode and declared.tool[:2] in _CODE_MODE_TOOLS:
+                    _check_declaration(declared, latest.get(key), run)
+                if holder and has_left_code_mode and key in _CODE_MODE_TOOLS:
                     declared = declared._replace(definition={**declared.definition, **_RETIRED})
-                latest[declared.tool[:2]] = declared
+                latest[key] = declared
                 named.append(declared)
+    run.position = None
     return named, list(others.values())
 
 
@@ -318,7 +283,7 @@ def _check_declaration(declared: Declaration, earlier: Declaration | None, run: 
     if (earlier and earlier.position == declared.position) or not is_valid:
         run.try_rule(ToolName, run.position, tool.name, "repeated" if is_valid else "invalid")
     if tool.kind == "custom" and not _stays_custom(tool, run):
-        run.note(CustomTool, tool.name, "in a namespace" if tool.namespace else "")
+        CustomTool(run).note(tool.name, "in a namespace" if tool.namespace else "")
 
 
 def _stays_custom(tool: Tool, run: RepairContext) -> bool:
@@ -340,10 +305,10 @@ def _lowered(declared: Declaration, run: RepairContext) -> Json:
     if any(paragraphs):
         lowered["description"] = "\n\n".join(filter(None, paragraphs))
     if tool.kind == "tool_search":
-        run.note(ToolSearch)
+        ToolSearch(run).note()
     elif tool.namespace:
-        run.note(FlatName, name)
-    return run.apply_hooks("tool", lowered)
+        FlatName(run).note(name)
+    return run.apply_hooks("repair_tool", lowered)
 
 
 def _announce_late_tools(run: RepairContext) -> list[Json]:

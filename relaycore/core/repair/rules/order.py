@@ -1,26 +1,39 @@
-"""Arrange a history in rounds: reasoning, preamble, calls, results.
+"""Give each call a result and each result a call, and put them in the order that the upstream needs.
 
-It takes one pass and never looks ahead, so the start of the prompt stays the same, and cached, as a thread grows.
+Where order is free they pair by `call_id`, whatever stands between them. Otherwise they are arranged in rounds:
+reasoning, preamble, calls, results. That takes one pass and never looks ahead, so the start of the prompt stays the
+same, and cached, as a thread grows.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass, field
 
-from relaycore.core.repair.change import Change
 from relaycore.core.repair.examples import example
 from relaycore.core.repair.notices import PLACEHOLDER, output_as_message, unknown_result
-from relaycore.core.repair.rule import IN_ROUNDS, NO_REASONING, UNANSWERED, Rule
-from relaycore.core.repair.rules.pairing import MissingOutput, OrphanOutput, ReusedCallId, may_answer_stored_call
+from relaycore.core.repair.rule import NO_REASONING, Change, RepairContext, RepairedItem, Rule, always
 from relaycore.core.repair.rules.reasoning import EmptyReasoning, is_sent_unchanged
-from relaycore.core.repair.run import ItemNormalizer, Normalized, RepairContext
 from relaycore.core.repair.segments import RepairedSegment, ToolLoop
-from relaycore.core.wire.items import CALL_TYPES, OUTPUT_TYPE_OF_CALL, OUTPUT_TYPES, Json, parts_of, type_of
-from relaycore.profiles import Profile
+from relaycore.core.wire.items import (
+    CALL_TYPES,
+    OUTPUT_TYPE_OF_CALL,
+    OUTPUT_TYPES,
+    Json,
+    digest,
+    is_from_model,
+    may_be_from_model,
+    parts_of,
+    type_of,
+)
 
 MADE_WITHOUT_THINKING = "_ET_"
 _FOUND_TOOLS = "tool_search_output"
+_IN_ROUNDS: Json = {"order": "rounds"}
+_UNANSWERED = "No tool output found for tool call <id>."
+_EMPTY_ID = "Invalid '<path>call_id': empty string"
+_NO_ID_FIELD = "<shape>missing field `call_id`"
+_NO_ID_PARAMETER = "Missing required parameter: '<path>call_id'"
 _PARTED = {
-    "unanswered": UNANSWERED,
+    "unanswered": _UNANSWERED,
     "not followed": "<start>'tool_calls' must be followed by tool messages<rest>",
     "not preceded": "<start>role 'tool' must be a response to a<rest>",
     "not right after": "<start>tool_result<a>immediately after<rest>",
@@ -29,46 +42,34 @@ _PARTED = {
 }
 
 
-class LatePreamble(Rule):
+class LatePreamble(Rule, when=lambda profile: profile.order == "rounds"):
     fix = "An assistant message between a call and its result moves before the call."
     effect, evidence = "rejected", "converter, live"
     symptoms = _PARTED
-    implies = IN_ROUNDS
+    implies = _IN_ROUNDS
     example = example("U R C1 A O1")
 
-    @classmethod
-    def is_needed(cls, profile: Profile) -> bool:
-        return profile.order == "rounds"
 
-
-class SplitBatch(Rule):
+class SplitBatch(Rule, when=lambda profile: profile.order == "rounds"):
     fix = "Whatever else stands between calls and their results moves behind them, or goes if it is empty."
     effect, evidence = "rejected", "converter, live"
     symptoms = _PARTED
-    implies = IN_ROUNDS
+    implies = _IN_ROUNDS
     example = example("U R C1 D C2 O2 O1")
 
-    @classmethod
-    def is_needed(cls, profile: Profile) -> bool:
-        return profile.order == "rounds"
 
-
-class RepeatedOutput(Rule):
+class RepeatedOutput(Rule, when=lambda profile: profile.order == "rounds"):
     fix = "Several outputs for one call merge."
     effect, evidence = "rejected", "converter, live"
     symptoms = {
         "repeated": "Duplicate tool output for call_id: <id>.",
         "several": "<start>must have a single result<rest>",
     }
-    implies = IN_ROUNDS
+    implies = _IN_ROUNDS
     example = example("U R C1 O1 O1")
 
-    @classmethod
-    def is_needed(cls, profile: Profile) -> bool:
-        return profile.order == "rounds"
 
-
-class MissingReasoning(Rule):
+class MissingReasoning(Rule, when=lambda profile: profile.needs_reasoning):
     fix = "A turn that needs reasoning and has none opens with a single space."
     effect, evidence = "rejected", "docs, converter, live"
     symptoms = {
@@ -77,34 +78,139 @@ class MissingReasoning(Rule):
         "missing": "<start>reasoning_content is missing<rest>",
         "no thinking": "<start>content[].thinking<a>must be passed back<rest>",
     }
-    implies = IN_ROUNDS | {"needs_reasoning": True, "reasoning": "content"}
+    implies = _IN_ROUNDS | {"needs_reasoning": True, "reasoning": "content"}
     example = example("U R C1 O1 C2 O2")
 
-    @classmethod
-    def is_needed(cls, profile: Profile) -> bool:
-        return profile.needs_reasoning
 
-
-class KeptPlaceholder(Rule):
+class KeptPlaceholder(Rule, when=MissingReasoning.is_on):
     fix = "A message that needed a placeholder while it ended the history keeps it, and so keeps the cache."
     effect, evidence = "adapted", "converter"
     example = example("U A R C1 O1 U")
 
-    @classmethod
-    def is_needed(cls, profile: Profile) -> bool:
-        return MissingReasoning.is_on(profile)
 
-
-class SplitTurn(Rule):
+class SplitTurn(Rule, when=lambda profile: profile.order == "rounds"):
     fix = "A developer notice between reasoning and what it led to moves behind the round."
     effect, evidence = "rejected", "converter, live"
     symptoms = {"no reasoning": NO_REASONING}
-    implies = IN_ROUNDS
+    implies = _IN_ROUNDS
     example = example("U R D C1 O1")
 
-    @classmethod
-    def is_needed(cls, profile: Profile) -> bool:
-        return profile.order == "rounds"
+
+class MissingOutput(Rule, when=always):
+    fix = "A call with no output gets one that says the result is unknown."
+    effect, evidence = "rejected", "converter, live"
+    symptoms = {"in a round": _UNANSWERED, "anywhere": "No tool output found for <kind> call <id>."}
+    example = example("U R C1 C2 O1")
+
+
+class OrphanOutput(Rule, when=always):
+    fix = "An output with no call waiting for it becomes a user message."
+    effect, evidence = "rejected", "converter, live"
+    symptoms = {
+        "no call": "No tool call found for tool output with call_id <id>.",
+        "no id field": _NO_ID_FIELD,
+        "answered": "Duplicate tool output for call_id: <id>.",
+        "empty id": _EMPTY_ID,
+        "no call anywhere": "No tool call found for <kind> call output with call_id <id>.",
+        "no id parameter": _NO_ID_PARAMETER,
+        "needs id": "<start>output requires call_id",
+    }
+    implies = {"outputs_without_call": False}
+    example = example("U O1")
+
+
+class ReusedCallId(Rule, when=always):
+    fix = "An empty `call_id` is replaced by one of its own. So is a reused one, in rounds or if selected."
+    effect, evidence = "rejected", "converter, live"
+    symptoms = {
+        "reused": "Duplicate 'call_id': <id>.",
+        "answered twice": "Duplicate <a>output for call_id<rest>",
+        "duplicate": "Duplicate <a>call<b>id<rest>",
+        "duplicated": "<start>call<a>id<b>duplicate<rest>",
+        "not unique": "<start>ids must be unique<rest>",
+        "empty id": _EMPTY_ID,
+        "no id field": _NO_ID_FIELD,
+        "no id parameter": _NO_ID_PARAMETER,
+    }
+    example = example("U R C1 O1 R C1 O1")
+
+
+def _may_answer_stored_call(position: int, run: RepairContext) -> bool:
+    """Whether an output at this position may answer a call that only the upstream has stored."""
+    if run.given.get("previous_response_id") or run.given.get("conversation"):
+        return True
+    return any(at < position for at in run.outline.positions_of("item_reference", None))
+
+
+def pair_calls(entries: Iterable[RepairedItem], before: RepairedSegment, run: RepairContext) -> RepairedSegment:
+    """Give every call an output and every output a call, without reordering."""
+    renames = ReusedCallId.name in run.profile.select and run.is_on(ReusedCallId)
+    expected: set[object] = set()
+    unanswered: dict[tuple[str, str | None], tuple[int, int]] = {}
+    paired: list[Json] = []
+    for position, _, item in entries:
+        if item is None:
+            continue
+        kind, call_id = item.get("type"), item.get("call_id")
+        if renames and call_id and (own := _unique_id(item, (expected, before.calls), unanswered)) != call_id:
+            run.try_rule(ReusedCallId, position, call_id)
+            item = {**item, "call_id": (call_id := own)}
+        # Codex's automations deliver their task as the named output of no call.
+        is_named_output = kind == "function_call_output" and call_id is None and item.get("name")
+        if item.get("execution") == "server" or (is_named_output and run.profile.outputs_without_call):
+            pass
+        elif kind in CALL_TYPES:
+            if not call_id and run.try_rule(ReusedCallId, position, symptom="no id parameter"):
+                item = {**item, "call_id": (call_id := f"call_{position}")}
+            expected.add((OUTPUT_TYPE_OF_CALL[kind], call_id))
+            if call_id and not item.get("async"):
+                unanswered[OUTPUT_TYPE_OF_CALL[kind], call_id] = len(paired), position
+        elif kind in OUTPUT_TYPES:
+            if (kind, call_id) in expected or (kind, call_id) in before.calls:
+                unanswered.pop((kind, call_id), None)
+            elif not (call_id and _may_answer_stored_call(position, run)):
+                symptom = "no call anywhere" if call_id else "no id parameter"
+                if run.try_rule(OrphanOutput, position, call_id or "", symptom):
+                    item = run.repair_inserted(output_as_message(item))
+        elif call_id:  # A kind of call that the relay does not know may be answered by a function's output.
+            expected.add(("function_call_output", call_id))
+        paired.append(item)
+
+    lacking = {
+        index
+        for index, position in sorted(unanswered.values())
+        if run.try_rule(MissingOutput, position, paired[index]["call_id"], "anywhere")
+    }
+    items = list(_with_missing_results(paired, lacking, run)) if lacking else paired
+    # An output may yet come for a call that has none, however much later.
+    return RepairedSegment(items, run.changes, before.calls | expected, is_final=not unanswered)
+
+
+def _unique_id(item: Json, calls: tuple[Container[object], ...], unanswered: Container[object]) -> str:
+    """Return a unique `call_id`: for a call the first free variant, and for an output its waiting or last call's."""
+    given: str = item["call_id"]
+    used: list[str] = []
+    form = given
+    while any((kind, form) in known for kind in OUTPUT_TYPES for known in calls):
+        used.append(form)
+        form = f"call_{digest(given, 16)}_{len(used)}"
+    if item.get("type") in OUTPUT_TYPES and used:
+        return next((one for one in used if (item["type"], one) in unanswered), used[-1])
+    return form if item.get("type") in CALL_TYPES else given
+
+
+def _with_missing_results(items: list[Json], lacking: set[int], run: RepairContext) -> Iterator[Json]:
+    """Insert a result for each call whose index is in `lacking`, after the rest of what the model wrote with it."""
+    results: list[Json] = []
+    for index, item in enumerate(items):
+        belongs_to_reasoning = index and items[index - 1].get("type") == "reasoning" and may_be_from_model(item)
+        if not (is_from_model(item) or belongs_to_reasoning):
+            yield from results
+            results = []
+        yield item
+        if index in lacking:
+            results.append(run.repair_inserted(unknown_result(item)))
+    yield from results
 
 
 @dataclass(slots=True)
@@ -133,7 +239,7 @@ class _Call:
     result_at: int = -1
 
 
-def arrange(entries: Iterable[Normalized], before: RepairedSegment, run: RepairContext) -> RepairedSegment:
+def arrange_in_rounds(entries: Iterable[RepairedItem], before: RepairedSegment, run: RepairContext) -> RepairedSegment:
     builder = _RoundBuilder(before.calls, run)
     builder.read(entries)
     items: list[Json] = []
@@ -204,7 +310,7 @@ class _RoundBuilder:
     """Sorts items into rounds, and matches outputs with their calls."""
 
     def __init__(self, used_ids: frozenset[object], run: RepairContext) -> None:
-        self._run, self._repair_inserted = run, ItemNormalizer(run).repair_inserted
+        self._run = run
         self._round = _Round(0)
         self.rounds = [self._round]
         self._round_is_over = True
@@ -214,7 +320,7 @@ class _RoundBuilder:
         self.is_answered = True
         """Whether the history ends with no call waiting for its result."""
 
-    def read(self, entries: Iterable[Normalized]) -> None:
+    def read(self, entries: Iterable[RepairedItem]) -> None:
         handlers: dict[object, Callable[[int, Json], None]] = {
             **dict.fromkeys(CALL_TYPES, self._call),
             **dict.fromkeys(OUTPUT_TYPES, self._output),
@@ -310,15 +416,15 @@ class _RoundBuilder:
             results = call.round.results
             if self._run.try_rule(RepeatedOutput, position, given):
                 parts = parts_of(results[call.result_at].get("output")) + parts_of(item.get("output"))
-                results[call.result_at] = self._repair_inserted({**results[call.result_at], "output": parts})
+                results[call.result_at] = self._run.repair_inserted({**results[call.result_at], "output": parts})
             else:
                 results.append(item)
-        elif given and self._run.profile.stores_responses and may_answer_stored_call(position, self._run):
+        elif given and self._run.profile.stores_responses and _may_answer_stored_call(position, self._run):
             self._inserted_message(position, item)
         else:
             # Merging it into a round that the model has moved past would rewrite the cached prompt.
             if self._run.try_rule(OrphanOutput, position, given or "", self._orphan_symptom(given)):
-                item = self._repair_inserted(output_as_message(item))
+                item = self._run.repair_inserted(output_as_message(item))
             self._inserted_message(position, item)
 
     def _orphan_symptom(self, call_id: str | None) -> str:
@@ -354,7 +460,7 @@ class _RoundBuilder:
             for call in calls:
                 if self._run.try_rule(MissingOutput, call.position, call.item["call_id"]):
                     results, result = call.round.results, unknown_result(call.item)
-                    results.append(result if result["type"] == _FOUND_TOOLS else self._repair_inserted(result))
+                    results.append(result if result["type"] == _FOUND_TOOLS else self._run.repair_inserted(result))
         self._waiting.clear()
 
 
