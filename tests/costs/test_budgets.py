@@ -58,7 +58,9 @@ def ask(engine, model="paid", thread="t", upstream=lambda _: responses(), text="
     metadata = {"x-codex-turn-metadata": json.dumps(labels)}
     body = request([user(text)], model, stream=True, client_metadata=metadata)
     exchange = asyncio.run(run_turn(engine, upstream, body, thread))
-    spending = spending_of(engine.settings.prices, exchange.turn, exchange.turn.works_for, exchange.record.requests)
+    spending = spending_of(
+        engine.settings.prices, exchange.turn, exchange.record.entry.parent_thread, exchange.record.requests
+    )
     with closing(Journal(engine.settings.home)) as journal:
         journal.add(exchange.record.entry, spending=spending)
     return exchange

@@ -8,8 +8,8 @@ from relaycore.config.settings import load_settings
 from relaycore.core.wire.errors import RelayError, SettingError
 from relaycore.mitm.reload import Reloader
 from relaycore.proxy.healing.lessons import Lesson, LessonStore
-from relaycore.proxy.turn.threads import RouteGuard, Routing
 from relaycore.records.journal import Journal, JournalEntry
+from relaycore.records.routes import RouteGuard, Routing
 from relaycore.setup.upstreams.yaml_file import YamlFile
 from tests.upstreams.servers import json_reply, run
 

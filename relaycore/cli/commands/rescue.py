@@ -27,7 +27,7 @@ from relaycore.debug.rescue.upstream import ProviderResolver, is_misspelling, ne
 from relaycore.debug.rescue.writer import RescuedThread
 from relaycore.debug.sources.threads import list_threads
 from relaycore.proxy.healing.classify import Cause, cause_of
-from relaycore.proxy.turn.threads import RouteGuard
+from relaycore.records.routes import RouteGuard
 from relaycore.setup.codex.configuration import configuration
 from storage import SessionLog
 

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from cachetools import LRUCache, TTLCache
 
-from relaycore.config.routing.routes import Destination
 from relaycore.core.wire.items import Json
 from relaycore.core.wire.text import printable
 
@@ -42,16 +41,11 @@ class Affinity:
     def __init__(self) -> None:
         self.saved_model: Callable[[str, str], str] = lambda rollout, thread: ""
         """Looks up a thread's model in Codex's own files."""
-        self._routes: LRUCache[tuple[str, str], ThreadRoute] = LRUCache(4096)
+        self.routes: LRUCache[tuple[str, str], ThreadRoute] = LRUCache(4096)
+        self.memory_routes: TTLCache[str, ThreadRoute] = TTLCache(_SEEN_THREADS, ttl=6 * 3600)
+        """By owner, where extractions of memories went instead of OpenAI. Their consolidation must go there too."""
         self._seen: LRUCache[tuple[str, str], SeenTurn] = LRUCache(_SEEN_THREADS)
-        self._memories: TTLCache[str, ThreadRoute] = TTLCache(_SEEN_THREADS, ttl=6 * 3600)
         self._users_thread = ""
-
-    def route_of(self, owner: str, thread: str) -> ThreadRoute | None:
-        return self._routes.get((owner, thread))
-
-    def keep(self, owner: str, thread: str, client_model: str, destination: Destination, detour: Json | None) -> None:
-        self._routes[owner, thread] = ThreadRoute(client_model, destination.channel.name, destination.model, detour)
 
     def record_turn(self, owner: str, thread: str, route: ThreadRoute, typed: tuple[str, ...], is_users: bool) -> None:
         """Record an arriving turn, so that its side jobs can be matched to it."""
@@ -66,19 +60,3 @@ class Affinity:
         """Return the last turn of each of this owner's threads, newest first."""
         turns = [turn for (its_owner, _), turn in list(self._seen.items()) if its_owner == owner]
         return sorted(turns, key=lambda turn: turn.time, reverse=True)
-
-    def memory_route(self, owner: str) -> ThreadRoute | None:
-        """Return the route of recent memory extractions that bypassed OpenAI. Their consolidation must take it too."""
-        return self._memories.get(owner)
-
-    def keep_memory_route(self, owner: str, route: ThreadRoute) -> None:
-        self._memories[owner] = route
-
-
-def choose(model: str, options: list[Destination], last: ThreadRoute) -> Destination:
-    """Return the thread's last destination if the model is unchanged and it is still an option, else the first."""
-    if last.client_model == model:
-        for option in options:
-            if option.channel.name == last.channel and option.model == last.upstream_model:
-                return option
-    return options[0]

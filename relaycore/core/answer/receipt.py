@@ -1,9 +1,12 @@
-"""Compare an answer's usage and model with what was sent, to find what a server has lost behind a 200."""
+"""Compare an answer's usage and model with what was sent, to find what a server has lost or not cached."""
 
 import re
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import NamedTuple
 
+from relaycore.core.repair import Target
+from relaycore.core.repair.rules.caching import cache_mark, needs_marks
 from relaycore.core.wire.events import Answer, token_count
 from relaycore.core.wire.items import COMPACTION_TYPES, Json, input_items, text_of, type_of
 from relaycore.core.wire.outline import shared_length
@@ -24,6 +27,10 @@ _WORDS_PER_TURN = 100_000
 _CACHE_READS = ("input_tokens_details.cached_tokens", "cache_read_input_tokens", "prompt_cache_hit_tokens")
 _CACHE_WRITES = ("input_tokens_details.cache_write_tokens", "cache_creation_input_tokens")
 _SERVER_KEEPS_HISTORY = ("previous_response_id", "conversation")
+_LONG_TOKENS = 8192
+"""Twice the longest prompt that any Claude leaves uncached."""
+_MISSES_IN_A_ROW = 3
+_SHORTEST_LIFE_SECONDS = 300
 
 
 def advice_on_context(profile: Profile, prompt_tokens: int) -> str:
@@ -241,3 +248,45 @@ def is_another_model(asked: str, answered: str) -> bool:
         or (our_tiers and their_tiers and not our_tiers & their_tiers)
         or (ours.version and (their_tiers - our_tiers) & _SMALL_TIERS)
     )
+
+
+@dataclass
+class CacheMisses:
+    """Counts the turns in a row whose unchanged prompt missed the cache of one model and account."""
+
+    addressee: object = None
+    sent_at: float = 0
+    input_tokens: int = 0
+    count: int = 0
+    has_hit: bool = False
+
+    def note(self, addressee: object, sent_at: float, input_tokens: int, cached_tokens: int, is_broken: bool) -> None:
+        """Take in one answer's usage. `is_broken` says that the request did not just add to the last one."""
+        if addressee != self.addressee:
+            self.count, self.has_hit = 0, False
+        elif is_broken or cached_tokens >= self.input_tokens / 2 or self.input_tokens < _LONG_TOKENS:
+            self.count = 0
+        elif sent_at - self.sent_at < _SHORTEST_LIFE_SECONDS:
+            self.count += 1
+        self.addressee, self.sent_at, self.input_tokens = addressee, sent_at, input_tokens
+        self.has_hit |= cached_tokens > 0
+
+    def warning(self, target: Target, name: str) -> str:
+        """Return what to tell the user, or nothing if the misses are few or the model may have no cache."""
+        if self.count < _MISSES_IN_A_ROW:
+            return ""
+        profile, model = target.profile, target.model
+        is_switched_off = "none" in (profile.cache.ttl, profile.messages.cache)
+        is_automatic = any(fnmatchcase(model, glob) for glob in profile.cache.automatic)
+        if is_switched_off or not (self.has_hit or is_automatic or needs_marks(profile, model)):
+            return ""
+        if not needs_marks(profile, model):
+            cause = "A gateway that spreads requests over several accounts or servers has this effect."
+        elif cache_mark(profile, model):
+            cause = "It is asked to cache, but a gateway may drop the marks, or their counts."
+        else:
+            cause = "It is not asked to cache, because of its profile or a lesson."
+        return (
+            f"By its own counts, {name} has missed its cache {self.count} times in a row on an unchanged prompt, "
+            f"now of {self.input_tokens:,} tokens. That costs several times as much as a hit. {cause}"
+        )

@@ -11,15 +11,17 @@ from typing import NamedTuple, Self
 from relaycore.config.routing.channels import Channel
 from relaycore.config.routing.credentials import Client, Credential, Redactor
 from relaycore.config.routing.keys import Keys
+from relaycore.config.routing.routes import Destination
 from relaycore.core.repair import Target
 from relaycore.core.wire.errors import ApiError
 from relaycore.core.wire.events import Answer
 from relaycore.core.wire.items import LITE_HEADER, input_items
 from relaycore.debug.tools.sent import SentRequest
 from relaycore.proxy.healing.classify import Verdict
+from relaycore.proxy.history.recall import Recalled
 from relaycore.proxy.transport import ConnectionOptions, HttpTransport
 from relaycore.proxy.turn.attempt import Attempt, Completed, Cut, Outcome, Purpose, Refused, Unreachable
-from relaycore.proxy.turn.planner import Plan
+from relaycore.proxy.turn.planner import ClientRequest, Plan
 from relaycore.proxy.turn.ports import IncomingRequest, Post, UpstreamReply
 
 _SESSION = str(uuid.uuid4())
@@ -49,8 +51,9 @@ class SendResult(NamedTuple):
 
 
 def attempt_for(sent: SentRequest, channel: Channel, credential: Credential) -> Attempt:
-    verbatim = sent.translation if sent.proof == "saved" else None
-    plan = Plan.of_repaired(sent.client, sent.repaired, sent.target, channel, credential, verbatim)
+    target, request = sent.target, ClientRequest(Client(), "", "", sent.client)
+    recalled = Recalled(sent.client, sent.client, "")
+    plan = Plan(request, Destination(channel, target.model), target, credential, recalled, sent.repaired, sent.encoded)
     is_lite = any(item.get("type") == "additional_tools" for item in input_items(sent.body)[:1])
     # Codex always names its session, and some upstreams refuse a request that does not.
     headers = {"session-id": _SESSION} | ({LITE_HEADER: "true"} if is_lite else {})
@@ -71,9 +74,9 @@ class Sender:
         self._runner = asyncio.Runner()
 
     @classmethod
-    def to(cls, channel: Channel, keys: Keys, dialling: ConnectionOptions | None = None) -> Self:
+    def to(cls, channel: Channel, keys: Keys, options: ConnectionOptions | None = None) -> Self:
         """Return a sender that uses the channel's own key. Raises `RelayError` if the key cannot be read."""
-        return cls(channel, keys.credential(channel, Client()), keys.redactor(), HttpTransport(dialling))
+        return cls(channel, keys.credential(channel, Client()), keys.redactor(), HttpTransport(options))
 
     @classmethod
     def offline(cls, target: Target) -> Self:

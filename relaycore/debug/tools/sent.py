@@ -2,8 +2,8 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 from urllib.parse import urlsplit
@@ -11,12 +11,12 @@ from urllib.parse import urlsplit
 import orjson
 
 from relaycore.config.routing.channels import Channel
-from relaycore.config.routing.credentials import Client
+from relaycore.config.routing.credentials import Client, Credential
 from relaycore.config.routing.environment import relay_environment
 from relaycore.config.routing.keys import Keys
 from relaycore.config.routing.routes import Destination, Router
 from relaycore.config.settings import Settings
-from relaycore.core.dialects import DIALECTS
+from relaycore.core.dialects import DIALECTS, Encoded
 from relaycore.core.repair import RULES, Change, Repaired, Target, repair
 from relaycore.core.wire.errors import ApiError, RelayError, SettingError
 from relaycore.core.wire.items import Json, digest, input_items, json_or_none, loads_exactly, message, text_of, without
@@ -24,13 +24,11 @@ from relaycore.core.wire.outline import Checksums
 from relaycore.core.wire.request import parse_request
 from relaycore.core.wire.text import suggestion
 from relaycore.debug.sources.exchange import Exchange, KeyRemover, assemble
-from relaycore.proxy.history.recall import RecallCache, RecallContext, Recalled
 from relaycore.proxy.history.record import request_of
-from relaycore.proxy.history.store import HistoryStore
 from relaycore.proxy.history.tools import LastTurn
-from relaycore.proxy.turn.planner import ClientRequest, Planner, client_changes, unnamed_thread
+from relaycore.proxy.turn.planner import ClientRequest, Plan, Planner, repaired_for, unnamed_thread
 from relaycore.records.journal import JournalEntry
-from storage import LoggedTurn, SessionLog
+from storage import LoggedTurn
 
 type Provenance = Literal["saved", "checked", "mismatch", "unchecked", "foreseen"]
 
@@ -44,7 +42,7 @@ PROVENANCES: dict[Provenance, str] = {
 }
 
 
-@dataclass(frozen=True, repr=False)  # `asyncio.run` takes the repr of its result, which would take seconds.
+@dataclass(frozen=True)
 class SentRequest:
     """A client's request, with the form in which the upstream got it or would get it."""
 
@@ -57,18 +55,16 @@ class SentRequest:
     proof: Provenance
 
     @classmethod
-    def of(
-        cls, client: Json, repaired: Repaired, changes: list[Change], target: Target, proof: Provenance
-    ) -> "SentRequest":
-        api = target.profile.api
-        translation = None if api == "responses" else DIALECTS[api].encode(repaired, target).content
-        return cls(client, repaired, translation, changes, target, proof)
+    def of(cls, plan: Plan, proof: Provenance) -> "SentRequest":
+        translation = None if plan.target.profile.api == "responses" else plan.encoded.content
+        return cls(plan.request.body, plan.repaired, translation, plan.changes, plan.target, proof)
 
     @classmethod
     def foreseen(cls, client: Json, target: Target, repairs: bool = True) -> "SentRequest":
         """Repair a request by the rules alone, with no lessons and no session log."""
-        repaired = _repaired(client, target, repairs)
-        return cls.of(client, repaired, repaired.changes, target, "foreseen")
+        repaired, api = repaired_for(client, target, repairs), target.profile.api
+        translation = None if api == "responses" else DIALECTS[api].encode(repaired, target).content
+        return cls(client, repaired, translation, repaired.changes, target, "foreseen")
 
     @classmethod
     def translated(cls, content: bytes, target: Target) -> "SentRequest":
@@ -86,6 +82,13 @@ class SentRequest:
     @property
     def content(self) -> bytes:
         return self.translation or orjson.dumps(self.body)
+
+    @property
+    def encoded(self) -> Encoded:
+        """What to send. A saved translation goes as it is."""
+        if self.translation and self.proof == "saved":
+            return Encoded(self.translation)
+        return DIALECTS[self.target.profile.api].encode(self.repaired, self.target)
 
     def translate_error(self, error: ApiError) -> ApiError:
         """Return an upstream's error with its paths and field names as they are in `body`."""
@@ -127,18 +130,14 @@ def rebuilt(settings: Settings, exchange: Exchange) -> SentRequest | None:
     """Rebuild a logged turn's request and compare it with the recorded checksum. Returns None for other sources."""
     if not (exchange.logged and exchange.target):
         return None
-    history, recipe, entry = HistoryStore(SessionLog(settings.storage)), exchange.recipe, exchange.entry
-    candidates = []
-    try:
-        for client in _forms_of(exchange.body()):
-            # The record of a turn with no repairs does not say whether repair was on.
-            for repairs in (True,) if entry is None or entry.repairs else (True, False):
-                sent = asyncio.run(_rebuild(history, exchange.logged, client, exchange.target, repairs))
-                if recipe and Checksums().of(sent.body, sent.translation) == recipe.checksum:
-                    return replace(sent, proof="checked")
-                candidates.append(sent)
-    finally:
-        history.close()
+    recipe, entry, candidates = exchange.recipe, exchange.entry, []
+    for client in _forms_of(exchange.body()):
+        # The record of a turn with no repairs does not say whether repair was on.
+        for repairs in (True,) if entry is None or entry.repairs else (True, False):
+            sent = _rebuild(settings, exchange.logged, client, exchange.target, repairs)
+            if recipe and Checksums().of(sent.body, sent.translation) == recipe.checksum:
+                return replace(sent, proof="checked")
+            candidates.append(sent)
     changes = recorded_changes(entry, candidates[0].changes) if entry else candidates[0].changes
     return replace(candidates[0], changes=changes, proof="mismatch" if recipe else "unchecked")
 
@@ -157,13 +156,6 @@ def _recorded(rule: str, position: int | None, detail: str, entry: JournalEntry 
     return Change(RULES[rule], position, detail, is_precaution=effect == "adapted", is_refusal=effect == "rejected")
 
 
-def _repaired(body: Json, target: Target, repairs: bool) -> Repaired:
-    """Repair a request if asked to, or if it must be translated, which only a repaired request can be."""
-    if repairs or target.profile.api != "responses":
-        return repair(body, target)
-    return Repaired({**body, "model": target.model}, [])
-
-
 def _forms_of(client: Json) -> Iterator[Json]:
     """Yield the forms that the client may have sent: the log stores a plain-text `input` as a message."""
     yield client
@@ -172,22 +164,30 @@ def _forms_of(client: Json) -> Iterator[Json]:
         yield {**client, "input": text}
 
 
-async def _rebuild(history: HistoryStore, turn: LoggedTurn, client: Json, target: Target, repairs: bool) -> SentRequest:
-    header = turn.header
-    recall_context = RecallContext(header.owner, header.thread, True, target.profile, header.details.get("account", ""))
-    # Recall would otherwise look at the thread's latest turn. Few turns need theirs, and loading it takes a while.
-    last, is_compaction = turn, "client_metadata" in client
-    if history.log and header.parent_id and (header.details.get("late_tools") or is_compaction):
-        last = history.log.load(header.owner, header.parent_id) or turn
-    cache = RecallCache(last=LastTurn(request_of(last), last.header.details.get("late_tools", [])))
-    recalled = Recalled(client, client, header.thread)
-    with suppress(RelayError):  # What it named has been deleted since.
-        recalled = await history.recall_by_id(client, recall_context)
-        await history.recall_remaining(recalled, recall_context, cache, repairs)
-    target = replace(target, foreign=recalled.foreign)
-    repaired = _repaired(recalled.body, target, repairs)
-    sent = SentRequest.of(client, repaired, client_changes(client, recalled, repaired), target, "unchecked")
-    return replace(sent, repaired=replace(repaired, body=without(sent.body, "client_metadata")))
+def _rebuild(settings: Settings, turn: LoggedTurn, client: Json, target: Target, repairs: bool) -> SentRequest:
+    """Plan a logged turn again, for the target and the account that it went to."""
+    header, planner = turn.header, _planner(settings, {}, session_log=True, repair=repairs)
+    request = ClientRequest(Client(thread=header.thread), header.owner, header.thread, client)
+    destination = Destination(Channel(header.channel, target.profile, ""), target.model)
+    credential = Credential(None, header.details.get("account", ""))
+    with closing(planner.history) as history:
+        # Recall would otherwise look at the thread's latest turn. Few turns need theirs, and loading it takes a while.
+        last, is_compaction = turn, "client_metadata" in client
+        if history.log and header.parent_id and (header.details.get("late_tools") or is_compaction):
+            last = history.log.load(header.owner, header.parent_id) or turn
+        cache = planner.threads.cache_of(header.owner, header.thread, 0)
+        cache.recall.last = LastTurn(request_of(last), last.header.details.get("late_tools", []))
+        try:
+            plan = asyncio.run(planner.plan_for_target(request, client, destination, target, credential))
+            sent = SentRequest.of(plan, "unchecked")
+        except RelayError:  # What it named has been deleted since.
+            sent = SentRequest.foreseen(client, target, repairs)
+    return replace(sent, repaired=replace(sent.repaired, body=without(sent.body, "client_metadata")))
+
+
+def _planner(settings: Settings, environment: Mapping[str, str], session_log: bool, repair: bool) -> Planner:
+    options = replace(settings.options, session_log=session_log, repair=repair)
+    return Planner(replace(settings, options=options), environment)
 
 
 def plan_of(settings: Settings, exchange: Exchange, destination: Destination) -> SentRequest:
@@ -196,21 +196,11 @@ def plan_of(settings: Settings, exchange: Exchange, destination: Destination) ->
     # Saved requests hold no keys, so only a channel's own key tells whose ciphertext it can open.
     knows_account = not channel.profile.reads_ciphertext or Keys([channel]).has_key(channel)
     uses_log = settings.options.session_log and settings.storage.database.exists() and knows_account
-    options = replace(settings.options, session_log=uses_log, repair=True)
-    planner = Planner(replace(settings, options=options), relay_environment())
-    request = ClientRequest(
-        client, exchange.owner or client.owner, client.thread or unnamed_thread(body), body, 0, None
-    )
-
-    async def planned() -> SentRequest:
-        plan = await planner.plan(request, destination, await planner.credential(request, destination, is_offline=True))
-        translation = None if plan.target.profile.api == "responses" else plan.encoded.content
-        return SentRequest(body, plan.repaired, translation, plan.changes, plan.target, "foreseen")
-
-    try:
-        return asyncio.run(planned())
-    finally:
-        planner.history.close()
+    planner = _planner(settings, relay_environment(), session_log=uses_log, repair=True)
+    request = ClientRequest(client, exchange.owner or client.owner, client.thread or unnamed_thread(body), body)
+    with closing(planner.history):
+        credential = asyncio.run(planner.credential(request, destination, is_offline=True))
+        return SentRequest.of(asyncio.run(planner.plan(request, destination, credential)), "foreseen")
 
 
 @dataclass

@@ -21,7 +21,7 @@ from relaycore.core.wire.events import Answer
 from relaycore.core.wire.items import LITE_HEADER
 from relaycore.core.wire.limits import MIB
 from relaycore.core.wire.usage import COST_HEADER, Usage, read_usage, streamed_bytes
-from relaycore.proxy.healing.classify import Verdict, classify
+from relaycore.proxy.healing.classify import Cause, Verdict, classify
 from relaycore.proxy.turn.planner import Plan
 from relaycore.proxy.turn.ports import (
     IncomingRequest,
@@ -182,6 +182,15 @@ class Attempt:
     @property
     def error(self) -> ApiError | None:
         return None if isinstance(self.outcome, Completed | None) else self.outcome.error
+
+    @property
+    def verdict(self) -> Verdict | None:
+        """How the relay reads the upstream's error, if it sent one."""
+        return self.outcome.verdict if isinstance(self.outcome, Refused) else None
+
+    @property
+    def cause(self) -> Cause | None:
+        return self.verdict.cause if self.verdict else None
 
     @property
     def may_be_billed(self) -> bool:

@@ -10,7 +10,7 @@ from relaycore.proxy.healing.classify import Cause
 from relaycore.proxy.healing.lessons import AcceptedRequest, LessonStore, LessonUpdater
 from relaycore.proxy.history.record import HistoryRecord
 from relaycore.proxy.history.store import HistoryStore
-from relaycore.proxy.turn.attempt import Attempt, Refused
+from relaycore.proxy.turn.attempt import Attempt
 from relaycore.proxy.turn.experiments import sample_for
 from relaycore.proxy.turn.planner import Plan
 from relaycore.proxy.turn.policy import ControlResult
@@ -28,13 +28,14 @@ class TurnLearner:
 
     def learn_from_refusal(self, turn: Turn) -> None:
         attempt = turn.attempts[-1]
-        if not isinstance(attempt.outcome, Refused):
+        plan, verdict = attempt.plan, attempt.verdict
+        if not verdict:
             return
-        plan, verdict = attempt.plan, attempt.outcome.verdict
         if verdict.cause is Cause.KEY:
             self._keys.forget(plan.destination.channel)
         if self._lessons and (window := verdict.token_counts.window):
-            _learner(plan, self._lessons).learn_window(window, _safe_words(turn, attempt), plan.configured_window)
+            configured = plan.configured_profile.context
+            _learner(plan, self._lessons).learn_window(window, _safe_words(turn, attempt), configured)
 
     def learn_from_answer(self, turn: Turn) -> None:
         attempt = turn.attempts[-1]

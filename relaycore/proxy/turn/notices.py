@@ -1,4 +1,4 @@
-"""What the user is told: notices and the status line in Codex, and headers for every client."""
+"""What the user is told: notices and the status line in Codex, the error that ends a turn, and headers."""
 
 import re
 from collections.abc import Collection
@@ -9,19 +9,20 @@ from relaycore.config.settings import home_flags
 from relaycore.core.repair import Change, LossKind
 from relaycore.core.repair.notices import is_own_notice
 from relaycore.core.repair.rules.images import RefusedImage
-from relaycore.core.wire.items import Json, input_items, text_of
+from relaycore.core.wire.items import Json, input_items, json_text, text_of
 from relaycore.core.wire.text import printable
 from relaycore.core.wire.websocket import REASONING_INCLUDED
+from relaycore.proxy.healing.classify import Cause
 from relaycore.proxy.healing.search import TryRemedies
 from relaycore.proxy.turn.attempt import Attempt
-from relaycore.proxy.turn.destinations import is_users_turn
-from relaycore.proxy.turn.final_error import cause_of
 from relaycore.proxy.turn.planner import Plan
-from relaycore.proxy.turn.policy import Move, SendControl, Step
+from relaycore.proxy.turn.policy import ControlResult, GiveUp, Move, SendControl, Step
 from relaycore.proxy.turn.threads import ThreadNotes, ThreadStore
 from relaycore.proxy.turn.turn import Turn
 
-_LONGEST_HEADER, _LONGEST_STATUS = 1000, 160
+_LONGEST_HEADER, _LONGEST_STATUS, _LONGEST_CAUSE = 1000, 160, 600
+_PAGE = re.compile(r"<(!doctype|html)", re.IGNORECASE)
+_PAGE_TITLE = re.compile(r"<title>([^<]*)", re.IGNORECASE)
 _CODEX_VERSION = re.compile(r"[^/]*/(\d{1,6})\.(\d{1,6})\.")
 _KNOWS_PARTIAL_ANSWERS = (0, 169)
 """An older Codex may drop a message of that phase. It folds nothing away, so commentary stays on its screen."""
@@ -113,7 +114,50 @@ def activity_of(turn: Turn, step: Step) -> str:
             doing = f"Healing the request (attempt {len(turn.attempts) + 1})"
         case _:
             doing = f"Trying again (attempt {len(turn.attempts) + 1})"
-    return f"{doing}: {cause_of(turn, attempt, _LONGEST_STATUS).removeprefix('relaycore: ')}"
+    return f"{doing}: {_cause_of(turn, attempt, _LONGEST_STATUS).removeprefix('relaycore: ')}"
+
+
+def error_message(turn: Turn, step: GiveUp, explain_command: str, home: Path) -> str:
+    """Word the final error: the cause, then one step. Other clients than Codex get only what they can act on."""
+    shown, is_codex = turn.attempts[step.shown], turn.client.is_codex
+    assert shown.error
+    plan, lines = shown.plan, [_cause_of(turn, shown, _LONGEST_CAUSE) if is_codex else shown.error.message]
+    if shown.status == 404:
+        lines.append(f"relaycore sent this to {plan.url}")
+    # Codex may append to the last line, so backticks show where the text to copy ends.
+    if step.forbidden:
+        path = home / "profiles" / f"{plan.destination.channel.profile.name}.yaml"
+        lines += [
+            "relaycore changes no value that restricts cost, privacy, routing, or what the model may do or return.",
+            f"To allow it, add this to {path}:",
+            *(f"`{key}: {json_text(value)}`" for key, value in step.forbidden.overlay.items()),
+        ]
+    elif is_codex:
+        lines += [_finding(turn, shown), f"For the details, run `{explain_command}`"]
+    return turn.redactor.text("\n".join(filter(None, lines))) if len(lines) > 1 else shown.error.message
+
+
+def _cause_of(turn: Turn, attempt: Attempt, limit: int) -> str:
+    """Return one line that says how an attempt failed."""
+    assert attempt.error
+    words = turn.redactor.text(attempt.error.message)
+    if _PAGE.match(words):
+        words = title[1] if (title := _PAGE_TITLE.search(words)) else "a web page"
+    words = printable(" ".join(words.split()), limit)
+    if attempt.status < 300:  # The words may be the relay's own, and end in a line to copy.
+        return words
+    return f"{words or 'No reason was given'} ({attempt.status} from {printable(attempt.plan.destination, 120)})"
+
+
+def _finding(turn: Turn, shown: Attempt) -> str:
+    if shown.cause is Cause.MODERATION:
+        return "A filter, policy or firewall refused this. relaycore does not evade that."
+    refuses_all = turn.control_result(shown) is ControlResult.REFUSED_ALIKE and shown.status < 500
+    if refuses_all and shown.cause not in (None, Cause.BUSY, Cause.SERVER_ERROR):
+        return (
+            "A tiny request without your content was refused alike, so the cause is the key, the account or the model."
+        )
+    return ""
 
 
 def own_headers(turn: Turn) -> dict[str, str]:
@@ -154,7 +198,7 @@ def _can_show(turn: Turn, plan: Plan) -> bool:
 
 def _failover(turn: Turn, plan: Plan) -> list[str]:
     """Name the target that answers, after each user's message: Codex's status line still shows the first."""
-    if plan.destination not in turn.options[1:] or not (turn.warnings or is_users_turn(plan.request.body)):
+    if plan.destination not in turn.options[1:] or not (turn.warnings or plan.request.is_users_turn):
         return []
     detour = turn.detour or {}
     back = " The thread goes back once its limit is reset." if detour.get("until") else ""

@@ -3,14 +3,17 @@
 import asyncio
 import time
 from collections.abc import Mapping, Sequence, Set
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from itertools import takewhile
 
+from relaycore.config.models import default_effort, is_named_as_codex_does
 from relaycore.config.price_list import ListedSizes
 from relaycore.config.routing.channels import Channel
 from relaycore.config.routing.credentials import Client, Credential, account_of
 from relaycore.config.routing.keys import Keys, expected_key_id, key_id
 from relaycore.config.routing.routes import Destination
+from relaycore.config.routing.side_jobs import Labels, SideJobKind
 from relaycore.config.settings import Settings
 from relaycore.core.dialects import DIALECTS, Encoded
 from relaycore.core.repair import Change, LossKind, Repaired, Target, repair
@@ -18,18 +21,27 @@ from relaycore.core.repair.compaction import summary_wanted
 from relaycore.core.repair.images import url_of
 from relaycore.core.repair.rules.caching import needs_marks
 from relaycore.core.repair.rules.settings import ChatgptBackend
-from relaycore.core.wire.items import TRIGGER, Json, digest, input_items, json_text, without
+from relaycore.core.wire.items import TRIGGER, Json, digest, input_items, is_from_model, json_text, without
 from relaycore.core.wire.limits import MIB, decode_body
 from relaycore.core.wire.outline import Outline, outline_of
 from relaycore.core.wire.request import RepairedBody, parse_request, parse_tail, prefix_of
+from relaycore.profiles import Profile
 from relaycore.profiles.layers import for_model, with_remedy
 from relaycore.proxy.healing.lessons import RECHECK_SECONDS, Lesson, LessonStore, TurnLessons, lessons_for_turn
 from relaycore.proxy.healing.remedy import Remedies, combined, keeps_the_essentials
 from relaycore.proxy.history.recall import RecallContext, Recalled
 from relaycore.proxy.history.store import HistoryStore
-from relaycore.proxy.turn.defaults import is_codex_default
 from relaycore.proxy.turn.threads import ThreadCache, ThreadStore
 from storage import SessionLog
+
+# Past these, the work would hold up other threads' streams for longer than handing it to a thread costs.
+_INLINE_BYTES = MIB
+_INLINE_ITEMS = 500
+_CACHE_FOR_AN_HOUR = {"cache": {"ttl": "1h"}}
+_NO_STREAM_OR_STORE = {"drop": ["stream", "store"]}
+_DEFAULT_EFFORTS = ("low", "medium")
+"""Those of Codex's own models."""
+_DEFAULT_SEARCH_FIELDS = {"type", "external_web_access", "search_content_types"}
 
 
 @dataclass(frozen=True)
@@ -40,59 +52,47 @@ class ClientRequest:
     owner: str
     thread: str
     body: Json
-    size: int
-    encoding: str | None
+    size: int = 0
+    encoding: str | None = None
     """The content encoding of the client's bytes, or None if they cannot be forwarded."""
     addressed: Sequence[Channel] = ()
     """The channels at the host that the client asked for."""
     endpoint: str = ""
     """What follows `/responses/` in its path."""
 
+    @cached_property
+    def labels(self) -> Labels:
+        return self.client.labels.merged_with(self.body)
 
-@dataclass(frozen=True)
+    @property
+    def side_job(self) -> SideJobKind | None:
+        return self.labels.side_job(self.body["model"])
+
+    @property
+    def is_users_turn(self) -> bool:
+        """Whether the user has said something since the model last did."""
+        items = input_items(self.body)
+        since = takewhile(lambda item: not is_from_model(item) and "call_id" not in item, reversed(items))
+        return any(item.get("role") == "user" for item in since) and not summary_wanted(self.body, items)
+
+
+@dataclass(frozen=True, repr=False)  # `asyncio.run` takes the repr of its result, which would take seconds.
 class Plan:
     """What one attempt sends, and where."""
 
     request: ClientRequest
-    cache: ThreadCache
     destination: Destination
     target: Target
     credential: Credential
     recalled: Recalled
     repaired: Repaired
     encoded: Encoded
-    is_repaired: bool
-    knowledge: TurnLessons
-    remedies: Remedies
-    endpoint: str
+    cache: ThreadCache = field(default_factory=ThreadCache)
+    is_repaired: bool = True
+    knowledge: TurnLessons = field(default_factory=TurnLessons)
+    remedies: Remedies = ()
+    endpoint: str = ""
     """The upstream's endpoint. A compaction that the relay writes goes to `/responses` itself."""
-
-    @classmethod
-    def of_repaired(
-        cls,
-        body: Json,
-        repaired: Repaired,
-        target: Target,
-        channel: Channel,
-        credential: Credential,
-        content: bytes | None = None,
-    ) -> "Plan":
-        """Plan to send a request that is repaired already, such as a saved one. `content` replaces its encoding."""
-        encoded = DIALECTS[target.profile.api].encode(repaired, target) if content is None else Encoded(content)
-        return cls(
-            request=ClientRequest(Client(), "", "", body, 0, None),
-            cache=ThreadCache(),
-            destination=Destination(channel, target.model),
-            target=target,
-            credential=credential,
-            recalled=Recalled(body, body, ""),
-            repaired=repaired,
-            encoded=encoded,
-            is_repaired=True,
-            knowledge=TurnLessons(),
-            remedies=(),
-            endpoint="",
-        )
 
     @property
     def path(self) -> str:
@@ -105,7 +105,7 @@ class Plan:
     @property
     def content(self) -> bytes | None:
         """The bytes to send, or None to forward the client's own."""
-        return None if is_as_given(self.request, self.repaired, self.target) else self.encoded.content
+        return None if _is_as_given(self.request, self.repaired, self.target) else self.encoded.content
 
     @property
     def is_to_be_compressed(self) -> bool:
@@ -115,9 +115,8 @@ class Plan:
 
     @property
     def is_summary(self) -> bool:
-        return self.request.endpoint == "compact" or bool(
-            summary_wanted(self.request.body, input_items(self.request.body))
-        )
+        body = self.request.body
+        return self.request.endpoint == "compact" or bool(summary_wanted(body, input_items(body)))
 
     @cached_property
     def losses(self) -> list[Change]:
@@ -129,46 +128,49 @@ class Plan:
         """The losses of what the user gave or chose, as opposed to what Codex sends by default."""
         if not (self.losses and self.request.client.is_codex):
             return self.losses
-        body = self.request.body
-        profile = for_model(self.destination.channel.profile, self.destination.model, body["model"])
-        return [change for change in self.losses if not is_codex_default(change, body, profile)]
+        return [one for one in self.losses if not _is_codex_default(one, self.request.body, self.configured_profile)]
 
     @property
     def loss_phrases(self) -> list[str]:
         return list(dict.fromkeys(change.loss_phrase for change in self.users_losses))
 
     @property
-    def configured_window(self) -> int | None:
-        """The context window that the profile gives, without what has been learned."""
-        return for_model(self.destination.channel.profile, self.destination.model, self.request.body["model"]).context
+    def configured_profile(self) -> Profile:
+        """The model's profile, without lessons and remedies."""
+        return for_model(self.destination.channel.profile, self.destination.model, self.request.body["model"])
 
     @property
     def changes(self) -> list[Change]:
-        return client_changes(self.request.body, self.recalled, self.repaired)
+        """All changes, with positions in the client's request, whose items recall may have shifted."""
+        given, recalled = self.request.body, self.recalled
+        if recalled.body is given:
+            return self.repaired.changes
+        positions = {id(item): position for position, item in enumerate(input_items(given))}
+        origins = dict(enumerate(positions.get(id(item)) for item in input_items(recalled.body)))
+        return recalled.changes + [
+            change if change.position is None else change._replace(position=origins.get(change.position))
+            for change in self.repaired.changes
+        ]
 
 
-def is_as_given(request: ClientRequest, repaired: Repaired, target: Target) -> bool:
+def _is_as_given(request: ClientRequest, repaired: Repaired, target: Target) -> bool:
     is_readable = request.encoding == "" or request.encoding in target.profile.compression
     return is_readable and repaired.body is request.body and target.profile.api == "responses"
 
 
-def client_changes(given: Json, recalled: Recalled, repaired: Repaired) -> list[Change]:
-    """Return all changes, with positions in the client's request, whose items recall may have shifted."""
-    if recalled.body is given:
-        return repaired.changes
-    positions = {id(item): position for position, item in enumerate(input_items(given))}
-    origins = dict(enumerate(positions.get(id(item)) for item in input_items(recalled.body)))
-    return recalled.changes + [
-        change if change.position is None else change._replace(position=origins.get(change.position))
-        for change in repaired.changes
-    ]
-
-
-# Past these, the work would hold up other threads' streams for longer than handing it to a thread costs.
-_INLINE_BYTES = MIB
-_INLINE_ITEMS = 500
-_CACHE_FOR_AN_HOUR = {"cache": {"ttl": "1h"}}
-_NO_STREAM_OR_STORE = {"drop": ["stream", "store"]}
+def _is_codex_default(change: Change, body: Json, profile: Profile) -> bool:
+    """Whether a change loses only what Codex sends unasked. A request does not mark what its user chose."""
+    if change.loss == "effort":
+        effort = (body.get("reasoning") or {}).get("effort")
+        is_codex_own = is_named_as_codex_does(body["model"].rpartition("/")[2])
+        return effort in _DEFAULT_EFFORTS if is_codex_own else effort == default_effort(profile)
+    if change.loss == "tool" and change.detail in ("web_search", "tools[web_search]"):
+        searches = (tool for tool in body.get("tools") or () if tool.get("type") == "web_search")
+        return all(tool.keys() <= _DEFAULT_SEARCH_FIELDS for tool in searches)
+    if change.loss == "setting" and change.detail in ("text", "text.verbosity"):
+        text = body.get("text") or {}
+        return text.get("verbosity") == "low" and (change.detail != "text" or len(text) == 1)
+    return change.loss == "setting" and change.detail == "parallel_tool_calls"
 
 
 class Planner:
@@ -181,13 +183,13 @@ class Planner:
         self.history = HistoryStore(SessionLog(settings.storage) if settings.options.session_log else None)
         self.lessons = LessonStore(settings.home, settings.options.lesson_seconds)
         self._sizes = ListedSizes(settings.home)
-        self._threads = threads or ThreadStore(settings)
+        self.threads = threads or ThreadStore(settings)
 
     async def read(self, client: Client, owner: str, raw: bytes, encoding: str) -> ClientRequest:
         """Parse a request's body, or raise a `RelayError`."""
         is_packed = len(raw) > _INLINE_BYTES and encoding
         plain = await asyncio.to_thread(decode_body, raw, encoding) if is_packed else decode_body(raw, encoding)
-        cache = self._threads.cache_of(owner, client.thread, len(plain))
+        cache = self.threads.cache_of(owner, client.thread, len(plain))
         seen, cache.parsed = cache.parsed, None
         if seen and len(plain) - len(seen.prefix) < _INLINE_BYTES and (body := parse_tail(plain, seen)):
             pass
@@ -247,11 +249,8 @@ class Planner:
     async def with_body(self, plan: Plan, body: Json) -> Plan:
         """Plan a side request like `plan`, from a recalled `body`. The thread's caches stay as they are."""
         cache, target = replace(plan.cache, repair=plan.repaired.cache), plan.target
-        if plan.is_repaired:
-            outline = outline_of(input_items(body), cache.repair.outline)
-            repaired = await self._repaired(body, target, cache, outline, False)
-        else:
-            repaired = Repaired({**body, "model": target.model}, [])
+        outline = outline_of(input_items(body), cache.repair.outline)
+        repaired = await self._repaired(body, target, cache, outline, is_amended=False)
         request = replace(plan.request, body=body, encoding=None)
         return replace(plan, request=request, cache=cache, repaired=repaired, encoded=_encoded(repaired, target, cache))
 
@@ -263,6 +262,7 @@ class Planner:
         knowledge: TurnLessons,
         remedies: Remedies = (),
     ) -> Plan:
+        """Work out the profile under these lessons and remedies, and plan for it."""
         body, endpoint = request.body, request.endpoint
         overlay = combined([*(one.remedy for one in knowledge.lessons), *(one.overlay for one in remedies)])
         profile = for_model(destination.channel.profile, destination.model, body["model"])
@@ -276,41 +276,41 @@ class Planner:
             body = {**without(body, "stream"), "input": [*input_items(body), {"type": TRIGGER}]}
         elif endpoint and ChatgptBackend.is_on(profile):
             profile = with_remedy(profile, _NO_STREAM_OR_STORE)
+        target = Target(profile, destination.model, origin=digest(destination.channel.url, 8))
+        plan = await self.plan_for_target(request, body, destination, target, credential, remedies)
+        return replace(plan, knowledge=knowledge, endpoint=endpoint)
 
+    async def plan_for_target(
+        self,
+        request: ClientRequest,
+        body: Json,
+        destination: Destination,
+        target: Target,
+        credential: Credential,
+        remedies: Remedies = (),
+    ) -> Plan:
+        """Recall, repair and encode `body` for a target whose profile is final, such as the one a turn recorded."""
         refused = frozenset[str]().union(*(one.refused_ciphertexts for one in remedies))
-        recall_context = RecallContext(
-            request.owner, request.thread, bool(request.client.thread), profile, credential.account, refused
+        context = RecallContext(
+            request.owner, request.thread, bool(request.client.thread), target.profile, credential.account, refused
         )
-        recalled = await self.history.recall_by_id(body, recall_context)
-        cache = self._threads.cache_of(request.owner, recalled.thread, request.size, adds=recalled.whole is not body)
-        survey = await self.history.recall_remaining(recalled, recall_context, cache.recall, self.repairs)
-        target = Target(profile, destination.model, recalled.foreign, digest(destination.channel.url, 8))
-        # No other protocol can carry a request that has not been repaired for it.
-        is_repaired = self.repairs or profile.api != "responses"
-        if is_repaired:
-            repaired = await self._repaired(recalled.body, target, cache, survey.outline, bool(remedies))
-        else:
-            routed = recalled.body["model"] == target.model
-            repaired = Repaired(recalled.body if routed else {**recalled.body, "model": target.model}, [])
-        encoded = Encoded(b"") if is_as_given(request, repaired, target) else _encoded(repaired, target, cache)
+        recalled = await self.history.recall_by_id(body, context)
+        cache = self.threads.cache_of(request.owner, recalled.thread, request.size, adds=recalled.whole is not body)
+        scan = await self.history.recall_remaining(recalled, context, cache.recall, self.repairs)
+        target = replace(target, foreign=recalled.foreign)
+        repaired = await self._repaired(recalled.body, target, cache, scan.outline, is_amended=bool(remedies))
+        encoded = Encoded(b"") if _is_as_given(request, repaired, target) else _encoded(repaired, target, cache)
+        is_repaired = _needs_repair(target, self.repairs)
         return Plan(
-            request,
-            cache,
-            destination,
-            target,
-            credential,
-            recalled,
-            repaired,
-            encoded,
-            is_repaired,
-            knowledge,
-            remedies,
-            endpoint,
+            request, destination, target, credential, recalled, repaired, encoded, cache, is_repaired, remedies=remedies
         )
 
     async def _repaired(
-        self, body: Json, target: Target, cache: ThreadCache, outline: Outline, is_new: bool
+        self, body: Json, target: Target, cache: ThreadCache, outline: Outline, is_amended: bool
     ) -> Repaired:
+        """Repair a request, in a worker thread if that may take long."""
+        if not _needs_repair(target, self.repairs):
+            return repaired_for(body, target, repairs=False)
         reused, items = replace(cache.repair, outline=outline), outline.items
         urls = (url_of(items[position][name][index]) for position, name, index in outline.images)
         has_new_image = target.profile.reads_images and any(
@@ -318,12 +318,24 @@ class Planner:
         )
         is_other_target = not (isinstance(reused.context, tuple) and reused.context[0] == target.profile)
         new_items = len(items) - (0 if is_other_target else len(reused.given))
-        if has_new_image or new_items > _INLINE_ITEMS or (outline.images and (is_new or is_other_target)):
+        if has_new_image or new_items > _INLINE_ITEMS or (outline.images and (is_amended or is_other_target)):
             repaired = await asyncio.to_thread(repair, body, target, reused)
         else:
             repaired = repair(body, target, reused)
         cache.repair = repaired.cache
         return repaired
+
+
+def _needs_repair(target: Target, repairs: bool) -> bool:
+    # No other protocol can carry a request that has not been repaired for it.
+    return repairs or target.profile.api != "responses"
+
+
+def repaired_for(body: Json, target: Target, repairs: bool) -> Repaired:
+    """Repair a request by the rules alone. Without `repairs`, a Responses request only gets the target's model."""
+    if _needs_repair(target, repairs):
+        return repair(body, target)
+    return Repaired(body if body["model"] == target.model else {**body, "model": target.model}, [])
 
 
 def _encoded(repaired: Repaired, target: Target, cache: ThreadCache) -> Encoded:
@@ -340,8 +352,7 @@ def _is_worth_an_hour(request: ClientRequest) -> bool:
 
     It does in a thread that pauses for a person, unless the model searches for tools: each find empties the cache.
     """
-    labels = request.client.labels.merged_with(request.body)
-    is_helper = labels.subagent or labels.parent or labels.side_job(request.body["model"])
+    is_helper = request.labels.subagent or request.labels.parent or request.side_job
     has_searched = any(item.get("type") == "tool_search_output" for item in input_items(request.body))
     return request.client.is_interactive and not (is_helper or has_searched)
 

@@ -11,11 +11,18 @@ from relaycore.config.routing.channels import Pairs
 from relaycore.core.answer.client_stream import ClientEvent, as_sse
 from relaycore.core.answer.outcome import with_counts
 from relaycore.core.answer.required import as_listed_item, complete_response, complete_usage
-from relaycore.core.wire.errors import OVERFLOW_CODE, PLAIN_CODE, ApiError, RelayError, error_body, read_error
+from relaycore.core.wire.errors import (
+    OVERFLOW_CODE,
+    PLAIN_CODE,
+    ApiError,
+    RelayError,
+    codex_acts_on,
+    error_body,
+    read_error,
+)
 from relaycore.core.wire.items import Json, input_items, json_or_none
 from relaycore.proxy.healing.classify import Cause
 from relaycore.proxy.turn.attempt import Attempt, Cut, Refused
-from relaycore.proxy.turn.final_error import as_shown_by_codex
 from relaycore.proxy.turn.notices import own_headers
 from relaycore.proxy.turn.overflow import Overflows, full_window
 from relaycore.proxy.turn.policy import GiveUp
@@ -104,7 +111,7 @@ class ResponseWriter:
         shown, plan = turn.attempts[step.shown], turn.attempts[-1].plan
         given = shown.error
         assert given
-        is_overflow = isinstance(shown.outcome, Refused) and shown.outcome.verdict.cause is Cause.OVERFLOW
+        is_overflow = shown.cause is Cause.OVERFLOW
         can_compact = self._streams and plan.is_repaired and not (turn.replay or plan.request.endpoint)
         if is_overflow and can_compact and (words := overflows.ask_to_compact(plan.recalled.whole)):
             await self._end_stream(_completing_with_notice(turn, words, full_window()))
@@ -117,7 +124,7 @@ class ResponseWriter:
             error = error._replace(code=OVERFLOW_CODE, param=error.param or "input")
         status = 400 if error.code == OVERFLOW_CODE else shown.status
         if turn.client.is_codex and not is_overflow:
-            status, error = as_shown_by_codex(shown, error)
+            status, error = _as_shown_by_codex(shown, error)
         is_as_given = error[:2] == given[:2]
         # A 200 that never was a response is no stream either, except for Codex, which would retry a 502 far more often.
         is_stream = turn.client.is_codex or bool(shown.answer.id) or isinstance(shown.outcome, Refused)
@@ -207,11 +214,19 @@ class ResponseWriter:
         return (*(pair for pair in upstreams if pair[0] not in own and pair[0] not in _OF_THE_BODY), *own.items())
 
 
+def _as_shown_by_codex(attempt: Attempt, error: ApiError) -> tuple[int, ApiError]:
+    """Return the status and error under which Codex shows the message, and retries as it would have."""
+    if codex_acts_on(error):
+        return attempt.status, error
+    if attempt.status == 400 or (attempt.status == 429 and "retry-after" not in dict(attempt.headers)):
+        return 400, error._replace(code=PLAIN_CODE)
+    return 502 if attempt.status == 500 else attempt.status, error  # For a 500 it shows a text of its own.
+
+
 def _as_event(shown: Attempt, error: ApiError) -> ApiError:
-    if not isinstance(shown.outcome, Refused):
+    if not (verdict := shown.verdict):
         return error._replace(code="server_error")
     # The status and its Retry-After can no longer be sent, so the event says what they would have.
-    verdict = shown.outcome.verdict
     if verdict.cause is Cause.BUSY and verdict.wait and "retry-after" in dict(shown.headers):
         return error._replace(code=_RATE_LIMIT_CODE, message=f"Try again in {verdict.wait:.1f}s. {error.message}")
     if shown.status >= 500 and error.code in _OVERLOAD_CODES:

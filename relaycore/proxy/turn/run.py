@@ -23,9 +23,8 @@ from relaycore.proxy.history.store import wait_for_write
 from relaycore.proxy.turn.attempt import Attempt, Completed, Purpose, Unreachable
 from relaycore.proxy.turn.destinations import DestinationChooser, own_thread
 from relaycore.proxy.turn.experiments import Controls, settle_written_calls
-from relaycore.proxy.turn.final_error import error_message
 from relaycore.proxy.turn.learning import TurnLearner
-from relaycore.proxy.turn.notices import Notices, activity_of
+from relaycore.proxy.turn.notices import Notices, activity_of, error_message
 from relaycore.proxy.turn.overflow import full_from
 from relaycore.proxy.turn.planner import ClientRequest, Plan, Planner
 from relaycore.proxy.turn.policy import Finish, GiveUp, Reconnect, SendControl
@@ -169,10 +168,10 @@ class TurnRunner:
         """End the turn. `status` is the client's, and `interruption` why the exchange stopped early, if it did."""
         self.discard()
         self._learn()
-        if self.turn.attempts:
-            self.turn.works_for = self._engine.destinations.thread_behind(self.turn, self.turn.attempts[-1].plan)
+        attempts = self.turn.attempts
+        works_for = self._engine.destinations.thread_behind(attempts[-1].plan) if attempts else ""
         ending, error = self._own_ending or ending_of(self.turn, status, interruption)
-        self.record = record_of(self.turn, status, ending, error)
+        self.record = record_of(self.turn, status, ending, error, works_for)
         return self.record
 
     def discard(self) -> None:
@@ -213,7 +212,7 @@ class TurnRunner:
 
     def _begin_attempt(self, plan: Plan, waited: float = 0) -> None:
         turn, engine, body = self.turn, self._engine, plan.request.body
-        window = self._threads.overflows.trusted_window(body, plan.configured_window, plan.knowledge.lessons)
+        window = self._threads.overflows.trusted_window(body, plan.configured_profile.context, plan.knowledge.lessons)
         server = plan.destination.channel.name, plan.url, plan.target.model
         attempt = Attempt.of(
             plan,

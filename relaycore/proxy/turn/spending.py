@@ -38,7 +38,7 @@ class BudgetSpent(BudgetError):
 class BudgetGuard:
     """Counts a turn's requests as they end, and refuses those that a spent budget covers."""
 
-    def __init__(self, settings: Settings, parent_of: Callable[[Turn, Plan], str]) -> None:
+    def __init__(self, settings: Settings, parent_of: Callable[[Plan], str]) -> None:
         """`parent_of` gives the thread that a sub-agent or a side job works for."""
         self._settings, self._parent_of = settings, parent_of
         self._journal = Journal(settings.home)
@@ -51,7 +51,7 @@ class BudgetGuard:
             return None
         try:
             await self._count(turn)
-            family = plan.recalled.thread, self._parent_of(turn, plan)
+            family = plan.recalled.thread, self._parent_of(plan)
             return await asyncio.to_thread(self._refusal, budgets, plan.destination, *family)
         except StorageError as error:
             cause = f"Nothing was sent, because relay_budget cannot keep count: {error}."
@@ -86,7 +86,7 @@ class BudgetGuard:
         requests = [RequestUsage.of(one) for one in new]
         for attempt in new:
             attempt.is_counted = True
-        parent = self._parent_of(turn, turn.attempts[-1].plan)
+        parent = self._parent_of(turn.attempts[-1].plan)
 
         def store() -> None:
             with self._storing:

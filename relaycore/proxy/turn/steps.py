@@ -191,7 +191,7 @@ class StepChooser:
                 with suppress(RelayError, ValueError):
                     return _if_allowed(await self._planner.amended(first, step.remedies), step, refused)
             case Move():
-                said = last.outcome.verdict.message if isinstance(last.outcome, Refused) else ""
+                said = last.verdict.message if last.verdict else ""
                 return await self._moved(last.plan.request, last.plan.destination, step, said)
         return None
 

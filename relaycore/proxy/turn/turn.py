@@ -103,8 +103,6 @@ class Turn:
     """Its thread has been served before."""
     follows_a_failure: bool = False
     """Codex is retrying."""
-    works_for: str = ""
-    """The thread behind a sub-agent or a side job."""
     waits_for_network: bool = False
     is_edited: bool = False
     """Another addon or the user has changed what is sent, so no other form may take its place."""
@@ -133,8 +131,7 @@ class Turn:
 
     @property
     def labels(self) -> Labels:
-        labels = self.client.labels
-        return labels.merged_with(self.attempts[0].plan.request.body) if self.attempts else labels
+        return self.attempts[0].plan.request.labels if self.attempts else self.client.labels
 
     @property
     def is_side_job(self) -> bool:
@@ -224,7 +221,8 @@ def ending_of(turn: Turn, status: int, interruption: str | None) -> tuple[Ending
     return Ending.QUEUED if attempt.answer.response.get("status") == "queued" else Ending.IN_PROGRESS, ""
 
 
-def record_of(turn: Turn, status: int, ending: Ending, error: str) -> TurnRecord:
+def record_of(turn: Turn, status: int, ending: Ending, error: str, works_for: str) -> TurnRecord:
+    """Make a turn's record. `works_for` is the thread behind a sub-agent or a side job."""
     attempt, requests, redacted = turn.attempt, tuple(map(RequestUsage.of, turn.sent())), turn.redactor.text
     destination = attempt.plan.destination if attempt else turn.destination
     # A control's usage is left out, since the client is not told of it either.
@@ -234,7 +232,7 @@ def record_of(turn: Turn, status: int, ending: Ending, error: str) -> TurnRecord
         id=turn.id,
         time=turn.began_at,
         thread=turn.thread,
-        parent_thread=turn.labels.parent or turn.works_for,
+        parent_thread=turn.labels.parent or works_for,
         label=turn.label,
         client_model=turn.client_model,
         channel=destination.channel.name if destination else "",
@@ -343,6 +341,6 @@ def _result_notes(turn: Turn, attempt: Attempt) -> Json:
 
 def _error_of(attempt: Attempt) -> str:
     """Return an attempt's error without what it quotes of the request."""
-    if isinstance(attempt.outcome, Refused):
-        return attempt.outcome.verdict.message
+    if attempt.verdict:
+        return attempt.verdict.message
     return attempt.error.message if attempt.error else ""

@@ -11,8 +11,8 @@ from relaycore.config.settings import Settings
 from relaycore.core.wire.errors import SettingError
 from relaycore.core.wire.text import suggestion
 from relaycore.proxy.healing.lessons import LessonStore
-from relaycore.proxy.turn.threads import RouteGuard, is_only_target
 from relaycore.records.journal import Journal, JournalEntry
+from relaycore.records.routes import RouteGuard, is_only_target
 from relaycore.setup.upstreams.editing import SettingsEdit, field_of
 
 
