@@ -2,10 +2,11 @@
 
 import json
 
+import orjson
 import pytest
 
 from relaycore.config.routing.channels import parse_channel
-from relaycore.core.dialects import DIALECTS, encoding
+from relaycore.core.dialects import DIALECTS
 from relaycore.core.repair import Repaired, Target, repair
 from relaycore.core.repair.examples import image
 from relaycore.core.wire.ciphertext import ReasoningEnvelopes, ciphertexts_in, open_envelope
@@ -228,9 +229,9 @@ def test_only_the_new_end_is_translated(api, monkeypatch):
         target(api),
         [user(), *(one for n in range(50) for one in (reasoning(), call(f"c{n}"), output(f"c{n}")))],
     )
-    earlier, counts, dumps = encoded(request(items[:-3]), to), [], encoding.orjson.dumps
+    earlier, counts, dumps = encoded(request(items[:-3]), to), [], orjson.dumps
     repaired = repair(request(items), to)
-    monkeypatch.setattr(encoding.orjson, "dumps", lambda value: counts.append("role" in value) or dumps(value))
+    monkeypatch.setattr(orjson, "dumps", lambda value: counts.append("role" in value) or dumps(value))
     DIALECTS[api].encode(repaired, to, earlier)
     assert 2 <= sum(counts) <= 5
 

@@ -204,7 +204,8 @@ class AnswerReader:
         if not self._has_events and self._non_event:
             self._take_synthesized(decoder.event(self._non_event))
         self._has_events = True
-        self._take_synthesized(decoder.event(data))
+        if not self._has_ended:
+            self._take_synthesized(decoder.event(data))
 
     def _take_synthesized(self, events: list[Json]) -> None:
         for synthesized in events:

@@ -1,27 +1,14 @@
 """Encode a request for Chat Completions."""
 
-from collections.abc import Mapping
 from itertools import islice, takewhile
 
-from relaycore.core.dialects import encoding
+from relaycore.core.dialects import dialect
 from relaycore.core.dialects.chat_answer import ENTRY_FIELDS, REASONING_FIELDS, TEXT_KEY_OF_ENTRY, ChatDecoder
-from relaycore.core.dialects.dialect import Encoded
-from relaycore.core.dialects.encoding import RequestSettings, cannot_carry, without_nulls, without_responses_headers
+from relaycore.core.dialects.dialect import Encoded, PositionedMessage, RequestSettings, cannot_carry, without_nulls
 from relaycore.core.repair import Repaired, Target
 from relaycore.core.repair.rules import protocols
-from relaycore.core.repair.rules.caching import cache_mark
 from relaycore.core.wire.ciphertext import ReasoningEnvelopes
-from relaycore.core.wire.errors import ApiError
-from relaycore.core.wire.items import (
-    Json,
-    input_items,
-    is_from_model,
-    is_text_part,
-    parts_of,
-    text_of,
-    type_of,
-    without,
-)
+from relaycore.core.wire.items import Json, is_from_model, is_text_part, parts_of, text_of, type_of, without
 from relaycore.profiles import Profile
 
 _UNCHANGED_FIELDS = ("model", "stream", "temperature", "top_p", "moderation", "prompt_cache_options")
@@ -29,31 +16,35 @@ _RENAMED = {"reasoning_effort": "reasoning.effort", "response_format": "text.for
 _UNSIGNED = {"google": {"thought_signature": "skip_thought_signature_validator"}}
 
 
-class ChatDialect:
-    path = "/chat/completions"
-
-    def headers(self, given: Mapping[str, str], target: Target) -> dict[str, str]:
-        return without_responses_headers(given)
+class ChatDialect(dialect.TranslatingDialect):
+    path, renamed = "/chat/completions", _RENAMED
 
     def encode(self, repaired: Repaired, target: Target, earlier: Encoded | None = None) -> Encoded:
         settings = RequestSettings(repaired.body, "chat")
-        instructions = settings.take("instructions")
         fields = settings.finish(_fields(settings, target.profile))
-        context = (target.profile, target.model, target.origin, instructions)
-        mark = encoding.mark_to_add(repaired.body, target, earlier)
-        encoder = _HistoryEncoder(target, instructions, mark)
-        return encoding.encode_request(fields, input_items(repaired.body), encoder.messages, context, earlier, mark)
+        return _ChatHistory(repaired.body, target, earlier).encode(fields, repaired.body.get("instructions"))
 
     def decoder(self, repaired: Repaired, target: Target) -> ChatDecoder:
         tools = {tool.get("name"): tool for tool in repaired.body.get("tools") or ()}
         return ChatDecoder(ReasoningEnvelopes(target.origin, "chat", target.model), tools, target.profile)
 
-    def translate_error(self, error: ApiError, encoded: Encoded) -> ApiError:
-        return encoding.translate_error(error, encoded, _RENAMED, _locate)
+    def _locate(self, items: list[Json], steps: list[str]) -> tuple[int, list[str]]:
+        kind, skipped = "message", 0
+        if steps[:1] == ["tool_calls"]:
+            kind, skipped, steps = (
+                "function_call",
+                int(steps[1]) if steps[1:] and steps[1].isdecimal() else 0,
+                steps[2:],
+            )
+        elif steps and steps[0] in (*REASONING_FIELDS, *ENTRY_FIELDS):
+            kind = "reasoning"
+        found = [index for index, item in enumerate(items) if type_of(item) == kind]
+        return found[skipped] if skipped < len(found) else 0, steps
 
 
 def _fields(settings: RequestSettings, profile: Profile) -> Json:
     fields = settings.take_all(*_UNCHANGED_FIELDS)
+    settings.take("instructions")  # They become the first message.
     limit = "max_completion_tokens" if protocols.CompletionTokens.is_on(profile) else "max_tokens"
     fields[limit] = settings.take("max_output_tokens")
     fields["reasoning_effort"] = settings.take("reasoning.effort")
@@ -93,26 +84,25 @@ def _response_format(wanted: object) -> object:
     return None if wanted["type"] == "text" else {"type": "json_schema", "json_schema": without(wanted, "type")}
 
 
-class _HistoryEncoder:
-    def __init__(self, target: Target, instructions: str | None, mark: Json | None) -> None:
-        profile = target.profile
-        self._instructions, self._mark = instructions, mark
-        self._takes_marks = cache_mark(profile, target.model) is not None
-        self._signer = ReasoningEnvelopes(target.origin, "chat", target.model)
+class _ChatHistory(dialect.HistoryEncoder):
+    def __init__(self, body: Json, target: Target, earlier: Encoded | None) -> None:
+        super().__init__("chat", body, target, earlier)
+        profile, self._instructions = target.profile, body.get("instructions")
         self._default_field = "reasoning" if protocols.RenamedReasoning.is_on(profile) else profile.chat.reasoning_field
         self._signs_calls = protocols.UnsignedCall.is_on(profile)
 
-    def messages(self, items: list[Json], start: int) -> list[encoding.PositionedMessage]:
-        messages: list[encoding.PositionedMessage] = []
-        if start == encoding.BEFORE_ITEMS and self._instructions:
+    def _messages(self, start: int) -> list[PositionedMessage]:
+        messages: list[PositionedMessage] = []
+        if start == dialect.BEFORE_ITEMS and self._instructions:
             messages.append((start, {"role": "system", "content": self._instructions}))
-        runs = encoding.runs(items, max(start, 0), lambda one, other: is_from_model(one) and is_from_model(other))
-        for position, run in runs:
-            is_answer = is_from_model(run[0])
-            message = self._assistant_message(run) if is_answer else _message(run[0], self._takes_marks)
-            messages.append((position, message))
+        start, takes_marks = max(start, 0), self._upstream_mark is not None
+        for position, run in self._runs(start):
+            if is_from_model(run[0]):
+                messages.append((position, self._assistant_message(run)))
+            else:
+                messages += [(at, _message(item, takes_marks)) for at, item in enumerate(run, position)]
         if self._mark:
-            is_opening = all(item.get("role") == "system" for item in islice(items, max(start, 0)))
+            is_opening = all(item.get("role") == "system" for item in islice(self._items, start))
             _add_marks(messages, self._mark, is_opening)
         return messages
 
@@ -132,7 +122,7 @@ class _HistoryEncoder:
             elif kind == "reasoning":
                 if thought := text_of(item.get("content")) or text_of(item.get("summary")):
                     thoughts.append(thought)
-                if (envelope := self._signer.open(item)) is not None:
+                if (envelope := self._envelopes.open(item)) is not None:
                     field, signatures = envelope.get("field", "" if thought else field), envelope.get("calls", [])
                     preserved |= _with_text(without(envelope, "field", "calls"), thoughts[-1] if thoughts else "")
             elif kind == "message":
@@ -167,16 +157,16 @@ def _with_reasoning(field: str, thought: str, text: str) -> Json:
     return {field: thought} if field else {}
 
 
-def _add_marks(messages: list[encoding.PositionedMessage], mark: Json, is_opening: bool) -> None:
+def _add_marks(messages: list[PositionedMessage], mark: Json, is_opening: bool) -> None:
     """Mark the instructions and the ends of requests. All text becomes parts, so that only marks move between turns."""
     instructions = list(takewhile(lambda at: messages[at][1]["role"] == "system", range(len(messages))))
-    marked = {*(instructions[-1:] if is_opening else ()), *encoding.request_ends(messages)}
+    marked = {*(instructions[-1:] if is_opening else ()), *dialect.request_ends(messages)}
     for at, (_, message) in enumerate(messages):
         content = message["content"]
         if message["role"] != "assistant" and isinstance(content, str) and content.strip():
             message["content"] = content = [{"type": "text", "text": content}]
         if at in marked and isinstance(content, list):  # Blank text cannot be marked.
-            message["content"] = encoding.with_mark(content, mark)
+            message["content"] = dialect.with_mark(content, mark)
 
 
 def _message(item: Json, takes_marks: bool) -> Json:
@@ -192,8 +182,8 @@ def _message(item: Json, takes_marks: bool) -> Json:
 def _content(content: str | list[Json | None] | None, takes_marks: bool) -> str | list[Json]:
     """Convert content. Pure text becomes one string, which every server accepts."""
     parts = parts_of(content)
-    if takes_marks and encoding.own_mark(*parts):
-        return [_part(part) | encoding.own_mark(part) for part in parts]
+    if takes_marks and dialect.own_mark(*parts):
+        return [_part(part) | dialect.own_mark(part) for part in parts]
     return text_of(content) if all(map(is_text_part, parts)) else list(map(_part, parts))
 
 
@@ -207,13 +197,3 @@ def _part(part: Json) -> Json:
         file = without_nulls({name: part.get(name) for name in ("filename", "file_data", "file_id")})
         return {"type": "file", "file": file}
     raise cannot_carry("chat", f"this part of type {part.get('type')}", "input")
-
-
-def _locate(items: list[Json], steps: list[str]) -> tuple[int, list[str]]:
-    kind, skipped = "message", 0
-    if steps[:1] == ["tool_calls"]:
-        kind, skipped, steps = "function_call", int(steps[1]) if steps[1:] and steps[1].isdecimal() else 0, steps[2:]
-    elif steps and steps[0] in (*REASONING_FIELDS, *ENTRY_FIELDS):
-        kind = "reasoning"
-    found = [index for index, item in enumerate(items) if type_of(item) == kind]
-    return found[skipped] if skipped < len(found) else 0, steps

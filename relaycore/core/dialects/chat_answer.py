@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 
 from relaycore.core.dialects import decoding
 from relaycore.core.dialects.calls import CallAssembler, CallPiece, StreamedCall, arguments_text
-from relaycore.core.dialects.decoding import REASONING_DELTA, MessageText, StopKind, StopReason
-from relaycore.core.dialects.dialect import Findings
+from relaycore.core.dialects.decoding import REASONING_DELTA, AnswerDecoder, StopKind, StopReason
 from relaycore.core.wire.ciphertext import ReasoningEnvelopes
 from relaycore.core.wire.events import TEXT_DELTA, token_count
 from relaycore.core.wire.items import Json, json_text, parts_of, text_of
@@ -76,18 +75,16 @@ class _Choice:
     has_deltas: bool = False
 
 
-class ChatDecoder:
-    def __init__(self, signer: ReasoningEnvelopes, tools: Mapping[str, Json], profile: Profile) -> None:
+class ChatDecoder(AnswerDecoder):
+    def __init__(self, envelopes: ReasoningEnvelopes, tools: Mapping[str, Json], profile: Profile) -> None:
         """`tools` maps the names of the request's tools to their definitions."""
-        self._signer, self._tools, self._profile = signer, tools, profile
-        self.think_tags = signer.seal({"field": "think_tags"})
-        self.findings = Findings()
-        self._has_ended = False
+        super().__init__(envelopes)
+        self._tools, self._profile = tools, profile
+        self.think_tags = envelopes.seal({"field": "think_tags"})
         self._choices: dict[str, _Choice] = {}
         """The choices by index. The one that began first is the answer."""
         self._open_type = ""
         """The delta type of the item that is open."""
-        self._message = MessageText(self.findings)
         self._streamed: dict[str, list[str]] = {TEXT_DELTA: [], REASONING_DELTA: []}
         self._thought: list[str] = []
         """The text of the last reasoning item."""
@@ -95,22 +92,14 @@ class ChatDecoder:
         """The reasoning fields and signatures that must be sent back with this answer in later requests."""
         self._sealed: Json = {}
         self._entries = {name: ReasoningEntries() for name in ENTRY_FIELDS}
-        self._usage: Json = {}
-
-    @property
-    def usage(self) -> Json:
-        return self._usage | _usage(self._usage) if isinstance(self._usage, dict) else {}
 
     def event(self, data: Json) -> list[Json]:
-        if self._has_ended:
-            return []
         choices = data.get("choices") or []
         error = data if decoding.is_error(data) else next((one for one in choices if one.get("error")), None)
         if error:
-            self._has_ended = True
             return [decoding.failed_event(error)]
         events = [decoding.created_event(data)] if choices and not self._choices else []
-        self._cite(data)
+        self._read_citations(data)
         for choice in choices:
             self._take_choice(choice, events)
             self._usage = choice.get("usage") or self._usage
@@ -119,35 +108,37 @@ class ChatDecoder:
 
     def document(self, data: Json) -> list[Json]:
         if not data.get("choices"):
-            self._has_ended = True
             return [decoding.failed_event(data)]
         choices = [choice | {"index": index} for index, choice in enumerate(data["choices"])]
         return self.event(data | {"choices": choices}) + self.end(saw_done=True)
 
     def end(self, saw_done: bool) -> list[Json]:
         """End the answer. That waits until here, since usage may follow the finish reason, and a signature its call."""
-        if self._has_ended or not self._choices:
+        if not self._choices:
             return []
         calls, reason = self._calls_and_reason()
         if reason.stop is StopKind.ABSENT and not self._looks_whole(calls, saw_done):
             self.findings.lacks_only_ending = not calls and self._open_type == TEXT_DELTA
             return []
-        self._has_ended = True
-        ending = decoding.ending_for(reason, _usage(self._usage) if self._usage else None, self._advice(reason))
         events: list[Json] = []
         self._close(events, is_last=True)
-        if ending["type"] == "response.failed":
-            return [*events, ending]
-        if reason.stop is StopKind.LIMIT:
-            calls = decoding.before_the_limit(calls, calls[-1] if calls else None)
-        elif reason.promises_call and not calls:
-            self.findings.note_missing_call()
-        self._message.finish()
+        return events + self._last_events(reason, calls, calls[-1] if calls else None, self._advice(reason))
+
+    def _calls_done(self, calls: list[StreamedCall]) -> list[Json]:
+        """Put a reasoning item before the calls, if there are signatures that none has carried yet."""
         if any(call.extra for call in calls):
             self._preserved["calls"] = [call.extra for call in calls]
-        if (preserved := self._all_preserved()) != self._sealed:
-            events.append(decoding.reasoning_done(self._signer.seal(preserved)))
-        return [*events, *decoding.calls_done(calls), ending]
+        preserved, events = self._all_preserved(), super()._calls_done(calls)
+        return events if preserved == self._sealed else [self._reasoning_done(preserved), *events]
+
+    def _counts(self) -> Json:
+        usage = self._usage
+        prompt, total = token_count(usage, "prompt_tokens", "input_tokens"), token_count(usage, "total_tokens")
+        # xAI and Gemini leave reasoning out of `completion_tokens`.
+        output = max(token_count(usage, "completion_tokens", "output_tokens"), total - prompt)
+        cached = token_count(usage, "prompt_tokens_details.cached_tokens", *_CACHED_TOKEN_FIELDS)
+        reasoning = token_count(usage, "completion_tokens_details.reasoning_tokens", "reasoning_tokens")
+        return decoding.make_usage(prompt, cached, output, reasoning)
 
     def _advice(self, reason: StopReason) -> str:
         """Return the sentence that tells the user how to accept an unknown finish reason."""
@@ -245,7 +236,7 @@ class ChatDecoder:
                 self._preserved[name] = value
             elif _is_content(value) and name not in _READ_FIELDS and name not in _BOOKKEEPING_FIELDS:
                 self.findings.leave_out("the field", name)
-        self._cite(delta)
+        self._read_citations(delta)
         content = delta.get("content")
         for part in content if isinstance(content, list) else [content]:
             if isinstance(part, dict):
@@ -264,13 +255,13 @@ class ChatDecoder:
             self._emit_text(TEXT_DELTA, words, events)
         elif part.get("type") not in (None, "text", "output_text", "refusal", "tool_use"):
             self.findings.leave_out("content of type", part["type"])
-        self._cite(part)
+        self._read_citations(part)
 
-    def _cite(self, holder: Json) -> None:
+    def _read_citations(self, holder: Json) -> None:
         for name in _CITATION_FIELDS:
             if citations := holder.get(name):
                 for citation in citations if isinstance(citations, list) else [citations]:
-                    self._message.cite(citation)
+                    self._cite(citation)
 
     def _emit_text(self, kind: str, text: str | None, events: list[Json]) -> None:
         if not text:
@@ -280,7 +271,7 @@ class ChatDecoder:
             self._open_type = kind
             if kind == REASONING_DELTA:
                 self._thought.clear()
-        (self._thought if kind == REASONING_DELTA else self._message.pieces).append(text)
+        (self._thought if kind == REASONING_DELTA else self._text).append(text)
         self._streamed[kind].append(text)
         events.append({"type": kind, "delta": text})
 
@@ -288,11 +279,10 @@ class ChatDecoder:
         if self._open_type == REASONING_DELTA:
             # The lists grow with the answer, so they are not sealed again for each of many reasoning items.
             is_first = len(self._thought) == len(self._streamed[REASONING_DELTA])
-            self._sealed = self._all_preserved() if is_last or is_first else {}
-            events.append(decoding.reasoning_done(self._signer.seal(self._preserved | self._sealed)))
-            self._sealed = self._preserved | self._sealed
+            self._sealed = self._all_preserved() if is_last or is_first else dict(self._preserved)
+            events.append(self._reasoning_done(self._sealed))
         elif self._open_type == TEXT_DELTA:
-            events.append(self._message.close())
+            events.append(self._message_done())
         self._open_type = ""
 
     def _all_preserved(self) -> Json:
@@ -317,12 +307,3 @@ def _pieces_in(delta: Json) -> list[CallPiece]:
         call_id, name = str(call.get("id") or ""), function.get("name") or ""
         pieces.append(CallPiece(index, call_id, name, arguments, call.get("extra_content")))
     return pieces
-
-
-def _usage(given: Json) -> Json:
-    prompt = token_count(given, "prompt_tokens", "input_tokens")
-    # xAI and Gemini leave reasoning out of `completion_tokens`.
-    output = max(token_count(given, "completion_tokens", "output_tokens"), token_count(given, "total_tokens") - prompt)
-    cached = token_count(given, "prompt_tokens_details.cached_tokens", *_CACHED_TOKEN_FIELDS)
-    reasoning = token_count(given, "completion_tokens_details.reasoning_tokens", "reasoning_tokens")
-    return decoding.make_usage(prompt, cached, output, reasoning)

@@ -3,31 +3,20 @@
 import base64
 import re
 from collections.abc import Mapping
-from functools import partial
+from functools import cached_property
 from itertools import takewhile
 
 import orjson
 
-from relaycore.core.dialects import encoding
+from relaycore.core.dialects import dialect
 from relaycore.core.dialects.calls import is_json_object
-from relaycore.core.dialects.dialect import Encoded
-from relaycore.core.dialects.encoding import RequestSettings, cannot_carry, without_nulls, without_responses_headers
+from relaycore.core.dialects.dialect import Encoded, PositionedMessage, RequestSettings, cannot_carry, without_nulls
 from relaycore.core.dialects.messages_answer import MessagesDecoder
 from relaycore.core.repair import Repaired, Target
 from relaycore.core.repair.rules.caching import MARK
 from relaycore.core.repair.rules.protocols import BoundThinking, thinks_adaptively
 from relaycore.core.wire.ciphertext import ReasoningEnvelopes
-from relaycore.core.wire.errors import ApiError
-from relaycore.core.wire.items import (
-    Json,
-    input_items,
-    is_from_model,
-    is_text_part,
-    parts_of,
-    text_of,
-    type_of,
-    without,
-)
+from relaycore.core.wire.items import Json, is_from_model, is_text_part, parts_of, text_of, type_of, without
 from relaycore.profiles import Profile
 from relaycore.profiles.fitting import SMALLEST_BUDGET
 
@@ -39,18 +28,19 @@ _TIERS = {"default": "standard_only", "auto": "auto", "priority": "auto", "fast"
 _CHOICES = {"auto": "auto", "none": "none", "required": "any"}
 _RENAMED = {"output_config.effort": "reasoning.effort", "output_config.format": "text.format"}
 _RENAMED |= {"max_tokens": "max_output_tokens"}
+_EMPTY_TEXT = {"type": "text", "text": "(empty)"}
 _DATA_URL = re.compile(r"data:([^;,]*)[^,]*;base64,")
 
 type _SourcedBlock = tuple[int, list[str], Json]
 """An item's index, the path within that item, and the block made from it."""
 
 
-class MessagesDialect:
-    path = "/messages"
+class MessagesDialect(dialect.TranslatingDialect):
+    path, renamed = "/messages", _RENAMED
 
     def headers(self, given: Mapping[str, str], target: Target) -> dict[str, str]:
         """Send a bearer key in both headers, since servers differ in which they read."""
-        headers = {"anthropic-version": _VERSION} | without_responses_headers(given)
+        headers = {"anthropic-version": _VERSION} | super().headers(given, target)
         scheme, _, key = given.get("authorization", "").partition(" ")
         if scheme.lower() == "bearer":
             headers["x-api-key"] = key
@@ -59,26 +49,20 @@ class MessagesDialect:
         return headers
 
     def encode(self, repaired: Repaired, target: Target, earlier: Encoded | None = None) -> Encoded:
-        settings, items = RequestSettings(repaired.body, "messages"), input_items(repaired.body)
-        mark = encoding.mark_to_add(repaired.body, target, earlier)
-        opening = list(takewhile(_is_instruction, items))
-        system = _blocks(settings.take("instructions"))
-        system += [block for item in opening for block in _blocks(item.get("content"))]
-        system = encoding.with_mark(system, mark)
-        fields = settings.finish(_fields(settings, target.profile) | {"system": system or None})
-        translate = partial(_messages, ReasoningEnvelopes(target.origin, "messages", target.model), mark, len(opening))
-        context = (target.profile, target.model, target.origin)
-        return encoding.encode_request(fields, items, translate, context, earlier, mark)
+        settings = RequestSettings(repaired.body, "messages")
+        history = _MessagesHistory("messages", repaired.body, target, earlier)
+        system = history.system_blocks(settings.take("instructions"))
+        return history.encode(settings.finish(_fields(settings, target.profile) | {"system": system or None}))
 
     def decoder(self, repaired: Repaired, target: Target) -> MessagesDecoder:
         return MessagesDecoder(ReasoningEnvelopes(target.origin, "messages", target.model))
 
-    def translate_error(self, error: ApiError, encoded: Encoded) -> ApiError:
-        return encoding.translate_error(error, encoded, _RENAMED, _locate)
-
-
-def _is_instruction(item: Json) -> bool:
-    return type_of(item) == "message" and item["role"] in ("system", "developer")
+    def _locate(self, items: list[Json], steps: list[str]) -> tuple[int, list[str]]:
+        sourced = _sourced_blocks(items, ReasoningEnvelopes("", "", ""))
+        if len(steps) < 2 or not steps[1].isdecimal() or int(steps[1]) >= len(sourced):
+            return 0, steps[:1]
+        index, to_part, block = sourced[int(steps[1])]
+        return index, to_part + steps[3 if steps[2:3] == [block["type"]] and steps[3:] else 2 :]
 
 
 def _fields(settings: RequestSettings, profile: Profile) -> Json:
@@ -147,20 +131,31 @@ def _tool_choice(choice: Json | str, is_parallel: bool) -> Json | None:
     return None if choice == "auto" else chosen
 
 
-def _messages(
-    signer: ReasoningEnvelopes, mark: Json | None, first: int, items: list[Json], start: int
-) -> list[encoding.PositionedMessage]:
-    messages: list[encoding.PositionedMessage] = []
-    runs = encoding.runs(items, max(start, first), lambda one, other: is_from_model(one) == is_from_model(other))
-    for position, run in runs:
-        blocks = [block for _, _, block in _sourced_blocks(run, signer)] or [{"type": "text", "text": "(empty)"}]
-        messages.append((position, {"role": "assistant" if is_from_model(run[0]) else "user", "content": blocks}))
-    for _, message in (messages[at] for at in encoding.request_ends(messages)):
-        message["content"] = encoding.with_mark(message["content"], mark)
-    return messages
+class _MessagesHistory(dialect.HistoryEncoder):
+    @cached_property
+    def _opening(self) -> list[Json]:
+        """The instructions with which the history begins. They go into `system`."""
+        return list(takewhile(_is_instruction, self._items))
+
+    def system_blocks(self, instructions: str | None) -> list[Json]:
+        contents = [instructions, *(item.get("content") for item in self._opening)]
+        return dialect.with_mark([block for content in contents for block in _blocks(content)], self._mark)
+
+    def _messages(self, start: int) -> list[PositionedMessage]:
+        messages: list[PositionedMessage] = []
+        for position, run in self._runs(max(start, len(self._opening))):
+            blocks = [block for _, _, block in _sourced_blocks(run, self._envelopes)] or [_EMPTY_TEXT]
+            messages.append((position, {"role": "assistant" if is_from_model(run[0]) else "user", "content": blocks}))
+        for _, message in (messages[at] for at in dialect.request_ends(messages)):
+            message["content"] = dialect.with_mark(message["content"], self._mark)
+        return messages
 
 
-def _sourced_blocks(items: list[Json], signer: ReasoningEnvelopes) -> list[_SourcedBlock]:
+def _is_instruction(item: Json) -> bool:
+    return type_of(item) == "message" and item["role"] in ("system", "developer")
+
+
+def _sourced_blocks(items: list[Json], envelopes: ReasoningEnvelopes) -> list[_SourcedBlock]:
     """Return one message's blocks. Thinking that came between an answer's calls is put back there."""
     sourced: list[_SourcedBlock] = []
     waiting: list[tuple[int, _SourcedBlock]] = []
@@ -168,7 +163,7 @@ def _sourced_blocks(items: list[Json], signer: ReasoningEnvelopes) -> list[_Sour
     for index, item in enumerate(items):
         kind = type_of(item)
         if kind == "reasoning":
-            envelope = signer.open(item) or {}
+            envelope = envelopes.open(item) or {}
             waiting.append((envelope.get("calls_before", 0), (index, [], _thinking_block(item, envelope))))
         elif kind == "message":
             parts = enumerate(parts_of(item.get("content")))
@@ -180,7 +175,7 @@ def _sourced_blocks(items: list[Json], signer: ReasoningEnvelopes) -> list[_Sour
             result = {"type": "tool_result", "tool_use_id": item.get("call_id")}
             blocks = _blocks(item.get("output"))
             # A mark belongs on the result, and not inside it.
-            result |= {"content": [without(block, MARK) for block in blocks] or None} | encoding.own_mark(*blocks)
+            result |= {"content": [without(block, MARK) for block in blocks] or None} | dialect.own_mark(*blocks)
             sourced.append((index, [], without_nulls(result)))
         else:
             raise cannot_carry("messages", f"an item of type {kind}", "input")
@@ -205,7 +200,7 @@ def _tool_use(call: Json) -> Json:
 def _blocks(content: str | list[Json | None] | None) -> list[Json]:
     """Convert content to blocks, dropping blank text, which the API refuses."""
     parts = [part for part in parts_of(content) if not is_text_part(part) or (part["text"] or "").strip()]
-    return [_block(part) | encoding.own_mark(part) for part in parts]
+    return [_block(part) | dialect.own_mark(part) for part in parts]
 
 
 def _block(part: Json) -> Json:
@@ -233,11 +228,3 @@ def _text_in(data: str) -> str:
         return base64.b64decode(data).decode()
     except ValueError:
         raise cannot_carry("messages", "a file that is neither a PDF nor text", "input") from None
-
-
-def _locate(items: list[Json], steps: list[str]) -> tuple[int, list[str]]:
-    sourced = _sourced_blocks(items, ReasoningEnvelopes("", "", ""))
-    if len(steps) < 2 or not steps[1].isdecimal() or int(steps[1]) >= len(sourced):
-        return 0, steps[:1]
-    index, to_part, block = sourced[int(steps[1])]
-    return index, to_part + steps[3 if steps[2:3] == [block["type"]] and steps[3:] else 2 :]

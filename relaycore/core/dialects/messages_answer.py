@@ -4,8 +4,7 @@ from dataclasses import dataclass, field
 
 from relaycore.core.dialects import decoding
 from relaycore.core.dialects.calls import CallAssembler, CallPiece, StreamedCall, arguments_text
-from relaycore.core.dialects.decoding import REASONING_DELTA, MessageText, StopKind, StopReason
-from relaycore.core.dialects.dialect import Findings
+from relaycore.core.dialects.decoding import REASONING_DELTA, AnswerDecoder, StopKind, StopReason
 from relaycore.core.wire.ciphertext import ReasoningEnvelopes
 from relaycore.core.wire.events import TEXT_DELTA, token_count
 from relaycore.core.wire.items import Json
@@ -22,35 +21,22 @@ class _Block:
     signature: list[str] = field(default_factory=list)
 
 
-class MessagesDecoder:
-    think_tags = ""
-
-    def __init__(self, signer: ReasoningEnvelopes) -> None:
-        self._signer = signer
-        self.findings = Findings()
-        self._has_ended = False
+class MessagesDecoder(AnswerDecoder):
+    def __init__(self, envelopes: ReasoningEnvelopes) -> None:
+        super().__init__(envelopes)
         self._blocks: dict[str, _Block] = {}
         """The content blocks by index."""
-        self._message = MessageText(self.findings)
         self._thinking: _Block | None = None
         self._calls = CallAssembler()
         self._call_blocks: list[_Block] = []
         self._last: _Block | None = None
         self._reason = StopReason()
-        self._usage: Json = {}
-
-    @property
-    def usage(self) -> Json:
-        return self._usage | _usage(self._usage)
 
     def event(self, data: Json) -> list[Json]:
         kind = data.get("type")
-        if self._has_ended:
-            return []
         if kind == "content_block_delta":
             return self._delta(data.get("index"), data["delta"])
         if decoding.is_error(data):
-            self._has_ended = True
             return [decoding.failed_event(data)]
         if kind == "message_start":
             self._record_stop_and_usage(data["message"], data["message"].get("usage"))
@@ -66,27 +52,23 @@ class MessagesDecoder:
 
     def document(self, data: Json) -> list[Json]:
         if not isinstance(data.get("content"), list):
-            return self.event({**data, "type": "error"})
+            return [decoding.failed_event({**data, "type": "error"})]
         return self.event({"type": "message_start", "message": data}) + self.end(saw_done=True)
 
     def end(self, saw_done: bool) -> list[Json]:
         """End the answer. Calls wait until here, since only the stop reason shows whether the last is complete."""
-        if self._has_ended:
-            return []
         calls, reason = self._finished_calls(), self._reason
         are_whole = not any(call.arguments.is_truncated for call in calls)
         if reason.stop is StopKind.ABSENT and not (saw_done and self._blocks and are_whole):
             return []
-        self._has_ended = True
-        events, ending = self._close(), decoding.ending_for(reason, _usage(self._usage) if self._usage else None)
-        if ending["type"] == "response.failed":
-            return [*events, ending]
-        if reason.stop is StopKind.LIMIT:
-            calls = decoding.before_the_limit(calls, self._last.call if self._last else None)
-        elif reason.promises_call and not calls:
-            self.findings.note_missing_call()
-        self._message.finish()
-        return [*events, *decoding.calls_done(calls), ending]
+        return self._close() + self._last_events(reason, calls, self._last.call if self._last else None)
+
+    def _counts(self) -> Json:
+        usage = self._usage
+        cached = token_count(usage, "cache_read_input_tokens")
+        prompt = token_count(usage, "input_tokens") + cached + token_count(usage, "cache_creation_input_tokens")
+        thinking = token_count(usage, "output_tokens_details.thinking_tokens")
+        return decoding.make_usage(prompt, cached, token_count(usage, "output_tokens"), thinking)
 
     def _finished_calls(self) -> list[StreamedCall]:
         """Return the calls. A block with no deltas has its input in its start event, unless the limit cut it."""
@@ -113,8 +95,8 @@ class MessagesDecoder:
             return self._close()
         if kind == "text":
             for citation in opening.get("citations") or ():
-                self._message.cite(citation)
-            return self._text(opening.get("text"))
+                self._cite(citation)
+            return self._take_text(opening.get("text"))
         if kind not in _THINKING:  # An image, or the work of a tool that the server runs itself.
             self.findings.leave_out("a block of type", kind)
             return []
@@ -125,12 +107,12 @@ class MessagesDecoder:
     def _delta(self, index: object, delta: Json) -> list[Json]:
         kind = delta.get("type")
         if kind == "text_delta" or (kind is None and "text" in delta):
-            return self._text(delta["text"])
+            return self._take_text(delta["text"])
         if kind == "thinking_delta" and delta["thinking"]:
             opened = [] if self._thinking else self._start(index, {"type": "thinking"})
             return [*opened, {"type": REASONING_DELTA, "delta": delta["thinking"]}]
         if kind == "citations_delta":
-            self._message.cite(delta.get("citation"))
+            self._cite(delta.get("citation"))
         elif delta.get("signature"):
             self._block_at(index).signature.append(delta["signature"])
         elif delta.get("partial_json"):
@@ -149,15 +131,15 @@ class MessagesDecoder:
             raise BrokenStream("it continues a block that never began")
         return block
 
-    def _text(self, text: str | None) -> list[Json]:
+    def _take_text(self, text: str | None) -> list[Json]:
         if not text:
             return []
-        events = [] if self._message.pieces else self._close()
-        self._message.pieces.append(text)
+        events = [] if self._text else self._close()
+        self._text.append(text)
         return [*events, {"type": TEXT_DELTA, "delta": text}]
 
     def _close(self) -> list[Json]:
-        events = [self._message.close()] if self._message.pieces else []
+        events = [self._message_done()] if self._text else []
         if block := self._thinking:
             if block.opening["type"] == "thinking":
                 preserved: Json = {"signature": "".join(block.signature) or block.opening.get("signature") or ""}
@@ -165,13 +147,6 @@ class MessagesDecoder:
                 preserved = {"data": block.opening["data"]}
             if block.calls_before:
                 preserved["calls_before"] = block.calls_before
-            events.append(decoding.reasoning_done(self._signer.seal(preserved)))
+            events.append(self._reasoning_done(preserved))
         self._thinking = None
         return events
-
-
-def _usage(given: Json) -> Json:
-    cached = token_count(given, "cache_read_input_tokens")
-    prompt = token_count(given, "input_tokens") + cached + token_count(given, "cache_creation_input_tokens")
-    thinking = token_count(given, "output_tokens_details.thinking_tokens")
-    return decoding.make_usage(prompt, cached, token_count(given, "output_tokens"), thinking)
