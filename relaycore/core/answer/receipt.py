@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from relaycore.core.repair import Target
-from relaycore.core.repair.rules.caching import cache_mark, needs_marks
+from relaycore.core.repair.rules.caching import CacheMarks
 from relaycore.core.wire.events import Answer, token_count
 from relaycore.core.wire.items import COMPACTION_TYPES, Json, input_items, text_of, type_of
 from relaycore.core.wire.outline import shared_length
@@ -278,11 +278,11 @@ class CacheMisses:
         profile, model = target.profile, target.model
         is_switched_off = "none" in (profile.cache.ttl, profile.messages.cache)
         is_automatic = any(fnmatchcase(model, glob) for glob in profile.cache.automatic)
-        if is_switched_off or not (self.has_hit or is_automatic or needs_marks(profile, model)):
+        if is_switched_off or not (self.has_hit or is_automatic or profile.cache.needs_marks(model)):
             return ""
-        if not needs_marks(profile, model):
+        if not profile.cache.needs_marks(model):
             cause = "A gateway that spreads requests over several accounts or servers has this effect."
-        elif cache_mark(profile, model):
+        elif CacheMarks.mark_for(profile, model):
             cause = "It is asked to cache, but a gateway may drop the marks, or their counts."
         else:
             cause = "It is not asked to cache, because of its profile or a lesson."

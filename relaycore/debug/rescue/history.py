@@ -9,8 +9,8 @@ from itertools import accumulate
 import orjson
 
 from relaycore.core.repair import Target, repair
+from relaycore.core.repair.content import text_bytes
 from relaycore.core.repair.notices import left_out
-from relaycore.core.repair.shorten import text_bytes
 from relaycore.core.repair.tools import declarations, function_call
 from relaycore.core.wire.ciphertext import ciphertexts_in
 from relaycore.core.wire.codex import METADATA, typed_text, without_context

@@ -14,11 +14,11 @@ import orjson
 from PIL import Image, PngImagePlugin
 
 from relaycore.core.repair import RULE_NAMES, RULES, Target, repair
+from relaycore.core.repair.content import CONTROL_CHARACTER
 from relaycore.core.repair.examples import GIF, PIXEL
 from relaycore.core.repair.images import inspect
 from relaycore.core.repair.notices import NOTICE_HEADING
 from relaycore.core.repair.rules.images import RefusedImage
-from relaycore.core.repair.rules.precautions import CONTROL
 from relaycore.core.repair.schema import is_portable_pattern
 from relaycore.core.wire.ciphertext import (
     ReasoningEnvelopes,
@@ -224,7 +224,7 @@ class Scrubber:
             return " " * (len(text) if self._keeps_sizes else 1)
         heading = NOTICE_HEADING if text.startswith(NOTICE_HEADING) and "\n" not in text else ""
         tokens = "".join(safe for token, safe in self._special_tokens.items() if token in text)
-        control = "\x1b" if CONTROL.search(text) else ""
+        control = "\x1b" if CONTROL_CHARACTER.search(text) else ""
         short = f"{heading}text {self.pseudonyms.serial(text)}{tokens}{control}"
         if not self._keeps_sizes or (missing := len(text) - len(short)) <= 0:
             return short

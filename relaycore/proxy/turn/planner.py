@@ -19,7 +19,6 @@ from relaycore.core.dialects import DIALECTS, Encoded
 from relaycore.core.repair import Change, LossKind, Repaired, Target, repair
 from relaycore.core.repair.compaction import summary_wanted
 from relaycore.core.repair.images import url_of
-from relaycore.core.repair.rules.caching import needs_marks
 from relaycore.core.repair.rules.settings import ChatgptBackend
 from relaycore.core.wire.items import TRIGGER, Json, digest, input_items, is_from_model, json_text, without
 from relaycore.core.wire.limits import MIB, decode_body
@@ -269,7 +268,7 @@ class Planner:
         if not profile.context and (listed := self._sizes.known(destination)):
             profile = with_remedy(profile, {"context": listed})
         profile = Target(with_remedy(profile, overlay), destination.model).profile
-        if profile.cache.ttl == "auto" and needs_marks(profile, destination.model) and _is_worth_an_hour(request):
+        if profile.cache.ttl == "auto" and profile.cache.needs_marks(destination.model) and _is_worth_an_hour(request):
             profile = with_remedy(profile, _CACHE_FOR_AN_HOUR)
         if endpoint == "compact" and self.repairs and "compact" not in profile.endpoints:
             endpoint, profile = "", with_remedy(profile, {"refuses": {"items": [TRIGGER]}})

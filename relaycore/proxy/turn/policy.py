@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from relaycore.config.routing.routes import Destination
 from relaycore.core.repair.compaction import TRANSCRIPT
-from relaycore.core.repair.shorten import text_bytes
+from relaycore.core.repair.content import text_bytes
 from relaycore.core.wire.ciphertext import ciphertexts_and_ids_in
 from relaycore.core.wire.items import Json, input_items
 from relaycore.profiles import Profile
