@@ -17,12 +17,11 @@ _KEY_COMMAND = re.compile(r"""(?<=key_command=)(\\?"[^"]*"?|'+[^']*'*|\S+)""")
 def show_changes(changes: SettingsEdit, err: bool = False) -> None:
     """Print only the lines that change, since the others may hold the user's secrets."""
     for file in changes.files:
-        earlier = file.original.decode(file.encoding)
         for heading, lines in (("Out of", file.old_lines()), ("In", file.new_lines())):
             if lines:
                 click.echo(printable(f"{heading} {file.path}:"), err=err)
             for line in lines:
-                click.echo(printable(f"  {_without_secrets(line, earlier)}"), err=err)
+                click.echo(printable(f"  {_without_secrets(line, file.original_text)}"), err=err)
     if changes.deletes_profile:
         click.echo(printable(f"{changes.profile.path} is deleted."), err=err)
 

@@ -32,14 +32,14 @@ SAVED = {
 def test_entries_go_first_or_last_and_the_rest_stays(tmp_path, text, encoding, line_end):
     path = tmp_path / "mitm.conf"
     path.write_bytes(text.replace("\n", line_end).encode(encoding))
-    file = YamlFile.read(path)
+    file = YamlFile(path)
     before = file.document
     file.extend("relay_route", ["z=gw"])
     file.extend("relay_route", NEW, first=True)
     file.write()
     old = before.get("relay_route") or []
     routes = [*NEW, *([old] if isinstance(old, str) else old), "z=gw"]
-    assert YamlFile.read(path).document == before | {"relay_route": routes}
+    assert YamlFile(path).document == before | {"relay_route": routes}
     written = path.read_bytes().decode(encoding)
     assert all(line[line.index("#") :] in written for line in text.splitlines() if "#" in line)
     if "\n" in text:
@@ -49,7 +49,7 @@ def test_entries_go_first_or_last_and_the_rest_stays(tmp_path, text, encoding, l
 def test_mappings_merge_in_block_and_flow_form(tmp_path):
     path = tmp_path / "mine.yaml"
     path.write_text("models:\n  a: {context: 1}  # mine\n  b:\n    drop:\n      - x\n  c:\n\n# last\ntitle: T\n")
-    file = YamlFile.read(path)
+    file = YamlFile(path)
     models = {"a": {"api": "chat"}, "b": {"drop": ["y"], "context": 2}, "c": {"context": 3}, "1.5": {"title": "no"}}
     file.update({"models": models})
     assert file.text.splitlines() == [
@@ -70,4 +70,4 @@ def test_an_edit_that_an_anchor_would_spread_is_refused(tmp_path):
     path = tmp_path / "mine.yaml"
     path.write_text("models:\n  a: &same {context: 1}\n  b: *same\n")
     with pytest.raises(SettingError, match="edited by hand"):
-        YamlFile.read(path).update({"models": {"a": {"context": 2}}})
+        YamlFile(path).update({"models": {"a": {"context": 2}}})

@@ -74,13 +74,13 @@ def test_only_budgets_that_are_left_with_no_channel_go(home, name, kept):
         "relay_price: model=* input=1 output=1 currency=USD\n"
     )
     assert run(home, "remove", name, "-y").exit_code == 0
-    assert YamlFile.read(home / "mitm.conf").entries("relay_budget") == budgets(kept)
+    assert YamlFile(home / "mitm.conf").entries("relay_budget") == budgets(kept)
 
 
 def test_an_entry_that_others_refer_to_is_left_for_the_user(tmp_path):
     (tmp_path / "conf").write_text("one:\n  - &shared a\ntwo: *shared\n")
     with pytest.raises(SettingError, match="edited by hand"):
-        YamlFile.read(tmp_path / "conf").remove_entry("one", "a")
+        YamlFile(tmp_path / "conf").remove_entry("one", "a")
 
 
 def test_nothing_is_removed_without_a_yes(home, gateway):

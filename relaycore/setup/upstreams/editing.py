@@ -28,8 +28,8 @@ class SettingsEdit:
     def __init__(self, settings: Settings, profile_name: str) -> None:
         library, name = settings.profiles, profile_name.lower()
         self.settings, self._folder = settings, settings.home / "profiles"
-        self.conf = YamlFile.read(settings.conf)
-        self.profile = YamlFile.read(library.source(name) if library.is_own(name) else self._folder / f"{name}.yaml")
+        self.conf = YamlFile(settings.conf)
+        self.profile = YamlFile(library.source(name) if library.is_own(name) else self._folder / f"{name}.yaml")
         first, _, body = self.profile.text.partition("\n")
         self.is_profile_generated = first.strip() == _signature_of(body)
         self.deletes_profile = False

@@ -4,7 +4,6 @@ import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
@@ -23,21 +22,14 @@ _LINE = re.compile(r"[A-Za-z_][\w./@:=$+ -]*[\w/]", re.ASCII)
 _NOT_TEXT = ("true", "false", "null")
 
 
-@dataclass
 class YamlFile:
     """A user's YAML file, edited so that all other bytes stay: comments, quotes, line ends and encoding."""
 
-    path: Path
-    original: bytes
-    encoding: str
-    text: str
-
-    @classmethod
-    def read(cls, path: Path) -> "YamlFile":
+    def __init__(self, path: Path) -> None:
         """Read a file that is valid YAML, or missing."""
-        data = path.read_bytes() if path.exists() else b""
-        encoding = Reader(data).encoding or "utf-8"
-        return cls(path, data, encoding, data.decode(encoding))
+        self.path, self.original = path, path.read_bytes() if path.exists() else b""
+        self.encoding: str = Reader(self.original).encoding or "utf-8"
+        self.text = self.original_text = self.original.decode(self.encoding)
 
     @property
     def data(self) -> bytes:
@@ -54,14 +46,14 @@ class YamlFile:
 
     def new_lines(self) -> list[str]:
         """Return the added lines, each under the keys that hold it."""
-        return _lines_only_in(self.text, self.original.decode(self.encoding))
+        return _lines_only_in(self.text, self.original_text)
 
     def old_lines(self) -> list[str]:
         """Return the removed lines, each under the keys that held it."""
-        return _lines_only_in(self.original.decode(self.encoding), self.text)
+        return _lines_only_in(self.original_text, self.text)
 
     def check_unchanged(self) -> None:
-        if YamlFile.read(self.path).original != self.original:
+        if YamlFile(self.path).original != self.original:
             raise SettingError(f"{self.path} has changed meanwhile; run this again")
 
     def write(self) -> None:
