@@ -12,7 +12,8 @@ import orjson
 
 from relaycore.core.dialects.decoding import AnswerDecoder
 from relaycore.core.repair import Repaired, Target
-from relaycore.core.repair.rules.caching import MARK, cache_mark, marks_in, marks_outside_history
+from relaycore.core.repair.content import CACHE_MARK, cache_marks_outside_history, parts_in
+from relaycore.core.repair.rules.caching import CacheMarks
 from relaycore.core.wire.ciphertext import ReasoningEnvelopes
 from relaycore.core.wire.errors import ApiError, RelayError
 from relaycore.core.wire.items import LITE_HEADER, Json, input_items, is_from_model, type_of, without
@@ -139,13 +140,14 @@ class HistoryEncoder(ABC):
         self._envelopes = ReasoningEnvelopes(target.origin, api, target.model)
         self._cached = earlier.memory if earlier and earlier.memory else EncodedHistory()
         self._shared = shared_length(self._cached.items, self._items)
-        self._upstream_mark = cache_mark(target.profile, target.model)
+        self._upstream_mark = CacheMarks.mark_for(target.profile, target.model)
         self._mark = self._upstream_mark if self._upstream_mark and not self._has_own_marks(body) else None
         """The cache mark to add. It is None if the upstream gets none, or the client has placed its own."""
 
     def _has_own_marks(self, body: Json) -> bool:
         checked = self._shared if self._cached.mark else 0
-        return bool(marks_outside_history(body)) or any(map(marks_in, self._items[checked:]))
+        parts = parts_in(self._items[checked:])
+        return bool(cache_marks_outside_history(body)) or any(CACHE_MARK in part for part in parts)
 
     @abstractmethod
     def _messages(self, start: int) -> list[PositionedMessage]:
@@ -186,11 +188,11 @@ class HistoryEncoder(ABC):
 
 def own_mark(*parts: Json) -> Json:
     """Return the field of the client's last cache mark on these parts, if there is one."""
-    return next(({MARK: part[MARK]} for part in reversed(parts) if part.get(MARK)), {})
+    return next(({CACHE_MARK: part[CACHE_MARK]} for part in reversed(parts) if part.get(CACHE_MARK)), {})
 
 
 def with_mark(parts: list[Json], mark: Json | None) -> list[Json]:
-    return [*parts[:-1], parts[-1] | {MARK: mark}] if parts and mark else parts
+    return [*parts[:-1], parts[-1] | {CACHE_MARK: mark}] if parts and mark else parts
 
 
 def request_ends(messages: list[PositionedMessage]) -> list[int]:

@@ -13,8 +13,8 @@ from relaycore.core.dialects.calls import is_json_object
 from relaycore.core.dialects.dialect import Encoded, PositionedMessage, RequestSettings, cannot_carry, without_nulls
 from relaycore.core.dialects.messages_answer import MessagesDecoder
 from relaycore.core.repair import Repaired, Target
-from relaycore.core.repair.rules.caching import MARK
-from relaycore.core.repair.rules.protocols import BoundThinking, thinks_adaptively
+from relaycore.core.repair.content import CACHE_MARK
+from relaycore.core.repair.rules.protocols import AdaptiveThinking, BoundThinking
 from relaycore.core.wire.ciphertext import ReasoningEnvelopes
 from relaycore.core.wire.items import Json, is_from_model, is_text_part, parts_of, text_of, type_of, without
 from relaycore.profiles import Profile
@@ -73,7 +73,7 @@ def _fields(settings: RequestSettings, profile: Profile) -> Json:
     if effort is not None and effort not in ("none", "ultra", *_BUDGETS):
         raise cannot_carry("messages", "this effort", "reasoning.effort")
     fields["thinking"] = _thinking(effort, fields["max_tokens"], profile)
-    named = _EFFORTS.get(effort, effort) if thinks_adaptively(profile) and effort != "none" else None
+    named = _EFFORTS.get(effort, effort) if AdaptiveThinking.is_used(profile) and effort != "none" else None
     fields["output_config"] = without_nulls({"effort": named, "format": _format(settings.take("text.format"))}) or None
     if user := next(filter(None, settings.take_all("safety_identifier", "user").values()), None):
         fields["metadata"] = {"user_id": user}
@@ -91,7 +91,7 @@ def _fields(settings: RequestSettings, profile: Profile) -> Json:
 def _thinking(effort: str | None, limit: int, profile: Profile) -> Json | None:
     if effort == "none":
         return {"type": "disabled"}
-    if thinks_adaptively(profile):
+    if AdaptiveThinking.is_used(profile):
         thinking: Json = {"type": "adaptive", "display": "summarized"}
     elif effort and limit > SMALLEST_BUDGET:
         # The limit counts thinking too, and the answer needs its share.
@@ -175,7 +175,7 @@ def _sourced_blocks(items: list[Json], envelopes: ReasoningEnvelopes) -> list[_S
             result = {"type": "tool_result", "tool_use_id": item.get("call_id")}
             blocks = _blocks(item.get("output"))
             # A mark belongs on the result, and not inside it.
-            result |= {"content": [without(block, MARK) for block in blocks] or None} | dialect.own_mark(*blocks)
+            result |= {"content": [without(block, CACHE_MARK) for block in blocks] or None} | dialect.own_mark(*blocks)
             sourced.append((index, [], without_nulls(result)))
         else:
             raise cannot_carry("messages", f"an item of type {kind}", "input")
