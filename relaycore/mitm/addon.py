@@ -1,4 +1,4 @@
-"""The addon's life: options, start-up, housekeeping and shut-down, and a warning of hosts that it misses."""
+"""The addon's life: options, start-up, housekeeping and shut-down."""
 
 import asyncio
 import logging
@@ -6,19 +6,15 @@ import os
 import sys
 from contextlib import suppress
 from pathlib import Path
-from urllib.parse import urlsplit
 
-from cachetools import LRUCache
-from mitmproxy import contentviews, ctx, exceptions, http, tls
+from mitmproxy import contentviews, ctx, exceptions
 from mitmproxy.addonmanager import Loader
 
 from relaycore.config.models import RoutedModels
 from relaycore.config.routing.environment import relay_environment
-from relaycore.config.routing.routes import Router
 from relaycore.config.settings import Settings, load_settings
-from relaycore.core.wire.errors import FOR_THE_USER, SettingError
-from relaycore.core.wire.text import printable
-from relaycore.mitm import gate, internals, options, process
+from relaycore.core.wire.errors import SettingError
+from relaycore.mitm import internals, options, process
 from relaycore.mitm.flows import Flows
 from relaycore.mitm.reload import Reloader, Service
 from relaycore.mitm.screen import ConversationView
@@ -35,9 +31,9 @@ class Relay:
 
     def __init__(self, started_with: Settings | None = None) -> None:
         """As a script it reads the usual mitm.conf. A command gives the settings that it has read."""
-        self._reloader, self._uncovered = Reloader(self._apply_settings), UncoveredHosts()
+        self._reloader = Reloader(self._apply_settings)
         self.flows = Flows(self._reloader)
-        self.addons = [self._reloader, self.flows, self._uncovered]
+        self.addons = [self._reloader, self.flows]
         self._arguments = started_with.arguments if started_with else (None, ())
         self._problem = ""
         self._listeners: internals.Listeners | None = None
@@ -104,7 +100,6 @@ class Relay:
         service = Service(settings, environment, earlier)
         self.flows.gate.token = token
         self.flows.replace_service(service)
-        self._uncovered.router = service.router
         return settings
 
     async def _keep_house(self) -> None:
@@ -121,40 +116,3 @@ class Relay:
                     break
             else:
                 service.log_status()
-
-
-class UncoveredHosts:
-    """Warns once for each host whose turns pass the relay by in regular mode. It runs after `Flows`."""
-
-    def __init__(self) -> None:
-        self.router: Router | None = None
-        self._seen: LRUCache[tuple[str, int], bool] = LRUCache(4096)
-
-    def requestheaders(self, flow: http.HTTPFlow) -> None:
-        request = flow.request
-        if gate.is_reverse(flow.client_conn) or not flow.live or flow.is_replay:
-            return
-        if (gate.is_turn(request) or gate.opens_socket(request)) and self._is_new(request.host, request.port):
-            base = request.url.partition("?")[0].rstrip("/").removesuffix("/responses")
-            _warn(f"a Responses request for {urlsplit(base).netloc}", f"kind=generic url={base}")
-
-    def tls_clienthello(self, data: tls.ClientHelloData) -> None:
-        """Warn of a tunnel to a vendor's API, which is known by its address although its content is not seen."""
-        address = data.context.server.address
-        if not (self.router and address and data.ignore_connection):
-            return
-        host, port = address[:2]
-        if (kind := self.router.kind_at(f"https://{host}:{port}")) and self._is_new(host, port):
-            _warn(f"traffic for {host}", f"kind={kind}")
-
-    def _is_new(self, host: str, port: int) -> bool:
-        if not self.router or self.router.channels_at(host, port) or (host, port) in self._seen:
-            return False
-        self._seen[host, port] = True
-        return True
-
-
-def _warn(what: str, fields: str) -> None:
-    advice = f"To have it repaired, add to relay_channel in mitm.conf: name=NAME {fields}"
-    warning = printable(f"{what} is passed on as it is, since no channel covers it. {advice}", 500)
-    logger.warning("warning: %s", warning, extra=FOR_THE_USER)

@@ -43,7 +43,7 @@ from relaycore.records.journal import JournalEntry
 
 KEY = "relaycore"
 FORMAT = 2
-_OF_THE_ANSWER = ("turn", "upstream_status", "upstream", "ending", "error", "attempts", "entry")
+_ANSWER_KEYS = ("turn", "upstream_status", "upstream", "ending", "error", "attempts", "entry")
 
 
 def holds_turn(flow: Flow | None) -> TypeGuard[http.HTTPFlow]:
@@ -79,7 +79,7 @@ def annotate_answer(flow: http.HTTPFlow, turn: Turn, entry: JournalEntry, sent: 
 
 
 def forget_answer(notes: dict[str, Any]) -> None:
-    for name in _OF_THE_ANSWER:
+    for name in _ANSWER_KEYS:
         notes.pop(name, None)
 
 

@@ -4,18 +4,20 @@ import json
 import logging
 import os
 from contextlib import suppress
+from urllib.parse import urlsplit
 
+from cachetools import LRUCache
 from mitmproxy import connection, ctx, http, tls
 from mitmproxy.flow import Flow
 
 from relaycore.config.routing.channels import Channel
 from relaycore.config.routing.credentials import Client, Redactor
-from relaycore.core.wire.errors import RelayError, SettingError
+from relaycore.core.wire.errors import FOR_THE_USER, RelayError, SettingError
 from relaycore.core.wire.text import printable
 from relaycore.mitm import dumps, front, gate, internals, options, redact, replays, screen
 from relaycore.mitm.relayed import RelayedFlow, after_the_answer, headers_of, incoming_of
 from relaycore.mitm.reload import Reloader, Service
-from relaycore.mitm.websocket import SocketFlows, SocketServer
+from relaycore.mitm.websocket import SocketServer
 from relaycore.proxy.endpoints import Endpoint, EndpointHandler, Forward, Handling, endpoint_of, uses_stored_prompt
 from relaycore.proxy.search.tool import SearchContext, new_page_cache
 from relaycore.proxy.transport import HttpTransport
@@ -36,8 +38,8 @@ class Flows:
         self._transport = HttpTransport(own_ports=internals.own_ports)
         self._reloader, self._pages = reloader, new_page_cache()
         self._relayed: dict[str, RelayedFlow] = {}
-        self._socket_flows = SocketFlows(self._relayed)
-        self._sockets = SocketServer(self._socket_flows)
+        self._sockets = SocketServer(self._relayed)
+        self._uncovered: LRUCache[tuple[str, int], bool] = LRUCache(4096)
 
     def replace_service(self, service: Service) -> None:
         """Use new settings, or raise a `SettingError`. Turns in flight finish under those that they began with."""
@@ -82,7 +84,10 @@ class Flows:
     def tls_clienthello(self, data: tls.ClientHelloData) -> None:
         client, address = data.context.client, data.context.server.address
         if self.service and address and not gate.is_reverse(client) and self.gate.is_admitted(client):
-            data.ignore_connection = not self.service.router.channels_at(*address[:2])
+            router, (host, port) = self.service.router, address[:2]
+            data.ignore_connection = not router.channels_at(host, port)
+            if data.ignore_connection and (kind := router.kind_at(f"https://{host}:{port}")):
+                self._warn_uncovered(host, port, f"traffic for {host}", f"kind={kind}")
 
     def requestheaders(self, flow: http.HTTPFlow) -> None:
         client = Client.from_headers(headers_of(flow.request))
@@ -133,7 +138,7 @@ class Flows:
             internals.redraw(flow)
 
     async def _route(self, flow: http.HTTPFlow) -> None:
-        request, is_from_socket = flow.request, flow.id in self._socket_flows.bodies
+        request, is_from_socket = flow.request, flow.id in self._sockets.bodies
         if not (flow.is_replay or is_from_socket):
             self.gate.admit(flow)
         if not (service := self.service):
@@ -144,6 +149,10 @@ class Flows:
         is_own_replay = bool(flow.is_replay and dumps.KEY in flow.metadata)
         addressed = [] if is_own_replay else gate.addressed_channels(service.router, flow)
         if addressed is None:
+            if not flow.is_replay and (gate.is_turn(request) or gate.opens_socket(request)):
+                base = request.url.partition("?")[0].rstrip("/").removesuffix("/responses")
+                what = f"a Responses request for {urlsplit(base).netloc}"
+                self._warn_uncovered(request.host, request.port, what, f"kind=generic url={base}")
             return
         _add_secret_names(flow, addressed)
         gate.refuse_browsers(request)
@@ -164,6 +173,14 @@ class Flows:
         elif relayed and not is_from_socket and not front.take_over(flow, relayed.start):
             raise RelayError("The client has left, or this mitmproxy is not one that the relay knows.", "relay_fault")
 
+    def _warn_uncovered(self, host: str, port: int, what: str, fields: str) -> None:
+        """Warn once for each host whose turns pass the relay by in regular mode."""
+        if (host, port) not in self._uncovered:
+            self._uncovered[host, port] = True
+            advice = f"To have it repaired, add to relay_channel in mitm.conf: name=NAME {fields}"
+            warning = printable(f"{what} is passed on as it is, since no channel covers it. {advice}", 500)
+            logger.warning("warning: %s", warning, extra=FOR_THE_USER)
+
     def _status(self, service: Service) -> dict[str, object]:
         """Tell `install`, `status` and `doctor` which relay this is, and what is wrong with it."""
         keyless = [one for one in service.router.channels.values() if one.key_source and not service.keys.has_key(one)]
@@ -180,14 +197,14 @@ class Flows:
         can_serve = service.settings.options.websocket and not (flow.is_replay or ctx.options.proxyauth)
         if not (can_serve and gate.opens_socket(flow.request)):
             raise RelayError("This WebSocket is not relayed; use HTTP.", "upgrade_required", status=426)
-        await self._sockets.take(flow)
+        await self._sockets.accept(flow)
         redact.redact_sent(flow)
 
     async def _route_turn(
         self, flow: http.HTTPFlow, service: Service, addressed: list[Channel], endpoint: Endpoint
     ) -> None:
         relayed = self._relayed[flow.id] = RelayedFlow(flow, service, self._transport)
-        parsed = self._socket_flows.bodies.get(flow.id)
+        parsed = self._sockets.bodies.get(flow.id)
         try:
             await relayed.begin_turn(addressed, endpoint.rest, parsed)
         except RelayError as error:
@@ -206,8 +223,8 @@ class Flows:
         request, incoming = flow.request, incoming_of(flow.request)
         redact.hide(flow)
         context = SearchContext(self._transport, service.recorder.report_search, self._pages)
-        others = EndpointHandler(service.engine, incoming, addressed, None if ctx.options.server_replay else context)
-        outcome = await others.route(endpoint, request.query)
+        handler = EndpointHandler(service.engine, incoming, addressed, None if ctx.options.server_replay else context)
+        outcome = await handler.route(endpoint, request.query)
         if not isinstance(outcome, Forward):
             flow.response = _whole_response(outcome)
             return

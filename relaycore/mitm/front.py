@@ -26,8 +26,8 @@ _PIECE_BYTES = 512 * 1024
 
 
 @dataclass
-class _CarriedEvent(events.ConnectionEvent):
-    """Takes an HTTP event down mitmproxy's layers."""
+class _WrappedEvent(events.ConnectionEvent):
+    """Carries an HTTP event down mitmproxy's layers."""
 
     event: layers.HttpEvent
 
@@ -36,15 +36,15 @@ class _FakeServer(layers.HttpConnection):
     """Stands where an HTTP parser and its socket would."""
 
     def _handle_event(self, event: events.Event) -> layer.CommandGenerator[None]:
-        if isinstance(event, _CarriedEvent):
+        if isinstance(event, _WrappedEvent):
             yield layers.ReceiveHttp(event.event)
 
 
 class FlowReceiver:
     """Feeds the relay's answer into mitmproxy's stream, as if a server had sent it."""
 
-    def __init__(self, stream: layers.HttpStream, end: connection.Server) -> None:
-        self._end, self._stream_id = end, stream.stream_id
+    def __init__(self, stream: layers.HttpStream) -> None:
+        self._server, self._stream_id = stream.context.server, stream.stream_id
         self._handler = ctx.master.addons.get("proxyserver").connections[stream.context.client.id]
         self._is_chunked = stream.flow.request.is_http11 and stream.flow.request.method != "HEAD"
 
@@ -53,21 +53,21 @@ class FlowReceiver:
         # Chunked framing also lets the client tell a cut from an end.
         if self._is_chunked and "content-length" not in response.headers and status not in _WITHOUT_A_BODY:
             response.headers["transfer-encoding"] = "chunked"
-        await self._tell(layers.ResponseHeaders(self._stream_id, response, False))
+        await self._feed(layers.ResponseHeaders(self._stream_id, response, False))
 
     async def send(self, data: bytes, events: Sequence[ClientEvent] = ()) -> None:
         if data:  # An empty chunk would end an HTTP/1 body.
-            await self._handler.server_event(_CarriedEvent(self._end, layers.ResponseData(self._stream_id, data)))
+            await self._feed(layers.ResponseData(self._stream_id, data))
             await self._handler.drain_writers()
 
     async def end(self) -> None:
-        await self._tell(layers.ResponseEndOfMessage(self._stream_id))
+        await self._feed(layers.ResponseEndOfMessage(self._stream_id))
 
     async def abort(self, reason: str) -> None:
-        await self._tell(layers.ResponseProtocolError(self._stream_id, reason, layers.ErrorCode.GENERIC_SERVER_ERROR))
+        await self._feed(layers.ResponseProtocolError(self._stream_id, reason, layers.ErrorCode.GENERIC_SERVER_ERROR))
 
-    async def _tell(self, event: layers.HttpEvent) -> None:
-        await self._handler.server_event(_CarriedEvent(self._end, event))
+    async def _feed(self, event: layers.HttpEvent) -> None:
+        await self._handler.server_event(_WrappedEvent(self._server, event))
 
 
 def response_of(status: int, headers: Pairs) -> http.Response:
@@ -77,7 +77,7 @@ def response_of(status: int, headers: Pairs) -> http.Response:
     return http.Response(b"HTTP/1.1", status, reason, fields, b"", None, time.time(), None)
 
 
-_ends: WeakKeyDictionary[layer.Layer, connection.Server] = WeakKeyDictionary()
+_fake_connections: WeakKeyDictionary[layer.Layer, connection.Server] = WeakKeyDictionary()
 
 
 def take_over(flow: http.HTTPFlow, start: Callable[[FlowReceiver], None]) -> bool:
@@ -87,8 +87,8 @@ def take_over(flow: http.HTTPFlow, start: Callable[[FlowReceiver], None]) -> boo
 
     def make_server_connection() -> layer.CommandGenerator[bool]:
         del stream.make_server_connection
-        stream.context.server = end = _end_for(stream)
-        start(FlowReceiver(stream, end))
+        stream.context.server = _fake_connection_for(stream)
+        start(FlowReceiver(stream))
         yield from ()
         return True
 
@@ -126,16 +126,16 @@ def _stream_of(flow: http.HTTPFlow) -> layers.HttpStream | None:
     return None
 
 
-def _end_for(stream: layers.HttpStream) -> connection.Server:
+def _fake_connection_for(stream: layers.HttpStream) -> connection.Server:
     """Return the socketless server connection that all the requests of a client's connection share."""
     above = stream.context.layers[: stream.context.layers.index(stream)]
-    if above[-1] not in _ends:
-        end = _ends[above[-1]] = connection.Server(address=None)
+    if above[-1] not in _fake_connections:
+        server = _fake_connections[above[-1]] = connection.Server(address=None)
         # In a tunnel there are two HTTP layers, and the outer one must know the way to the inner.
-        for one, below in zip(above, [*above[1:], _FakeServer(stream.context.fork(), end)], strict=True):
+        for one, below in zip(above, [*above[1:], _FakeServer(stream.context.fork(), server)], strict=True):
             if isinstance(one, layers.HttpLayer):
-                one.connections[end] = below
-    return _ends[above[-1]]
+                one.connections[server] = below
+    return _fake_connections[above[-1]]
 
 
 def enable_large_reads(client: connection.Client) -> None:
@@ -146,9 +146,9 @@ def enable_large_reads(client: connection.Client) -> None:
     with suppress(AttributeError, KeyError):
         streams = ctx.master.addons.get("proxyserver").connections[client.id].transports[client]
         if type(reader := streams.reader) is asyncio.StreamReader:
-            vars(reader).update(_limit=_PIECE_BYTES, read=partial(_read_more, reader))
+            vars(reader).update(_limit=_PIECE_BYTES, read=partial(_read_large, reader))
             streams.writer.transport.max_size = _PIECE_BYTES
 
 
-async def _read_more(reader: asyncio.StreamReader, _asked: int) -> bytes:
+async def _read_large(reader: asyncio.StreamReader, _asked: int) -> bytes:
     return await asyncio.StreamReader.read(reader, _PIECE_BYTES)

@@ -16,7 +16,7 @@ from relaycore.core.wire.errors import FOR_THE_USER
 
 logger = logging.getLogger("relaycore")
 
-_LOGGERS = [logging.getLogger(name) for name in ("mitmproxy.addons.proxyserver", "mitmproxy.proxy.mode_servers")]
+_SERVER_LOGGERS = [logging.getLogger(name) for name in ("mitmproxy.addons.proxyserver", "mitmproxy.proxy.mode_servers")]
 
 
 def is_on_screen() -> bool:
@@ -111,31 +111,31 @@ class Listeners:
 
     def __init__(self) -> None:
         self._proxyserver = ctx.master.addons.get("proxyserver")
-        self._opened = _wanted() if self._proxyserver.servers else None
+        self._opened = _listen_addresses() if self._proxyserver.servers else None
         self._are_misplaced = False
 
     def check(self) -> None:
-        self._are_misplaced = self._opened not in (None, _wanted())
+        self._are_misplaced = self._opened not in (None, _listen_addresses())
         if self._are_misplaced:
             # The first ports are not worth a line, and an error that one is taken would end mitmproxy.
-            for logger in _LOGGERS:
-                logger.addFilter(_nothing)
+            for logger in _SERVER_LOGGERS:
+                logger.addFilter(_drop_record)
 
     async def move(self) -> None:
         if not self._are_misplaced:
             return
         await self._proxyserver.servers.update([])
-        for logger in _LOGGERS:
-            logger.removeFilter(_nothing)
+        for logger in _SERVER_LOGGERS:
+            logger.removeFilter(_drop_record)
         if not await self._proxyserver.setup_servers():
             sys.exit(1)  # It has said why.
 
 
-def _wanted() -> list[tuple[str, str, int | None]]:
+def _listen_addresses() -> list[tuple[str, str, int | None]]:
     host, port = ctx.options.listen_host, ctx.options.listen_port
     modes = map(ProxyMode.parse, ctx.options.mode)
     return [(mode.full_spec, mode.listen_host(host), mode.listen_port(port)) for mode in modes]
 
 
-def _nothing(record: logging.LogRecord) -> bool:
+def _drop_record(record: logging.LogRecord) -> bool:
     return False

@@ -76,7 +76,7 @@ def serve(
         master.addons.register(relay)
         # Where a script would stand: before the addons that replay and save.
         master.addons.chain.insert(master.addons.chain.index(master.addons.get("scriptloader")), relay)
-        master.addons.add(_Announcer(on_ready, given))
+        master.addons.add(_ReadyNotifier(on_ready, given))
         update(typed_options(master.options, settings) | {"mode": modes})
         for number in (signal.SIGINT, signal.SIGTERM):
             if sys.platform == "win32":
@@ -108,7 +108,9 @@ def _usable_certificate_folder(settings: Settings) -> Iterator[Path]:
         yield Path(usable)
 
 
-class _Announcer:
+class _ReadyNotifier:
+    """An addon that calls `on_ready` once mitmproxy runs, and serves the `given` socket, if any."""
+
     def __init__(self, on_ready: OnReady, given: socket.socket | None) -> None:
         self._on_ready, self._given = on_ready, given
 

@@ -32,7 +32,7 @@ HARMFUL = {
     "allow_hosts": "hosts that do not match are tunnelled past the relay, on the reverse port too",
     "ignore_hosts": "hosts that match are tunnelled past the relay, on the reverse port too",
 }
-_OF_INTERFACES = ("web_", "console_")
+_INTERFACE_PREFIXES = ("web_", "console_")
 """Options that only mitmweb or mitmproxy has. All three programs read the one file."""
 
 
@@ -76,7 +76,7 @@ def typed_options(known: options.Options, settings: Settings) -> dict[str, Any]:
     for name, value in settings.mitmproxy.items():
         source = settings.sources[name]
         if name not in known:
-            if name.startswith(_OF_INTERFACES):
+            if name.startswith(_INTERFACE_PREFIXES):
                 continue
             raise unknown_option(name, source, {*known.keys(), *OPTIONS})
         scratch = options.Options()

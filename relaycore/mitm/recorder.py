@@ -24,7 +24,7 @@ from storage import StorageError
 
 logger = logging.getLogger("relaycore")
 
-_FIRST_LOOK_SECONDS = 0.3
+_PUBLISH_AFTER_SECONDS = 0.3
 
 
 class TurnRecorder:
@@ -34,13 +34,13 @@ class TurnRecorder:
         self._failures = FailureDumps(settings.home, settings.options.keep_failures)
         self._has_session_log = settings.options.session_log
         self._running, self._in_flight = running, InFlightFile(settings.home)
-        self._next_look: asyncio.TimerHandle | None = None
+        self._timer: asyncio.TimerHandle | None = None
         self._writer = ThreadPoolExecutor(1, "relaycore-recorder")
 
     def watch(self) -> None:
         """Let other processes see the running turns, for as long as there are any. Call it when one begins."""
-        if not self._next_look:
-            self._next_look = asyncio.get_running_loop().call_later(_FIRST_LOOK_SECONDS, self._look)
+        if not self._timer:
+            self._timer = asyncio.get_running_loop().call_later(_PUBLISH_AFTER_SECONDS, self._publish)
 
     def report(self, turn: Turn, record: TurnRecord, flow: http.HTTPFlow, explain_command: str) -> None:
         entry = replace(record.entry, run=self._run)
@@ -73,19 +73,19 @@ class TurnRecorder:
         self._write(self._journal.clean_up)
 
     def stop_watching(self) -> None:
-        if self._next_look:
-            self._next_look.cancel()
-            self._next_look = None
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
             self._write(lambda: self._in_flight.write([]))
 
     def close(self) -> None:
-        """Waits for the writes. Call `stop_watching` first, in the event loop."""
+        """Wait for the writes. Call `stop_watching` first, in the event loop."""
         self._writer.shutdown()
         self._journal.close()
 
-    def _look(self) -> None:
+    def _publish(self) -> None:
         turns = [_in_flight(turn) for turn in self._running.values() if not turn.replay]
-        self._next_look = asyncio.get_running_loop().call_later(REFRESH_SECONDS, self._look) if turns else None
+        self._timer = asyncio.get_running_loop().call_later(REFRESH_SECONDS, self._publish) if turns else None
         self._writer.submit(self._in_flight.write, turns)  # A full disk is logged for each turn, not every second.
 
     def _write(self, work: Callable[[], None]) -> None:

@@ -39,7 +39,7 @@ from relaycore.proxy.websocket import ParsedBody
 logger = logging.getLogger("relaycore")
 
 _KEEP_ALIVE = b"event: response.in_progress\n"
-_OF_THE_HOP = ("host", "content-length", "transfer-encoding", "proxy-authorization")
+_HOP_HEADERS = ("host", "content-length", "transfer-encoding", "proxy-authorization")
 
 
 @dataclass
@@ -64,7 +64,7 @@ class RelayedFlow:
     _receiver: Receiver = field(init=False)
     _has_begun: bool = False
     _placeholder: http.Response | None = None
-    _before_kill: tuple[http.Response | None, Error | None] | None = None
+    _state_before_kill: tuple[http.Response | None, Error | None] | None = None
 
     def __post_init__(self) -> None:
         self.is_replay = bool(self.flow.is_replay)  # Revert changes the flow's own.
@@ -170,7 +170,7 @@ class RelayedFlow:
             flow.response.content = bytes(collected.content)
         else:
             # Only a killed flow can end with no response, and until then later addons expect one.
-            self._before_kill, flow.response = (flow.response, flow.error), placeholder
+            self._state_before_kill, flow.response = (flow.response, flow.error), placeholder
             flow.error = Error(Error.KILLED_MESSAGE)
 
     def stop_if_changed(self) -> None:
@@ -182,8 +182,8 @@ class RelayedFlow:
         """Return why mitmproxy has ended the flow early. A replay that was stopped is left as the user left it."""
         flow, attempt = self.flow, self.turn.attempt if self.turn else None
         reason = flow.error.msg if flow.error else "unknown"
-        if self._before_kill:
-            flow.response, flow.error = self._before_kill
+        if self._state_before_kill:
+            flow.response, flow.error = self._state_before_kill
         # mitmproxy reports its own timeout as the client's leaving.
         if attempt and attempt.timing.silent_for > 0.9 * ctx.options.tcp_timeout:
             return f"the upstream was silent for {ctx.options.tcp_timeout} seconds (tcp_timeout)"
@@ -191,7 +191,7 @@ class RelayedFlow:
         return CLIENT_LEFT if has_left or self.is_replay or not flow.client_conn.connected else reason
 
     async def serve(self, receiver: Receiver) -> str | None:
-        """Send the request and pass its answer on. Return the reason if that has begun and cannot be ended."""
+        """Send the request and pass its answer on. If an answer breaks off after it began, return the reason."""
         self._receiver = receiver
         try:
             self._take_edits()
@@ -278,7 +278,7 @@ class RelayedFlow:
     def _take_edits(self) -> None:
         redact.reveal(self.flow)
         if _state_of(request := self.flow.request) != self._proposed:
-            headers = {name: value for name, value in headers_of(request).items() if name not in _OF_THE_HOP}
+            headers = {name: value for name, value in headers_of(request).items() if name not in _HOP_HEADERS}
             content = request.raw_content or b""
             self._post = self._post._replace(url=request.url, headers=headers, content=content, method=request.method)
             if self.runner:

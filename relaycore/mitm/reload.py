@@ -88,7 +88,7 @@ class Reloader:
 
     def watch(self, settings: Settings) -> None:
         self._first = self._settings = settings
-        self._seen, self._conf_in_force = self._stamp(), self._read_conf()
+        self._seen, self._conf_in_force = self._file_stats(), self._read_conf()
 
     async def http_connect(self, flow: http.HTTPFlow) -> None:
         await self.refresh()  # Whether a tunnel is decrypted depends on the channels.
@@ -99,17 +99,17 @@ class Reloader:
     async def refresh(self) -> None:
         async with self._lock:
             has_waited = self._cut_until is not None and time.monotonic() >= self._cut_until
-            if not self._first or ((stamp := self._stamp()) == self._seen and not has_waited):
+            if not self._first or ((stats := self._file_stats()) == self._seen and not has_waited):
                 return
             for _ in range(_SETTLE_ROUNDS):
                 await asyncio.sleep(_SETTLE_SECONDS)
-                before, stamp = stamp, self._stamp()
-                if stamp == before:
+                before, stats = stats, self._file_stats()
+                if stats == before:
                     break
-            may_be_cut = not has_waited or stamp != self._seen
-            self._seen, self._cut_until, content = stamp, None, self._read_conf()
+            may_be_cut = not has_waited or stats != self._seen
+            self._seen, self._cut_until, content = stats, None, self._read_conf()
             try:
-                self._check_whole(content, may_be_cut)
+                self._check_not_half_written(content, may_be_cut)
                 settings = self._apply()
             except Exception as error:  # If a hook raised, those after it would not run, and keys not be redacted.
                 self.problem = str(error)
@@ -122,8 +122,8 @@ class Reloader:
             if names := ", ".join(self.needs_restart):
                 logger.warning("warning: %s will change only at the next start", names, extra=FOR_THE_USER)
 
-    def _check_whole(self, content: bytes, may_be_cut: bool) -> None:
-        """Raises a `SettingError` if the file looks as if it were still being saved."""
+    def _check_not_half_written(self, content: bytes, may_be_cut: bool) -> None:
+        """Raise a `SettingError` if the file looks as if it were still being saved."""
         conf, before = self._settings.conf, self._conf_in_force
         if before.strip() and not content.strip(b" \t\r\n\0"):
             raise SettingError(f"{conf} is missing or empty; to have no settings, leave only a comment in it")
@@ -138,8 +138,8 @@ class Reloader:
             return file.read(MAX_FILE_BYTES)
         return b""
 
-    def _stamp(self) -> object:
-        paths, stamps = [self._settings.conf, dotenv_path()], {}
+    def _file_stats(self) -> object:
+        paths, found = [self._settings.conf, dotenv_path()], {}
         profiles = self._settings.home / "profiles"
         with suppress(OSError):
             # Editors keep files of their own beside the profiles.
@@ -147,5 +147,5 @@ class Reloader:
         for path in paths:
             with suppress(OSError):
                 status = path.stat()
-                stamps[path] = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-        return stamps
+                found[path] = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        return found

@@ -27,7 +27,7 @@ _UNSENT = "relaycore_unsent_edit"
 
 
 class FlowEdit(NamedTuple):
-    """What is put back into a replay, once the relay has planned it from the client's original."""
+    """The user's edit of a saved flow. It is applied once the relay has planned the client's original request."""
 
     content: bytes | None
     url: str | None
@@ -71,10 +71,10 @@ def take_edit(flow: http.HTTPFlow, router: Router) -> FlowEdit | None:
         elif router.route_for(model) and "request" in notes:
             # A Chat or Messages body cannot be repaired, so the client's request is routed under the new name.
             notes["request"] = _with_model(notes["request"], model)
-            if not notes.get("edited") and _is_listed(_with_model(content, made_for), notes):
+            if not notes.get("edited") and _matches_checksum(_with_model(content, made_for), notes):
                 content = None
             made_for = None
-    url, first = _address(flow.request), _first_request(flow)
+    url, first = _address(flow.request), _backed_up_request(flow)
     has_new_url = first is not None and url not in (_address(first), notes.get("url"))
     if content is not None:
         vars(flow)[_UNSENT] = unsent
@@ -82,20 +82,22 @@ def take_edit(flow: http.HTTPFlow, router: Router) -> FlowEdit | None:
 
 
 def is_edited(flow: http.HTTPFlow) -> bool:
-    """Whether its body is other than the relay made it. White space does not count."""
+    """Whether a flow's body differs from what the relay made. White space does not count."""
     notes = flow.metadata.get(KEY, {})
-    if "channel" not in notes or notes.get("edited"):
-        return "channel" in notes
+    if "channel" not in notes:
+        return False
+    if notes.get("edited"):
+        return True
     if "checksums" in notes:
         return differs_from_sent(flow)
-    content, first = plain_body(flow.request), _first_request(flow)
+    content, first = plain_body(flow.request), _backed_up_request(flow)
     return bool(first and _compact(plain_body(first)) != _compact(content)) or _differs_from_its_repair(flow, content)
 
 
 def differs_from_sent(flow: http.HTTPFlow) -> bool:
-    """Whether its body was edited after it was last sent."""
+    """Whether a flow's body was edited after it was last sent."""
     notes = flow.metadata.get(KEY, {})
-    return "checksums" in notes and not _is_listed(plain_body(flow.request), notes)
+    return "checksums" in notes and not _matches_checksum(plain_body(flow.request), notes)
 
 
 def was_reverted(flow: http.HTTPFlow) -> bool:
@@ -140,12 +142,12 @@ def _with_model(content: bytes, model: str) -> bytes:
     return orjson.dumps(loads_exactly(content) | {"model": model})
 
 
-def _is_listed(content: bytes, notes: Json) -> bool:
+def _matches_checksum(content: bytes, notes: Json) -> bool:
     checksums = notes.get("checksums", ())
     return zlib.crc32(content) in checksums or zlib.crc32(_compact(content)) in checksums
 
 
-def _first_request(flow: http.HTTPFlow) -> http.Request | None:
+def _backed_up_request(flow: http.HTTPFlow) -> http.Request | None:
     """Return the request as mitmproxy kept it when the flow was edited, or queued for replay."""
     backup = http.HTTPFlow.get_state(flow)["backup"]
     return http.Request.from_state(backup["request"]) if backup else None

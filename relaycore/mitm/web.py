@@ -24,7 +24,7 @@ from relaycore.proxy.turn.ports import JSON
 _COLUMNS = ["icon", "status", "time", "comment"]
 
 
-class _Loader:
+class _SavedFlowLoader:
     """Shows saved flows. mitmproxy's own reader, `rfile`, prints tracebacks for a dump that is cut off."""
 
     def __init__(self, flows: list[Flow]) -> None:
@@ -58,7 +58,7 @@ def serve(
 
     def master_of(chosen: options.Options) -> WebMaster:
         master = WebMaster(chosen)
-        master.addons.add(_Loader(saved))
+        master.addons.add(_SavedFlowLoader(saved))
         # Replays run side by side, or one slow model would hold up all the others.
         chosen.update(server=not saved, web_columns=_COLUMNS, client_replay_concurrency=-1)
         return master
@@ -72,8 +72,7 @@ def read_flows(path: Path, warn: Callable[[str], None]) -> list[Flow]:
     flows: list[Flow] = []
     try:
         with path.open("rb") as file:
-            for flow in dumps.read_flows(file):
-                flows.append(flow)
+            flows.extend(dumps.read_flows(file))  # It keeps those that come before an error.
     except UnreadableSource as error:
         if not flows:
             raise SettingError(f"{path}: {error}.") from None

@@ -35,87 +35,17 @@ _HOST = "127.0.0.1"
 _TICKET_HEADER = "x-relay-ticket"
 _TICKET_SECONDS = 60
 _EXPIRED_SECONDS = 10
-_OF_THE_HANDSHAKE = ("connection", "upgrade", "sec-websocket-")
-_OF_A_BODY = ("content-", "transfer-encoding", "expect")
-
-
-class SocketFlows:
-    """Makes a flow of each turn on a socket, which every hook and addon sees like any other."""
-
-    def __init__(self, relayed: Mapping[str, RelayedFlow]) -> None:
-        self._relayed = relayed
-        self.bodies: dict[str, ParsedBody | None] = {}
-        """By flow, during its `request` hook. A parsed body stands in for the flow's own, which is then empty."""
-
-    async def post(
-        self, upgrade: http.HTTPFlow, headers: Mapping[str, str], content: ParsedBody | bytes, receiver: Receiver
-    ) -> None:
-        """Run one turn of the socket that `upgrade` opened. Raises a `RelayError` if the answer breaks off."""
-        made = _new_flow(upgrade, headers, content if isinstance(content, bytes) else b"")
-        reason: str | None = "Client disconnected."
-        try:
-            self.bodies[made.id] = None if isinstance(content, bytes) else content
-            await _announce(hooks.HttpRequestHeadersHook(made))
-            await _announce(hooks.HttpRequestHook(made))
-            reason = await self._answer(made, _HookedReceiver(made, receiver))
-        finally:
-            del self.bodies[made.id]
-            if reason:
-                made.error = made.error or Error(reason)
-            elif made.response:
-                made.response.timestamp_end = time.time()
-            last = hooks.HttpErrorHook(made) if reason else hooks.HttpResponseHook(made)
-            await asyncio.shield(ctx.master.addons.handle_lifecycle(last))
-            made.live = False
-        if reason:
-            raise RelayError(reason, "upstream_cut", status=502)
-
-    async def _answer(self, made: http.HTTPFlow, receiver: "_HookedReceiver") -> str | None:
-        if made.error:
-            return made.error.msg
-        if not (response := made.response):
-            return await self._relayed[made.id].serve(receiver)
-        await receiver.announce(response)
-        await receiver.send(response.get_content(strict=False) or b"")
-        await receiver.end()
-        return None
-
-
-class _HookedReceiver:
-    """A receiver, with the hook that addons expect before the body."""
-
-    def __init__(self, made: http.HTTPFlow, receiver: Receiver) -> None:
-        self._flow, self._receiver = made, receiver
-        self.send, self.end = receiver.send, receiver.end
-
-    async def begin(self, status: int, headers: Pairs) -> None:
-        await self.announce(response_of(status, headers))
-
-    async def announce(self, response: http.Response) -> None:
-        self._flow.response = response
-        await _announce(hooks.HttpResponseHeadersHook(self._flow))
-        headers = tuple((name.lower(), value) for name, value in response.headers.items())
-        await self._receiver.begin(response.status_code, headers)
-
-
-def _new_flow(upgrade: http.HTTPFlow, headers: Mapping[str, str], content: bytes) -> http.HTTPFlow:
-    server = connection.Server(address=(upgrade.request.host, upgrade.request.port))
-    made = http.HTTPFlow(upgrade.client_conn, server, live=True)
-    request = made.request = upgrade.request.copy()
-    request.method, request.headers, request.timestamp_start = "POST", http.Headers(), time.time()
-    request.headers.update(headers)
-    request.content = content
-    return made
-
-
-async def _announce(hook: StartHook) -> None:
-    await ctx.master.addons.handle_lifecycle(hook)
-    await hook.args()[0].wait_for_resume()
+_HANDSHAKE_HEADERS = ("connection", "upgrade", "sec-websocket-")
+_BODY_HEADERS = ("content-", "transfer-encoding", "expect")
 
 
 class SocketServer:
-    def __init__(self, flows: SocketFlows) -> None:
-        self._flows, self._histories = flows, new_history_cache()
+    """Serves the WebSockets. Each turn on one becomes a flow, which every hook and addon sees like any other."""
+
+    def __init__(self, relayed: Mapping[str, RelayedFlow]) -> None:
+        self._relayed, self._histories = relayed, new_history_cache()
+        self.bodies: dict[str, ParsedBody | None] = {}
+        """By flow, for each running turn. A parsed body stands in for the flow's own, which is then empty."""
         self._tickets: TTLCache[str, http.HTTPFlow] = TTLCache(1024, _TICKET_SECONDS)
         self._expired: TTLCache[str, bool] = TTLCache(1024, _EXPIRED_SECONDS)
         self._counts_reasoning: LRUCache[str, bool] = LRUCache(1024)
@@ -135,7 +65,7 @@ class SocketServer:
         if _TICKET_HEADER in flow.request.headers:
             flow.websocket = None  # Or the addons that save and show flows would wait for its messages.
 
-    async def take(self, flow: http.HTTPFlow) -> None:
+    async def accept(self, flow: http.HTTPFlow) -> None:
         """Point an admitted upgrade at this server. Its keys stay behind, for the requests that its frames become."""
         if digest(Client.from_headers(flow.request.headers).key) in self._expired:
             raise RelayError("The upstream has just refused this login's token.", "token_expired", status=401)
@@ -146,7 +76,7 @@ class SocketServer:
         request, ticket = flow.request, secrets.token_urlsafe()
         upgrade = self._tickets[ticket] = http.HTTPFlow(flow.client_conn, flow.server_conn)
         upgrade.request = request.copy()
-        for name in [name for name in request.headers if not name.lower().startswith(_OF_THE_HANDSHAKE)]:
+        for name in [name for name in request.headers if not name.lower().startswith(_HANDSHAKE_HEADERS)]:
             del request.headers[name]
         address = _HOST, self._listener.sockets[0].getsockname()[1]
         request.scheme, (request.host, request.port) = "http", address
@@ -174,7 +104,7 @@ class SocketServer:
             with suppress(ConnectionError):  # The loop below ends too.
                 await socket.send_frame(event, WSMsgType.TEXT)
 
-        session = SocketSession(headers, send, partial(self._flows.post, upgrade), self._histories)
+        session = SocketSession(headers, send, partial(self._post, upgrade), self._histories)
         self._serving.add(request.task)
         try:
             while await _pass_on_frame(socket, session):
@@ -183,6 +113,69 @@ class SocketServer:
             self._serving.discard(request.task)
             await session.close()
         return socket
+
+    async def _post(
+        self, upgrade: http.HTTPFlow, headers: Mapping[str, str], content: ParsedBody | bytes, receiver: Receiver
+    ) -> None:
+        """Run one turn of the socket that `upgrade` opened. Raises a `RelayError` if the answer breaks off."""
+        flow = _new_flow(upgrade, headers, content if isinstance(content, bytes) else b"")
+        self.bodies[flow.id] = None if isinstance(content, bytes) else content
+        reason: str | None = "Client disconnected."
+        try:
+            await _fire(hooks.HttpRequestHeadersHook(flow))
+            await _fire(hooks.HttpRequestHook(flow))
+            if flow.error:
+                reason = flow.error.msg
+            elif response := flow.response:  # The relay has refused it, or another addon has answered.
+                await _HookedReceiver(flow, receiver).announce(response)
+                await receiver.send(response.get_content(strict=False) or b"")
+                await receiver.end()
+                reason = None
+            else:
+                reason = await self._relayed[flow.id].serve(_HookedReceiver(flow, receiver))
+        finally:
+            del self.bodies[flow.id]
+            if reason:
+                flow.error = flow.error or Error(reason)
+            elif flow.response:
+                flow.response.timestamp_end = time.time()
+            last = hooks.HttpErrorHook(flow) if reason else hooks.HttpResponseHook(flow)
+            await asyncio.shield(ctx.master.addons.handle_lifecycle(last))
+            flow.live = False
+        if reason:
+            raise RelayError(reason, "upstream_cut", status=502)
+
+
+class _HookedReceiver:
+    """Wraps a receiver, and fires the `responseheaders` hook that addons expect before the body."""
+
+    def __init__(self, flow: http.HTTPFlow, receiver: Receiver) -> None:
+        self._flow, self._receiver = flow, receiver
+        self.send, self.end = receiver.send, receiver.end
+
+    async def begin(self, status: int, headers: Pairs) -> None:
+        await self.announce(response_of(status, headers))
+
+    async def announce(self, response: http.Response) -> None:
+        self._flow.response = response
+        await _fire(hooks.HttpResponseHeadersHook(self._flow))
+        headers = tuple((name.lower(), value) for name, value in response.headers.items())
+        await self._receiver.begin(response.status_code, headers)
+
+
+def _new_flow(upgrade: http.HTTPFlow, headers: Mapping[str, str], content: bytes) -> http.HTTPFlow:
+    server = connection.Server(address=(upgrade.request.host, upgrade.request.port))
+    flow = http.HTTPFlow(upgrade.client_conn, server, live=True)
+    request = flow.request = upgrade.request.copy()
+    request.method, request.headers, request.timestamp_start = "POST", http.Headers(), time.time()
+    request.headers.update(headers)
+    request.content = content
+    return flow
+
+
+async def _fire(hook: StartHook) -> None:
+    await ctx.master.addons.handle_lifecycle(hook)
+    await hook.args()[0].wait_for_resume()
 
 
 async def _pass_on_frame(socket: "web.WebSocketResponse[bool]", session: SocketSession) -> bool:
@@ -196,7 +189,7 @@ async def _pass_on_frame(socket: "web.WebSocketResponse[bool]", session: SocketS
 
 def _headers_of_turns(upgrade: http.Request) -> dict[str, str]:
     given = {name.lower(): value for name, value in upgrade.headers.items()}
-    headers = {name: value for name, value in given.items() if not name.startswith(_OF_THE_HANDSHAKE + _OF_A_BODY)}
+    headers = {name: value for name, value in given.items() if not name.startswith(_HANDSHAKE_HEADERS + _BODY_HEADERS)}
     betas = [one.strip() for one in headers.pop("openai-beta", "").split(",")]
     if others := [one for one in betas if one and not one.startswith("responses_websockets")]:
         headers["openai-beta"] = ", ".join(others)

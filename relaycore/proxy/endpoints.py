@@ -69,6 +69,8 @@ class Endpoint(NamedTuple):
 
 
 class Forward(NamedTuple):
+    """The decision to send a request on to a channel."""
+
     channel: Channel
     credential: Credential
     content: bytes | None = None
@@ -83,10 +85,10 @@ def endpoint_of(method: str, path: str) -> Endpoint:
 
 
 def uses_stored_prompt(incoming: IncomingRequest) -> bool:
-    return leaves_model_to_prompt(_document(incoming))
+    return leaves_model_to_prompt(_parsed_body(incoming))
 
 
-def _document(incoming: IncomingRequest) -> object:
+def _parsed_body(incoming: IncomingRequest) -> object:
     plain = decode_body(incoming.content, incoming.encoding) if incoming.content else b""
     return exact_json_or_none(plain.decode(errors="replace"))
 
@@ -107,27 +109,27 @@ class EndpointHandler:
 
     async def route(self, endpoint: Endpoint, query: Mapping[str, str]) -> Forward | ClientReply:
         if endpoint.handling is Handling.BY_RESPONSE:
-            return await self._by_response(endpoint.rest, query)
+            return await self._stored_response(endpoint.rest, query)
         if endpoint.handling is Handling.MODELS and (models := await self._models(unquote(endpoint.rest), query)):
             return ClientReply(200, JSON, orjson.dumps(models))
-        body = _document(self._incoming)
+        body = _parsed_body(self._incoming)
         if endpoint.handling is Handling.SEARCH:
             return await self._search(body)
         if leaves_model_to_prompt(body):
-            return await self._to(self._with_stored_prompts())
+            return await self._forward_to(self._channel_for_stored_prompt())
         if not (isinstance(body, dict) and isinstance(body.get("model"), str)):
-            return await self._to(self._without_model())
+            return await self._forward_to(self._channel_without_model())
         destination = self._router.destinations(body["model"], self._default)[0]
         threads = [self._client.thread, self._client.parent_thread]
         await self._destinations.check(threads, body["model"], destination)
         if self._addressed and not self._router.route_for(body["model"]):
-            return await self._to(self._without_model())
+            return await self._forward_to(self._channel_without_model())
         if endpoint.handling is Handling.REPAIRED:
             return await self._repaired(destination, endpoint.rest)
-        return await self._renamed(destination, body)
+        return await self._with_upstream_model(destination, body)
 
-    async def _renamed(self, destination: Destination, body: Json) -> Forward:
-        forward, readable = await self._to(destination.channel), ("", *destination.channel.profile.compression)
+    async def _with_upstream_model(self, destination: Destination, body: Json) -> Forward:
+        forward, readable = await self._forward_to(destination.channel), ("", *destination.channel.profile.compression)
         if destination.model == body.get("model") and self._incoming.encoding in readable:
             return forward
         return forward._replace(content=orjson.dumps({**body, "model": destination.model}))
@@ -141,9 +143,9 @@ class EndpointHandler:
         own = await self._destinations.last_destination(client.owner, thread, body["model"], self._default)
         chosen = self._settings.options.search
         if not (chosen and self._context):
-            return await self._renamed(own, body)
+            return await self._with_upstream_model(own, body)
         has_search = own.channel.profile.serves_codex_models
-        post = self._post(await self._renamed(own, body), _SEARCH_PATH) if has_search else None
+        post = self._post(await self._with_upstream_model(own, body), _SEARCH_PATH) if has_search else None
         channel = self._router.channels[chosen]
         return await SearchCall(self._context, self._keys, channel, headers, self._addressed, thread, body).answer(post)
 
@@ -163,7 +165,7 @@ class EndpointHandler:
         if not self._context:
             return []
         try:
-            post = self._post(await self._to(self._without_model()), "/models")
+            post = self._post(await self._forward_to(self._channel_without_model()), "/models")
             document = json_or_none((await fetch_whole(self._context.transport, post, _LISTING_SECONDS)).content)
         except (RelayError, TransportError):
             return []
@@ -175,26 +177,26 @@ class EndpointHandler:
         channel, credential, content = forward
         return post_to(channel, credential, channel.path + path, self._incoming, content)
 
-    def _without_model(self) -> Channel:
+    def _channel_without_model(self) -> Channel:
         if self._addressed:
             return min(self._addressed, key=lambda channel: bool(channel.key_source))
         return self._router.catch_all() or self._keys.channel_of(self._client.key) or self._default
 
-    def _with_stored_prompts(self) -> Channel:
+    def _channel_for_stored_prompt(self) -> Channel:
         """Return a channel that stores prompts, since any other would ignore the request's."""
-        channel = self._without_model()
+        channel = self._channel_without_model()
         return channel if channel.profile.stores_responses else self._default
 
-    async def _to(self, channel: Channel) -> Forward:
+    async def _forward_to(self, channel: Channel) -> Forward:
         return Forward(channel, await self._keys.credential_when_ready(channel, self._client, self._addressed))
 
     async def _repaired(self, destination: Destination, endpoint: str) -> Forward:
-        planner, forward = self._planner, await self._to(destination.channel)
+        planner, forward = self._planner, await self._forward_to(destination.channel)
         request = await planner.read(self._client, self._client.owner, self._incoming.content, self._incoming.encoding)
         plan = await planner.plan(replace(request, endpoint=endpoint), destination, forward.credential)
         return forward._replace(content=plan.content)
 
-    async def _by_response(self, path: str, query: Mapping[str, str]) -> Forward | ClientReply:
+    async def _stored_response(self, path: str, query: Mapping[str, str]) -> Forward | ClientReply:
         owner = self._client.owner
         quoted_id, _, action = path.partition("/")
         response_id = unquote(quoted_id)
@@ -206,10 +208,10 @@ class EndpointHandler:
         if header and self._incoming.method == "DELETE":
             await self._forget(header)
         is_anothers = not (header or channel) and await self._history.header(None, response_id)
-        channel = channel or self._without_model()
+        channel = channel or self._channel_without_model()
         if is_anothers or not channel.profile.stores_responses:
             raise _not_found(response_id)
-        return await self._to(channel)
+        return await self._forward_to(channel)
 
     async def _from_log(self, header: Header, action: str, query: Mapping[str, str]) -> ClientReply:
         if action == "cancel":

@@ -44,7 +44,7 @@ MAX_LANES = 32
 MAX_WAITING_FRAMES = 64
 _HISTORY_BYTES = 2 * MAX_BODY_BYTES
 _DATA_LINE = re.compile(rb"^data:(.*)", re.MULTILINE)
-_LOST = "x-relay-lost"
+_LOST_HEADER = "x-relay-lost"
 
 
 class ResponseHistory(NamedTuple):
@@ -303,8 +303,8 @@ class FrameWriter:
         self.answer.take(event)
         if kind == ITEM_DONE:
             self._size += len(payload)
-        elif kind == "response.created" and _LOST in self._headers:
-            payload = orjson.dumps(event | {"headers": {_LOST: self._headers[_LOST]}})
+        elif kind == "response.created" and _LOST_HEADER in self._headers:
+            payload = orjson.dumps(event | {"headers": {_LOST_HEADER: self._headers[_LOST_HEADER]}})
         elif self.answer.ending and not self.answer.error:
             self._remember(self.answer, self._size)
         elif kind == "error":

@@ -11,28 +11,28 @@ from pydantic import BaseModel, ConfigDict, Field
 _LONGEST_URL = 8192
 
 
-class _Part(BaseModel):
+class _FrozenModel(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)
 
 
-class SearchQuery(_Part):
+class SearchQuery(_FrozenModel):
     q: str
     recency: Annotated[int, Field(ge=0)] | None = None
     """In days."""
     domains: list[str] | None = None
 
 
-class OpenCommand(_Part):
+class OpenCommand(_FrozenModel):
     ref_id: str
     lineno: Annotated[int, Field(ge=0)] | None = None
 
 
-class FindCommand(_Part):
+class FindCommand(_FrozenModel):
     ref_id: str
     pattern: str
 
 
-class WebCommands(_Part, extra="allow"):
+class WebCommands(_FrozenModel, extra="allow"):
     search_query: list[SearchQuery] | None = None
     open: list[OpenCommand] | None = None
     find: list[FindCommand] | None = None
@@ -43,7 +43,7 @@ class WebCommands(_Part, extra="allow"):
         return [name for name, given in (self.model_extra or {}).items() if given]
 
 
-class DomainFilters(_Part):
+class DomainFilters(_FrozenModel):
     allowed_domains: list[str] | None = None
     blocked_domains: list[str] | None = None
 
@@ -52,7 +52,7 @@ class DomainFilters(_Part):
         return is_allowed and not is_within(url, self.blocked_domains or ())
 
 
-class SearchSettings(_Part):
+class SearchSettings(_FrozenModel):
     external_web_access: bool | str = False
     filters: DomainFilters = Field(default_factory=DomainFilters)
 
@@ -64,7 +64,7 @@ class SearchSettings(_Part):
         return "indexed" if self.external_web_access == "indexed" else "cached"
 
 
-class SearchRequest(_Part):
+class SearchRequest(_FrozenModel):
     commands: WebCommands = Field(default_factory=WebCommands)
     settings: SearchSettings = Field(default_factory=SearchSettings)
     max_output_tokens: Annotated[int, Field(ge=0)] | None = None
