@@ -314,3 +314,18 @@ def test_a_lesson_with_no_key_passes_to_the_key_that_is_refused_again(upgraded, 
     upgraded.ask(PICTURED | {"model": model}, upstream)
     assert len(upgraded.ask(PICTURED | {"model": model}, upstream).sent) == 1
     assert [bool(one.key) for one in upgraded.lessons if one.model == model] == [True]
+
+
+def test_an_unknown_item_with_a_list_of_strings_is_answered_beside_another_threads_lesson(tmp_path):
+    relay = InProcess(tmp_path)
+    teach(relay, PICTURED, BLIND, threads="aa")
+    body = body_of(user(), {"type": "program_output", "output": ["a line"]})
+    accepting = Generic()
+
+    def ignoring_the_item(seen):
+        seen.body["input"] = seen.body["input"][:1]
+        return accepting(seen)
+
+    exchange = relay.ask(body, ignoring_the_item, "b")
+    assert exchange.sent[-1].raw.count(b'["a line"]') == 1
+    assert b"response.completed" in exchange.got.content

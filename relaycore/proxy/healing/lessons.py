@@ -15,10 +15,10 @@ from relaycore.config.routing.channels import Channel
 from relaycore.config.routing.routes import Destination
 from relaycore.core.repair import LossKind
 from relaycore.core.repair.images import image_id
-from relaycore.core.wire.items import Json, digest, input_items, json_text, parts_of
+from relaycore.core.wire.items import Json, digest, input_items, json_text
 from relaycore.files import remove_file, replace_file
 from relaycore.profiles import Profile
-from relaycore.proxy.healing.features import settings_of, tools_in
+from relaycore.proxy.healing.features import parts_in, settings_of, tools_in
 from relaycore.proxy.healing.remedy import Remedies, Remedy, combined
 
 logger = logging.getLogger("relaycore")
@@ -284,13 +284,7 @@ class AcceptedRequest:
 
     @cached_property
     def _parts(self) -> list[tuple[str, Json]]:
-        return [
-            (category, part)
-            for item in input_items(self.body)
-            for category, name in (("parts", "content"), ("output_parts", "output"))
-            if isinstance(item.get(name), list)
-            for part in parts_of(item[name])
-        ]
+        return [(category, part) for item in input_items(self.body) for _, category, part in parts_in(item)]
 
     @cached_property
     def _kinds(self) -> set[tuple[str, str]]:
