@@ -50,10 +50,10 @@ def outline_of(items: list[Json], earlier: Outline | None = None) -> Outline:
         return earlier
     if not (earlier and is_prefix(earlier.items, items)):
         earlier = Outline()
-    return extended(earlier, items)
+    return extend_outline(earlier, items)
 
 
-def extended(earlier: Outline, items: list[Json]) -> Outline:
+def extend_outline(earlier: Outline, items: list[Json]) -> Outline:
     """Extend an outline to `items`, which must start with the items that it covers."""
     rare, images, first_with_id = earlier.rare.copy(), earlier.images.copy(), earlier.first_with_id.copy()
     for position in range(len(earlier.items), len(items)):

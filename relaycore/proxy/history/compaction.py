@@ -1,4 +1,4 @@
-"""Put back the history that a sealed compaction replaced."""
+"""Put back the history that an encrypted compaction replaced."""
 
 import re
 from collections import Counter

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from relaycore.core.repair import Change
+from relaycore.core.repair import Change, Rule
 from relaycore.core.repair.compaction import may_open_compaction
 from relaycore.core.repair.rules.recalled import RecalledCompaction, RecalledHistory, RecalledItem, RecalledReasoning
 from relaycore.core.wire.ciphertext import ciphertext_of, ciphertexts_and_ids_in, ciphertexts_in, is_envelope
@@ -19,11 +19,10 @@ from relaycore.core.wire.items import (
     type_of,
     without,
 )
-from relaycore.core.wire.outline import Outline, extended, is_prefix
+from relaycore.core.wire.outline import Outline, extend_outline, is_prefix
 from relaycore.profiles import Profile
 from relaycore.proxy.history import compaction
-from relaycore.proxy.history.marks import Anchors, item_key, maker_key, refusal_key
-from relaycore.proxy.history.record import replaced_by
+from relaycore.proxy.history.record import Anchors, item_key, maker_key, refusal_key, replaced_by
 from relaycore.proxy.history.tools import LastTurn, LateToolNames
 from storage import Header, SessionLog
 
@@ -40,7 +39,8 @@ class HistoryScan:
     gaps: tuple[tuple[int, int], ...] = ()
     """For each round without reasoning: where it starts, and where its first message or call is."""
     round_start: int | None = None
-    round_is_judged: bool = False
+    round_is_settled: bool = False
+    """Whether the last round, which starts there, has reasoning or is already among the gaps."""
 
     @property
     def encrypted_compactions(self) -> list[str]:
@@ -53,22 +53,24 @@ def scan_history(items: list[Json], with_ids: bool, earlier: HistoryScan | None 
     if not (earlier and earlier.with_ids == with_ids and is_prefix(earlier.outline.items, items)):
         earlier = HistoryScan()
     first_new, gaps = len(earlier.outline.items), []
-    start, is_judged = earlier.round_start, earlier.round_is_judged
+    start, is_settled = earlier.round_start, earlier.round_is_settled
     for index in range(first_new, len(items)):
         item = items[index]
         kind = item.get("type")
         if kind == "reasoning":
             start = index if start is None else start
             first = (item.get("content") or (None,))[0]
-            is_judged = is_judged or bool(first and first.get("text") not in (None, "", " "))
+            is_settled = is_settled or bool(first and first.get("text") not in (None, "", " "))
         elif kind in OUTPUT_TYPES or not is_from_model(item):
-            start, is_judged = None, False
-        elif not is_judged:
+            start, is_settled = None, False
+        elif not is_settled:
             gaps.append((index if start is None else start, index))
-            is_judged = True
+            is_settled = True
     found = list((ciphertexts_and_ids_in if with_ids else ciphertexts_in)(items[first_new:]))
     marks = earlier.marks.union(found) if found else earlier.marks
-    return HistoryScan(with_ids, extended(earlier.outline, items), marks, (*earlier.gaps, *gaps), start, is_judged)
+    return HistoryScan(
+        with_ids, extend_outline(earlier.outline, items), marks, (*earlier.gaps, *gaps), start, is_settled
+    )
 
 
 def without_repeats(stored: list[Json], new: list[Json]) -> list[Json]:
@@ -113,6 +115,11 @@ class RecallContext(NamedTuple):
     refused_ciphertexts: frozenset[str] = frozenset()
     """Ciphertexts that a remedy leaves out of this one attempt."""
 
+    def can_resolve(self, header: Header) -> bool:
+        """Whether the upstream has this response, and so can look up its id and its items itself."""
+        is_there = bool(header.details.get("resolvable")) and header.details["account"] == self.account
+        return is_there and self.profile.stores_responses
+
 
 @dataclass
 class Recalled:
@@ -125,8 +132,15 @@ class Recalled:
     thread: str
     parent_id: str | None = None
     foreign: frozenset[str] = frozenset()
+    """The ciphertexts that this account cannot decrypt."""
     late_tools: LateToolNames = field(default_factory=list)
     changes: list[Change] = field(default_factory=list)
+
+    def update(self, body: Json, rule: type[Rule], detail: str = "") -> None:
+        """Take this as the request to send. If it is a new one, note the rule that changed it."""
+        if body is not self.body:
+            self.body = body
+            self.changes.append(Change(rule, None, detail))
 
 
 @dataclass(frozen=True)
@@ -168,130 +182,122 @@ class RecallCache:
     """By account and ciphertext, whether the account can decrypt it; None if the log does not know."""
     last: LastTurn | None = None
 
+    def rescanned(self, body: Json, scan: HistoryScan) -> HistoryScan:
+        """Return a scan of the body's history, which recall may have changed since `scan` was made."""
+        if (items := input_items(body)) is scan.outline.items:
+            return scan
+        self.rescan = scan_history(items, scan.with_ids, self.rescan)
+        return self.rescan
 
-class Recall:
-    """The blocking lookups in the session log for one request. Each updates `result`."""
 
-    def __init__(self, log: SessionLog, owner: str, profile: Profile, account: str, result: Recalled) -> None:
-        self._log, self._owner, self._profile, self._account = log, owner, profile, account
-        self.result = result
-
-    def history(self, keep_thread: bool) -> None:
-        result = self.result
-        header = self._log.header(self._owner, result.body["previous_response_id"])
-        if header is None:
-            return
-        result.parent_id = header.response_id
-        result.thread = result.thread if keep_thread else header.thread
-        # The log has only part of a thread that began elsewhere, and must not send that as the whole.
-        turn = None if header.details.get("partial") else self._log.load(self._owner, header.response_id, header.thread)
-        if not turn:
-            return
-        given = input_items(result.body)
-        new = without_repeats(turn.items, given)
-        result.whole = {**without(result.body, "previous_response_id"), "input": turn.items + new}
-        if self._can_resolve(header):
-            if new is not given:
-                result.body = {**result.body, "input": new}
-                result.changes.append(Change(RecalledHistory, None, f"{len(given) - len(new)} repeated items"))
-            return
+def recall_previous_response(log: SessionLog, context: RecallContext, result: Recalled) -> None:
+    """Put the history behind `previous_response_id` into `result`. This blocks."""
+    header = log.header(context.owner, result.body["previous_response_id"])
+    if header is None:
+        return
+    result.parent_id = header.response_id
+    result.thread = result.thread if context.names_thread else header.thread
+    # The log has only part of a thread that began elsewhere, and must not send that as the whole.
+    if header.details.get("partial") or not (turn := log.load(context.owner, header.response_id, header.thread)):
+        return
+    given = input_items(result.body)
+    new = without_repeats(turn.items, given)
+    result.whole = {**without(result.body, "previous_response_id"), "input": turn.items + new}
+    if not context.can_resolve(header):
         if result.whole.get("instructions") is None and turn.settings.get("instructions"):
             result.whole["instructions"] = turn.settings["instructions"]
-        result.body = result.whole
-        result.changes.append(Change(RecalledHistory, None, f"{len(turn.items)} items"))
+        result.update(result.whole, RecalledHistory, f"{len(turn.items)} items")
+    elif new is not given:
+        result.update({**result.body, "input": new}, RecalledHistory, f"{len(given) - len(new)} repeated items")
 
-    def references(self, cache: RecallCache) -> None:
-        result = self.result
-        wanted = {item_key(item["id"]): item["id"] for item in input_items(result.whole) if _is_reference(item)}
+
+@dataclass
+class Recall:
+    """The other blocking lookups in the session log for one request. Each updates `result` or `cache`."""
+
+    log: SessionLog
+    context: RecallContext
+    result: Recalled
+    cache: RecallCache
+
+    def resolve_references(self) -> None:
+        result, owner = self.result, self.context.owner
+        wanted = {item_key(item["id"]) for item in input_items(result.whole) if _is_reference(item)}
         found: dict[str, Json] = {}
         unresolvable: dict[str, Json] = {}
-        for response_id in set(self._log.marks(wanted, self._owner).values()):
-            if header := self._log.header(self._owner, response_id):
-                written = {item["id"]: item for item in self._outputs(header, cache) if item.get("id")}
+        for response_id in set(self.log.marks(wanted, owner).values()):
+            if header := self.log.header(owner, response_id):
+                written = {item["id"]: item for item in self._outputs(header) if item.get("id")}
                 found |= written
-                unresolvable |= {} if self._can_resolve(header) else written
+                unresolvable |= {} if self.context.can_resolve(header) else written
         result.whole = _with_items(result.whole, found)
-        if (body := _with_items(result.body, unresolvable)) is not result.body:
-            result.body = body
-            result.changes.append(Change(RecalledItem, None))
+        result.update(_with_items(result.body, unresolvable), RecalledItem)
 
-    def compactions(self, cache: RecallCache) -> None:
-        items = input_items(self.result.body)
+    def open_compactions(self) -> None:
+        body, items = self.result.body, input_items(self.result.body)
         read: list[Json] = []
-        if (opened := self._opened(items, compaction.MAX_NESTED, cache, read)) is not items:
-            if is_from_codex(self.result.body):
+        if (opened := self._opened(items, compaction.MAX_NESTED, read)) is not items:
+            if is_from_codex(body):
                 opened = compaction.with_one_base_prompt(opened, read)
-            self.result.body = {**self.result.body, "input": opened}
-            self.result.changes.append(Change(RecalledCompaction, None))
+            self.result.update({**body, "input": opened}, RecalledCompaction)
 
-    def learn_origins(self, ciphertexts: frozenset[str], cache: RecallCache) -> dict[str, bool | None]:
-        is_own = cache.is_own.setdefault(self._account, {})
-        keys = {one: (refusal_key(self._account, one), maker_key(one)) for one in ciphertexts.difference(is_own)}
-        facts = self._log.marks(key for pair in keys.values() for key in pair) if keys else {}
+    def learn_origins(self, ciphertexts: frozenset[str]) -> dict[str, bool | None]:
+        account = self.context.account
+        is_own = self.cache.is_own.setdefault(account, {})
+        keys = {one: (refusal_key(account, one), maker_key(one)) for one in ciphertexts.difference(is_own)}
+        facts = self.log.marks(key for pair in keys.values() for key in pair) if keys else {}
         for one, (refusal, maker) in keys.items():
             if refusal in facts:
                 is_own[one] = False
             else:
-                is_own[one] = facts[maker] == self._account if maker in facts else None
+                is_own[one] = facts[maker] == account if maker in facts else None
         return is_own
 
-    def find_reasoning(self, scan: HistoryScan, cache: RecallCache) -> None:
-        items, thread = scan.outline.items, self.result.thread
+    def find_reasoning(self, scan: HistoryScan) -> None:
+        items, owner, thread, cache = scan.outline.items, self.context.owner, self.result.thread, self.cache
         known = cache.dropped.still_known(items)
         anchors = Anchors(items)
         gaps = [(start, first, anchors.keys(first)) for start, first in scan.gaps[known.gaps :]]
-        made_by = self._log.marks((key for _, _, keys in gaps for key in keys), self._owner, thread)
+        made_by = self.log.marks((key for _, _, keys in gaps for key in keys), owner, thread)
         found = known.found.copy()
         for start, first, keys in gaps if made_by else ():
             if (response_id := next((made_by[key] for key in keys if key in made_by), None)) is None:
                 continue
-            header = None if response_id in cache.outputs else self._log.header(self._owner, response_id, thread)
-            output = self._outputs(header, cache) if header else cache.outputs.get(response_id, [])
+            header = None if response_id in cache.outputs else self.log.header(owner, response_id, thread)
+            output = self._outputs(header) if header else cache.outputs.get(response_id, [])
             reasoning = [one for one in output if one.get("type") == "reasoning" and text_of(one.get("content"))]
             if reasoning and not _continues_answer(items, start, first, output):
                 found.append((start, first, reasoning))
         cache.dropped = DroppedReasoning(items, len(scan.gaps), found)
 
-    def _can_resolve(self, header: Header) -> bool:
-        is_there = bool(header.details.get("resolvable")) and header.details["account"] == self._account
-        return is_there and self._profile.stores_responses
+    def _outputs(self, header: Header) -> list[Json]:
+        if header.response_id not in self.cache.outputs:
+            self.cache.outputs[header.response_id] = self.log.last_items(header, header.details["outputs"])
+        return self.cache.outputs[header.response_id]
 
-    def _outputs(self, header: Header, cache: RecallCache) -> list[Json]:
-        if header.response_id not in cache.outputs:
-            cache.outputs[header.response_id] = self._log.last_items(header, header.details["outputs"])
-        return cache.outputs[header.response_id]
-
-    def _opened(self, items: list[Json], depth: int, cache: RecallCache, read: list[Json]) -> list[Json]:
+    def _opened(self, items: list[Json], depth: int, read: list[Json]) -> list[Json]:
         """Replace unreadable compactions by their history. Every item read from the log is also added to `read`."""
         for index in reversed([at for at, item in enumerate(items) if item.get("type") in COMPACTION_TYPES]):
-            is_wanted = depth and not self._can_read(items[index], cache)
-            if is_wanted and (replaced := replaced_by(self._log, self._owner, items[index])):
+            is_wanted = depth and not self._can_read(items[index])
+            if is_wanted and (replaced := replaced_by(self.log, self.context.owner, items[index])):
                 read += replaced
                 if is_from_codex(self.result.body):
                     replaced = compaction.without_old_context(replaced)
-                opened = self._opened(replaced, depth - 1, cache, read)
-                merged, trimmed = compaction.merge(items[:index], opened, compaction.budget_for(self._profile))
+                opened = self._opened(replaced, depth - 1, read)
+                merged, trimmed = compaction.merge(items[:index], opened, compaction.budget_for(self.context.profile))
                 if trimmed and depth == compaction.MAX_NESTED:
                     change = Change(RecalledCompaction, None, f"the oldest {trimmed} items", loss="history")
                     self.result.changes.append(change)
                 return merged + items[index + 1 :]
         return items
 
-    def _can_read(self, item: Json, cache: RecallCache) -> bool:
-        ciphertext, profile = ciphertext_of(item), self._profile
+    def _can_read(self, item: Json) -> bool:
+        ciphertext = ciphertext_of(item)
         if is_envelope(ciphertext):
             return True
-        if ciphertext in self.result.foreign or not may_open_compaction(item, self.result.body, profile):
+        if ciphertext in self.result.foreign or not may_open_compaction(item, self.result.body, self.context.profile):
             return False
-        return self.learn_origins(frozenset([ciphertext]), cache)[ciphertext] is not False
-
-
-def rescanned(result: Recalled, scan: HistoryScan, cache: RecallCache) -> HistoryScan:
-    """Return a scan of the current history, which a recall step may have changed."""
-    if (items := input_items(result.body)) is scan.outline.items:
-        return scan
-    cache.rescan = scan_history(items, scan.with_ids, cache.rescan)
-    return cache.rescan
+        return self.learn_origins(frozenset([ciphertext]))[ciphertext] is not False
 
 
 def _is_reference(item: Json) -> bool:

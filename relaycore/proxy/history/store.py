@@ -11,7 +11,6 @@ from functools import partial
 from cachetools import LRUCache
 
 from relaycore.config.routing.affinity import ThreadRoute
-from relaycore.core.repair import Change
 from relaycore.core.repair.compaction import summary_wanted
 from relaycore.core.repair.rules.recalled import (
     RecalledCompaction,
@@ -32,7 +31,7 @@ from relaycore.proxy.history.recall import (
     RecallCache,
     RecallContext,
     Recalled,
-    rescanned,
+    recall_previous_response,
     scan_history,
 )
 from relaycore.proxy.history.tools import LastTurn, late_names, with_late_tools
@@ -69,8 +68,7 @@ class HistoryStore:
         if self.log and previous:
             await self.header(context.owner, previous, is_expected=not context.profile.stores_responses)
             try:
-                recall = Recall(self.log, context.owner, context.profile, context.account, result)
-                await asyncio.to_thread(recall.history, context.names_thread)
+                await asyncio.to_thread(recall_previous_response, self.log, context, result)
             except StorageError as error:
                 message = f"The history behind previous_response_id cannot be read: {error}"
                 if not context.profile.stores_responses:
@@ -102,29 +100,29 @@ class HistoryStore:
         wants_reasoning = RecalledReasoning.is_on(profile) and not profile.reads_ciphertext
         cache.dropped = cache.dropped.still_known(scan.outline.items)
         has_gaps = wants_reasoning and len(scan.gaps) > cache.dropped.gaps
+
+        def look_up(log: SessionLog) -> None:
+            recall = Recall(log, context, result, cache)
+            if has_references:
+                recall.resolve_references()
+            if has_compactions:
+                recall.open_compactions()
+            current = cache.rescanned(result.body, scan)
+            recall.learn_origins(current.marks)
+            if wants_reasoning:
+                recall.find_reasoning(current)
+
         is_current = True
-        if self.log and (has_references or has_compactions or has_unknown or has_gaps):
+        if has_references or has_compactions or has_unknown or has_gaps:
             is_current = await self._written((context.owner, result.thread), _WRITE_TIMEOUT_SECONDS)
-            recall = Recall(self.log, context.owner, profile, account, result)
-
-            def read() -> None:
-                if has_references:
-                    recall.references(cache)
-                if has_compactions:
-                    recall.compactions(cache)
-                current = rescanned(result, scan, cache)
-                recall.learn_origins(current.marks, cache)
-                if wants_reasoning:
-                    recall.find_reasoning(current, cache)
-
-            await self._try(read)
+            await self._read(look_up)
         if wants_reasoning:
             cache.dropped.restore(result)
         if not is_current:
             cache.dropped = DroppedReasoning()  # The last turn's reasoning is yet to reach the log.
-        if repairs:
+        if repairs and RecalledTools.is_on(profile):
             await self._recall_tools(result, context, cache)
-        scan = rescanned(result, scan, cache) if isinstance(result.body.get("input"), list) else scan
+        scan = cache.rescanned(result.body, scan) if isinstance(result.body.get("input"), list) else scan
         if False in is_own.values():
             result.foreign |= {one for one in scan.marks if is_own.get(one) is False}
         if has_references and not profile.stores_responses:
@@ -134,26 +132,19 @@ class HistoryStore:
                 raise RelayError(message, "item_not_found", param="input")
         return scan
 
-    async def last_turn(self, owner: str, thread: str, cache: RecallCache) -> LastTurn | None:
-        if cache.last is None and (log := self.log):
-            await self._written((owner, thread), _WRITE_TIMEOUT_SECONDS)
-            cache.last = await self._try(lambda: recording.read_last_turn(log, owner, thread))
-        return cache.last
-
     async def header(self, owner: str | None, response_id: str, is_expected: bool = False) -> Header | None:
         """Return a response's header. If it `is_expected`, wait briefly in case another relay is still writing it."""
-        if not (log := self.log):
+        if not self.log:
             return None
         await self._written((owner or "", response_id), _ID_TIMEOUT_SECONDS)
         for seconds in (*(_WAITS_FOR_ANOTHER_RELAY_SECONDS if is_expected else ()), 0):
-            if header := await self._try(lambda: log.header(owner, response_id)):
+            if header := await self._read(lambda log: log.header(owner, response_id)):
                 return header
             await asyncio.sleep(seconds)
         return None
 
     async def load(self, header: Header) -> LoggedTurn | None:
-        log = self.log
-        return await self._try(lambda: log.load(header.owner, header.response_id, header.thread)) if log else None
+        return await self._read(lambda log: log.load(header.owner, header.response_id, header.thread))
 
     async def forget(self, header: Header) -> None:
         if log := self.log:
@@ -164,8 +155,7 @@ class HistoryStore:
         return header.thread if header else ""
 
     async def route_of(self, owner: str, thread: str) -> ThreadRoute | None:
-        log = self.log
-        header = await self._try(lambda: log.head(owner, thread)) if log else None
+        header = await self._read(lambda log: log.head(owner, thread))
         if header is None:
             return None
         model: str = header.details["model"]
@@ -210,32 +200,30 @@ class HistoryStore:
             self.log.close()
 
     async def _recall_tools(self, result: Recalled, context: RecallContext, cache: RecallCache) -> None:
-        body = result.body
-        if not RecalledTools.is_on(context.profile):
-            return
+        body, keeps_tools = result.body, KeptTools.is_on(context.profile)
         lacks_tools = not body.get("tools") and summary_wanted(body, input_items(body))
-        if not (lacks_tools or (body.get("tools") and KeptTools.is_on(context.profile))):
+        if not (lacks_tools or (body.get("tools") and keeps_tools)):
             return
-        if not (last := await self.last_turn(context.owner, result.thread, cache)):
+        if cache.last is None and self.log:
+            await self._written((context.owner, result.thread), _WRITE_TIMEOUT_SECONDS)
+            cache.last = await self._read(lambda log: recording.read_last_turn(log, context.owner, result.thread))
+        if not (last := cache.last):
             return
         if lacks_tools and last.request.get("tools") and last.request["model"] == body["model"]:
             body = {**body, "tools": last.request["tools"]}
-        if KeptTools.is_on(context.profile) and (late := late_names(result.whole, body, last)):
+        if keeps_tools and (late := late_names(result.whole, body, last)):
             result.late_tools, body = late, with_late_tools(body, late)
-        if body is not result.body:
-            result.body = body
-            result.changes.append(Change(RecalledTools, None))
+        result.update(body, RecalledTools)
 
     async def _written(self, key: _Key, seconds: float) -> bool:
         await wait_for_write(write := self._unwritten.get(key), seconds)
         return write is None or write.done()
 
-    async def _try[T](self, read: Callable[[], T]) -> T | None:
-        try:
-            return await asyncio.to_thread(read)
-        except Exception as error:
-            logger.warning("session log: going on without it: %s", error, exc_info=not isinstance(error, StorageError))
+    async def _read[T](self, read: Callable[[SessionLog], T]) -> T | None:
+        """Read the log in a worker thread. Return None if there is no log, or it fails."""
+        if not self.log:
             return None
+        return await asyncio.to_thread(_logging_failure, "going on without it", partial(read, self.log))
 
 
 async def wait_for_write(write: Future[None] | None, seconds: float) -> None:
@@ -249,8 +237,9 @@ def _save(log: SessionLog, record: recording.HistoryRecord, not_before: float) -
     recording.save(log, record)
 
 
-def _logging_failure(failure: str, work: Callable[[], object]) -> None:
+def _logging_failure[T](failure: str, work: Callable[[], T]) -> T | None:
     try:
-        work()
+        return work()
     except Exception as error:
         logger.warning("session log: %s: %s", failure, error, exc_info=not isinstance(error, StorageError))
+        return None

@@ -16,7 +16,7 @@ class LastTurn(NamedTuple):
     late: LateToolNames
 
 
-def tool_names(tools: list[Json] | None) -> list[str]:
+def _tool_names(tools: list[Json] | None) -> list[str]:
     return [_full_name(declared) for declared in declarations(tools, None)]
 
 
@@ -30,7 +30,7 @@ def late_names(whole: Json, body: Json, last: LastTurn) -> LateToolNames:
         return []
     if not last.request.get("tools") or body.get("tools") == last.request["tools"]:
         return last.late
-    old, new = tool_names(last.request["tools"]), tool_names(body.get("tools"))
+    old, new = _tool_names(last.request["tools"]), _tool_names(body.get("tools"))
     if not set(old) <= set(new):
         return []
     added = [name for name in new if name not in old]
