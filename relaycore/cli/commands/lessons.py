@@ -18,11 +18,11 @@ def lessons(context: click.Context, as_json: bool) -> None:
     """List what healing has learned, with the error that taught each."""
     if context.invoked_subcommand:
         return
-    book = _book(chosen_settings())
-    found = book.all()
+    store = _store(chosen_settings())
+    found = store.all()
     if as_json:
         internal = {"format", "address", "values", "complaint", "is_general", "refused_bytes"}
-        print_json([one.model_dump(exclude=internal) | {"expires_at": book.expiry(one)} for one in found])
+        print_json([one.model_dump(exclude=internal) | {"expires_at": store.expiry(one)} for one in found])
         return
     for one in found:
         scope = f"thread {one.thread}" if one.thread else "every thread"
@@ -31,7 +31,7 @@ def lessons(context: click.Context, as_json: bool) -> None:
         print_field("error", one.error or "(it said nothing)")
         print_field("remedy", printable(json_text(one.remedy), 300))
         print_field("state", _state_of(one))
-        print_field("learned", f"{local_time(one.learned_at)}, until {local_time(book.expiry(one))}")
+        print_field("learned", f"{local_time(one.learned_at)}, until {local_time(store.expiry(one))}")
     hint = "`relaycore lessons profile` prints them as profile lines; `relaycore lessons forget ID` removes one."
     click.secho(hint if found else "No lessons.", dim=True)
 
@@ -44,10 +44,10 @@ def forget(names: tuple[str, ...], everything: bool) -> None:
     """Forget lessons. A running relay notices at its next turn."""
     if not (names or everything):
         raise CommandError("Name a lesson, a channel or a thread, or give --all.")
-    book = _book(settings := chosen_settings())
-    chosen = _chosen(book, _with_full_thread_ids(settings, names))
+    store = _store(settings := chosen_settings())
+    chosen = _chosen(store, _with_full_thread_ids(settings, names))
     for lesson in chosen:
-        book.forget(lesson)
+        store.forget(lesson)
     click.echo(f"Forgot {len(chosen)} lesson{'' if len(chosen) == 1 else 's'}.")
 
 
@@ -60,7 +60,7 @@ def profile(names: tuple[str, ...]) -> None:
     A guess is printed only if its id is given.
     """
     names = _with_full_thread_ids(settings := chosen_settings(), names)
-    chosen = [one for one in _chosen(_book(settings), names) if one.is_confirmed or one.id in names]
+    chosen = [one for one in _chosen(_store(settings), names) if one.is_confirmed or one.id in names]
     chosen = [one for one in chosen if not one.thread or {one.id, one.thread} & set(names)] or chosen
     for number, name in enumerate(dict.fromkeys(one.channel for one in chosen)):
         own = [one for one in chosen if one.channel == name]
@@ -100,18 +100,18 @@ def _names_of(lesson: Lesson) -> set[str | None]:
     return {lesson.id, lesson.channel, lesson.thread, lesson.key}
 
 
-def _book(settings: Settings) -> LessonStore:
+def _store(settings: Settings) -> LessonStore:
     return LessonStore(settings.home, settings.options.lesson_seconds)
 
 
 def _with_full_thread_ids(settings: Settings, names: tuple[str, ...]) -> tuple[str, ...]:
     """Expand the names that are a thread's short id, or the id of one of its turns."""
-    known = {name for one in _book(settings).all() for name in _names_of(one)}
+    known = {name for one in _store(settings).all() for name in _names_of(one)}
     return tuple(named.thread if name not in known and (named := look_up(settings, name)) else name for name in names)
 
 
-def _chosen(book: LessonStore, names: tuple[str, ...]) -> list[Lesson]:
-    found = book.all()
+def _chosen(store: LessonStore, names: tuple[str, ...]) -> list[Lesson]:
+    found = store.all()
     for name in names:
         if not name or not any(name in _names_of(one) for one in found):
             raise CommandError(f"{name!r} names no lesson; `relaycore lessons` lists them.")

@@ -20,8 +20,22 @@ ENVELOPE_PREFIX = "relaycore."
 _SUMMARY_V1 = f"{ENVELOPE_PREFIX}1."
 
 
+def _wrap(prefix: str, contents: Json) -> str:
+    return prefix + base64.urlsafe_b64encode(orjson.dumps(contents)).decode()
+
+
+def _unwrap(prefix: str, envelope: str) -> Json | None:
+    if not envelope.startswith(prefix):
+        return None
+    try:
+        contents = orjson.loads(base64.urlsafe_b64decode(envelope.removeprefix(prefix)))
+    except ValueError:
+        return None
+    return contents if isinstance(contents, dict) else None
+
+
 def make_envelope(summary: str) -> str:
-    return _SUMMARY_V1 + base64.urlsafe_b64encode(orjson.dumps({"summary": summary})).decode()
+    return _wrap(_SUMMARY_V1, {"summary": summary})
 
 
 def is_envelope(content: str) -> bool:
@@ -31,12 +45,9 @@ def is_envelope(content: str) -> bool:
 
 def open_envelope(content: str) -> str | None:
     """Return the summary, or None if this is not an envelope, is damaged or comes from a later release."""
-    if not content.startswith(_SUMMARY_V1):
-        return content if is_envelope(content) and not content.startswith(ENVELOPE_PREFIX) else None
-    try:
-        summary = orjson.loads(base64.urlsafe_b64decode(content.removeprefix(_SUMMARY_V1)))["summary"]
-    except (ValueError, LookupError, TypeError):
-        return None
+    if not content.startswith(ENVELOPE_PREFIX):
+        return content if is_envelope(content) else None
+    summary = (_unwrap(_SUMMARY_V1, content) or {}).get("summary")
     return summary if isinstance(summary, str) else None
 
 
@@ -53,18 +64,11 @@ class ReasoningEnvelopes:
         self._prefix = f"{_REASONING_V1}{origin}-{api}-{family}."
 
     def seal(self, contents: Json) -> str:
-        return self._prefix + base64.urlsafe_b64encode(orjson.dumps(contents)).decode()
+        return _wrap(self._prefix, contents)
 
     def open(self, reasoning: Json) -> Json | None:
         """Return the contents, or None if the envelope is missing, foreign, damaged or from a later release."""
-        envelope = reasoning.get("encrypted_content") or ""
-        if not envelope.startswith(self._prefix):
-            return None
-        try:
-            contents = orjson.loads(base64.urlsafe_b64decode(envelope[len(self._prefix) :]))
-        except ValueError:
-            return None
-        return contents if isinstance(contents, dict) else None
+        return _unwrap(self._prefix, reasoning.get("encrypted_content") or "")
 
 
 type Vendor = Literal["openai", "deepseek"]

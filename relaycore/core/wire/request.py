@@ -82,7 +82,7 @@ class RepairedBody(dict[str, Any]):
 
 def parse_request(raw: bytes) -> Json:
     try:
-        body = orjson.loads(raw)
+        body: Json = orjson.loads(raw)
     except orjson.JSONDecodeError as error:
         with suppress(ValueError):
             if "surrogate" in error.msg:
@@ -91,8 +91,7 @@ def parse_request(raw: bytes) -> Json:
     # orjson makes a float of a long integer. Few bodies have so large a float, and the rest are spared the search.
     if _EXPONENT in _check_and_serialize(body) and has_long_integer(raw):
         return check_request(loads_exactly(raw))
-    checked: Json = body
-    return checked
+    return body
 
 
 def leaves_model_to_prompt(body: Any) -> bool:

@@ -25,9 +25,13 @@ from relaycore.proxy.healing.features import (
 )
 from relaycore.proxy.healing.remedy import Remedy, combined, is_restriction
 
-_IMAGE = r"image|vision|multi-?modal|text[- ]only|picture|图片|图像"
+_NO_NAMESPACES: Json = {"refuses": {"tools": ["namespace"]}}
 NO_IMAGES: Json = {"refuses": {"parts": ["input_image"], "output_parts": ["input_image"]}}
+USUAL_EFFORTS = ["low", "medium", "high"]
+PLAIN_SCHEMAS: Json = {"select": ["tool-schema", "simple-schema"], "reads": {"schema_keywords": PLAIN_KEYWORDS}}
+PLAIN_TOOLS: Json = _NO_NAMESPACES | {"limits": {"name": 64}}
 
+_IMAGE = r"image|vision|multi-?modal|text[- ]only|picture|图片|图像"
 _LEAST_LENGTH = {"name": 16, "id": 8}
 _LEAST_TEXT = 64
 _LOSSLESS_LENGTH = {"name": 64, "id": 40}
@@ -41,102 +45,6 @@ _WORDS_FOR_STRINGS = {
 }
 _ONE_BAD_IMAGE = r"\b(format|mime|media.type|webp|gif)"
 _SMALLER_SIDE = 1024
-
-
-def for_the_body(error: ParsedError, size: int) -> Iterator[Remedy]:
-    """List body limits to try after a 413. Repair meets one with the images first, then the oldest outputs."""
-    if stated := error.limit_below(size, 1000):
-        yield Remedy({"limits": {"body_bytes": stated}}, may_cut=True)
-    # A guessed limit may be far below the real one, so other threads are not held to it.
-    for limit in (size * 3 // 4, size // 2, size // 4, size // 16):
-        yield Remedy({"limits": {"body_bytes": max(1, limit)}}, scope="history", may_cut=True)
-
-
-def _for_size_at(place: Place, error: ParsedError, sent: RequestInventory) -> Iterator[Remedy]:
-    path, value = place.path, place.value
-    if isinstance(value, str) and (name := limit_of(path)) and "parameters" not in path:
-        yield from _shorter(name, len(value), error)
-    elif isinstance(value, list) and path.endswith("tools"):
-        yield from _fewer_tools(error, sent)
-    elif isinstance(value, list) and path == "input" and not error.mentions(f"character|bytes|string|tool|{_IMAGE}"):
-        yield from _fewer_items(error, sent)
-
-
-def _for_size_in_words(error: ParsedError, sent: RequestInventory) -> Iterator[Remedy]:
-    """List the limits to try for an error that names no place."""
-    is_of_strings = error.mentions(r"long|length|char|bytes|size|large")
-    is_of_count = not is_of_strings or error.mentions(r"array|list|many|\d (tools|functions|items|messages)")
-    if error.mentions(r"\b(tools|functions)\b") and is_of_count:
-        yield from _fewer_tools(error, sent)
-    if error.mentions(r"\b(items|messages|turns|entries)\b") and is_of_count:
-        yield from _fewer_items(error, sent)
-    for name, pattern in _WORDS_FOR_STRINGS.items():
-        if sent.longest[name] and error.mentions(pattern) and not error.mentions("token"):
-            yield from _shorter(name, sent.longest[name], error)
-
-
-def _for_images(error: ParsedError, sent: RequestInventory) -> Iterator[Json]:
-    if not (sent.image_urls and error.mentions(_IMAGE)) or error.mentions("detail|image_generation"):
-        return
-    count, longest = len(sent.image_urls), max(map(len, sent.image_urls))
-    if error.mentions(_ONE_BAD_IMAGE):
-        yield {"select": ["png-or-jpeg"]}
-    elif error.mentions(r"pixel|px\b|dimension|resolution|width|height|\bside") and not error.mentions(
-        "small|at least"
-    ):
-        sides = [one for one in error.amounts if 16 <= one <= 65_536]
-        areas = [int(one**0.5) for one in error.amounts if one > 65_536]
-        yield {"limits": {"image_side": int(min(sides or areas or [_SMALLER_SIDE]))}}
-    elif error.says_too_much and error.mentions(r"[kmg]i?b\b|bytes|size|large|big|long"):
-        yield {"limits": {"image_bytes": error.limit_below(longest * 3 / 4, 500) or max(500, longest // 2)}}
-        yield {"limits": {"image_side": _SMALLER_SIDE}}
-    elif error.says_too_much or error.mentions(r"only (one|\d+)|single|multiple"):
-        stated = 1 if error.mentions(r"\bone\b|single|multiple") else error.limit_below(count, 0)
-        yield from ({"limits": {"images": fewer}} for fewer in _fewer(count, stated))
-    elif Feature("output_parts", "input_image") in sent.features and _is_about_outputs(error):
-        yield {"refuses": {"output_parts": ["input_image"]}}
-    yield NO_IMAGES
-
-
-def _is_about_outputs(error: ParsedError) -> bool:
-    return error.mentions(r"output|tool|function") or any("output" in place.path for place in error.places)
-
-
-def _shorter(name: str, length: int, error: ParsedError) -> Iterator[Remedy]:
-    least = _LEAST_LENGTH.get(name, _LEAST_TEXT)
-    stated = error.stated_limit_below(length, least)
-    if not stated and error.mentions("byte"):  # A character may take three bytes.
-        stated = min((int(one) // 3 for one in error.limits if length <= one < length * 4), default=None)
-    # A declared name can be shortened only where names are restored in the answer.
-    restores_names = {"refuses": {"tools": ["namespace"]}} if name == "name" else {}
-    if stated and stated >= least:
-        yield Remedy({"limits": {name: stated}} | restores_names, may_cut=True)
-    elif name in _LOSSLESS_LENGTH:
-        yield Remedy({"limits": {name: min(_LOSSLESS_LENGTH[name], max(least, length // 2))}} | restores_names)
-    elif name == "text":  # A message is split, and not cut.
-        yield from (Remedy({"limits": {"text": size}}) for size in (length // 2, length // 8) if size >= least)
-
-
-def _fewer_tools(error: ParsedError, sent: RequestInventory) -> Iterator[Remedy]:
-    count = len(sent.tool_names)
-    for fewer in _fewer(count, error.limit_below(count)):
-        yield Remedy({"refuses": {"tools": ["namespace"]}, "limits": {"tools": fewer}})
-
-
-def _fewer_items(error: ParsedError, sent: RequestInventory) -> Iterator[Remedy]:
-    count = len(input_items(sent.body))
-    yield from (Remedy({"limits": {"items": fewer}}) for fewer in _fewer(count, error.limit_below(count)))
-
-
-def _fewer(count: int, stated: int | None) -> list[int]:
-    """Return the counts to try: the stated one, or else ever smaller fractions."""
-    return [stated] if stated is not None else sorted({max(1, count // part) for part in (2, 4, 16)}, reverse=True)
-
-
-USUAL_EFFORTS = ["low", "medium", "high"]
-PLAIN_SCHEMAS: Json = {"select": ["tool-schema", "simple-schema"], "reads": {"schema_keywords": PLAIN_KEYWORDS}}
-PLAIN_TOOLS: Json = {"refuses": {"tools": ["namespace"]}, "limits": {"name": 64}}
-
 _USUAL_VALUES: Json = {
     "status": "completed", "summary": [], "annotations": [], "logprobs": [], "strict": False, "detail": "auto",
     "store": False, "parallel_tool_calls": True, "partial": False, "description": "(no description)",
@@ -159,8 +67,101 @@ _CATEGORY_NAMED_BY = {
     "field": r"field|parameter|argument|property|\bkey\b",
 }
 _CATEGORY_AT = {"input[]": "items", "tools[]": "tools", "input[].output[]": "output_parts"}
+_ABOUT_A_SCHEMA = r"schema|function.declaration|function.{0,20}parameters"
 _ABOUT_A_BOUND = r"[<>]|between|range|at (least|most)|than|max|min|limit|exceed|too"
 _ABOUT_THE_ENCODING = r"content.?encoding|zstd|gzip|utf-?8|(decod|pars)\w+ (the )?(request |json )?body|invalid json"
+
+
+def for_the_body(error: ParsedError, size: int) -> Iterator[Remedy]:
+    """List body limits to try after a 413. Repair meets one with the images first, then the oldest outputs."""
+    if stated := error.limit_below(size, 1000):
+        yield Remedy({"limits": {"body_bytes": stated}}, may_cut=True)
+    # A guessed limit may be far below the real one, so other threads are not held to it.
+    for limit in (size * 3 // 4, size // 2, size // 4, size // 16):
+        yield Remedy({"limits": {"body_bytes": max(1, limit)}}, scope="history", may_cut=True)
+
+
+def _for_size_at(place: Place, error: ParsedError, sent: RequestInventory) -> Iterator[Remedy]:
+    path, value = place.path, place.value
+    if isinstance(value, str) and (name := limit_of(path)) and "parameters" not in path:
+        yield from _shorter(name, len(value), error)
+    elif isinstance(value, list) and path.endswith("tools"):
+        yield from _fewer("tools", len(sent.tool_names), error)
+    elif isinstance(value, list) and path == "input" and not error.mentions(f"character|bytes|string|tool|{_IMAGE}"):
+        yield from _fewer("items", len(value), error)
+
+
+def _for_unnamed_size(containers: list[Place], error: ParsedError, sent: RequestInventory) -> Iterator[Remedy]:
+    """List the limits to try for an error that names no exact place: for the lists that it names, then by its words."""
+    for place in containers:
+        yield from _for_size_at(place, error, sent)
+    is_of_strings = error.mentions(r"long|length|char|bytes|size|large")
+    is_of_count = not is_of_strings or error.mentions(r"array|list|many|\d (tools|functions|items|messages)")
+    if error.mentions(r"\b(tools|functions)\b") and is_of_count:
+        yield from _fewer("tools", len(sent.tool_names), error)
+    if error.mentions(r"\b(items|messages|turns|entries)\b") and is_of_count:
+        yield from _fewer("items", len(input_items(sent.body)), error)
+    for name, pattern in _WORDS_FOR_STRINGS.items():
+        if sent.longest[name] and error.mentions(pattern) and not error.mentions("token"):
+            yield from _shorter(name, sent.longest[name], error)
+
+
+def _for_images(error: ParsedError, sent: RequestInventory) -> Iterator[Json]:
+    if not (sent.image_urls and error.mentions(_IMAGE)) or error.mentions("detail|image_generation"):
+        return
+    count, longest = len(sent.image_urls), max(map(len, sent.image_urls))
+    is_about_outputs = error.mentions(r"output|tool|function") or any("output" in place.path for place in error.places)
+    if error.mentions(_ONE_BAD_IMAGE):
+        yield {"select": ["png-or-jpeg"]}
+    elif error.mentions(r"pixel|px\b|dimension|resolution|width|height|\bside") and not error.mentions(
+        "small|at least"
+    ):
+        sides = [one for one in error.amounts if 16 <= one <= 65_536]
+        areas = [int(one**0.5) for one in error.amounts if one > 65_536]
+        yield {"limits": {"image_side": int(min(sides or areas or [_SMALLER_SIDE]))}}
+    elif error.says_too_much and error.mentions(r"[kmg]i?b\b|bytes|size|large|big|long"):
+        yield {"limits": {"image_bytes": error.limit_below(longest * 3 / 4, 500) or max(500, longest // 2)}}
+        yield {"limits": {"image_side": _SMALLER_SIDE}}
+    elif error.says_too_much or error.mentions(r"only (one|\d+)|single|multiple"):
+        stated = 1 if error.mentions(r"\bone\b|single|multiple") else error.limit_below(count, 0)
+        yield from ({"limits": {"images": fewer}} for fewer in _counts_below(count, stated))
+    elif Feature("output_parts", "input_image") in sent.features and is_about_outputs:
+        yield {"refuses": {"output_parts": ["input_image"]}}
+    yield NO_IMAGES
+
+
+def _shorter(name: str, length: int, error: ParsedError) -> Iterator[Remedy]:
+    least = _LEAST_LENGTH.get(name, _LEAST_TEXT)
+    stated = error.stated_limit_below(length, least)
+    if not stated and error.mentions("byte"):  # A character may take three bytes.
+        stated = min((int(one) // 3 for one in error.limits if length <= one < length * 4), default=None)
+    # A declared name can be shortened only where names are restored in the answer.
+    restores_names = _NO_NAMESPACES if name == "name" else {}
+    if stated and stated >= least:
+        yield Remedy({"limits": {name: stated}} | restores_names, may_cut=True)
+    elif name in _LOSSLESS_LENGTH:
+        yield Remedy({"limits": {name: min(_LOSSLESS_LENGTH[name], max(least, length // 2))}} | restores_names)
+    elif name == "text":  # A message is split, and not cut.
+        yield from (Remedy({"limits": {"text": size}}) for size in (length // 2, length // 8) if size >= least)
+
+
+def _fewer(name: str, count: int, error: ParsedError) -> list[Remedy]:
+    """List limits on the number of tools or items. Tools are counted outside their namespaces."""
+    flat = _NO_NAMESPACES if name == "tools" else {}
+    return [Remedy(flat | {"limits": {name: fewer}}) for fewer in _counts_below(count, error.limit_below(count))]
+
+
+def _counts_below(count: int, stated: int | None) -> list[int]:
+    """Return the counts to try: the stated one, or else ever smaller fractions."""
+    return [stated] if stated is not None else sorted({max(1, count // part) for part in (2, 4, 16)}, reverse=True)
+
+
+def _category_at(path: str, holders: tuple[Json, ...]) -> str:
+    """Return the category of `refuses` for the `type` or `role` at this path."""
+    holder, _, name = path.rpartition(".")
+    if name == "role":
+        return "roles"
+    return _CATEGORY_AT.get(holder, "reasoning_parts" if holders[1].get("type") == "reasoning" else "parts")
 
 
 class RemedyFinder:
@@ -202,7 +203,7 @@ class RemedyFinder:
             (Remedy(overlay) for place in exact[:3] for overlay in self._for_place(place)),
             # Numeric settings come before sizes, since "too large" may describe either.
             self._for_names(word for word in error.words if type(sent.settings.get(word)) in (int, float)),
-            self._for_sizes(containers) if error.says_too_much else (),
+            _for_unnamed_size(containers, error, sent) if error.says_too_much else (),
             self._for_names(self._names()),
             self._for_names(word.lower() for word in error.words if self._is_used_as_name(word.lower())),
             (Remedy(overlay) for place in containers[:2] for overlay in self._for_container(place)),
@@ -213,23 +214,18 @@ class RemedyFinder:
                 break
         yield from map(Remedy, self._by_topic())
 
-    def _for_sizes(self, containers: list[Place]) -> Iterator[Remedy]:
-        yield from (remedy for place in containers for remedy in _for_size_at(place, self._error, self._sent))
-        yield from _for_size_in_words(self._error, self._sent)
-
     def _can_select(self, rule: type[Rule]) -> bool:
         return self._profile.api in rule.apis and rule.name not in (*self._profile.select, *self._profile.ignore)
 
     def _names(self) -> list[str]:
+        """Return the error's words that are quoted, or spelled like identifiers."""
         error = self._error
         return [*error.quoted, *(one for one in error.words if "_" in one or "$" in one or not one[1:].islower())]
 
     def _by_topic(self) -> Iterator[Json]:
         error, sent = self._error, self._sent
         names_a_tool = not set(sent.tool_names).isdisjoint(error.quoted)
-        if sent.tool_names and (
-            names_a_tool or error.mentions("schema|function.declaration|function.{0,20}parameters")
-        ):
+        if names_a_tool or (sent.tool_names and error.mentions(_ABOUT_A_SCHEMA)):
             yield from (PLAIN_SCHEMAS, combined([PLAIN_TOOLS, PLAIN_SCHEMAS]))
         if error.mentions(r"instructions\W+(\w+ )?(required|missing)|(missing|required)[^.]{0,24}instructions"):
             yield {"fill": {"instructions": _USUAL_VALUES["instructions"]}}
@@ -305,7 +301,7 @@ class RemedyFinder:
             typed = path.replace("input[]", f"input[{type_of(holders[-1])}]") if is_of_one_item else path
             yield {"fill": {typed: _USUAL_VALUES[name]}} if name in _USUAL_VALUES else {}
         elif name in ("type", "role") and path.startswith(("input[]", "tools[]")) and isinstance(value, str):
-            category = self._category_at(path, holders)
+            category = _category_at(path, holders)
             yield self._without([Feature(category, value), *self._not_allowed(category)])
         elif not path.startswith(("input[]", "tools[]")):
             yield from self._for_setting(path.partition("[]")[0], value)
@@ -319,12 +315,6 @@ class RemedyFinder:
             yield PLAIN_TOOLS
         elif not self._error.says_too_much:
             yield from self._for_container(Place(path.rpartition(".")[0], holders[-1], holders[:-1]))
-
-    def _category_at(self, path: str, holders: tuple[Json, ...]) -> str:
-        holder, _, name = path.rpartition(".")
-        if name == "role":
-            return "roles"
-        return _CATEGORY_AT.get(holder, "reasoning_parts" if holders[1].get("type") == "reasoning" else "parts")
 
     def _field_around(self, path: str) -> Feature | None:
         while path and Feature("field", path) not in self._sent.features:
@@ -353,11 +343,8 @@ class RemedyFinder:
             yield {"set": {path: not value}}
         if isinstance(value, str) and error.allowed and value not in error.allowed and path != "tool_choice":
             yield {"clamp": {path: error.allowed}}
-        if (
-            path == "reasoning.effort"
-            and value not in USUAL_EFFORTS
-            and (value in error.words or error.mentions("value"))
-        ):
+        is_unusual_effort = path == "reasoning.effort" and value not in USUAL_EFFORTS
+        if is_unusual_effort and (value in error.words or error.mentions("value")):
             yield {"clamp": {path: USUAL_EFFORTS}}
         # The error may name a group, and mean one setting in it.
         inner = [f"{path}.{word}" for word in error.quoted if f"{path}.{word}" in self._sent.settings]

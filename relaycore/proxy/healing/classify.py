@@ -164,6 +164,7 @@ class _Classifier:
 
     @property
     def is_informative(self) -> bool:
+        """Whether the error says anything beyond its status."""
         return bool(self._by_code() or self._by_words() or self._suspected()) or self._finder.is_exact
 
     def verdict(self) -> Verdict:
@@ -175,21 +176,18 @@ class _Classifier:
 
     def _verdict_for(self, cause: Cause) -> Verdict:
         if cause is Cause.OVERFLOW:
-            measures = overflow.token_counts_in(self._parsed, self._sent, self._size)
-            return Verdict(
-                cause, tuple(overflow.for_the_reserve(self._parsed, measures, self._sent)), token_counts=measures
-            )
+            counts = overflow.token_counts_in(self._parsed, self._sent, self._size)
+            remedies = tuple(overflow.for_the_reserve(self._parsed, counts, self._sent))
+            return Verdict(cause, remedies, token_counts=counts)
         if cause is not Cause.REQUEST:
             return Verdict(cause)
-        limits_the_body = (
-            self._parsed.says_too_much and self._parsed.mentions(r"body|payload|entity") and not self._named_remedies
-        )
-        if (self._status == 413 or limits_the_body) and not self._finder.is_exact:
+        blames_the_body = self._parsed.says_too_much and self._parsed.mentions(r"body|payload|entity")
+        if (self._status == 413 or (blames_the_body and not self._named_remedies)) and not self._finder.is_exact:
             return Verdict(cause, tuple(for_the_body(self._parsed, self._size)), is_exact=True)
         return Verdict(cause, self._named_remedies, self._finder.is_exact)
 
-    def _says(self, wording: phrases.Phrases) -> bool:
-        return wording.is_in(*self._codes, self._message)
+    def _says(self, words: phrases.Phrases) -> bool:
+        return words.is_in(*self._codes, self._message)
 
     def _by_code(self) -> Cause | None:
         """Read the profile's own codes, then other vendors', which gateways pass on, then those that many share."""
@@ -226,12 +224,10 @@ class _Classifier:
         """Read the words that are explicit enough to act on without an experiment."""
         status = self._status
         is_failure = status == 429 or (status >= 500 and phrases.SERVER_ERROR.is_in(self._message))
-        if self._says(phrases.MODERATION) and not is_failure:
+        if self._is_firewall() or (self._says(phrases.MODERATION) and not is_failure):
             return Cause.MODERATION
         # If the request has images, the filter may mean one of them, and the thread can go on without it.
         if self._says(phrases.IMAGE_FILTER) and not (is_failure or RequestInventory(self._sent).image_urls):
-            return Cause.MODERATION
-        if self._is_firewall():
             return Cause.MODERATION
         is_explicit_overflow = self._overflow is OverflowEvidence.EXPLICIT
         if (is_explicit_overflow and phrases.OVERFLOW.is_in(self._message)) or self._exceeds_a_whole_minute():

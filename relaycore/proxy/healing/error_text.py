@@ -133,9 +133,8 @@ def parse_error(error: ApiError, body: Json) -> ParsedError:
     # A word in quotes may be a value that happens to be a field's name too.
     places = [place for place in places if "[]" in place.path or "." in place.path] or places
     allowed = [word for word in allowed if word in API_WORDS]  # Any other may be a key, or the user's.
-    return ParsedError(
-        original, f"{text} {error.code}", places, quoted, _TOKEN.findall(rest), allowed, [*amounts.values()], limits
-    )
+    words = _TOKEN.findall(rest)
+    return ParsedError(original, f"{text} {error.code}", places, quoted, words, allowed, [*amounts.values()], limits)
 
 
 def _allowed_values(text: str) -> tuple[list[str], str]:
@@ -284,10 +283,10 @@ _CHINA = timezone(timedelta(hours=8))
 
 def stated_wait(headers: Mapping[str, str], text: str, now: float) -> float | None:
     """Return the seconds that an upstream asks to wait, in a header or anywhere in the error's `text`."""
-    for found in (_in_headers(headers, now), _in_text(text, now)):
-        if found is not None:
-            return max(0.0, found)
-    return None
+    wait = _in_headers(headers, now)
+    if wait is None:
+        wait = _in_text(text, now)
+    return None if wait is None else max(0.0, wait)
 
 
 def _in_headers(headers: Mapping[str, str], now: float) -> float | None:

@@ -57,10 +57,13 @@ class RequestInventory:
         self._add_tools(body.get("tools"))
         for item in input_items(body):
             self._add_item(item)
+        self._by_word: dict[str, list[Feature]] = {}
+        for feature in self.features:
+            self._by_word.setdefault(feature.word, []).append(feature)
 
     def called(self, word: str) -> list[Feature]:
         """Return the features that an error may mean by this word."""
-        return [feature for feature in self.features if feature.word == word]
+        return self._by_word.get(word, [])
 
     def of(self, *categories: str) -> list[Feature]:
         return [feature for feature in self.features if feature.category in categories]

@@ -23,7 +23,6 @@ from relaycore.proxy.healing.remedy import Remedies, Remedy, combined
 
 logger = logging.getLogger("relaycore")
 
-
 THREAD_LESSON_SECONDS = 90 * 86_400
 _MAX_LESSONS = 2000
 # A folder's time moves in steps, so a change this recent may be followed by another with the same time.
@@ -58,7 +57,7 @@ class Lesson(BaseModel, frozen=True, defer_build=True):
     refused_bytes: int = 0
     """The size of a body that was too large, if the error stated no limit."""
     complaint: str = ""
-    """A hash of what the error complained of."""
+    """The id of the fault that the error reported."""
     fallback: str = ""
 
     @model_validator(mode="before")
@@ -84,7 +83,7 @@ class Lesson(BaseModel, frozen=True, defer_build=True):
         return "api" in self.remedy or "endpoints" in self.remedy
 
 
-def lesson_id(destination: Destination, key: str, thread: str, remedy: Json, values: dict[str, str]) -> str:
+def _lesson_id(destination: Destination, key: str, thread: str, remedy: Json, values: dict[str, str]) -> str:
     channel = destination.channel
     return digest(json_text([channel.name, channel.url, destination.model, key, thread, remedy, values]), 8)
 
@@ -236,15 +235,16 @@ def is_stale(lesson: Lesson) -> bool:
 
 
 def lessons_for_turn(
-    book: LessonStore, destination: Destination, key: str, thread: str, body: Json, endpoint: str
+    store: LessonStore, destination: Destination, key: str, thread: str, body: Json, endpoint: str
 ) -> TurnLessons:
-    found = book.about(destination, key, thread)
+    """Return the lessons and guesses that hold for this request."""
+    found = store.about(destination, key, thread)
     found = [one for one in found if not one.values or one.values == _values(one.remedy, body)]
     return TurnLessons(
         key,
         tuple(one for one in found if one.is_confirmed),
         tuple(one for one in found if not (one.is_confirmed or one.window)),
-        book.has_answered(destination.channel, endpoint),
+        store.has_answered(destination.channel, endpoint),
     )
 
 
@@ -304,28 +304,28 @@ class AcceptedRequest:
 class LessonUpdater(NamedTuple):
     """Updates the lessons of one key with what a request has shown."""
 
-    book: LessonStore
+    store: LessonStore
     destination: Destination
     thread: str
     body: Json
     """The request as the client sent it."""
-    knowledge: TurnLessons
+    known: TurnLessons
 
     def end_disproved(self, accepted: AcceptedRequest) -> None:
         """Forget the lessons, of any thread, that an accepted request contradicts."""
-        for lesson in self.book.about(self.destination, self.knowledge.key):
-            if accepted.disproves(lesson, was_applied=lesson in self.knowledge.lessons):
+        for lesson in self.store.about(self.destination, self.known.key):
+            if accepted.disproves(lesson, was_applied=lesson in self.known.lessons):
                 self._forget(lesson)
             elif lesson.refused_bytes and accepted.size > (lesson.body_limit or 0):
                 # Its limit was only a guess below the refused size, and this is a better one.
-                self.book.keep(lesson.model_copy(update={"remedy": {"limits": {"body_bytes": accepted.size}}}))
+                self.store.keep(lesson.model_copy(update={"remedy": {"limits": {"body_bytes": accepted.size}}}))
 
     def settle_guesses(self, remedies: Remedies) -> None:
         """Renew the doubted lessons that were needed again, and forget the rest. `learn` confirms a needed guess."""
         needed = [one.overlay for one in remedies]
-        for guess in self.knowledge.guesses:
+        for guess in self.known.guesses:
             if guess.remedy in needed and guess.is_confirmed and guess.key:
-                self.book.keep(guess.model_copy(update={"learned_at": time.time()}))
+                self.store.keep(guess.model_copy(update={"learned_at": time.time()}))
             elif guess.thread or guess.is_confirmed:
                 self._forget(guess)
 
@@ -333,47 +333,46 @@ class LessonUpdater(NamedTuple):
         """Keep a remedy that passed. `error` must be safe to store. One that is not `is_proven` stays a guess."""
         if remedy.scope == "turn" or not remedy.overlay:
             return
-        guesses = [one for one in self.knowledge.guesses if one.remedy == remedy.overlay]
+        guesses = [one for one in self.known.guesses if one.remedy == remedy.overlay]
         if any(one.is_confirmed and one.key for one in guesses):
             return
         is_guessed_size = remedy.scope == "history" and "body_bytes" in remedy.overlay.get("limits", ())
         if is_guessed_size:  # Each turn may guess another size, but the refusal is the same.
-            guesses = [one for one in (*self.knowledge.guesses, *self.knowledge.lessons) if one.body_limit]
+            guesses = [one for one in (*self.known.guesses, *self.known.lessons) if one.body_limit]
         if remedy.scope == "channel":
-            is_confirmed = bool(guesses) or not self.knowledge.endpoint_has_answered
+            is_confirmed = bool(guesses) or not self.known.endpoint_has_answered
         elif "refused_images" in remedy.overlay:  # They were refused again after a control had passed.
             is_confirmed = True
         else:
             is_confirmed = is_proven and (remedy.is_sure or bool(guesses))
         lesson = self._lesson(remedy, error, is_confirmed, refused_bytes if is_guessed_size else 0)
-        self.book.keep(lesson)
+        self.store.keep(lesson)
         if lesson.is_confirmed and lesson.thread and lesson.is_general:
             self._widen(lesson)
 
     def learn_window(self, window: int, error: str, configured: int | None) -> None:
         """Keep the window that an error states in place of any other, if it is below the `configured` one."""
-        is_news = configured is None or window < configured
-        windows = [one for one in self.book.about(self.destination, self.knowledge.key) if one.window]
+        windows = [one for one in self.store.about(self.destination, self.known.key) if one.window]
         for other in windows:
             if other.window != window or not other.key:
                 self._forget(other)
-        if not is_news:
+        if configured is not None and window >= configured:
             return
         holds_everywhere = any(one.window == window and one.key and not one.thread for one in windows)
         lesson = self._lesson(Remedy({"context": window}, scope="channel" if holds_everywhere else "thread"), error)
-        self.book.keep(lesson)
+        self.store.keep(lesson)
         self._widen(lesson)
 
     def _lesson(self, remedy: Remedy, error: str, is_confirmed: bool = True, refused_bytes: int = 0) -> Lesson:
         channel, values = self.destination.channel, _values(remedy.overlay, self.body)
         thread = "" if remedy.scope == "channel" else self.thread
         return Lesson(
-            id=lesson_id(self.destination, self.knowledge.key, thread, remedy.overlay, values),
+            id=_lesson_id(self.destination, self.known.key, thread, remedy.overlay, values),
             learned_at=time.time(),
             channel=channel.name,
             address=digest(channel.url),
             model=self.destination.model,
-            key=self.knowledge.key,
+            key=self.known.key,
             thread=thread,
             remedy=remedy.overlay,
             error=error,
@@ -387,19 +386,20 @@ class LessonUpdater(NamedTuple):
         )
 
     def _widen(self, lesson: Lesson) -> None:
-        alike = [one for one in self.book.about(self.destination, lesson.key) if one.remedy == lesson.remedy]
+        """Replace the threads' lessons by one for the channel, once enough threads have confirmed it."""
+        alike = [one for one in self.store.about(self.destination, lesson.key) if one.remedy == lesson.remedy]
         confirming = [
             one for one in alike if one.thread and one.key and one.is_confirmed and one.values == lesson.values
         ]
         if len(confirming) >= _THREADS_FOR_A_CHANNEL:
-            name = lesson_id(self.destination, lesson.key, "", lesson.remedy, lesson.values)
-            self.book.keep(lesson.model_copy(update={"id": name, "thread": ""}))
+            name = _lesson_id(self.destination, lesson.key, "", lesson.remedy, lesson.values)
+            self.store.keep(lesson.model_copy(update={"id": name, "thread": ""}))
             for narrow in (*confirming, *(one for one in alike if one.format == 1)):
                 self._forget(narrow)
 
     def _forget(self, lesson: Lesson) -> None:
         with suppress(OSError):
-            self.book.forget(lesson)
+            self.store.forget(lesson)
 
 
 def _values(overlay: Json, body: Json) -> dict[str, str]:

@@ -82,10 +82,9 @@ def _stated_window(error: ParsedError) -> int | None:
     if error.mentions(r"byte|charact|\d ?[km]i?b\b") or phrases.SHORT_PERIOD.is_in(error.text):
         return None
     # A number with no unit may be a size in bytes, and one that stands alone in brackets may be the error's code.
-    has_unit = phrases.TOKENS.is_in(error.original) or error.mentions("context|length|_len|n_ctx|上下文|长度")
-    if not has_unit or (
-        len(error.amounts) == 1 and not phrases.TOKENS.is_in(error.original) and error.mentions(r"\(\d+\)")
-    ):
+    may_be_a_code = len(error.amounts) == 1 and error.mentions(r"\(\d+\)")
+    is_a_length = error.mentions("context|length|_len|n_ctx|上下文|长度") and not may_be_a_code
+    if not (is_a_length or phrases.TOKENS.is_in(error.original)):
         return None
     text = re.sub(r"max_(\w+_)?tokens\W*(?:is |of )?\d+", "", error.original.replace("max_input_", "max input "))
     text = re.sub(r"(?<= )\[\d, ?(?=\d+\])", "up to ", text)  # A range, such as [1, 8192].
@@ -110,9 +109,9 @@ def token_counts_in(error: ParsedError, body: Json, size: int) -> TokenCounts:
     return TokenCounts(window, over[0] - reserve if is_sum else next(iter(over), None))
 
 
-def for_the_reserve(error: ParsedError, measures: TokenCounts, body: Json) -> Iterator[Remedy]:
+def for_the_reserve(error: ParsedError, counts: TokenCounts, body: Json) -> Iterator[Remedy]:
     """List lower output limits, for a prompt that fits the window but not beside its reserve."""
-    reserve, (window, prompt) = body.get(_RESERVE) or 0, measures
+    reserve, (window, prompt) = body.get(_RESERVE) or 0, counts
     if window and prompt:
         rooms = [window - prompt]
     elif phrases.RESERVE.is_in(error.text) and not _counts_another_reserve(error, reserve):
@@ -130,9 +129,9 @@ def _counts_another_reserve(error: ParsedError, reserve: int) -> bool:
     return len(counts) > 2 and reserve not in counts
 
 
-def for_a_summary(measures: TokenCounts, history_bytes: int) -> Iterator[Remedy]:
+def for_a_summary(counts: TokenCounts, history_bytes: int) -> Iterator[Remedy]:
     """List ever shorter histories for a compaction that overflows, which would otherwise end the thread."""
-    window, prompt = measures
+    window, prompt = counts
     share = 0.9 * window / prompt if window and prompt and prompt > window else 0.5
     for halving in range(_HALVINGS + 1):
         limit = max(1, int(history_bytes * share) >> halving)
