@@ -5,7 +5,8 @@ from enum import IntEnum, auto
 from typing import Any, NamedTuple
 
 from relaycore.core.repair import LossKind
-from relaycore.core.repair.rules.caching import MARK, NoCacheControl, NoCacheTtl, cache_mark
+from relaycore.core.repair.content import CACHE_MARK
+from relaycore.core.repair.rules.caching import CacheMarks, NoCacheControl, NoCacheTtl
 from relaycore.core.wire.items import Json, input_items
 from relaycore.profiles import Profile
 from relaycore.profiles.paths import is_field_name
@@ -106,7 +107,9 @@ def trials_for(body: Json, profile: Profile, accepted: Json, may_lose: bool) -> 
 def _lossless_forms(sent: RequestInventory, profile: Profile) -> Remedies:
     """Return the lossless fallbacks. Together they make the plainest request that still has tool calls."""
     body = sent.body
-    inert = [path for path, value in _editable_settings(body) if path not in ("stream", MARK) and is_inert(path, value)]
+    inert = [
+        path for path, value in _editable_settings(body) if path not in ("stream", CACHE_MARK) and is_inert(path, value)
+    ]
     optional = [Feature("field", path) for path in inert if path != "prompt_cache_key"]
     optional += [one for one in sent.of("field") if _is_optional_in_a_list(one, body)]
     overlays = {
@@ -121,9 +124,9 @@ def _lossless_forms(sent: RequestInventory, profile: Profile) -> Remedies:
 
 def _cache_forms(body: Json, profile: Profile) -> Remedies:
     """Return the fallbacks for a request that asks for caching, the one that keeps a cache first."""
-    mark = cache_mark(profile, body["model"]) or {}
+    mark = CacheMarks.mark_for(profile, body["model"]) or {}
     shorter = [Remedy({"select": [NoCacheTtl.name]}, SHORT_CACHE)] if "ttl" in mark else []
-    return (*shorter, Remedy({"select": [NoCacheControl.name]}, WITHOUT_MARKS)) if mark or MARK in body else ()
+    return (*shorter, Remedy({"select": [NoCacheControl.name]}, WITHOUT_MARKS)) if mark or CACHE_MARK in body else ()
 
 
 def _transcript(body: Json) -> Remedy:

@@ -7,7 +7,7 @@ from functools import reduce
 from typing import Any, Literal, NamedTuple
 
 from relaycore.core.repair import Change, LossKind
-from relaycore.core.repair.change import losses_of_edit
+from relaycore.core.repair.losses import losses_of_edit
 from relaycore.core.wire.items import Json, json_text
 from relaycore.core.wire.safe_words import FIELD_NAMES
 from relaycore.profiles.layers import narrowed
