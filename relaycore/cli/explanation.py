@@ -12,8 +12,7 @@ from relaycore.cli.output import local_time, print_field
 from relaycore.config.costs import Price
 from relaycore.core.wire.text import printable
 from relaycore.debug.sources.threads import short_thread
-from relaycore.debug.tools.explain import Explanation, Finding
-from relaycore.debug.tools.refusal import RefusalFacts
+from relaycore.debug.tools.explain import Explanation, Finding, RefusalFacts
 from relaycore.debug.tools.report import ReportLine, attempts_report, turn_report
 from relaycore.debug.tools.sent import PROVENANCES
 from relaycore.debug.tools.transcript import SHORT_TEXT_LINES, legend_for
@@ -53,8 +52,8 @@ def print_title(label: str, route: str, turn: JournalEntry | None) -> None:
 
 
 def print_facts(facts: Iterable[ReportLine]) -> None:
-    for fact in facts:
-        print_field(fact.label, fact.text, "yellow" if fact.is_trouble else None)
+    for label, text, is_trouble in facts:
+        print_field(label, text, "yellow" if is_trouble else None)
 
 
 def print_explanation(explanation: Explanation, prices: Sequence[Price] = ()) -> None:

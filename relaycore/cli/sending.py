@@ -18,7 +18,11 @@ def sender_for(settings: Settings, chosen: ReplayTarget, offline: bool) -> Sende
     """Return a sender for the target, which is closed when the command ends."""
     context = click.get_current_context()
     if offline:
-        _name_the_judge(context, chosen)
+        if chosen.target.profile.simulator == "deepseek" and "judge" not in context.meta:
+            from relaycore.sim import DeepSeek  # Only --offline needs it.
+
+            context.meta["judge"] = DeepSeek().judge.name
+            warn(f"The simulator runs {context.meta['judge']}.")
         return context.with_resource(Sender.offline(chosen.target))
     if (channel := chosen.channel) is None:
         raise CommandError(
@@ -29,14 +33,6 @@ def sender_for(settings: Settings, chosen: ReplayTarget, offline: bool) -> Sende
     # All senders share the keys, so that a password manager asks once.
     keys = context.meta.setdefault("keys", Keys(settings.router.channels.values()))
     return context.with_resource(Sender.to(channel, keys, dialling_for(settings)))
-
-
-def _name_the_judge(context: click.Context, chosen: ReplayTarget) -> None:
-    if chosen.target.profile.simulator == "deepseek" and "judge" not in context.meta:
-        from relaycore.sim import DeepSeek  # Only --offline needs it.
-
-        context.meta["judge"] = DeepSeek().judge.name
-        warn(f"The simulator runs {context.meta['judge']}.")
 
 
 def dialling_for(settings: Settings) -> ConnectionOptions:

@@ -50,7 +50,8 @@ def explained_after_sending(body, target):
     result = sent_offline(SentRequest.foreseen(body, target, repairs=False))
     status, error = result.status, result.error
     answer = error_body(error.message, error.code) if error else b""
-    return explain(Exchange("-", orjson.dumps(body), status=status, answer=answer), target)
+    exchange = Exchange("-", orjson.dumps(body), status=status, answer=answer)
+    return explain(exchange, SentRequest.foreseen(exchange.body(), target))
 
 
 def check_agreement(body, target):

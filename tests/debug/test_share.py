@@ -16,6 +16,7 @@ from relaycore.debug.sources.documents import read_documents
 from relaycore.debug.sources.exchange import Exchange
 from relaycore.debug.tools.explain import explain
 from relaycore.debug.tools.rulebook import target_of
+from relaycore.debug.tools.sent import SentRequest
 from relaycore.debug.tools.share import findings_of, share
 from relaycore.profiles.library import BUILT_IN_NAMES, built_in
 from relaycore.proxy.healing.fallbacks import FALLBACK_NAMES
@@ -102,7 +103,7 @@ def test_a_private_model_and_profile_are_judged_as_before():
 
 def test_the_error_names_the_stand_in_of_what_it_named():
     copy = shared(request([user(), call("call_acme"), user()]), error="No tool output found for tool call call_acme.")
-    explanation = explain(copy, copy.target)
+    explanation = explain(copy, SentRequest.foreseen(copy.body(), copy.target))
     assert explanation.error == f"No tool output found for tool call {copy.body()['input'][1]['call_id']}."
     assert explanation.cause.rule == "missing-output"
 

@@ -17,6 +17,7 @@ from relaycore.core.wire.errors import read_error
 from relaycore.core.wire.items import Json, json_text, message
 from relaycore.debug.sources.exchange import Exchange, assemble
 from relaycore.debug.tools.explain import explain
+from relaycore.debug.tools.sent import SentRequest
 from relaycore.debug.tools.transcript import describe
 from relaycore.proxy.healing.lessons import LessonStore
 from relaycore.sim.script import Rejection
@@ -45,7 +46,8 @@ def demo() -> None:
 
         click.secho("\n2. What `relaycore explain` says of it", bold=True)
         target = Router().destinations(MODEL)[0].target()
-        print_explanation(replace(explain(Exchange("the thread", orjson.dumps(thread)), target), next_step=""))
+        explanation = explain(Exchange("the thread", orjson.dumps(thread)), SentRequest.foreseen(thread, target))
+        print_explanation(replace(explanation, next_step=""))
 
         click.secho("\n3. Through the relay, the same thread goes on", bold=True)
         channel = f"relay_channel=name=deepseek kind=deepseek url={server.url} proxy=none"

@@ -11,10 +11,9 @@ from relaycore.cli.output import print_field, warn
 from relaycore.config.settings import Settings
 from relaycore.core.wire.items import Json
 from relaycore.core.wire.text import printable
-from relaycore.debug.sources.exchange import Exchange
 from relaycore.debug.tools.differences import Difference, differences, lines_of_edit
 from relaycore.debug.tools.report import cache_break
-from relaycore.debug.tools.sent import PROVENANCES, SentRequest, TurnBodies, bodies_of
+from relaycore.debug.tools.sent import PROVENANCES, SentRequest
 from relaycore.debug.tools.transcript import lines_of
 
 _MARKS = {"added": "+", "removed": "-", "changed": "~", "moved": ">"}
@@ -49,51 +48,47 @@ def diff(
     if len(flows) > 2:
         raise click.UsageError("--flow can be given once for each side.")
     settings, numbers = chosen_settings(), [*flows, None, None]
-    exchange, one = _load(settings, first, numbers[0], channel, model)
+    one = last = _load(settings, sources.Selection(first, numbers[0], channel, model))
+    label = one.exchange.label
     if second or len(flows) == 2:
-        other_exchange, other = _load(settings, second or first, numbers[1], channel, model)
-        labels = exchange.label, other_exchange.label
-        old, new = _compared(exchange, one, other, client), _compared(other_exchange, other, one, client)
-        before, after = (None, None) if client else (one.sent, other.sent)
-    elif one.sent and not client:
-        labels = f"{exchange.label}, from the client", f"{exchange.label}, to {one.sent.target}"
-        old, new = one.sent.client, one.sent.body
-        before, after = None if channel or model else _sent_before(settings, exchange), one.sent
+        last = _load(settings, sources.Selection(second or first, numbers[1], channel, model))
+        labels = label, last.exchange.label
+        old, new = _compared(one, last, client), _compared(last, one, client)
+        before, after = (None, None) if client else (one.bodies.sent, last.bodies.sent)
+    elif (after := one.bodies.sent) and not client:
+        labels = f"{label}, from the client", f"{label}, to {after.target}"
+        old, new = after.client, after.body
+        before = None if channel or model else _sent_before(one)
     else:
-        raise CommandError("Name a second turn." if client else f"{exchange.label}: only one side of it is known.")
+        raise CommandError("Name a second turn." if client else f"{label}: only one side of it is known.")
 
-    found, has_cache = differences(old, new), bool(before and after)
+    found = differences(old, new)
     broke = cache_break(before.body, after.body) if before and after else None
     if as_json:
         print_body({"old": labels[0], "new": labels[1], "differences": list(map(asdict, found)), "cache_break": broke})
         return
-    click.secho(
-        "\n".join(printable(f"{mark} {label}") for mark, label in zip(("---", "+++"), labels, strict=True)), bold=True
-    )
+    click.secho(f"--- {printable(labels[0])}\n+++ {printable(labels[1])}", bold=True)
     click.echo("\n".join(_lines(found, most_lines(full))) or "No differences.")
-    if has_cache:
-        print_field(
-            "cache", f"broke {broke}" if broke else "the earlier prompt is kept whole", "yellow" if broke else None, 0
-        )
+    if broke:
+        print_field("cache", f"broke {broke}", "yellow", indent=0)
+    elif before and after:
+        print_field("cache", "the earlier prompt is kept whole", indent=0)
     if after and after.translation and new is after.body:
-        last, source = (other_exchange, second or first) if second or len(flows) == 2 else (exchange, first)
-        show = sources.commands_for(settings, last, source, ()).for_request("show", "--sent")
-        print_field("note", f"It went as {after.target.profile.api}; {show} prints that form.", None, 0)
+        show = last.commands().for_request("show", "--sent")
+        print_field("note", f"It went as {after.target.profile.api}; {show} prints that form.", indent=0)
 
 
-def _load(
-    settings: Settings, source: str | None, flow: int | None, channel: str | None, model: str | None
-) -> tuple[Exchange, TurnBodies]:
-    exchange = sources.with_request(sources.load_one(settings, source, flow, prefers_turns=True))
-    sides = bodies_of(settings, exchange, sources.key_remover(settings, exchange), channel, model)
-    if sides.sent and sides.sent.proof in ("mismatch", "unchecked"):
-        warn(f"{exchange.label} is {PROVENANCES[sides.sent.proof]}.")
-    return exchange, sides
+def _load(settings: Settings, selection: sources.Selection) -> sources.LoadedRequest:
+    request = sources.load_one(settings, selection, prefers_turns=True).require_body()
+    if (sent := request.bodies.sent) and sent.proof in ("mismatch", "unchecked"):
+        warn(f"{request.exchange.label} is {PROVENANCES[sent.proof]}.")
+    return request
 
 
-def _compared(exchange: Exchange, sides: TurnBodies, other: TurnBodies, client: bool) -> Json:
+def _compared(request: sources.LoadedRequest, other: sources.LoadedRequest, client: bool) -> Json:
     """Choose the body to compare: a turn as sent, in the Responses form if both have it; else as it stands."""
-    has_happened = [one.sent is not None and one.sent.proof != "foreseen" for one in (sides, other)]
+    sides = request.bodies
+    has_happened = [one.sent is not None and one.sent.proof != "foreseen" for one in (sides, other.bodies)]
     if client:
         body = sides.client
     elif sides.sent and all(has_happened):
@@ -101,13 +96,13 @@ def _compared(exchange: Exchange, sides: TurnBodies, other: TurnBodies, client: 
     else:
         body = sides.as_sent if has_happened[0] else sides.client or sides.as_sent
     if body is None:
-        raise CommandError(f"{exchange.label}: that side of it is not there as a JSON object.")
+        raise CommandError(f"{request.exchange.label}: that side of it is not there as a JSON object.")
     return body
 
 
-def _sent_before(settings: Settings, exchange: Exchange) -> SentRequest | None:
-    earlier = sources.saved_requests(settings).earlier(exchange)
-    sent = bodies_of(settings, earlier, sources.key_remover(settings, earlier)).sent if earlier else None
+def _sent_before(request: sources.LoadedRequest) -> SentRequest | None:
+    earlier = sources.saved_requests(request.settings).earlier(request.exchange)
+    sent = sources.LoadedRequest(request.settings, earlier).bodies.sent if earlier else None
     return sent if sent and sent.proof != "mismatch" else None
 
 

@@ -8,21 +8,16 @@ from relaycore.cli.common import chosen_settings
 from relaycore.cli.output import warn, write_json
 from relaycore.core.wire.text import printable
 from relaycore.debug.tools import share as sharing
-from relaycore.debug.tools.sent import replay_target
 
 
 @click.command()
 @sources.source_flags
 @click.option("-o", "--output", type=Path, required=True, metavar="OUT", help="Where the copy goes.")
 @click.option("--keep", multiple=True, metavar="WORD", help="A name or value that is not private. Repeatable.")
-def share(
-    source: str | None, channel: str | None, model: str | None, flow: int | None, output: Path, keep: tuple[str, ...]
-) -> None:
+def share(selection: sources.Selection, output: Path, keep: tuple[str, ...]) -> None:
     """Write a copy for a bug report. All but its structure and the API's own words is replaced."""
-    settings = chosen_settings()
-    exchange = sources.with_request(sources.load_one(settings, source, flow))
-    target = replay_target(settings, exchange, channel, model).target
-    document, is_faithful = sharing.share(exchange, target, keep)
+    request = sources.load_one(chosen_settings(), selection).require_body()
+    document, is_faithful = sharing.share(request.exchange, request.replay_target().target, keep)
     write_json(output, document)
     click.echo(printable(f"Wrote {output}. It keeps the request's structure and the API's own words: read it first."))
     if error := document["relaycore"].get("error"):

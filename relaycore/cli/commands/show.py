@@ -6,24 +6,22 @@ from typing import Any
 
 import click
 
-from relaycore.cli import sources
 from relaycore.cli.common import CommandError, json_flag, settings_for_reading
 from relaycore.cli.explanation import full_flag, most_lines, print_body, print_facts, print_title
 from relaycore.cli.output import print_field, warn
+from relaycore.cli.sources import LoadedRequest, Selection, load_one, saved_requests, source_flags
 from relaycore.config.routing.credentials import REDACTED
-from relaycore.config.settings import Settings
-from relaycore.core.repair import Change
 from relaycore.debug.sources.exchange import Exchange
 from relaycore.debug.tools.curl import curl_command
 from relaycore.debug.tools.report import attempts_report, turn_report
-from relaycore.debug.tools.sent import PROVENANCES, SentRequest, TurnBodies, bodies_of, replay_target, sent_of
+from relaycore.debug.tools.sent import PROVENANCES, SentRequest, TurnBodies
 from relaycore.debug.tools.transcript import StyledLine, item_lines, request_lines
 
 _STYLES: dict[str, dict[str, Any]] = {"heading": {"fg": "cyan", "bold": True}, "note": {"fg": "yellow"}}
 
 
 @click.command()
-@sources.source_flags
+@source_flags
 @click.option("--sent", is_flag=True, help="Only the request, as the upstream got it.")
 @click.option("--client", is_flag=True, help="Only the request, as the client wrote it.")
 @click.option("--answer", is_flag=True, help="Only the answer, as the client got it.")
@@ -32,17 +30,7 @@ _STYLES: dict[str, dict[str, Any]] = {"heading": {"fg": "cyan", "bold": True}, "
 @full_flag
 @json_flag
 def show(
-    source: str | None,
-    channel: str | None,
-    model: str | None,
-    flow: int | None,
-    sent: bool,
-    client: bool,
-    answer: bool,
-    curl: bool,
-    raw: bool,
-    full: bool,
-    as_json: bool,
+    selection: Selection, sent: bool, client: bool, answer: bool, curl: bool, raw: bool, full: bool, as_json: bool
 ) -> None:
     """Print a turn as a conversation, with its repairs, losses, attempts and timings.
 
@@ -55,26 +43,22 @@ def show(
         raise click.UsageError("--curl prints the request as it was sent, and takes no --json, --client or --answer.")
     if raw and not curl:
         raise click.UsageError("--raw needs --curl.")
-    settings, most = settings_for_reading(), most_lines(full)
-    exchange = sources.load_one(settings, source, flow, prefers_turns=True)
+    request, most = load_one(settings_for_reading(), selection, prefers_turns=True), most_lines(full)
     if curl:
-        _show_curl(settings, sources.with_request(exchange), channel, model, raw)
-        return
-    if chosen:
-        sources.with_request(exchange)
-    sides = bodies_of(settings, exchange, sources.key_remover(settings, exchange), channel, model)
-    if chosen:
-        _show_side(chosen[0], exchange, sides, most, as_json)
+        _show_curl(request.require_body(), raw)
+    elif chosen:
+        _show_side(request.require_body(), chosen[0], most, as_json)
     elif as_json:
-        print_body(_report(exchange, sides))
+        print_body(_report(request.exchange, request.bodies))
     else:
-        _show_whole(settings, exchange, sides, most)
+        _show_whole(request, most)
 
 
-def _show_curl(settings: Settings, exchange: Exchange, channel: str | None, model: str | None, raw: bool) -> None:
-    if exchange.failure and exchange.failure.code == "relay_refused" and not (channel or model):
+def _show_curl(request: LoadedRequest, raw: bool) -> None:
+    exchange = request.exchange
+    if exchange.failure and exchange.failure.code == "relay_refused" and not (request.channel or request.model):
         raise CommandError(f"{exchange.label}: The relay refused it, so nothing was sent.")
-    chosen = replay_target(settings, exchange, channel, model)
+    chosen = request.replay_target()
     if chosen.channel is None:
         raise CommandError("The channel of this request is not in the settings; pick one with --channel.")
     if exchange.is_translation:
@@ -82,14 +66,14 @@ def _show_curl(settings: Settings, exchange: Exchange, channel: str | None, mode
     elif raw:
         sent = SentRequest.foreseen(exchange.body(), chosen.target, repairs=False)
     else:
-        sent = sent_of(settings, exchange, channel, model)
+        sent = request.sent()
         if sent.proof != "saved":
             warn(f"This is {PROVENANCES[sent.proof]}.")
     saved = exchange if sent.proof == "saved" and exchange.sent else None
     if saved and not saved.url.startswith(chosen.channel.url):
         warn(f"Channel {chosen.channel.name} had another address then. The command uses today's.")
-    content, remover = (saved and saved.sent) or sent.content, sources.key_remover(settings, exchange)
-    if (clean := remover(content)) != content or REDACTED.encode() in clean:
+    content = (saved and saved.sent) or sent.content
+    if (clean := request.remover(content)) != content or REDACTED.encode() in clean:
         warn("NOT EXACT: a key in the request's text, or what looks like one, was replaced.")
     command, variables = curl_command(sent, clean, chosen.channel, saved)
     if variables:
@@ -97,15 +81,15 @@ def _show_curl(settings: Settings, exchange: Exchange, channel: str | None, mode
     click.echo(f"{command}\n".encode(), nl=False)
 
 
-def _show_side(side: str, exchange: Exchange, sides: TurnBodies, most: int | None, as_json: bool) -> None:
-    body = {"sent": sides.as_sent, "client": sides.client, "answer": sides.answer}[side]
+def _show_side(request: LoadedRequest, side: str, most: int | None, as_json: bool) -> None:
+    sides = request.bodies
+    body, if_missing = {
+        "sent": (sides.as_sent, "The relay refused it, so nothing was sent"),
+        "client": (sides.client, "The client's request is not there as a JSON object"),
+        "answer": (sides.answer, "No answer is saved"),
+    }[side]
     if body is None:
-        missing = {
-            "sent": "The relay refused it, so nothing was sent",
-            "client": "The client's request is not there as a JSON object",
-            "answer": "No answer is saved",
-        }
-        raise CommandError(f"{exchange.label}: {missing[side]}.")
+        raise CommandError(f"{request.exchange.label}: {if_missing}.")
     if side == "sent" and sides.sent and sides.sent.proof != "saved":
         warn(f"This is {PROVENANCES[sides.sent.proof]}.")
     if as_json:
@@ -116,7 +100,8 @@ def _show_side(side: str, exchange: Exchange, sides: TurnBodies, most: int | Non
         _print_lines(request_lines(body, {}, most))
 
 
-def _show_whole(settings: Settings, exchange: Exchange, sides: TurnBodies, most: int | None) -> None:
+def _show_whole(request: LoadedRequest, most: int | None) -> None:
+    settings, exchange, sides = request.settings, request.exchange, request.bodies
     entry, sent = exchange.entry, sides.sent
     if entry:
         route = f"{entry.channel}:{entry.upstream_model}" if entry.channel else "the relay"
@@ -130,7 +115,7 @@ def _show_whole(settings: Settings, exchange: Exchange, sides: TurnBodies, most:
     if repairs := entry.repairs if entry else Counter(one.rule.name for one in (sent.changes if sent else ())):
         print_field("repairs", ", ".join(f"{rule} ({count})" for rule, count in repairs.items()))
     if entry:
-        print_facts(turn_report(entry, sources.saved_requests(settings).earlier_entry(exchange), settings.prices))
+        print_facts(turn_report(entry, saved_requests(settings).earlier_entry(exchange), settings.prices))
     print_facts(attempts_report(exchange.attempts))
     if not exchange.is_kept:
         print_field("request", "no longer kept", "yellow")
@@ -139,16 +124,12 @@ def _show_whole(settings: Settings, exchange: Exchange, sides: TurnBodies, most:
 
 
 def _notes(sent: SentRequest) -> dict[int | None, list[str]]:
-    notes = defaultdict(list)
+    notes, mood = defaultdict(list), "would be " if sent.proof == "foreseen" else ""
     for change in sent.changes:
-        notes[change.position].append(_note(change, "would be " if sent.proof == "foreseen" else ""))
+        verb, rule = "adapted" if change.effect == "adapted" else "repaired", change.rule.name
+        note = f"lost: {change.loss_phrase} ({rule})" if change.loss else f"{verb}: {rule}"
+        notes[change.position].append(mood + note)
     return notes
-
-
-def _note(change: Change, mood: str) -> str:
-    if change.loss:
-        return f"{mood}lost: {change.loss_phrase} ({change.rule.name})"
-    return f"{mood}{'adapted' if change.effect == 'adapted' else 'repaired'}: {change.rule.name}"
 
 
 def _report(exchange: Exchange, sides: TurnBodies) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from relaycore.cli.common import chosen_settings, settings_flags
 from relaycore.cli.output import warn
 from relaycore.cli.serving import check_ports_are_free, print_codex_setup
 from relaycore.config.settings import Settings
-from relaycore.debug.tools.sent import PROVENANCES, replay_target, sent_of
+from relaycore.debug.tools.sent import PROVENANCES
 from relaycore.mitm import launch
 from relaycore.mitm import web as mitmweb
 from relaycore.records.failures import FailureDumps
@@ -50,17 +50,17 @@ def _flows_of(settings: Settings, source: str) -> list[mitmweb.Flow]:
         with Path(source).open("rb") as file:
             if re.match(rb"\d+:", file.read(16)):
                 return mitmweb.read_flows(Path(source), warn)
-    exchanges = sources.load(settings, source, None, prefers_turns=True)
-    if kept := exchanges[0].entry and FailureDumps(settings.home, 0).find(exchanges[0].label):
+    requests = sources.load(settings, sources.Selection(source), prefers_turns=True)
+    first = requests[0].exchange
+    if kept := first.entry and FailureDumps(settings.home, 0).find(first.label):
         return mitmweb.read_flows(kept, warn)
     flows: list[mitmweb.Flow] = []
-    for exchange in map(sources.with_request, exchanges):
-        remover = sources.key_remover(settings, exchange)
-        sent = sent_of(settings, exchange).without_keys(remover)
+    for request in requests:
+        exchange = request.require_body().exchange.without_keys(request.remover)
+        sent = request.sent().without_keys(request.remover)
         if sent.proof in ("mismatch", "unchecked"):
             warn(f"{exchange.label} is {PROVENANCES[sent.proof]}.")
-        channel = replay_target(settings, exchange, None, None).channel
-        flows.append(mitmweb.flow_of(exchange.without_keys(remover), sent, channel))
+        flows.append(mitmweb.flow_of(exchange, sent, request.replay_target().channel))
     return flows
 
 

@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from os.path import commonprefix
 from typing import Any, Literal, NamedTuple
 
@@ -141,16 +142,11 @@ def origins_of(old: list[Json], new: list[Json]) -> dict[int, int]:
 def lines_of_edit(edit: ValueChange) -> Iterator[SignedLine]:
     """Yield the removed and added lines of a value. A long line is shown only around what differs."""
     old, new = (_lines(side) for side in (edit.old, edit.new))
-    removed: list[str] = []
-    added: list[str] = []
-    for pair in align(old, new, [str]):
-        if pair.old is not None and pair.new is not None and not pair.has_moved:
-            yield from _hunk(removed, added)
-            removed, added = [], []
-            continue
-        removed += [] if pair.old is None else [old[pair.old]]
-        added += [] if pair.new is None else [new[pair.new]]
-    yield from _hunk(removed, added)
+    for has_changed, run in groupby(align(old, new, [str]), lambda pair: None in pair or pair.has_moved):
+        if has_changed:
+            pairs = list(run)
+            removed = [old[pair.old] for pair in pairs if pair.old is not None]
+            yield from _hunk(removed, [new[pair.new] for pair in pairs if pair.new is not None])
 
 
 def _lines(side: str | None) -> list[str]:

@@ -5,24 +5,27 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-from relaycore import shell
 from relaycore.core.answer.receipt import OTHER_MODEL, PROMPT_CUT
-from relaycore.core.repair import Change, Target, repair
+from relaycore.core.repair import Change, repair
 from relaycore.core.repair.compaction import summary_wanted
 from relaycore.core.repair.rules import fits
 from relaycore.core.repair.rules.pairing import MissingOutput
 from relaycore.core.wire.errors import ApiError, RelayError
-from relaycore.core.wire.items import Json, input_items
+from relaycore.core.wire.items import Json, input_items, is_from_model, json_text
+from relaycore.core.wire.text import printable
 from relaycore.debug.sources.exchange import Exchange
-from relaycore.debug.tools.refusal import CommandLines, RefusalFacts, advice_on, advice_on_overflow, facts_of
+from relaycore.debug.tools.advice import CommandLines, advice_on, advice_on_overflow
+from relaycore.debug.tools.differences import origins_of
 from relaycore.debug.tools.report import cache_break
 from relaycore.debug.tools.sent import Provenance, SentRequest, recorded_changes
 from relaycore.debug.tools.transcript import describe, row
 from relaycore.profiles.library import built_in
-from relaycore.proxy.healing.classify import Cause, classify
+from relaycore.proxy.healing.classify import Cause, cause_of, classify
+from relaycore.proxy.healing.error_text import parse_error
+from relaycore.proxy.healing.features import Feature, RequestInventory
 from relaycore.records.journal import JournalEntry
 
-_ANY_COMMANDS = CommandLines(lambda *words: shell.join(["relaycore", *words]))
+_ANY_COMMANDS = CommandLines()
 _QUOTED_UPSTREAMS = ("deepseek", "openai", "chatgpt")
 """The rules quote these upstreams' errors, which would mislead about any other."""
 _PLACEHOLDER = re.compile(r"<\w+>")
@@ -40,6 +43,23 @@ class Finding:
     fix: str
     was_repaired: bool = False
     """The relay made this change, so the upstream never saw the fault."""
+
+
+@dataclass
+class RefusalFacts:
+    """What is known of a refused request, for an error that may have no rule."""
+
+    url: str
+    body_bytes: int
+    images: int
+    image_bytes: int
+    place: str | None = None
+    """What the error names, in the request as it was sent."""
+    client_position: int | None = None
+    """The position of that item in the client's request."""
+    new_items: list[str] = field(default_factory=list)
+    """The client's items that the upstream had not accepted before."""
+    attempts: list[Json] = field(default_factory=list)
 
 
 @dataclass
@@ -75,25 +95,18 @@ class Explanation:
 
 def explain(
     exchange: Exchange,
-    sent: SentRequest | Target,
+    sent: SentRequest,
     earlier: SentRequest | None = None,
     earlier_turn: JournalEntry | None = None,
     commands: CommandLines = _ANY_COMMANDS,
 ) -> Explanation:
-    """Explain a request and its error, if it has one.
-
-    `earlier` is the thread's previous request. If `sent` is a target, the request is repaired for it by the rules
-    alone.
-    """
-    sent = SentRequest.foreseen(exchange.body(), sent) if isinstance(sent, Target) else sent
+    """Explain a request and its error, if it has one. `earlier` is the thread's previous request."""
     items, has_happened = input_items(sent.client), sent.proof != "foreseen"
     error = exchange.recorded_error()
-    # Only what the upstream was really sent can have caused its error.
-    faults = _faults_in(sent) if _error_is_about_sent(sent) and (error or not sent.changes) else []
     if sent.changes:
         problems = problems_in(sent.changes)
     else:  # Repair may have been off. A request that was accepted was not rejected, whatever a rule expects.
-        problems = [change for change in faults if error or change.effect != "rejected"]
+        problems = [change for change in _possible_causes(sent) if error or change.effect != "rejected"]
     marked = {change.position for change in problems if change.position is not None}
     explanation = Explanation(exchange.label, sent.client["model"], str(sent.target), status=exchange.status)
     explanation.before, explanation.after = row(items, marked), row(input_items(sent.body), around=marked)
@@ -107,7 +120,7 @@ def explain(
     if earlier and "mismatch" not in (sent.proof, earlier.proof):
         explanation.cache_break = cache_break(earlier.body, sent.body)
     if error:
-        _explain_error(error, exchange, sent, faults if _error_is_about_sent(sent) else problems, explanation, commands)
+        _explain_error(explanation, error, exchange, sent, commands)
     else:
         explanation.next_step = _advice_without_error(explanation, exchange, commands)
     return explanation
@@ -123,9 +136,9 @@ def explain_record(
     explanation.findings = [_without_quotation(_finding(one, [], True)) for one in dict.fromkeys(problems_in(changes))]
     explanation.adapted = _adapted(changes)
     if error := exchange.failure:
-        cause = classify(built_in("generic"), entry.status, error, {}).likeliest_cause
+        cause = cause_of(built_in("generic"), entry.status, error)
         explanation.error = error.message
-        explanation.verdict = advice_on(entry.status, error, cause, commands).verdict
+        explanation.verdict, _ = advice_on(entry.status, error, cause, commands)
     if entry.is_search:
         explanation.next_step = f"{commands.plain('doctor')} checks the channels and their keys."
     elif commands.thread:
@@ -139,9 +152,8 @@ def explain_unreadable(exchange: Exchange, refusal: RelayError, commands: Comman
     """Explain a request that the relay itself refuses."""
     explanation = Explanation(exchange.label, "?", "the relay", status=400, error=str(refusal), turn=exchange.entry)
     explanation.verdict = "The relay refuses this request itself, and sends nothing on."
-    explanation.next_step = (
-        f"Correct what the error names. {commands.for_sending('replay', '--edit')} opens the request."
-    )
+    edit = commands.for_sending("replay", "--edit")
+    explanation.next_step = f"Correct what the error names. {edit} opens the request."
     return explanation
 
 
@@ -150,7 +162,10 @@ def _error_is_about_sent(sent: SentRequest) -> bool:
     return sent.proof != "foreseen" or sent.translation is not None
 
 
-def _faults_in(sent: SentRequest) -> list[Change]:
+def _possible_causes(sent: SentRequest) -> list[Change]:
+    """Return the faults in the request that the upstream really got, since only those can have caused its error."""
+    if not _error_is_about_sent(sent):
+        return problems_in(sent.changes)
     with suppress(RelayError):
         return problems_in(repair(sent.body, sent.target).changes)
     return []
@@ -161,20 +176,15 @@ def _adapted(changes: list[Change]) -> dict[str, int]:
 
 
 def _explain_error(
-    error: ApiError,
-    exchange: Exchange,
-    sent: SentRequest,
-    suspects: list[Change],
-    explanation: Explanation,
-    commands: CommandLines,
+    explanation: Explanation, error: ApiError, exchange: Exchange, sent: SentRequest, commands: CommandLines
 ) -> None:
     refused = sent.body if _error_is_about_sent(sent) else sent.client
     explanation.error, error = error.message, sent.translate_error(error)
     verdict = classify(sent.target.profile, exchange.status, error, refused)
     kind = verdict.likeliest_cause
     if error.code != "relay_refused":
-        explanation.refusal = facts_of(exchange, error, refused, sent.client)
-    if kind is not Cause.MODERATION and (cause := cause_of(explanation.error, suspects)):
+        explanation.refusal = _refusal_facts(exchange, error, refused, sent.client)
+    if kind is not Cause.MODERATION and (cause := change_matching(explanation.error, _possible_causes(sent))):
         explanation.cause = _finding(cause, input_items(refused))
         explanation.next_step = _advice_for_known_fault(exchange, commands)
     elif kind is Cause.OVERFLOW:
@@ -222,7 +232,7 @@ def problems_in(changes: list[Change]) -> list[Change]:
     return sorted(problems, key=lambda change: -1 if change.position is None else change.position)
 
 
-def cause_of(message: str, suspects: list[Change]) -> Change | None:
+def change_matching(message: str, suspects: list[Change]) -> Change | None:
     """Return the change whose rule's symptoms fit an error message best, if any fit."""
 
     def likelihood(change: Change) -> tuple[bool, bool, bool, bool]:
@@ -248,3 +258,45 @@ def _finding(change: Change, items: list[Json], was_repaired: bool = False) -> F
     else:
         where, item = f"input[{position}]", describe(items[position])
     return Finding(where, rule.name, change.effect, item, _PLACEHOLDER.sub("...", symptom), rule.fix, was_repaired)
+
+
+def _refusal_facts(exchange: Exchange, error: ApiError, sent: Json, client: Json) -> RefusalFacts:
+    urls = RequestInventory(sent).image_urls
+    size = len(exchange.sent or json_text(sent).encode())
+    facts = RefusalFacts(exchange.url.partition("?")[0], size, len(urls), sum(map(len, urls)))
+    facts.place, facts.attempts = place_named_by(error, sent), exchange.attempts
+    items = input_items(client)
+    if facts.place and sent is not client and (found := re.match(r"input\[(\d+)]", facts.place)):
+        facts.client_position = origins_of(items, input_items(sent)).get(int(found[1]))
+    start = _start_of_last_answer(items) if exchange.accepted_items is None else exchange.accepted_items
+    facts.new_items = [f"input[{at}] {describe(items[at])}" for at in range(start, len(items))]
+    return facts
+
+
+def _start_of_last_answer(items: list[Json]) -> int:
+    """Return where the model's last answer starts. The items before it were accepted."""
+    end = next((at for at in reversed(range(len(items))) if is_from_model(items[at])), 0)
+    while end and is_from_model(items[end - 1]):
+        end -= 1
+    return end
+
+
+def place_named_by(error: ApiError, sent: Json) -> str | None:
+    """Describe the part of a request that an error names."""
+    parsed, items = parse_error(error, sent), input_items(sent)
+    for path, value, holders in parsed.places:
+        item = (*holders, value)[1] if path.startswith("input[]") else None
+        index = next((at for at, one in enumerate(items) if one is item), None)
+        if item and index is not None:
+            return f"{path.replace('[]', f'[{index}]', 1)}, in {describe(item)}"
+        named = next((one["name"] for one in (value, *holders[::-1]) if isinstance(one, dict) and one.get("name")), "")
+        return printable(f"{path}, in the tool {named}" if path.startswith("tools[]") and named else path)
+    inventory = RequestInventory(sent)
+    found = [feature for word in parsed.quoted for feature in inventory.called(word)]
+    return ", ".join(map(in_words, found)) or None
+
+
+def in_words(feature: Feature) -> str:
+    nouns = {"field": "field", "items": "item type", "tools": "tool type", "roles": "role"}
+    nouns |= {"schema_keywords": "schema keyword"}
+    return printable(f"the {nouns.get(feature.category, 'part type')} {feature.name}")

@@ -1,41 +1,71 @@
-"""Shrink a failing request to the smallest one with the same error."""
+"""Shrink a failing request to the smallest one with the same error, and find what in it is at fault."""
 
+import json
 import re
-from collections.abc import Callable, Sequence
-from itertools import chain
-from typing import Any
-
-import orjson
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 
 from relaycore.core.repair import RuleMetadata, Target, repair
 from relaycore.core.repair.rules.pairing import MissingOutput, OrphanOutput
 from relaycore.core.wire.errors import ApiError, RelayError
-from relaycore.core.wire.items import Json, input_items, json_or_none, json_text, split_rounds
-from relaycore.core.wire.request import check_request
-from relaycore.debug.tools.send import SendResult
+from relaycore.core.wire.items import Json, input_items, is_from_model, json_text, message
+from relaycore.debug.sources.exchange import KeyRemover
+from relaycore.debug.tools.explain import change_matching, in_words, place_named_by, problems_in
+from relaycore.debug.tools.send import Sender, SendResult
+from relaycore.debug.tools.sent import SentRequest
+from relaycore.debug.tools.shrinker import SHORTENED, Shrinker, with_text, words_of
+from relaycore.debug.tools.transcript import heading_and_text
+from relaycore.profiles import Profile
+from relaycore.profiles.layers import with_remedy
 from relaycore.proxy.healing.classify import Cause
+from relaycore.proxy.healing.features import Feature, RequestInventory, without_feature
+from relaycore.proxy.healing.remedy import Remedies
 from relaycore.proxy.turn.attempt import Cut
-
-type _Path = tuple[str | int, ...]
 
 _VARYING = re.compile(
     r"(?<=\[)\d+(?=\])|(?<=[a-z'][./])\d+\b|(?:(?<=line )|(?<=column )|(?<=index )|(?<=position )|(?<=, ))\d+"
     r"|[Rr]equest[ _][Ii][Dd]\W+[\w-]+|\b\d{4,}\b"
 )
-# Without these a request means something else; `stream` lets an accepted one be dropped at once.
-_ESSENTIAL = {"model", "input", "stream", "type", "role", "call_id", "name", "content", "output", "arguments", "text"}
 _UNPAIRED = (MissingOutput, OrphanOutput)
 _GATEWAY_STATUSES = (403, 502, 504)
-_LONG_TEXT = 24
-_PROSE = ("text", "content", "output", "input", "arguments", "instructions", "description", "refusal")
-# From Thai on, Unicode has the scripts that put no spaces between words. Each of their characters counts as one.
-_WORD = re.compile(r"(?:[^\W\u0e00-\U0010ffff]{1,32}|\S)\s*|\s+")
-_MOST_PIECES_KEPT = 8
-SHORTENED = ("x", "{}")
-"""What replaces a text, and a call's arguments, that did not matter."""
+_USUAL = {Feature("parts", "input_text"), Feature("field", "stream"), Feature("items", "message")}
+_REMEDIES_TRIED = 6
+_LONGEST_QUOTE = 200
+_SHARE_FOR_PROOF = 12
+"""One request in so many is kept back from the search, to test its result."""
+BUDGET_SPENT = "the budget is spent"
 
 
-def depends_on_request(failure: SendResult) -> bool:
+class SearchStopped(Exception):
+    """The budget is spent, or the upstream's failure says nothing about the request."""
+
+
+class RequestBudget:
+    """Sends requests up to a limit, and none twice."""
+
+    def __init__(self, sender: Sender, limit: int) -> None:
+        self._sender, self.limit, self.spent = sender, limit, 0
+        self._results: dict[int, SendResult] = {}
+
+    def send(self, sent: SentRequest, kept_back: int = 0) -> SendResult:
+        if (fingerprint := hash((sent.content, sent.target.profile.api))) not in self._results:
+            if self.spent >= self.limit - kept_back:
+                raise SearchStopped(BUDGET_SPENT)
+            self.spent += 1
+            self._results[fingerprint] = self._sender.send(sent, until_output=True)
+        result = self._results[fingerprint]
+        if result.error and not _depends_on_request(result):
+            raise SearchStopped(f"the upstream gave no verdict: {result.status} {result.error.message}")
+        return result
+
+    def is_accepted(self, body: Json, target: Target, repairs: bool = True) -> bool:
+        with suppress(SearchStopped, RelayError):
+            return self.send(SentRequest.foreseen(body, target, repairs)).error is None
+        return False
+
+
+def _depends_on_request(failure: SendResult) -> bool:
     """Whether a failure can guide the search. One of the network, the key, the account or the load cannot."""
     if verdict := failure.verdict:
         is_blocked = failure.status in _GATEWAY_STATUSES and verdict.cause is not Cause.REQUEST
@@ -43,15 +73,16 @@ def depends_on_request(failure: SendResult) -> bool:
     return isinstance(failure.outcome, Cut) and failure.outcome.kind not in ("connection", "silence")
 
 
-def signature(status: int, error: ApiError, original: Json) -> tuple[int, str]:
+def _signature(result: SendResult, original: Json) -> tuple[int, str] | None:
     """Return what identifies an error while a request shrinks: its status and text, without indexes and call ids."""
+    if result.error is None:
+        return None
     call_ids = {item.get("call_id") for item in input_items(original)}
-    return status, _VARYING.sub(
-        "#", re.sub(r"[\w-]+", lambda word: "#" if word[0] in call_ids else word[0], error.message)
-    )
+    text = re.sub(r"[\w-]+", lambda word: "#" if word[0] in call_ids else word[0], result.error.message)
+    return result.status, _VARYING.sub("#", text)
 
 
-def known_faults(body: Json, target: Target) -> set[tuple[type[RuleMetadata], str]]:
+def _known_faults(body: Json, target: Target) -> set[tuple[type[RuleMetadata], str]]:
     """Return the faults for which the rules expect a rejection.
 
     Shrinking must add none: a call whose output is cut away gives the same error as a misplaced preamble.
@@ -60,189 +91,155 @@ def known_faults(body: Json, target: Target) -> set[tuple[type[RuleMetadata], st
     return {(change.rule, change.detail if change.rule in _UNPAIRED else "") for change in rejected}
 
 
-class Shrinker:
-    """Removes parts of a request for as long as it still fails (delta debugging)."""
+@dataclass
+class Culprit:
+    """What causes a request's error, and what gets past it."""
 
-    def __init__(self, body: Json, still_fails: Callable[[Json], bool]) -> None:
-        """An exception from `still_fails` ends the search, and `best` stays valid."""
-        self.best, self._still_fails = body, still_fails
-        self.places = list(range(len(input_items(body))))
-        """Where each item of `best` was in the original."""
-        self.is_finished = False
-        self._has_tried_texts = False
-        self._tried: set[int] = set()
+    description: str | None = None
+    remedy: Json | None = None
+    """The lines to add to a profile. The smallest request was accepted with them."""
+    is_known: bool = False
+    """Whether a rule repairs it."""
+    places: list[int] = field(default_factory=list)
+    """The positions of the items at fault, in the original request."""
+    is_only_fault: bool = False
+    """Whether the original request was accepted too: with the remedy, or else without the items at `places`."""
 
-    def run(self, cuts_texts: bool = True) -> None:
-        if isinstance(self.best.get("input"), list):
-            self._drop_rounds()
-            self._drop_calls()
-        self._shrink(())
-        self._shorten_texts()
-        self._has_tried_texts = cuts_texts
-        for path in self.needed_texts():
-            self._cut_text(path)
-        while not self.is_finished:  # A part may have been needed only by one that has gone since.
-            before = self.best
-            self._shrink(())
-            self.is_finished = self.best is before
 
-    def needed_texts(self) -> dict[_Path, str]:
-        """Return the texts that the error depends on, as far as the search has found."""
-        paths = _texts(self.best, ()) if self._has_tried_texts else []
-        return {path: _text_at(self.best, path) for path in paths if path[-1] in _PROSE}
+@dataclass
+class Minimizer:
+    """Shrinks a request, and tests each suspect in what is left. It blames none unless a request passes without it."""
 
-    def _drop_rounds(self) -> None:
-        base = self.best
-        self._reduce(split_rounds(base["input"]), lambda kept: {**base, "input": list(chain.from_iterable(kept))})
+    original: Json
+    target: Target
+    is_raw: bool
+    budget: RequestBudget
+    failure: SendResult
+    """The answer to the smallest request so far."""
+    remover: KeyRemover
+    notice_for: Callable[[Json], Json]
+    """Returns what `rescue --without` puts in an item's place."""
+    on_smaller: Callable[[Json], None]
 
-    def _drop_calls(self) -> None:
-        """Drop calls together with their outputs."""
-        base, items = self.best, self.best["input"]
-        self._reduce(
-            list(dict.fromkeys(item["call_id"] for item in items if item.get("call_id"))),
-            lambda kept: {**base, "input": [one for one in items if not one.get("call_id") or one["call_id"] in kept]},
-        )
+    def __post_init__(self) -> None:
+        self.shrinker = Shrinker(self.original, self._still_fails)
+        self._faults = _known_faults(self.original, self.target)
 
-    def _shrink(self, path: _Path) -> None:
-        """Remove elements or fields of the container at `path`, then of those that remain."""
-        base, value = self.best, _at(self.best, path)
-        if isinstance(value, list):
-            self._reduce(value, lambda kept: _replaced(base, path, kept))
-            children: Sequence[str | int] = range(len(_at(self.best, path)))
-        elif isinstance(value, dict):
-            fixed = _ESSENTIAL - {"text"} if not path else _ESSENTIAL if path[-1] != "properties" else set()
-            optional = [name for name in value if name not in fixed]
-            self._reduce(
-                optional,
-                lambda kept: _replaced(base, path, {n: v for n, v in value.items() if n in fixed or n in kept}),
-            )
-            children = list(_at(self.best, path))
-        else:
-            return
-        for child in children:
-            self._shrink((*path, child))
+    def shrink(self, asks_for_stream: bool) -> None:
+        """Leave the smallest request in `shrinker.best`, even if `SearchStopped` is raised."""
+        is_too_long = self.failure.verdict and self.failure.verdict.cause is Cause.OVERFLOW
+        streamed = {**self.original, "stream": True}
+        if asks_for_stream and not self.original.get("stream") and self._still_fails(streamed):
+            self.shrinker.best = streamed
+        self.shrinker.run(cuts_texts=not is_too_long)
 
-    def _shorten_texts(self) -> None:
-        base = self.best
-        paths = _texts(base, ())
+    def fails_alike(self, result: SendResult) -> bool:
+        return _signature(result, self.original) == _signature(self.failure, self.original)
 
-        def build(kept: list[_Path]) -> Any:
-            body = base
-            for path in set(paths) - set(kept):
-                body = _replaced(body, path, "{}" if path[-1] == "arguments" else "x")
-            return body
-
-        self._reduce(paths, build)
-
-    def _cut_text(self, path: _Path) -> None:
-        """Cut a text down to the part that is refused: by words, and then by characters at its ends."""
-        base = self.best
-
-        def build(pieces: list[str]) -> Json:
-            return with_text(base, path, "".join(pieces))
-
-        words = self._trim(words_of(_text_at(base, path)), build)
-        # If the text's length is at fault, no word of it can go, and trying each would spend the budget.
-        words = self._reduce(words, build, _MOST_PIECES_KEPT, keeps_ends=True)
-        self._trim(list("".join(words)), build, is_nearly_done=True)
-
-    def _trim(self, units: list[str], build: Callable[[list[str]], Any], is_nearly_done: bool = False) -> list[str]:
-        """Drop as many units as can go from the end, and then from the start."""
-        count = len(units)
-        if is_nearly_done:
-            head = units[: count - _most(count - 1, lambda n: self._try(build(units[:-n])), expects_few=True)]
-            return head[_most(len(head) - 1, lambda n: self._try(build(head[n:])), expects_few=True) :]
-        head = units[: count - _most(count - 1, lambda n: self._try(build(units[:-n])))]
-        # The refused words are now the last ones, and usually few.
-        too_few = _most(len(head) - 1, lambda n: not self._try(build(head[-n:])), expects_few=True)
-        return head[-too_few - 1 :]
-
-    def _reduce[T](
-        self, units: list[T], build: Callable[[list[T]], Any], most_kept: int | None = None, keeps_ends: bool = False
-    ) -> list[T]:
-        """Drop ever smaller runs of units. One culprit among n costs about 2 log n tries.
-
-        It gives up once `most_kept` runs of one size have proved to be needed.
-        """
-        first, last = (units[:1], units[1:][-1:]) if keeps_ends else ([], [])
-        units = units[len(first) : len(units) - len(last)]
-        size = len(units)
-        while units and size:
-            start = 0
-            while start < len(units):
-                rest = units[:start] + units[start + size :]
-                if self._try(build(first + rest + last)):
-                    units = rest
-                else:
-                    start += size
-            is_hopeless = most_kept is not None and len(units) > size * (most_kept - 1)
-            size = (min(size, len(units)) + 1) // 2 if size > 1 and not is_hopeless else 0
-        return first + units + last
-
-    def _try(self, body: Json) -> bool:
-        if (fingerprint := hash(orjson.dumps(body))) in self._tried:
+    def _still_fails(self, body: Json) -> bool:
+        if self.is_raw and not _known_faults(body, self.target) <= self._faults:
             return False
-        self._tried.add(fingerprint)
         try:
-            check_request(body)
-        except RelayError:
+            sent = SentRequest.foreseen(body, self.target, not self.is_raw)
+        except RelayError:  # The upstream's protocol cannot carry what is left.
             return False
-        if body.get("input") == [] or not self._still_fails(body):
+        result = self.budget.send(sent, kept_back=self.budget.limit // _SHARE_FOR_PROOF)
+        if not self.fails_alike(result):
             return False
-        # A step either removes items and keeps the others as they are, or changes items where they stand.
-        if len(items := input_items(body)) < len(self.places):
-            kept = set(map(id, items))
-            self.places = [at for at, item in zip(self.places, input_items(self.best), strict=True) if id(item) in kept]
-        self.best = body
+        self.failure = result
+        self.on_smaller(body)
         return True
 
+    def culprit(self) -> Culprit:
+        error = self.failure.error
+        assert error
+        return self._by_rule(error) or self._by_text() or self._by_remedy(error) or self._by_items() or Culprit()
 
-def _most(limit: int, holds: Callable[[int], bool], expects_few: bool = False) -> int:
-    """Return the largest number up to `limit` for which `holds` is true, by bisection. It is taken to hold for 0."""
-    low, high = 0, limit
-    while low < high:
-        guess = (low + high + 1) // 2
-        if expects_few:
-            guess = min(guess, max(1, 2 * low))
-        low, high = (guess, high) if holds(guess) else (low, guess - 1)
-    return low
+    def _by_rule(self, error: ApiError) -> Culprit | None:
+        smallest = self.shrinker.best
+        cause = self.is_raw and change_matching(error.message, problems_in(repair(smallest, self.target).changes))
+        if not (cause and self.budget.is_accepted(smallest, self.target)):
+            return None
+        name, places = cause.rule.name, [] if cause.position is None else [self.shrinker.places[cause.position]]
+        is_only_fault = self.budget.is_accepted(self.original, self.target)
+        return Culprit(f"what the rule {name} repairs", {"select": [name]}, True, places, is_only_fault)
+
+    def _by_text(self) -> Culprit | None:
+        """Blame the words that are left, if a filler of the same length passes in their place."""
+        texts, filled = self.shrinker.needed_texts(), self.shrinker.best
+        for path, text in texts.items():
+            filled = with_text(filled, path, "x" * len(text))
+        if not (texts and self.budget.is_accepted(filled, self.target, not self.is_raw)):
+            return None
+        quoted = (self._quoted(text) + ("" if path[0] == "input" else f" in {path[0]}") for path, text in texts.items())
+        description = f"the text {' with '.join(quoted)}"
+        # `input` may also be one text, whose path has no index.
+        found = {self.shrinker.places[int(path[1]) if path[1:] else 0] for path in texts if path[0] == "input"}
+        # The model may have repeated the words, and the search keeps only one of their places.
+        words = [[word.strip().casefold() for word in words_of(text)] for text in texts.values()]
+        written = (heading_and_text(item).text.casefold() for item in input_items(self.original))
+        repeats = [at for at, text in enumerate(written) if any(all(one in text for one in each) for each in words)]
+        for places in (sorted(found), sorted({*found, *repeats})):
+            if places and self._is_accepted_without(places):
+                return Culprit(description, places=places, is_only_fault=True)
+        return Culprit(description, places=sorted(found))
+
+    def _quoted(self, text: str) -> str:
+        # A piece of a key no longer looks like one, so it is compared with the request that has its keys removed.
+        whole = json_text(self.original)
+        clean = self.remover.text(whole)
+        if any(whole.count(word) > clean.count(word) == 0 for word in map(str.strip, words_of(text))):
+            return "of a key"
+        shown = self.remover.text(text)
+        return json.dumps(shown[:_LONGEST_QUOTE], ensure_ascii=False) + ("..." if len(shown) > _LONGEST_QUOTE else "")
+
+    def _by_remedy(self, error: ApiError) -> Culprit | None:
+        smallest, verdict, profile = self.shrinker.best, self.failure.verdict, self.target.profile
+        if verdict and verdict.cause is Cause.MODERATION:  # It is never evaded.
+            return None
+        sent = SentRequest.foreseen(smallest, self.target, repairs=not self.is_raw)
+        suspects = _suspects_in(sent.body, profile, sent.translate_error(error), verdict.remedies if verdict else ())
+        if self.is_raw and self.budget.is_accepted(smallest, self.target):  # Then any remedy would seem to work.
+            is_only_fault = self.budget.is_accepted(self.original, self.target)
+            return Culprit("something that the relay repairs", is_known=True, is_only_fault=is_only_fault)
+        for description, remedy in suspects[:_REMEDIES_TRIED]:
+            other = replace(self.target, profile=with_remedy(profile, remedy))
+            if self.budget.is_accepted(smallest, other):
+                return Culprit(description, remedy, is_only_fault=self.budget.is_accepted(self.original, other))
+        return None
+
+    def _by_items(self) -> Culprit | None:
+        """Blame the items that could not be emptied. The model's own were accepted once, so they come last."""
+        items = input_items(self.shrinker.best)
+        worded = [at for at, item in enumerate(items) if heading_and_text(item).text not in ("", *SHORTENED)]
+        suspects = [at for at in worded if not is_from_model(items[at])] or worded
+        places = [self.shrinker.places[at] for at in suspects]
+        if not (self.shrinker.is_finished and places and self._is_accepted_without(places)):
+            return None
+        return Culprit("this item" if len(places) == 1 else "these items", places=places, is_only_fault=True)
+
+    def _is_accepted_without(self, places: list[int]) -> bool:
+        """Send the original request as it would be after `rescue --without` and one more message."""
+        items = input_items(self.original)
+        kept = [self.notice_for({"type": "message", **item}) if at in places else item for at, item in enumerate(items)]
+        return self.budget.is_accepted({**self.original, "input": [*kept, message("user", "Go on.")]}, self.target)
 
 
-def words_of(text: str) -> list[str]:
-    """Split a text into words, each with the white space after it."""
-    return _WORD.findall(text)
+def _suspects_in(smallest: Json, profile: Profile, error: ApiError, pointed: Remedies) -> list[tuple[str, Json]]:
+    """List what may be at fault in a shrunk request, likeliest first, each with the profile lines that remove it.
 
-
-def with_text(body: Json, path: _Path, text: str) -> Json:
-    """Replace the text at a path. A call's arguments stay a JSON object."""
-    replaced: Json = _replaced(body, path, json_text({"x": text}) if path[-1] == "arguments" else text)
-    return replaced
-
-
-def _text_at(body: Json, path: _Path) -> str:
-    text: str = _at(body, path)
-    arguments = json_or_none(text.encode()) if path[-1] == "arguments" else None
-    if not isinstance(arguments, dict):
-        return text
-    return " ".join(value if isinstance(value, str) else json_text(value) for value in arguments.values())
-
-
-def _at(value: Any, path: _Path) -> Any:
-    return _at(value[path[0]], path[1:]) if path else value
-
-
-def _replaced(value: Any, path: _Path, new: Any) -> Any:
-    if not path:
-        return new
-    copy = value.copy()
-    copy[path[0]] = _replaced(value[path[0]], path[1:], new)
-    return copy
-
-
-def _texts(value: Any, path: _Path) -> list[_Path]:
-    """Return the paths of the prose and of other long strings, unless they have been shortened."""
-    if isinstance(value, str):
-        is_long = len(value) > _LONG_TEXT and path[-1] not in ("model", "type", "call_id", "name")
-        return [path] if is_long or (path[-1] in _PROSE and value not in ("", *SHORTENED)) else []
-    children = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
-    return [found for key, child in children for found in _texts(child, (*path, key))]
+    `pointed` are the remedies for what the error names.
+    """
+    sent = RequestInventory(smallest)
+    suspects = sorted((one for one in sent.features if one not in _USUAL), key=lambda one: one.category != "field")
+    by_feature = [(in_words(one), without_feature(one, sent, profile)) for one in suspects[::-1]]
+    by_feature.sort(key=lambda pair: "drop" not in pair[1])
+    place = place_named_by(error, smallest) or "what the error names"
+    found = []
+    for remedy in pointed:
+        description = next((words for words, overlay in by_feature if overlay == remedy.overlay), place)
+        found.append((description, remedy.overlay))
+    for name, length in sent.longest.most_common(1):
+        if length > 200:
+            found.append((f"a long {name}", {"limits": {name: length // 2}}))
+    return [(words, overlay) for words, overlay in found + by_feature if overlay and [] not in overlay.values()]

@@ -1,8 +1,8 @@
 """A turn's report for people: its time, cost, cache misses and attempts."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from itertools import pairwise
+from typing import NamedTuple
 
 from relaycore.config.costs import Bill, Price
 from relaycore.core.wire.items import Json, input_items, json_text
@@ -81,8 +81,7 @@ def cache_break(earlier: Json, later: Json) -> str | None:
 _SOURCES = {"relay_price": "by relay_price", "upstream": "as the upstream reports", "list": "at list prices"}
 
 
-@dataclass
-class ReportLine:
+class ReportLine(NamedTuple):
     """One labelled line of a turn's report."""
 
     label: str
@@ -103,9 +102,8 @@ def turn_report(entry: JournalEntry, earlier: JournalEntry | None, prices: Seque
         yield ReportLine("cost", f"{Bill.of([charges])} {sources}".strip())
     if earlier:
         for _, lost, cause in misses([earlier, entry]):
-            yield ReportLine(
-                "missed", f"{lost:,} tokens that turn {earlier.id} had sent were not cached: {cause}", True
-            )
+            missed = f"{lost:,} tokens that turn {earlier.id} had sent were not cached: {cause}"
+            yield ReportLine("missed", missed, True)
     for lesson in entry.lessons:
         yield ReportLine("lesson", f"{lesson['id']} was applied: {json_text(lesson['remedy'])}")
     for loss in entry.losses:
@@ -126,10 +124,10 @@ def attempts_report(attempts: list[Json]) -> Iterator[ReportLine]:
         said = "(the same)" if error and error == last.get("error") else error[:120]
         outcome = f"{attempt['status'] or 'no answer'} {said}"
         yield ReportLine(f"attempt {number}", f"{', '.join(filter(None, tried))} -> {outcome}".strip())
-        yield from map(_fact_of_control, attempt.get("controls", ()))
+        yield from map(_control_line, attempt.get("controls", ()))
 
 
-def _fact_of_control(control: Json) -> ReportLine:
+def _control_line(control: Json) -> ReportLine:
     kind, result = control["kind"], control["result"]
     meanings = {
         "passed": "passed, so the key and the model work",
