@@ -9,7 +9,7 @@ from relaycore.core.answer.receipt import OTHER_MODEL, PROMPT_CUT
 from relaycore.core.repair import Change, repair
 from relaycore.core.repair.compaction import summary_wanted
 from relaycore.core.repair.rules import fits
-from relaycore.core.repair.rules.pairing import MissingOutput
+from relaycore.core.repair.rules.order import MissingOutput
 from relaycore.core.wire.errors import ApiError, RelayError
 from relaycore.core.wire.items import Json, input_items, is_from_model, json_text
 from relaycore.core.wire.text import printable

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-from relaycore.core.repair import RuleMetadata, Target, repair
-from relaycore.core.repair.rules.pairing import MissingOutput, OrphanOutput
+from relaycore.core.repair import Rule, Target, repair
+from relaycore.core.repair.rules.order import MissingOutput, OrphanOutput
 from relaycore.core.wire.errors import ApiError, RelayError
 from relaycore.core.wire.items import Json, input_items, is_from_model, json_text, message
 from relaycore.debug.sources.exchange import KeyRemover
@@ -82,7 +82,7 @@ def _signature(result: SendResult, original: Json) -> tuple[int, str] | None:
     return result.status, _VARYING.sub("#", text)
 
 
-def _known_faults(body: Json, target: Target) -> set[tuple[type[RuleMetadata], str]]:
+def _known_faults(body: Json, target: Target) -> set[tuple[type[Rule], str]]:
     """Return the faults for which the rules expect a rejection.
 
     Shrinking must add none: a call whose output is cut away gives the same error as a misplaced preamble.
