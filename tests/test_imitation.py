@@ -7,10 +7,10 @@ import sys
 
 import pytest
 
+from relaycore.core.answer.reader import read_saved
 from relaycore.core.dialects import DIALECTS
 from relaycore.core.repair import RULES, repair
 from relaycore.core.wire.request import check_request
-from relaycore.debug.sources.exchange import assemble
 from relaycore.sim import DeepSeek, Request, Say, ScriptedCall
 from relaycore.sim.imitation import Imitation
 from relaycore.sim.script import Rejection
@@ -76,6 +76,6 @@ def test_the_demo_and_offline_work_without_the_converter_and_say_so(tmp_path):
 def test_the_imitation_answers_with_the_scripted_call():
     upstream = DeepSeek(lambda _: Say("Hello.", [ScriptedCall("shell", {"cmd": "ls"})]))
     upstream.judge = Imitation("responses")
-    answer = assemble(b"".join(upstream(Request(request("U", stream=True))).chunks))
+    answer = read_saved(b"".join(upstream(Request(request("U", stream=True))).chunks)).answer
     assert answer.ending == "completed"
     assert json.loads(answer.items[-1]["arguments"]) == {"cmd": "ls"}

@@ -7,10 +7,11 @@ from contextlib import suppress
 from mitmproxy import contentviews, http
 from rich.cells import cell_len
 
+from relaycore.core.answer.reader import read_saved
 from relaycore.core.wire.errors import read_error
 from relaycore.core.wire.items import json_or_none
 from relaycore.core.wire.text import printable
-from relaycore.debug.sources.exchange import UnreadableSource, assemble
+from relaycore.debug.sources.exchange import UnreadableSource
 from relaycore.debug.tools.transcript import StyledLine, item_lines, lines_of, request_lines
 from relaycore.mitm import dumps
 from relaycore.mitm.dumps import KEY
@@ -109,7 +110,7 @@ def _answer(data: bytes, status: int, is_live: bool) -> Iterator[StyledLine]:
     elif not data:
         yield StyledLine("note", "# The answer is still coming." if is_live else "# No answer was kept.")
     else:
-        answer = assemble(data)
+        answer = read_saved(data).answer
         yield StyledLine("note", f"ending: {answer.ending}")
         yield StyledLine("note", "tokens: {} in, {} cached, {} out".format(*answer.tokens()))
         if answer.error:

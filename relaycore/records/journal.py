@@ -22,7 +22,7 @@ STALLED_SECONDS = 30
 RUN_VARIABLE = "RELAYCORE_RUN"
 """Gives a relay the id that it writes into `JournalEntry.run`."""
 UNCACHED_TOKENS = 512
-"""So many uncached tokens are no miss: upstreams cache in blocks, and never find a prompt's very end."""
+"""Up to this many uncached tokens is not a cache miss: upstreams cache in blocks, and never a prompt's end."""
 _IDS = ("id", "response_id", "request_id", "thread")
 _TEXTS = ("error", "warnings", "attempts")
 _FAILED = ("failed", "error", "cut", "refused")
@@ -114,7 +114,7 @@ class Spending(NamedTuple):
     client_model: str
     charge: Charge
     is_counted: bool = False
-    """It is in the sums already."""
+    """Whether `Journal.spend` has already added it to the sums."""
 
 
 type Sums = dict[tuple[str, str, str], Decimal]
@@ -126,7 +126,7 @@ def local_day(moment: float) -> str:
 
 
 class Recipe(NamedTuple):
-    """What it takes, besides the session log, to make a turn's request again and to know that it is the same."""
+    """What is needed, besides the session log, to rebuild a turn's upstream request and to check the result."""
 
     profile: str
     """As JSON, with the lessons and remedies that were applied."""
@@ -241,7 +241,7 @@ class JournalEntry:
 _FIELDS = [one.name for one in fields(JournalEntry)]
 
 
-def with_retries(entries: list[JournalEntry]) -> list[list[JournalEntry]]:
+def group_retries(entries: list[JournalEntry]) -> list[list[JournalEntry]]:
     """Group each failed turn with the client's retries that failed too. Any other turn is a group of one."""
     groups: list[list[JournalEntry]] = []
     latest: dict[tuple[str, str], list[JournalEntry]] = {}
@@ -256,6 +256,8 @@ def with_retries(entries: list[JournalEntry]) -> list[list[JournalEntry]]:
 
 
 class Journal:
+    """The file `turns.db`. Reading never creates it."""
+
     def __init__(self, home: Path) -> None:
         self._database = Database(home / "turns.db", migrations)
 
@@ -287,7 +289,7 @@ class Journal:
         return self._sums("day BETWEEN :period AND :period || '-31'", period=period, currency=currency)
 
     def spent_by(self, thread: str, parent: str, currency: str) -> Sums:
-        """Return what a thread has spent, together with the threads that it works for and those that work for them."""
+        """Return what a thread has spent, together with its ancestors and all of their descendants."""
         family = """WITH RECURSIVE
             above(id) AS (
                 VALUES (:thread), (:parent) UNION SELECT parent FROM parents JOIN above ON parents.thread = id
@@ -297,7 +299,7 @@ class Journal:
         return self._sums(f"thread IN ({family})", thread=thread, parent=parent or thread, currency=currency)
 
     def is_first_warning(self, topic: str) -> bool:
-        """Note a warning about a budget, and tell whether no relay has given it before."""
+        """Record a warning about a budget. Return False if any relay has given it before."""
         with self._database.writing() as connection:
             statement = "INSERT OR IGNORE INTO budget_warnings VALUES (?)"
             return bool(connection.execute(statement, (whole_characters(topic),)).rowcount)
@@ -306,29 +308,23 @@ class Journal:
         self, search: str = "", since: float = 0, latest: int | None = None, only_failed: bool = False
     ) -> list[JournalEntry]:
         """Return entries, oldest first. `search` is a whole id, or any part of an id, an error or a warning."""
-        if not self._database.path.exists():
-            return []
-        search = whole_characters(search)
         pattern = "%" + re.sub(r"[%_^]", r"^\g<0>", search) + "%"
-        values = {"search": search, "pattern": pattern, "since": since, "latest": latest or -1}
-        with self._database.reading() as connection:
-            is_id = " OR ".join(f"{column} = :search" for column in _IDS)
-            if not search:
-                matches = ["TRUE"]
-            elif connection.execute(f"SELECT 1 FROM turns WHERE {is_id}", values).fetchone():
-                # Each of these has an index. Only a part of an id takes a walk through the table.
-                matches = [*(f"{column} = :search" for column in _IDS), f"{_HAS_TEXT} AND {_contains(_TEXTS)}"]
-                matches.append(_IS_ITS_TITLE)
-            else:
-                matches = [_contains((*_IDS, *_TEXTS, "losses"))]
-            latest_first = "ORDER BY time DESC, rowid DESC LIMIT :latest"
-            wanted = f"time >= :since AND {_HAS_FAILED if only_failed else 'TRUE'}"
-            found = " UNION ".join(
-                f"SELECT * FROM (SELECT rowid FROM turns WHERE {match} AND {wanted} {latest_first})"
-                for match in matches
-            )
-            rows = connection.execute(f"SELECT * FROM turns WHERE rowid IN ({found}) {latest_first}", values).fetchall()
-        return [_entry(row) for row in rows[::-1]]
+        is_id = [f"{column} = :search" for column in _IDS]
+        if not search:
+            matches = ["TRUE"]
+        elif self._rows(f"SELECT 1 FROM turns WHERE {' OR '.join(is_id)} LIMIT 1", search=search):
+            # Each of these has an index. Only a part of an id takes a walk through the table.
+            matches = [*is_id, f"{_HAS_TEXT} AND {_contains(_TEXTS)}", _IS_ITS_TITLE]
+        else:
+            matches = [_contains((*_IDS, *_TEXTS, "losses"))]
+        latest_first = "ORDER BY time DESC, rowid DESC LIMIT :latest"
+        wanted = f"time >= :since AND {_HAS_FAILED if only_failed else 'TRUE'}"
+        found = " UNION ".join(
+            f"SELECT * FROM (SELECT rowid FROM turns WHERE {match} AND {wanted} {latest_first})" for match in matches
+        )
+        query = f"SELECT * FROM turns WHERE rowid IN ({found}) {latest_first}"
+        rows = self._rows(query, search=search, pattern=pattern, since=since, latest=latest or -1)
+        return [_entry(row) for row in reversed(rows)]
 
     def turn(self, given: str) -> JournalEntry | None:
         """Find a turn by our id, or by the upstream's request or response id."""

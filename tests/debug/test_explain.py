@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 
 from relaycore.core.repair import RULES, repair
 from relaycore.core.wire.errors import error_body
-from relaycore.debug.sources.documents import read_documents
-from relaycore.debug.sources.exchange import Exchange
+from relaycore.debug.sources.exchange import Exchange, read_documents
 from relaycore.debug.tools.explain import explain
 from relaycore.debug.tools.send import Sender
 from relaycore.debug.tools.sent import SentRequest, as_saved

@@ -12,8 +12,7 @@ from PIL import Image
 from relaycore.core.repair import RULES, Target
 from relaycore.core.repair.examples import image, user_with
 from relaycore.core.wire.errors import error_body
-from relaycore.debug.sources.documents import read_documents
-from relaycore.debug.sources.exchange import Exchange
+from relaycore.debug.sources.exchange import Exchange, read_documents
 from relaycore.debug.tools.explain import explain
 from relaycore.debug.tools.rulebook import target_of
 from relaycore.debug.tools.sent import SentRequest

@@ -13,7 +13,7 @@ import pytest
 import zstandard
 
 from relaycore.core.wire.items import message
-from relaycore.debug.rescue import verdict
+from relaycore.debug.rescue import upstream
 from relaycore.debug.sources.codex_request import ThreadRequest
 from relaycore.debug.sources.rollout import Rollout
 from relaycore.debug.sources.threads import list_threads, thread_titles
@@ -220,7 +220,7 @@ def test_the_two_ends_of_a_file_are_enough_for_its_row(home, form, is_shown):
 
 
 def test_a_long_list_judges_the_newest_and_says_so(home, monkeypatch):
-    monkeypatch.setattr(verdict, "_SECONDS", -1)
+    monkeypatch.setattr(upstream, "_JUDGING_SECONDS", -1)
     for number in range(55):
         os.utime(write(home, turn(number)), (number, number))
     result = run(home, "threads", "--json")

@@ -13,9 +13,10 @@ from relaycore.cli.output import print_field
 from relaycore.cli.processes import attached_relay
 from relaycore.config.routing.routes import DEFAULT_DEEPSEEK_MODEL as MODEL
 from relaycore.config.routing.routes import Router
+from relaycore.core.answer.reader import read_saved
 from relaycore.core.wire.errors import read_error
 from relaycore.core.wire.items import Json, json_text, message
-from relaycore.debug.sources.exchange import Exchange, assemble
+from relaycore.debug.sources.exchange import Exchange
 from relaycore.debug.tools.explain import explain
 from relaycore.debug.tools.sent import SentRequest
 from relaycore.debug.tools.transcript import describe
@@ -65,7 +66,7 @@ def demo() -> None:
                 print_field(label, f"the upstream answered {statuses}; the client got {status}")
             for lesson in LessonStore(Path(home)).all():
                 print_field("healed", f"{lesson.error} -> {json_text(lesson.remedy)}", "green")
-    click.get_current_context().exit(any(assemble(one).ending != "completed" for one in answers))
+    click.get_current_context().exit(any(read_saved(one).answer.ending != "completed" for one in answers))
 
 
 async def _post(base_url: str, body: Json) -> tuple[int, bytes]:
@@ -79,7 +80,7 @@ def _refuse_new_field(body: Json) -> None:
 
 
 def _print_answer(status: int, content: bytes) -> None:
-    answer = assemble(content)
+    answer = read_saved(content).answer
     print_field(str(status), answer.ending, "green" if answer.ending == "completed" else "red")
     for item in answer.items:
         if item.get("type") == "message":

@@ -17,7 +17,7 @@ from relaycore.core.wire.text import printable
 from relaycore.debug.sources.threads import short_thread
 from relaycore.debug.tools.report import duration
 from relaycore.records.in_flight import TurnInFlight, turns_in_flight
-from relaycore.records.journal import Journal, JournalEntry, with_retries
+from relaycore.records.journal import Journal, JournalEntry, group_retries
 
 _COLUMNS = (
     Column("time"),
@@ -32,7 +32,8 @@ _COLUMNS = (
     Column("repairs and errors", least=18, spare=3),
 )
 # Sizes the columns for rows that arrive later.
-_USUAL_ROW = ("00-00 00:00", "0" * 8, "0" * 8, "x" * 24, "200 completed", "00.0s", "100k/100k/1.0k", "", "", "x" * 40)
+_USUAL_START = ("00-00 00:00", "0" * 8, "0" * 8, "x" * 24)
+_USUAL_ROW = (*_USUAL_START, "200 completed", "00.0s", "100k/100k/1.0k", "~0.0000 USD", "", "x" * 40)
 _MOST_TRIES = 40
 """By default, Codex tries one request fewer times than this."""
 _POLL_SECONDS = 0.2
@@ -54,7 +55,7 @@ def log(search: str, failed: bool, limit: int, follow: bool, as_json: bool) -> N
         entries = journal.entries(search, latest=limit, only_failed=failed)
         if not as_json and any(entry.is_retry for entry in entries):
             entries = journal.entries(search, latest=limit * _MOST_TRIES, only_failed=failed)
-            entries = [_as_one_row(tries) for tries in with_retries(entries)[-limit:]]
+            entries = [_as_one_row(tries) for tries in group_retries(entries)[-limit:]]
         if as_json and not follow:
             print_json([asdict(entry) for entry in entries])
             return
@@ -128,9 +129,7 @@ class _Listing:
         self._losses: dict[str, list[str]] = {}
         self._failing: dict[str, bool] = {}
         rows = [self._row(entry) for entry in first]
-        if leaves_room:
-            rows.append([*_USUAL_ROW[:7], "~0.0000 USD", *_USUAL_ROW[8:]])
-        self._table = Table(_COLUMNS, rows)
+        self._table = Table(_COLUMNS, [*rows, _USUAL_ROW] if leaves_room else rows)
         click.echo(self._table.heading())
 
     def show(self, ended: list[JournalEntry], running: list[TurnInFlight]) -> None:
@@ -139,9 +138,8 @@ class _Listing:
         if sys.stdout.isatty():
             drawn, self._drawn = self._drawn, [line for turn in running[:10] for line in self._running_lines(turn)]
             if lines or drawn != self._drawn:
-                click.echo(
-                    _ERASE_LINE_ABOVE * len(drawn) + "".join(f"{one}\n" for one in lines + self._drawn), nl=False
-                )
+                erased = _ERASE_LINE_ABOVE * len(drawn)
+                click.echo(erased + "".join(f"{one}\n" for one in lines + self._drawn), nl=False)
         elif lines := lines + [line for turn in self._changes.among(running) for line in self._running_lines(turn)]:
             click.echo("\n".join(lines))
 
@@ -192,15 +190,10 @@ class _Listing:
 def _problems(entry: JournalEntry, with_losses: bool = True) -> list[str]:
     outcomes = (f"{one['channel']} {one['status'] or '---'} {one['error'][:60]}".strip() for one in entry.attempts)
     tried = [outcome for outcome, _ in groupby(outcomes)]
-    problems = (
-        entry.error[:200],
-        f"lost: {', '.join(entry.losses)}" if entry.losses and with_losses else "",
-        entry.other_warnings,
-        f"{len(entry.attempts)} attempts: {' -> '.join(tried)}"
-        if tried and not (entry.is_retry and len(entry.attempts) == 1)
-        else "",
-    )
-    return [one for one in problems if one]
+    is_mere_retry = entry.is_retry and len(entry.attempts) == 1
+    attempts = f"{len(entry.attempts)} attempts: {' -> '.join(tried)}" if tried and not is_mere_retry else ""
+    losses = f"lost: {', '.join(entry.losses)}" if entry.losses and with_losses else ""
+    return [one for one in (entry.error[:200], losses, entry.other_warnings, attempts) if one]
 
 
 def _rounded(tokens: int) -> str:

@@ -20,8 +20,7 @@ from relaycore.config.settings import Settings
 from relaycore.core.wire.errors import RelayError
 from relaycore.core.wire.items import Json, json_text, loads_exactly
 from relaycore.core.wire.text import printable
-from relaycore.debug.sources.documents import read_documents
-from relaycore.debug.sources.exchange import Exchange, UnreadableSource
+from relaycore.debug.sources.exchange import Exchange, UnreadableSource, read_documents
 from relaycore.debug.tools.report import duration
 from relaycore.debug.tools.send import SendResult
 from relaycore.debug.tools.sent import ReplayTarget, SentRequest, planned

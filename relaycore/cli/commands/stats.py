@@ -10,13 +10,13 @@ from relaycore.cli.common import json_flag, settings_flags, settings_for_reading
 from relaycore.cli.output import local_time, print_json
 from relaycore.cli.table import Column, print_table
 from relaycore.config.costs import Bill, Price
-from relaycore.config.settings import CONF_NAME
+from relaycore.config.settings import CONF_NAME, Settings
 from relaycore.core.wire.items import Json
 from relaycore.core.wire.text import printable
 from relaycore.debug.sources.exchange import KeyRemover
 from relaycore.debug.sources.threads import short_thread, thread_titles
 from relaycore.debug.tools.report import misses
-from relaycore.records.journal import Journal, JournalEntry, with_retries
+from relaycore.records.journal import Journal, JournalEntry, group_retries, local_day
 
 _GROUPS = ("channel", "model", "thread", "day")
 _TOKENS = ("input_tokens", "cached_tokens", "output_tokens")
@@ -56,10 +56,7 @@ def stats(by: tuple[str, ...], days: int, as_json: bool) -> None:
     settings = settings_for_reading()
     entries, prices = Journal(settings.home).entries(since=time.time() - days * 86_400), settings.prices
     searches, entries = _searches(entries), [entry for entry in entries if not entry.is_search]
-    groups = {name: _grouped(entries, name, prices) for name in by or ("channel", "model", "day")}
-    remover = KeyRemover.of(settings)
-    for summary in groups.get("thread", {}).values():
-        summary["title"] = remover.text(summary["title"] or "") or None
+    groups = {name: _grouped(entries, name, settings) for name in by or ("channel", "model", "day")}
     missed = list(misses(entries))
     total = _summary(entries, prices) | {"missed_tokens": Counter[str]()}
     for _, tokens, cause in missed:
@@ -86,23 +83,23 @@ def stats(by: tuple[str, ...], days: int, as_json: bool) -> None:
         click.echo(printable(f'relay_price: ["model={unpriced.model} input=N cached=N output=N currency=USD"]'))
 
 
-def _grouped(entries: list[JournalEntry], by: str, prices: list[Price]) -> dict[str, Json]:
+def _grouped(entries: list[JournalEntry], by: str, settings: Settings) -> dict[str, Json]:
     parents = {entry.thread: entry.parent_thread for entry in entries if entry.parent_thread}
     keys: dict[str, Callable[[JournalEntry], str]] = {
         "channel": lambda entry: entry.channel,
         "model": lambda entry: entry.upstream_model,
         "thread": lambda entry: _root_of(entry.thread, parents),
-        "day": lambda entry: local_time(entry.time)[:10],
+        "day": lambda entry: local_day(entry.time),
     }
     members = defaultdict(list)
     for entry in entries:
         members[keys[by](entry) or "-"].append(entry)
-    summaries = {key: _summary(members[key], prices) for key in sorted(members)}
+    summaries = {key: _summary(members[key], settings.prices) for key in sorted(members)}
     if by == "thread":
-        titles = thread_titles(summaries)
+        titles, remover = thread_titles(summaries), KeyRemover.of(settings)
         for thread, summary in summaries.items():
             children = {entry.thread for entry in members[thread] if entry.thread} - {thread}
-            summary |= {"title": titles.get(thread), "children": sorted(children)}
+            summary |= {"title": remover.text(titles.get(thread, "")) or None, "children": sorted(children)}
     return summaries
 
 
@@ -125,7 +122,7 @@ def _root_of(thread: str, parents: dict[str, str]) -> str:
 
 def _summary(entries: list[JournalEntry], prices: list[Price]) -> Json:
     tokens = {name: sum(getattr(entry, name) for entry in entries) for name in _TOKENS}
-    turns = with_retries(entries)
+    turns = group_retries(entries)
     return {
         "turns": len(turns),
         "failures": sum(tries[-1].failed for tries in turns),

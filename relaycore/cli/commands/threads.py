@@ -9,7 +9,7 @@ from relaycore.cli.table import Column, print_table, terminal_width
 from relaycore.config.routing.environment import codex_home
 from relaycore.core.wire.items import Json
 from relaycore.core.wire.text import printable
-from relaycore.debug.rescue.verdict import judged_threads
+from relaycore.debug.rescue.upstream import judged_threads
 from relaycore.debug.sources.codex_request import ThreadRequest
 from relaycore.debug.sources.exchange import KeyRemover
 from relaycore.debug.sources.threads import CodexThread, short_thread

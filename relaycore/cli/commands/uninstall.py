@@ -14,7 +14,7 @@ from relaycore.config.routing import providers
 from relaycore.config.routing.environment import codex_home
 from relaycore.config.settings import Settings
 from relaycore.core.wire.text import printable
-from relaycore.debug.rescue.verdict import judged_threads
+from relaycore.debug.rescue.upstream import judged_threads
 from relaycore.files import remove_drafts, remove_file, replace_file
 from relaycore.setup.codex import toml_files
 from relaycore.setup.codex.configuration import (

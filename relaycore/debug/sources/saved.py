@@ -16,8 +16,7 @@ from relaycore.core.wire.errors import SettingError
 from relaycore.core.wire.items import LITE_HEADER, Json
 from relaycore.core.wire.limits import MIB
 from relaycore.debug.sources.codex_request import ThreadRequest
-from relaycore.debug.sources.documents import read_documents
-from relaycore.debug.sources.exchange import Exchange, UnreadableSource
+from relaycore.debug.sources.exchange import Exchange, UnreadableSource, read_documents
 from relaycore.debug.sources.rollout import Rollout
 from relaycore.debug.sources.rollout_files import is_rollout
 from relaycore.debug.sources.threads import list_threads, short_thread, thread_ids
@@ -110,18 +109,19 @@ class SavedRequests:
 
     def earlier(self, exchange: Exchange) -> Exchange | None:
         """Return the thread's last accepted turn before this one."""
-        if exchange.earlier or not (exchange.entry or exchange.logged):
+        if exchange.earlier:
             return exchange.earlier
-        if entry := self.earlier_entry(exchange):
-            return _logged_exchange(self._settings, entry, entry.response_id)
-        parent = exchange.logged.header.parent_id if exchange.logged and not exchange.entry else None
+        if exchange.entry:
+            entry = self.earlier_entry(exchange)
+            return _logged_exchange(self._settings, entry, entry.response_id) if entry else None
+        parent = exchange.logged and exchange.logged.header.parent_id
         return _logged_exchange(self._settings, None, parent) if parent else None
 
     def earlier_entry(self, exchange: Exchange) -> JournalEntry | None:
-        if exchange.earlier or not exchange.entry:
-            return exchange.earlier.entry if exchange.earlier else None
+        if exchange.earlier:
+            return exchange.earlier.entry
         with closing(Journal(self._settings.home)) as journal:
-            return journal.accepted_before(exchange.entry)
+            return journal.accepted_before(exchange.entry) if exchange.entry else None
 
     def thread(self, given: str) -> ThreadRequest:
         """Load a thread of Codex's by its rollout's path, or by any id of it or of one of its turns."""

@@ -16,6 +16,7 @@ from relaycore.config.routing.environment import relay_environment
 from relaycore.config.routing.keys import Keys
 from relaycore.config.routing.routes import Destination, Router
 from relaycore.config.settings import Settings
+from relaycore.core.answer.reader import read_saved
 from relaycore.core.dialects import DIALECTS, Encoded
 from relaycore.core.repair import RULES, Change, Repaired, Target, repair
 from relaycore.core.wire.errors import ApiError, RelayError, SettingError
@@ -23,7 +24,7 @@ from relaycore.core.wire.items import Json, digest, input_items, json_or_none, l
 from relaycore.core.wire.outline import Checksums
 from relaycore.core.wire.request import parse_request
 from relaycore.core.wire.text import suggestion
-from relaycore.debug.sources.exchange import Exchange, KeyRemover, assemble
+from relaycore.debug.sources.exchange import Exchange, KeyRemover
 from relaycore.proxy.history.record import request_of
 from relaycore.proxy.history.tools import LastTurn
 from relaycore.proxy.turn.planner import ClientRequest, Plan, Planner, repaired_for, unnamed_thread
@@ -312,7 +313,7 @@ def answer_in(content: bytes) -> Json | None:
     """Return the response in a body, assembled from its events if it is a stream."""
     if isinstance(document := json_or_none(content), dict):
         return document
-    answer = assemble(content)
+    answer = read_saved(content).answer
     return answer.whole() if answer.items or answer.id else None
 
 

@@ -30,8 +30,7 @@ from relaycore.core.wire.ciphertext import (
 from relaycore.core.wire.codex import COMPACTION_METADATA, request_kind
 from relaycore.core.wire.items import OPENAI_CIPHERTEXT_PREFIX, Json, json_or_none, json_text, without
 from relaycore.core.wire.safe_words import API_WORDS, ENUM_VALUES, FIELD_NAMES, MASK, is_round, safe_error
-from relaycore.debug.sources.documents import SHARE_FORMAT, read_documents
-from relaycore.debug.sources.exchange import Exchange
+from relaycore.debug.sources.exchange import SHARE_FORMAT, Exchange, read_documents
 from relaycore.debug.tools.explain import problems_in
 from relaycore.profiles import Profile
 from relaycore.profiles.library import BUILT_IN_NAMES, built_in, stored_form
