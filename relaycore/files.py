@@ -38,7 +38,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             yield file
             file.flush()
             os.fsync(descriptor)
-        if (target.exists() and not _copy_attributes(draft, target)) or not _has_replaced(draft, target):
+        if (target.exists() and not _copy_attributes(draft, target)) or not _try_to_rename(draft, target):
             _overwrite(target, draft)
     finally:
         remove_file(draft)
@@ -78,7 +78,7 @@ def _when_closed(act: Callable[[], object]) -> None:
     act()
 
 
-def _has_replaced(draft: Path, target: Path) -> bool:
+def _try_to_rename(draft: Path, target: Path) -> bool:
     """Rename the draft. Return False if the target stays open on Windows, where it may still be written in place."""
     try:
         _when_closed(lambda: draft.replace(target))

@@ -18,14 +18,14 @@ _GAP = "  "
 class Column(NamedTuple):
     heading: str
     is_number: bool = False
-    least: int = 0
+    min_width: int = 0
     """If set, the column may be narrowed to this width."""
-    spare: int = 0
+    drop_rank: int = 0
     """If set, the column may be left out; the highest goes first."""
     wraps: bool = False
     """A cell that is too wide continues on the next line, and is not cut."""
-    is_name: bool = False
-    """The column is narrowed only if leaving out the spare ones is not enough."""
+    shrinks_last: bool = False
+    """The column is narrowed only if leaving out others is not enough."""
 
 
 def terminal_width() -> int | None:
@@ -34,7 +34,7 @@ def terminal_width() -> int | None:
     return shutil.get_terminal_size().columns if has_width else None
 
 
-def fitted(text: str, width: int | None) -> str:
+def truncated(text: str, width: int | None) -> str:
     if width is None or _width(text) <= width:
         return text
     return set_cell_size(text, max(0, width - 1)) + "…"
@@ -63,22 +63,22 @@ class Table:
 
     def _cell_lines(self, cell: object, column: Column, width: int) -> list[str]:
         lines = _lines(cell)
-        if not (column.least and self._limit):
+        if not (column.min_width and self._limit):
             return lines
         if column.wraps:
             return [piece for line in lines for piece in _wrapped(line, width)]
-        return [fitted(line, width) for line in lines]
+        return [truncated(line, width) for line in lines]
 
     def _joined(self, texts: Sequence[str]) -> str:
         cells = []
         for text, (at, width) in zip(texts, self._widths.items(), strict=True):
             padding = " " * (width - _width(text))
             cells.append(padding + text if self._columns[at].is_number else text + padding)
-        return fitted(_GAP.join(cells).rstrip(), self._limit)
+        return truncated(_GAP.join(cells).rstrip(), self._limit)
 
     def _narrowed(self, wanted: dict[int, int], rows: Sequence[Sequence[object]], limit: int) -> dict[int, int]:
-        least = {at: min(width, self._columns[at].least or width) for at, width in wanted.items()}
-        widths = {at: wanted[at] if self._columns[at].is_name else width for at, width in least.items()}
+        least = {at: min(width, self._columns[at].min_width or width) for at, width in wanted.items()}
+        widths = {at: wanted[at] if self._columns[at].shrinks_last else width for at, width in least.items()}
         for at in (at for at in widths if self._columns[at].wraps):
             text = " ".join(line for row in rows for line in _lines(row[at]))
             widths[at] = max(widths[at], *map(_width, f"{self._columns[at].heading} {text}".split()), 0)
@@ -86,8 +86,8 @@ class Table:
         def room() -> int:
             return limit - sum(widths.values()) - len(_GAP) * (len(widths) - 1)
 
-        for at in sorted(widths, key=lambda at: -self._columns[at].spare):
-            if room() < 0 and self._columns[at].spare:
+        for at in sorted(widths, key=lambda at: -self._columns[at].drop_rank):
+            if room() < 0 and self._columns[at].drop_rank:
                 del widths[at]
         # Words and names are split last, and those in the first column, which names the row, last of all.
         while room() < 0 and (wide := [at for at in widths if widths[at] > least[at]]):
@@ -100,7 +100,7 @@ class Table:
 def print_table(columns: Iterable[Column | str], rows: Iterable[Sequence[object]]) -> None:
     """Print a table. A column that is given only as its heading wraps, so that none of its text is lost."""
     rows = list(rows)
-    table = Table([Column(one, least=2, wraps=True) if isinstance(one, str) else one for one in columns], rows)
+    table = Table([Column(one, min_width=2, wraps=True) if isinstance(one, str) else one for one in columns], rows)
     click.echo("\n".join([table.heading(), *map(table.line, rows)]))
 
 

@@ -10,7 +10,7 @@ import click
 
 from relaycore.cli.common import json_flag, settings_flags, settings_for_reading
 from relaycore.cli.output import local_time, print_json
-from relaycore.cli.table import Column, Table, fitted, terminal_width
+from relaycore.cli.table import Column, Table, terminal_width, truncated
 from relaycore.config.costs import Bill, Price
 from relaycore.config.settings import Settings
 from relaycore.core.wire.text import printable
@@ -22,19 +22,19 @@ from relaycore.records.journal import Journal, JournalEntry, group_retries
 _COLUMNS = (
     Column("time"),
     Column("id"),
-    Column("thread", spare=1),
-    Column("route", least=14, is_name=True),
+    Column("thread", drop_rank=1),
+    Column("route", min_width=14, shrinks_last=True),
     Column("ending"),
     Column("took", is_number=True),
-    Column("in/cached/out", is_number=True, spare=2),
+    Column("in/cached/out", is_number=True, drop_rank=2),
     Column("cost", is_number=True),
-    Column("request id", spare=4),
-    Column("repairs and errors", least=18, spare=3),
+    Column("request id", drop_rank=4),
+    Column("repairs and errors", min_width=18, drop_rank=3),
 )
 # Sizes the columns for rows that arrive later.
 _USUAL_START = ("00-00 00:00", "0" * 8, "0" * 8, "x" * 24)
 _USUAL_ROW = (*_USUAL_START, "200 completed", "00.0s", "100k/100k/1.0k", "~0.0000 USD", "", "x" * 40)
-_MOST_TRIES = 40
+_MAX_TRIES = 40
 """By default, Codex tries one request fewer times than this."""
 _POLL_SECONDS = 0.2
 _ERASE_LINE_ABOVE = "\x1b[A\x1b[2K"
@@ -54,7 +54,7 @@ def log(search: str, failed: bool, limit: int, follow: bool, as_json: bool) -> N
         last_row = journal.last_row()
         entries = journal.entries(search, latest=limit, only_failed=failed)
         if not as_json and any(entry.is_retry for entry in entries):
-            entries = journal.entries(search, latest=limit * _MOST_TRIES, only_failed=failed)
+            entries = journal.entries(search, latest=limit * _MAX_TRIES, only_failed=failed)
             entries = [_as_one_row(tries) for tries in group_retries(entries)[-limit:]]
         if as_json and not follow:
             print_json([asdict(entry) for entry in entries])
@@ -151,7 +151,7 @@ class _Listing:
         # A thread loses the same things on every turn.
         is_new, self._losses[entry.thread] = self._losses.get(entry.thread) != entry.losses, entry.losses
         if self._width and (problems := "; ".join(_problems(entry, with_losses=is_new))):
-            lines.append(click.style(fitted(f"  {printable(problems, self._width)}", self._width), dim=True))
+            lines.append(click.style(truncated(f"  {printable(problems, self._width)}", self._width), dim=True))
         return lines
 
     def _row(self, entry: JournalEntry) -> list[str]:
@@ -161,7 +161,7 @@ class _Listing:
             *self._first_cells(entry),
             f"{entry.status or '---'} {entry.ending}",
             duration(entry.seconds),
-            "/".join(map(_rounded if self._width else str, tokens)),
+            "/".join(map(_abbreviated if self._width else str, tokens)),
             str(Bill.of([entry.priced(self._prices)])),
             entry.request_id,
             "; ".join(filter(None, notes)),
@@ -174,7 +174,7 @@ class _Listing:
         row = [*self._first_cells(turn), state, f"{time.time() - turn.time:.0f}s", silence, "", "", note]
         lines = [self._table.line(row if self._width or not turn.activity else [*row[:-1], turn.activity])]
         if self._width and turn.activity:
-            lines.append(fitted(f"  {printable(turn.activity)}", self._width))
+            lines.append(truncated(f"  {printable(turn.activity)}", self._width))
         return [click.style(line, fg="cyan" if state == "running" else "yellow") for line in lines]
 
     def _first_cells(self, turn: JournalEntry | TurnInFlight) -> list[str]:
@@ -196,7 +196,7 @@ def _problems(entry: JournalEntry, with_losses: bool = True) -> list[str]:
     return [one for one in (entry.error[:200], losses, entry.other_warnings, attempts) if one]
 
 
-def _rounded(tokens: int) -> str:
+def _abbreviated(tokens: int) -> str:
     if tokens < 1000:
         return str(tokens)
     return f"{tokens / 1000:.1f}k" if tokens < 10_000 else f"{tokens / 1000:.0f}k"

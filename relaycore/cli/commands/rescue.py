@@ -86,10 +86,11 @@ def rescue(
             f"Unknown model {model!r}; did you mean {nearest}? With --channel, a name is taken as it is."
         )
     target = upstreams.target(model, provider or (rollout.provider if model == rollout.state.model else ""), channel)
-    route = settings.router.route_for(model)
     if not (channel or provider):
         _check_route(settings, rollout.id, model)
-    relays_to = settings.router.channels[channel] if channel else route.targets[0][0] if route else None
+    route = settings.router.route_for(model)
+    routed_to = route.targets[0][0] if route else None
+    relays_to = settings.router.channels[channel] if channel else routed_to
     is_chosen, provider = bool(provider), provider or upstreams.provider_for(target, rollout.provider)
     needs_relay = bool(relays_to) and not is_chosen and upstreams.needs_relay(provider, target, relays_to)
     log = SessionLog(settings.storage)
@@ -112,8 +113,8 @@ def rescue(
         raise CommandError(f"No copy was made in {home / 'sessions'}: {error}.") from None
     words = ["codex", "resume", copy.id, "-m", resumed_model]
     if needs_relay:
-        is_routed = route and route.targets[0][0] == relays_to
-        flags = [] if is_routed else ["--set", f"relay_route={glob.escape(model)}={channel}:{target.model}"]
+        new_route = f"relay_route={glob.escape(model)}={channel}:{target.model}"
+        flags = [] if routed_to == relays_to else ["--set", new_route]
         words = ["relaycore", *flags, *map(without_passwords, settings_arguments()), *words]
     if provider != upstreams.default_provider:
         words += ["-c", f"model_provider={provider if provider.isidentifier() else json.dumps(provider)}"]

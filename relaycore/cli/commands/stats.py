@@ -22,21 +22,21 @@ _GROUPS = ("channel", "model", "thread", "day")
 _TOKENS = ("input_tokens", "cached_tokens", "output_tokens")
 _COUNTS = (
     Column("turns", is_number=True),
-    Column("failures", is_number=True, spare=1),
+    Column("failures", is_number=True, drop_rank=1),
     Column("input", is_number=True),
-    Column("cached", is_number=True, spare=3),
-    Column("output", is_number=True, spare=2),
+    Column("cached", is_number=True, drop_rank=3),
+    Column("output", is_number=True, drop_rank=2),
     Column("cache hits", is_number=True),
-    Column("cost", least=12, wraps=True),
+    Column("cost", min_width=12, wraps=True),
 )
 _COSTLIEST_COLUMNS = (
     Column("costliest turns"),
-    Column("time", spare=3),
-    Column("model", least=14, spare=1, is_name=True),
+    Column("time", drop_rank=3),
+    Column("model", min_width=14, drop_rank=1, shrinks_last=True),
     Column("uncached", is_number=True),
-    Column("output", is_number=True, spare=2),
+    Column("output", is_number=True, drop_rank=2),
     Column("cost", is_number=True),
-    Column("cache missed, because", least=21, wraps=True),
+    Column("cache missed, because", min_width=21, wraps=True),
 )
 _SEARCH_COUNTS = ("searches", "fetches", "failures")
 _COSTLIEST = 5
@@ -68,7 +68,7 @@ def stats(by: tuple[str, ...], days: int, as_json: bool) -> None:
     for name, summaries in groups.items():
         bars = _bars(summaries, total) if name == "day" else {}
         rows = [[*_row(key, one), bars.get(key, "")] for key, one in summaries.items()]
-        columns = Column(name, least=20, is_name=name != "thread"), *_COUNTS, Column("", spare=4)
+        columns = Column(name, min_width=20, shrinks_last=name != "thread"), *_COUNTS, Column("", drop_rank=4)
         _print_section(columns, [*rows, [*_row("total", total), ""]])
     _print_section(_COSTLIEST_COLUMNS, [_costly_row(turn) for turn in costliest])
     counts = [[channel, *map(str, counted.values())] for channel, counted in searches.items()]

@@ -19,10 +19,10 @@ _COLUMNS = (
     Column("thread"),
     Column("updated"),
     Column("next turn"),
-    Column("model", least=14, spare=1),
-    Column("title", least=16),
-    Column("folder", least=20, spare=2),
-    Column("last error", least=16),
+    Column("model", min_width=14, drop_rank=1),
+    Column("title", min_width=16),
+    Column("folder", min_width=20, drop_rank=2),
+    Column("last error", min_width=16),
 )
 _WIDTH_FOR_WHOLE_IDS = 160
 

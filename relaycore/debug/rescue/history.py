@@ -89,12 +89,13 @@ class CopiedHistory:
 def copied_history(
     request: ThreadRequest, target: Target, log: SessionLog, leave_out: Iterable[int], keeps_provider: bool
 ) -> CopiedHistory:
+    """Return a thread's history without Codex's context, with its compactions opened, and repaired for a target."""
     copy, state = CopiedHistory(), request.rollout.state
     cause = cause_of(target.profile, state.status, state.error) if state.error else None
     items = _conversation_items(request, leave_out, copy)
     size, budget = text_bytes(items), budget_for(target.profile)
     did_overflow = cause is Cause.OVERFLOW and (state.model == target.model or not target.profile.context)
-    room = _room(target, size, did_overflow)
+    room = _history_limit(target, size, did_overflow)
     if room is None and size > 2 * budget:
         copy.warnings.append(f"The history has {size // 1000} kB of text, which may be more than the model takes.")
     budget = size // 4 if did_overflow else max(0, min(budget, 2 * budget - size))
@@ -104,7 +105,7 @@ def copied_history(
     # could not be opened stays, unless there is a sign that the upstream cannot decrypt it.
     may_open = keeps_provider and cause is not Cause.CIPHERTEXT
     foreign = frozenset(ciphertexts_in([item for item in items if item["type"] == "reasoning" or not may_open]))
-    profile = _for_a_rollout(target.profile, room)
+    profile = _profile_for_a_rollout(target.profile, room)
     body = without(request.body(target.model), "reasoning", "text")
     if profile.lowers_tools:
         body["tools"] = [{"type": "function", "name": "exec_command", "parameters": {"type": "object"}}]
@@ -247,11 +248,12 @@ class _CompactionOpener:
 
 
 def _cost(item: Json) -> int:
+    """Return an item's size against the budget. An image counts for far less than its bytes."""
     text = text_bytes([item])
     return text + (len(orjson.dumps(item)) - text) // _IMAGE_BYTES_PER_TEXT_BYTE
 
 
-def _room(target: Target, size: int, did_overflow: bool) -> int | None:
+def _history_limit(target: Target, size: int, did_overflow: bool) -> int | None:
     """Return how many bytes of history the model takes, if that is known."""
     limits = [target.profile.context * _BYTES_PER_TOKEN] if target.profile.context else []
     if did_overflow:
@@ -259,7 +261,7 @@ def _room(target: Target, size: int, did_overflow: bool) -> int | None:
     return min(limits, default=None)
 
 
-def _for_a_rollout(profile: Profile, room: int | None) -> Profile:
+def _profile_for_a_rollout(profile: Profile, room: int | None) -> Profile:
     reads_custom_calls = profile.custom_apply_patch or not profile.lowers_tools
     ignored = [*_NOT_FOR_A_ROLLOUT, "custom-tool"] if reads_custom_calls else _NOT_FOR_A_ROLLOUT
     return with_remedy(profile, {"ignore": ignored, "limits": {"history_bytes": room} if room else {}})

@@ -128,7 +128,7 @@ class RolloutState:
     def read(self, line: RolloutLine) -> None:
         payload = line.payload
         if line.type == "turn_context":
-            self._choose(payload.get("model"), payload.get("effort"))
+            self._set_model(payload.get("model"), payload.get("effort"))
             self.is_in_catalog = bool(payload.get("comp_hash"))
         elif line.type == "world_state" and isinstance(world := payload.get("state"), dict):
             if payload.get("full") or "top_level_tools" in world:
@@ -138,7 +138,7 @@ class RolloutState:
         elif (kind := payload.get("type")) == "thread_settings_applied":
             if isinstance(settings := payload.get("thread_settings"), dict):
                 self.settings = settings
-                self._choose(settings.get("model"), settings.get("reasoning_effort"))
+                self._set_model(settings.get("model"), settings.get("reasoning_effort"))
         elif kind in (*_TURN_STARTS, "user_message", "thread_rolled_back"):
             self.status, self.error = 0, None
             self.is_running = self.is_running or kind in _TURN_STARTS
@@ -147,7 +147,7 @@ class RolloutState:
             if error := payload if kind == "error" else payload.get("error"):
                 self.status, self.error = _upstream_error(error)
 
-    def _choose(self, model: object, effort: object) -> None:
+    def _set_model(self, model: object, effort: object) -> None:
         if model and isinstance(model, str):
             self.model, self.effort = model, effort if isinstance(effort, str) else ""
 
@@ -267,6 +267,7 @@ class Rollout:
         return [message("user", text) for text in (*texts, text_of(line.payload.get("message")))]
 
     def _scan(self) -> None:
+        """Make the first pass: read the state, and find the compactions and the turns that were rolled back."""
         turns, skipped = array("q"), Counter[str]()
         opening: int | None = None  # Where the turn that has no message of the user's yet began.
         has_answer = False
