@@ -19,7 +19,3 @@ __all__ = [
     "Target",
     "repair",
 ]
-
-
-# Names that have moved, until their importers follow.
-RuleMetadata = Rule

@@ -88,15 +88,3 @@ def _without_first_marks(items: list[Json], count: int) -> list[Json]:
         return without(part, CACHE_MARK)
 
     return [map_parts(item, unmarked) if count else item for item in items]
-
-
-# Names that have moved, until their importers follow.
-MARK, cache_mark, marks_outside_history = CACHE_MARK, CacheMarks.mark_for, cache_marks_outside_history
-
-
-def needs_marks(profile: Profile, model: str) -> bool:
-    return profile.cache.needs_marks(model)
-
-
-def marks_in(item: Json) -> int:
-    return cache_marks_in([item])

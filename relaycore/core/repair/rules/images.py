@@ -2,9 +2,10 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from relaycore.core.repair.examples import GIF, PIXEL, example, image, selected_example, user_with
-from relaycore.core.repair.images import image_id, inspect, url_of
+from relaycore.core.repair.images import InlineImage, image_id, inspect, url_of
 from relaycore.core.repair.notices import left_out
 from relaycore.core.repair.rule import WRONG_SHAPE, RepairContext, Rule
 from relaycore.core.wire.items import Json, text_part
@@ -23,7 +24,7 @@ def _images_in(items: list[Json], run: RepairContext) -> Iterator[tuple[PartPlac
 
 
 def _map_images(items: list[Json], run: RepairContext, change: Callable[[PartPlace, Json], Json | str]) -> list[Json]:
-    """Apply `change` to each image, as the current item's. A string that it returns becomes a text part."""
+    """Apply `change` to each image, with `run.position` at its item. A returned string becomes a text part."""
     mapped = items
     for place, part in _images_in(items, run):
         run.position, name, index = place
@@ -65,14 +66,14 @@ class BadImage(Rule, when=lambda profile: profile.reads_images):
     example = example(user_with(image(f"data:image/png;base64,{PIXEL[:40]}")))
 
     def repair_history(self, items: list[Json]) -> list[Json]:
-        self._known, self.run.pictures = self.run.pictures, {}
-        return _map_images(items, self.run, self._checked)
+        known, self.run.pictures = self.run.pictures, {}
+        return _map_images(items, self.run, partial(self._checked, known))
 
-    def _checked(self, place: PartPlace, part: Json) -> Json | str:
+    def _checked(self, known: dict[str, InlineImage], place: PartPlace, part: Json) -> Json | str:
         url, symptom = url_of(part), "an object" if isinstance(part.get("image_url"), dict) else ""
         if url[:5].lower() == "data:":
             pictures = self.run.pictures
-            picture = pictures[url] = pictures.get(url) or self._known.get(url) or inspect(url)
+            picture = pictures[url] = pictures.get(url) or known.get(url) or inspect(url)
             if picture.url is None:
                 fate = "really text, and went as text" if picture.text else f"left out, because {picture.problem}"
                 self.note(fate, symptom, loss="image")

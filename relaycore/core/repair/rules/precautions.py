@@ -118,7 +118,3 @@ def _joined(messages: list[Json]) -> Json:
         return {**message(role, ""), "content": "\n\n".join(map(text_of, contents))}
     lists = ([text_part(content, role)] if isinstance(content, str) else parts_of(content) for content in contents)
     return {**message(role, ""), "content": [part for parts in lists for part in parts]}
-
-
-# Names that have moved, until their importers follow.
-CONTROL = CONTROL_CHARACTER

@@ -299,7 +299,3 @@ class UnthoughtTurn(Rule):
             return body
         self.note(loss="effort")
         return {**body, "reasoning": {**body["reasoning"], "effort": "none"}}
-
-
-# Names that have moved, until their importers follow.
-thinks_adaptively = AdaptiveThinking.is_used

@@ -1,3 +1,0 @@
-"""Names that have moved, until their importers follow."""
-
-from relaycore.core.repair.content import text_bytes as text_bytes
