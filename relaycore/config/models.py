@@ -6,15 +6,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from relaycore.config.price_list import ListedSizes
-from relaycore.config.routing.credentials import Client
-from relaycore.config.routing.keys import Keys, expected_key_id
+from relaycore.config.routing.keys import Keys
 from relaycore.config.routing.routes import Destination, Router
 from relaycore.config.settings import Settings
 from relaycore.core.wire.items import Json
 from relaycore.profiles import Profile
 from relaycore.profiles.fitting import fitted
 from relaycore.profiles.layers import with_remedy
-from relaycore.proxy.healing.lessons import LessonStore
 
 CAUTIOUS_CONTEXT = 128_000
 """The context assumed where no profile or list gives one. Codex would assume more than twice as much."""
@@ -62,6 +60,8 @@ class RoutedModel(NamedTuple):
 
 
 class RoutedModels:
+    """Describes a router's models. `learned` gives the overlay that lessons put on a destination's profile."""
+
     def __init__(
         self, router: Router, learned: Callable[[Destination], Json] | None = None, home: Path | None = None
     ) -> None:
@@ -75,21 +75,6 @@ class RoutedModels:
         the larger prompt or the image that disproves a lesson.
         """
         return cls(settings.router, home=settings.home)
-
-    @classmethod
-    def with_lessons(cls, settings: Settings, client: Client | None = None, keys: Keys | None = None) -> "RoutedModels":
-        """Describe the models with what has been learned under each channel's key, or else the client's."""
-        store = LessonStore(settings.home, settings.options.lesson_seconds)
-        own_keys, owner = keys or Keys(settings.router.channels.values()), (client or Client()).owner
-
-        def learned(destination: Destination) -> Json:
-            if not store.about(destination, None, ""):
-                return {}
-            return store.confirmed(destination, expected_key_id(destination.channel, own_keys, owner))
-
-        return cls(
-            settings.router, learned if settings.options.repair and settings.options.heal else None, settings.home
-        )
 
     def get(self, slug: str) -> RoutedModel:
         destinations = self.router.destinations(slug)

@@ -10,7 +10,6 @@ from urllib.parse import unquote
 
 import orjson
 
-from relaycore.config.models import RoutedModels
 from relaycore.config.routing.channels import Channel
 from relaycore.config.routing.credentials import Client, Credential
 from relaycore.config.routing.routes import Destination
@@ -23,6 +22,7 @@ from relaycore.core.wire.items import Json, exact_json_or_none, input_items, jso
 from relaycore.core.wire.limits import decode_body
 from relaycore.core.wire.request import leaves_model_to_prompt
 from relaycore.core.wire.sse import write_event
+from relaycore.proxy.healing.lessons import models_with_lessons
 from relaycore.proxy.history.record import request_of
 from relaycore.proxy.search.tool import SearchCall, SearchContext
 from relaycore.proxy.transport import fetch_whole
@@ -153,7 +153,7 @@ class EndpointHandler:
         """List the models, or return None to pass on Codex's request for its catalog and any for a provider's."""
         if "client_version" in query or any(channel.provider for channel in self._addressed):
             return None
-        routed = RoutedModels.with_lessons(self._settings, self._client, self._keys)
+        routed = models_with_lessons(self._settings, self._client, self._keys)
         listed = {model.slug: model.as_listed() for model in await asyncio.to_thread(routed.listed)}
         if name:
             return listed.get(name)

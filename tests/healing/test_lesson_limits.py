@@ -17,6 +17,7 @@ from relaycore.core.repair.examples import SHELL, image, user_with
 from relaycore.debug.sources.exchange import Exchange
 from relaycore.debug.tools.sent import plan_of
 from relaycore.files import replace_file
+from relaycore.proxy.healing.lessons import models_with_lessons
 from relaycore.setup.codex.catalog import with_routed_models
 from relaycore.sim import Generic, OpenAI, Reply
 from relaycore.sim.chat import ChatSimulator
@@ -122,7 +123,7 @@ def test_the_catalog_lets_codex_send_what_would_end_a_lesson(tmp_path):
     relay = InProcess(tmp_path, "generic", "relay_route=m=c", url=f"{DEAD_END} key_command='echo key'")
     teach(relay, PICTURED, BLIND)
     teach(relay, LONG, overflowing(4096), "ab")
-    assert RoutedModels.with_lessons(relay.engine.settings).get("m").context == 4096
+    assert models_with_lessons(relay.engine.settings).get("m").context == 4096
     catalog = with_routed_models([{"slug": "gpt-5.5"}], RoutedModels.of(relay.engine.settings), as_default=True)
     (entry,) = (one for one in catalog["models"] if one["slug"] == "m")
     assert entry["context_window"] == 128_000

@@ -9,11 +9,12 @@ from relaycore.cli.common import chosen_settings, json_flag, settings_flags
 from relaycore.cli.output import print_json
 from relaycore.cli.table import print_table
 from relaycore.config.costs import Price, rates_of
-from relaycore.config.models import RoutedModel, RoutedModels
+from relaycore.config.models import RoutedModel
 from relaycore.config.routing.keys import Keys
 from relaycore.config.routing.routes import Router, is_literal_name
 from relaycore.core.wire.items import Json
 from relaycore.core.wire.text import printable
+from relaycore.proxy.healing.lessons import models_with_lessons
 
 
 @click.command()
@@ -22,7 +23,7 @@ from relaycore.core.wire.text import printable
 def models(as_json: bool) -> None:
     """List the routed models, each with its route, protocol, context, price and abilities. Nothing is sent."""
     settings = chosen_settings()
-    routed = RoutedModels.with_lessons(settings)
+    routed = models_with_lessons(settings)
     if as_json:
         print_json(_rows(routed.listed(), settings.prices))
     else:

@@ -11,8 +11,12 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, model_validator
 
+from relaycore.config.models import RoutedModels
 from relaycore.config.routing.channels import Channel
+from relaycore.config.routing.credentials import Client
+from relaycore.config.routing.keys import Keys, expected_key_id
 from relaycore.config.routing.routes import Destination
+from relaycore.config.settings import Settings
 from relaycore.core.repair import LossKind
 from relaycore.core.repair.images import image_id
 from relaycore.core.wire.items import Json, digest, input_items, json_text
@@ -410,3 +414,16 @@ def _values(overlay: Json, body: Json) -> dict[str, str]:
         for path, value in settings_of(body)
         if edited & {path, path.partition(".")[0]} and path not in _IDENTIFIERS
     }
+
+
+def models_with_lessons(settings: Settings, client: Client | None = None, keys: Keys | None = None) -> RoutedModels:
+    """Describe the routed models with what has been learned under each channel's key, or else the client's."""
+    store = LessonStore(settings.home, settings.options.lesson_seconds)
+    own_keys, owner = keys or Keys(settings.router.channels.values()), (client or Client()).owner
+
+    def learned(destination: Destination) -> Json:
+        if not (settings.options.repair and settings.options.heal and store.about(destination, None, "")):
+            return {}
+        return store.confirmed(destination, expected_key_id(destination.channel, own_keys, owner))
+
+    return RoutedModels(settings.router, learned, settings.home)
