@@ -11,8 +11,7 @@ from relaycore.config.routing.routes import Destination, Router
 from relaycore.config.settings import Settings
 from relaycore.core.wire.items import Json
 from relaycore.profiles import Profile
-from relaycore.profiles.fitting import fitted
-from relaycore.profiles.layers import with_remedy
+from relaycore.profiles.layers import fitted, with_remedy
 
 CAUTIOUS_CONTEXT = 128_000
 """The context assumed where no profile or list gives one. Codex would assume more than twice as much."""

@@ -16,7 +16,7 @@ from pydantic import TypeAdapter
 from relaycore.core.dialects import DIALECTS
 from relaycore.core.repair import repair
 from relaycore.core.wire.items import text_of
-from relaycore.profiles.fitting import fitted
+from relaycore.profiles.layers import fitted
 from relaycore.profiles.library import BUILT_IN_NAMES
 from relaycore.sim import ChatSimulator, DeepSeek, MessagesSimulator, for_saved_requests
 from tests.build import CAPTURES, FLASH, PRO, call, capture, output, reasoning, request, user

@@ -18,7 +18,7 @@ from relaycore.core.wire.ciphertext import ReasoningEnvelopes
 from relaycore.core.wire.errors import ApiError, RelayError
 from relaycore.core.wire.items import LITE_HEADER, Json, input_items, is_from_model, type_of, without
 from relaycore.core.wire.outline import shared_length
-from relaycore.profiles.fitting import UNFIT_SETTINGS
+from relaycore.profiles.layers import UNFIT_SETTINGS
 
 _TITLES = {"chat": "Chat Completions", "messages": "Messages"}
 _MUST_BE_CARRIED = (

@@ -18,7 +18,7 @@ from relaycore.core.repair.rules.protocols import AdaptiveThinking, BoundThinkin
 from relaycore.core.wire.ciphertext import ReasoningEnvelopes
 from relaycore.core.wire.items import Json, is_from_model, is_text_part, parts_of, text_of, type_of, without
 from relaycore.profiles import Profile
-from relaycore.profiles.fitting import SMALLEST_BUDGET
+from relaycore.profiles.layers import SMALLEST_BUDGET
 
 _VERSION = "2023-06-01"
 _BINDING_BETA = "thinking-binding-controls-2026-08-01"

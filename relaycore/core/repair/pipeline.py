@@ -17,8 +17,7 @@ from relaycore.core.wire.codex import is_from_codex
 from relaycore.core.wire.items import CALL_TYPES, Json, input_items, text_of, type_of
 from relaycore.core.wire.outline import outline_of
 from relaycore.profiles import Profile
-from relaycore.profiles.fitting import fitted
-from relaycore.profiles.layers import for_model, with_remedy
+from relaycore.profiles.layers import fitted, for_model, with_remedy
 
 
 @dataclass(frozen=True)

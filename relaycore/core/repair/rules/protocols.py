@@ -9,7 +9,7 @@ from relaycore.core.repair.rule import RepairContext, Rule, always
 from relaycore.core.wire.ciphertext import ReasoningEnvelopes
 from relaycore.core.wire.items import Json, digest, input_items, is_from_model, message, without
 from relaycore.profiles import Profile
-from relaycore.profiles.fitting import SMALLEST_BUDGET, UNFIT_SETTINGS
+from relaycore.profiles.layers import SMALLEST_BUDGET, UNFIT_SETTINGS
 from relaycore.profiles.paths import ABSENT, edited, parse_path
 
 CHAT, MESSAGES, BOTH = ("chat",), ("messages",), ("chat", "messages")
