@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 import pytest
 
-from relaycore.core.answer.request_markup import may_hold_markup
+from relaycore.core.answer.markup import may_hold_markup
 from relaycore.core.wire.ciphertext import make_envelope
 from relaycore.debug.tools.report import attempts_report, misses
 from relaycore.proxy.turn import Engine, TurnRunner, experiments

@@ -1,21 +1,21 @@
 """The one response that the client receives in a turn, however many attempts it takes."""
 
 from collections.abc import Callable, Iterable
+from itertools import count
 
 import orjson
 
-from relaycore.core.answer.draft import item_text, with_fields
-from relaycore.core.answer.normalize import HEARTBEATS
+from relaycore.core.answer.normalize import HEARTBEATS, is_blank, with_fields
 from relaycore.core.answer.required import complete_response
 from relaycore.core.repair.notices import NOTICE_HEADING, NOTICE_ID_PREFIX
 from relaycore.core.wire.errors import ApiError
-from relaycore.core.wire.events import ENDINGS, ITEM_ADDED, ITEM_DONE, OPENINGS, TEXT_FIELDS, failure_of, item_events
-from relaycore.core.wire.items import CALL_TYPES, Json, digest, message
+from relaycore.core.wire.events import ENDINGS, ITEM_ADDED, ITEM_DONE, OPENINGS, SUMMARY, TEXT, failure_of, item_events
+from relaycore.core.wire.items import CALL_TYPES, Json, digest
 from relaycore.core.wire.sse import VerbatimEvent, write_event
 
 _ACCOUNT_EVENTS = ("response.metadata", "codex.rate_limits", "codex.response.metadata")
 """Events about the account, which Codex reads even before `response.created`."""
-_NO_OUTPUT = {*OPENINGS, *_ACCOUNT_EVENTS, *HEARTBEATS, *(f"{field.part_prefix}.added" for field in TEXT_FIELDS)}
+_PREAMBLE = (*OPENINGS, *_ACCOUNT_EVENTS)
 
 type ClientEvent = tuple[Json, bytes]
 """An event for the client, and the same as a frame of server-sent events."""
@@ -54,19 +54,17 @@ class ClientStream:
         self._held: list[Json] = []
         self._indexes: dict[object, int] = {}
         """The client's `output_index` for each of the attempt's."""
-        self._id_count = self._index_count = 0
+        self._id_numbers, self._own_indexes = count(1), count(-1, -1)
 
     def begin_attempt(self) -> None:
         self._held, self.items = [], []
 
     def new_id(self, prefix: str) -> str:
-        self._id_count += 1
-        return f"{prefix}_{digest(f'{self._unique} {self._id_count}', 24)}"
+        return f"{prefix}_{digest(f'{self._unique} {next(self._id_numbers)}', 24)}"
 
     def new_index(self) -> int:
         """Return a placeholder index for an item that the relay creates. It is replaced on sending."""
-        self._index_count += 1
-        return -self._index_count
+        return next(self._own_indexes)
 
     def with_client_id(self, response: Json) -> Json:
         """Return the response with the id that the client sees."""
@@ -124,11 +122,8 @@ class ClientStream:
             events.append({"type": ITEM_ADDED, "output_index": self._status_index, "item": item})
         place = {"item_id": item_id, "output_index": self._status_index, "summary_index": self._status_count}
         line = f"**{text.replace('*', '') or 'Working'}**"
-        events += [
-            {"type": "response.reasoning_summary_part.added", **place, "part": {"type": "summary_text", "text": ""}},
-            {"type": "response.reasoning_summary_text.delta", **place, "delta": line},
-            {"type": "response.reasoning_summary_text.done", **place, "text": line},
-        ]
+        events.append(SUMMARY.part_event("added", place, SUMMARY.part("")))
+        events += [SUMMARY.event(step, place, line) for step in ("delta", "done")]
         self._status, self._status_count = text, self._status_count + 1
         return self.open() + self._write_all(events)
 
@@ -138,8 +133,7 @@ class ClientStream:
 
     def notice(self, text: str) -> Json:
         """Return a message from the relay to the user."""
-        item = message("assistant", NOTICE_HEADING + text)
-        item["content"][0] |= {"annotations": [], "logprobs": []}
+        item = {"type": "message", "role": "assistant", "content": [TEXT.part(NOTICE_HEADING + text)]}
         item_id = self.new_id(NOTICE_ID_PREFIX.removesuffix("_"))
         return item | {"id": item_id, "phase": self.notice_phase, "status": "completed"}
 
@@ -164,8 +158,8 @@ class ClientStream:
 
     def open(self, response: Json | None = None) -> list[ClientEvent]:
         """Send the events that open the response, creating one from `response` if the upstream sent none."""
-        events = [event for event in self._held if event["type"] in (*OPENINGS, *_ACCOUNT_EVENTS)]
-        self._held = [event for event in self._held if event["type"] not in (*OPENINGS, *_ACCOUNT_EVENTS)]
+        events = [event for event in self._held if event["type"] in _PREAMBLE]
+        self._held = [event for event in self._held if event["type"] not in _PREAMBLE]
         first = next((event for event in events if event["type"] in OPENINGS), {})
         if not self.response and first.get("type") != "response.created":
             created = self._minimal_response(first.get("response") or response or {}) | {"status": "in_progress"}
@@ -229,9 +223,4 @@ def _is_output(event: Json) -> bool:
         return kind == ITEM_DONE and not is_blank(event["item"])
     if kind.startswith(("response.output_text.", "response.reasoning_", "response.content_part.")):
         return bool((event.get("delta") or event.get("text") or "").strip())
-    return kind not in _NO_OUTPUT
-
-
-def is_blank(item: Json) -> bool:
-    is_text = all("text" in part for part in item.get("content") or ())
-    return is_text and not item_text(item).strip() and not item.get("encrypted_content")
+    return kind not in _PREAMBLE and kind not in HEARTBEATS

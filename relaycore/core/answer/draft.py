@@ -1,18 +1,19 @@
 """Build one output item from the versions of it that a stream gives, which may disagree."""
 
 import re
-from collections.abc import Iterable
 from functools import reduce
 
-from relaycore.core.answer.repairs import AnswerRepairs
+from relaycore.core.answer.normalize import FIELDS_WITH_PARTS, item_text, text_in, with_fields
+from relaycore.core.answer.pipeline import AnswerContext
 from relaycore.core.answer.required import complete_item, complete_part
 from relaycore.core.repair.rules.answers import FULLEST_ITEM, MISSING_EVENT, REPEATED_EVENT
 from relaycore.core.wire.events import FIELD_OF_CALL, FIELD_OF_PART, ITEM_ADDED, ITEM_DONE, TextField, item_events
 from relaycore.core.wire.items import Json, json_or_none, without
 from relaycore.core.wire.sse import BrokenStream
 
-_JSON_DELIMITER = re.compile(r'["{}\[\]]')
+MAX_ITEMS = 1000
 _STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"', re.DOTALL)
+_NO_OPEN_STRING = re.compile(rf'(?:[^"]++|{_STRING.pattern})*+', re.DOTALL)
 
 
 def most_complete(stated: str, other: str) -> str:
@@ -23,26 +24,14 @@ def most_complete(stated: str, other: str) -> str:
     return stated
 
 
-def text_in(parts: Iterable[Json] | None) -> str:
-    return "".join(part[field.key] for part in parts or () if (field := FIELD_OF_PART.get(part["type"])))
-
-
 def is_truncated_json(arguments: str) -> bool:
     """Whether the JSON stops inside a string, a list or an object."""
     if not arguments.lstrip().startswith(("{", "[", '"')) or json_or_none(arguments) is not None:
         return False
-    depth, position = 0, 0
-    while delimiter := _JSON_DELIMITER.search(arguments, position):
-        position = delimiter.end()
-        if delimiter[0] in "{[":
-            depth += 1
-        elif delimiter[0] in "}]":
-            depth -= 1
-        elif string := _STRING.match(arguments, delimiter.start()):
-            position = string.end()
-        else:
-            return True
-    return depth > 0
+    if not _NO_OPEN_STRING.fullmatch(arguments):
+        return True
+    structure = _STRING.sub("", arguments)
+    return sum(map(structure.count, "{[")) > sum(map(structure.count, "}]"))
 
 
 def most_complete_arguments(versions: list[str]) -> str:
@@ -69,8 +58,8 @@ _SURELY_CUMULATIVE = 24
 class TextPart:
     """One streaming text of an item: a content part, or a call's arguments."""
 
-    def __init__(self, field: TextField, place: Json, upstream_index: object, repairs: AnswerRepairs) -> None:
-        self.field, self.place, self.upstream_index, self._repairs = field, place, upstream_index, repairs
+    def __init__(self, field: TextField, place: Json, upstream_index: object, context: AnswerContext) -> None:
+        self.field, self.place, self.upstream_index, self._context = field, place, upstream_index, context
         self.pieces: list[str] = []
         """The deltas that have been passed on."""
         self.stated: Json = {}
@@ -92,10 +81,6 @@ class TextPart:
     def takes_any_delta(self) -> bool:
         return len(self.pieces) > 1 and not self._is_cumulative
 
-    def event(self, step: str, text: str) -> Json:
-        key = "delta" if step == "delta" else self.field.key
-        return {"type": f"{self.field.event_prefix}.{step}", **self.place, key: text, **self.field.extras}
-
     def add(self, delta: Json) -> list[Json]:
         """Take a delta, and return the deltas that can be sent now."""
         text = delta["delta"]
@@ -106,9 +91,9 @@ class TextPart:
             return self._emit([*self._take_held(), delta]) if text or not self._held else []
         self._held.append(delta)
         is_sure = len(self._held) >= 3 and len(text) >= _SURELY_CUMULATIVE and len(set(text)) > 3
-        return self.settle("") if is_sure else []
+        return self.flush("") if is_sure else []
 
-    def settle(self, stated: str) -> list[Json]:
+    def flush(self, stated: str) -> list[Json]:
         """Decide whether the held deltas are cumulative, using the complete text if known, and return them."""
         if not self._held:
             return []
@@ -119,7 +104,7 @@ class TextPart:
         else:
             is_json = self.field.name == "arguments"
             is_cumulative = is_json or (len(set(last)) > 1 and (len(self._held) > 1 or len(first) > 3))
-        self._is_cumulative = is_cumulative and self._repairs.use(REPEATED_EVENT)
+        self._is_cumulative = is_cumulative and self._context.use(REPEATED_EVENT)
         deltas = self._take_held()
         return self.add(deltas[-1]) if self._is_cumulative else self._emit(deltas)
 
@@ -128,7 +113,7 @@ class TextPart:
         streamed = self.streamed
         if not streamed or text == streamed or not text.startswith(streamed):
             return []
-        return self._emit([self.event("delta", text[len(streamed) :])])
+        return self._emit([self.field.event("delta", self.place, text[len(streamed) :])])
 
     def _take_held(self) -> list[Json]:
         deltas, self._held = self._held, []
@@ -139,27 +124,12 @@ class TextPart:
         return deltas
 
 
-MAX_ITEMS = 1000
-_FIELDS_WITH_PARTS = {"message": ("content",), "reasoning": ("summary", "content")}
-
-
-def with_fields(event: Json, fields: Json) -> Json:
-    """Return the event with these fields set. It stays the same object if it has them already."""
-    return event if all(event.get(name) == value for name, value in fields.items()) else {**event, **fields}
-
-
-def item_text(item: Json) -> str:
-    """Return all the text that the model wrote in an item."""
-    if field := FIELD_OF_CALL.get(item["type"]):
-        return item.get(field.name) or ""
-    return "".join(text_in(item.get(name)) for name in _FIELDS_WITH_PARTS.get(item["type"], ()))
-
-
 class ItemDraft:
     """One output item, built from its added event, deltas, done event and the response's final output."""
 
-    def __init__(self, kind: str, index: int, repairs: AnswerRepairs) -> None:
-        self.kind, self.index, self._repairs = kind, index, repairs
+    def __init__(self, kind: str, index: int, context: AnswerContext) -> None:
+        self.kind, self.index, self._context = kind, index, context
+        self.is_call = kind in FIELD_OF_CALL
         self.ids: Json = {}
         """The `id` and `call_id` that the client sees, once they are assigned."""
         self.upstream_ids: list[str] = []
@@ -167,30 +137,26 @@ class ItemDraft:
         self.opening: Json = {}
         self.closing: Json = {}
         self.final: Json = {}
-        """The item as the terminal event's `output` has it."""
+        """The item as its added event, its done event and the terminal event's `output` have it."""
         self.parts: list[TextPart] = []
         self.has_stable_id = False
         """Whether its later deltas carried the id that it began with."""
         self.has_gap = False
         """Whether the sequence numbers show that a delta may have been lost."""
         self.is_announced = self.is_closed = False
+        """Whether its added event, and its done event, have been passed on."""
         self._closing_event: Json = {}
         self._closed_item: Json = {}
-        self._call_field = FIELD_OF_CALL.get(kind)
-        self._fills_defaults = not repairs.profile.complete_answers
-
-    @property
-    def is_call(self) -> bool:
-        return self._call_field is not None
 
     def stated(self, name: str) -> str:
+        """Return the first value that the upstream gave for a field of the item."""
         return next((item[name] for item in (self.opening, self.closing, self.final) if item.get(name)), "")
 
     def open(self, event: Json | None = None) -> list[Json]:
         """Return the item's added event. `event` is the upstream's, if it sent one."""
         self.is_announced = True
         if event is None:
-            self._repairs.need(MISSING_EVENT)
+            self._context.need(MISSING_EVENT)
         item = self._with_required_fields(event["item"] if event else {"type": self.kind}, "in_progress", event is None)
         return [with_fields(event or {"type": ITEM_ADDED}, {"output_index": self.index, "item": item})]
 
@@ -201,7 +167,7 @@ class ItemDraft:
         event = with_fields(event, part.place)
         if "part" in event:
             return part, events + self._take_part(event, part)
-        if self._fills_defaults and field.extras and event.get("logprobs") is None:
+        if self._context.fills_defaults and field.extras and event.get("logprobs") is None:
             event = {**event, **field.extras}
         if step == "delta":
             return part, events + part.add(event)
@@ -227,17 +193,15 @@ class ItemDraft:
         place = {"item_id": self.ids.get("id"), "output_index": self.index}
         if not self.is_call:
             place[field.index_name] = sum(part.field.name == field.name for part in self.parts)
-        self.parts.append(part := TextPart(field, place, upstream_index, self._repairs))
+        self.parts.append(part := TextPart(field, place, upstream_index, self._context))
         if self.is_call:
             return part, []
-        opening = {"type": f"{field.part_prefix}.added", **place, "part": field.part("")}
         if step == "added":
-            given = complete_part(event["part"]) if self._fills_defaults else event["part"]
-            return part, [with_fields(event, {**place, "part": given})]
-        if self.kind == "reasoning" and self.opening and not self._fills_defaults:
+            return part, [self._with_part(with_fields(event, place), event["part"])]
+        if self.kind == "reasoning" and self.opening and not self._context.fills_defaults:
             return part, []  # No client needs it.
-        self._repairs.need(MISSING_EVENT)
-        return part, [opening]
+        self._context.need(MISSING_EVENT)
+        return part, [field.part_event("added", place, field.part(""))]
 
     def _take_part(self, event: Json, part: TextPart) -> list[Json]:
         if event["type"].endswith(".added") or part.has_part_done:
@@ -245,14 +209,14 @@ class ItemDraft:
         key = part.field.key
         text, before = self._final_text(part, event["part"].get(key) or "")
         part.stated, part.has_part_done = {**event["part"], "type": part.field.part_type, key: text}, True
-        return [
-            *before,
-            with_fields(event, {"part": complete_part(part.stated) if self._fills_defaults else part.stated}),
-        ]
+        return [*before, self._with_part(event, part.stated)]
+
+    def _with_part(self, event: Json, part: Json) -> Json:
+        return with_fields(event, {"part": complete_part(part) if self._context.fills_defaults else part})
 
     def _final_text(self, part: TextPart, stated: str) -> tuple[str, list[Json]]:
         """Return the text that a done event should carry, and the deltas that must precede it."""
-        events, key = part.settle(stated), part.field.key
+        events, key = part.flush(stated), part.field.key
         versions = [stated, part.stated.get(key, ""), part.streamed]
         text = most_complete_arguments(versions) if key == "arguments" else reduce(most_complete, versions)
         if stated or not self.is_call:
@@ -262,10 +226,11 @@ class ItemDraft:
     def take_done(self, event: Json) -> None:
         self.closing, self._closing_event = event["item"], event
 
-    def settle(self) -> list[Json]:
-        """Return the deltas that were held back, now that no more will come."""
+    def flush(self) -> list[Json]:
+        """Return the deltas that were held back, now that no more will come. An unannounced item sends none."""
         stated = item_text(self.closing or self.final or {"type": self.kind}) if len(self.parts) == 1 else ""
-        return [event for part in self.parts for event in part.settle(stated)]
+        deltas = [event for part in self.parts for event in part.flush(stated)]
+        return deltas if self.is_announced else []
 
     def item(self) -> Json:
         """Return the item in the most complete form seen so far."""
@@ -275,11 +240,11 @@ class ItemDraft:
         item = {**(versions[0] if versions else without(self.opening, "status")), "type": self.kind}
         for other in (*versions[1:], without(self.opening, "status")):
             item |= {name: value for name, value in other.items() if value and not item.get(name)}
-        if self._call_field:
+        if field := FIELD_OF_CALL.get(self.kind):
             names = [str(version.get("name") or "") for version in (*versions, self.opening)]
             item["name"] = reduce(most_complete, names)
-            item[self._call_field.name] = self._call_payload(self._call_field.name)
-        for name in _FIELDS_WITH_PARTS.get(self.kind, ()):
+            item[field.name] = self._call_payload(field.name)
+        for name in FIELDS_WITH_PARTS.get(self.kind, ()):
             if parts := self._fullest_parts(name):
                 item[name] = parts
         return item
@@ -319,7 +284,7 @@ class ItemDraft:
         # One that is closed with no name runs nothing, and Codex tells the model so.
         if not (item["name"] or (versions and is_completed)) or (self.has_gap and not is_stated):
             return False
-        if self.kind == "function_call" and payload.strip() and isinstance(value := json_or_none(payload), dict):
+        if self.kind == "function_call" and isinstance(value := json_or_none(payload), dict):
             return bool(value) or is_stated or (is_completed and bool(versions))
         if item.get("status") == "incomplete" or (self.kind == "function_call" and is_truncated_json(payload)):
             return False
@@ -331,10 +296,10 @@ class ItemDraft:
         """Return the events that close the item. `status` applies if the upstream gave no final one."""
         self.is_closed = True
         item = self._closed_item = self.item()
-        if self.closing and item != self.closing and not self._repairs.is_synthesized:
-            self._repairs.need(FULLEST_ITEM)
+        if self.closing and item != self.closing and not self._context.is_synthesized:
+            self._context.need(FULLEST_ITEM)
         if not self.closing or not self.is_announced:
-            self._repairs.need(MISSING_EVENT)
+            self._context.need(MISSING_EVENT)
         if item.get("status") == "in_progress":
             item = {**item, "status": status}
         item = self._with_required_fields(item, status, not (self.closing or self.final))
@@ -349,25 +314,24 @@ class ItemDraft:
         whole = {field.key: item[field.name]} if self.is_call else _part_at(item, part)
         text = whole[field.key]
         events = [] if part.has_text_done else part.rest_of(text)
-        if self.closing and not self._repairs.is_synthesized and not self._fills_defaults:
+        if self.closing and not self._context.is_synthesized and not self._context.fills_defaults:
             return events
         if not part.is_done:
-            events.append(part.event("done", text))
+            events.append(field.event("done", part.place, text))
         if not (part.has_part_done or self.is_call):
-            events.append({"type": f"{field.part_prefix}.done", **part.place, "part": whole})
+            events.append(field.part_event("done", part.place, whole))
         return events
 
     def _with_required_fields(self, item: Json, status: str, is_synthesized: bool) -> Json:
-        return complete_item({**item, **self.ids}, status, self._fills_defaults or is_synthesized)
+        return complete_item({**item, **self.ids}, status, self._context.fills_defaults or is_synthesized)
 
 
 def _continues(part: TextPart, has_its_index: bool, step: str) -> bool:
     if step == "added":
         return has_its_index and not part.is_done
-    if has_its_index:
-        return step == "done" or not part.is_done
     # A new number begins a new paragraph of a summary. In other text it is more often a count of the deltas.
-    return part.field.name != "summary" and (step == "done" or not part.is_done)
+    is_new_paragraph = part.field.name == "summary" and not has_its_index
+    return not is_new_paragraph and (step == "done" or not part.is_done)
 
 
 def _joined(opened: str, streamed: str) -> str:

@@ -1,4 +1,4 @@
-"""Normalize the many spellings of events and items to those of the Responses protocol."""
+"""Normalize the many spellings of events and items to those of the Responses protocol, and read that form."""
 
 import re
 from typing import Any
@@ -16,6 +16,7 @@ from relaycore.core.wire.items import Json, json_text, text_of, without
 
 PART_EVENTS = {f"{field.part_prefix}.{step}" for field in TEXT_FIELDS for step in ("added", "done")}
 FIELD_OF_EVENT = {f"{field.event_prefix}.{step}": field for field in TEXT_FIELDS for step in ("delta", "done")}
+FIELDS_WITH_PARTS = {"message": ("content",), "reasoning": ("summary", "content")}
 HEARTBEATS = ("ping", "keepalive", "keep_alive", "heartbeat", "response.keep_alive", "response.heartbeat")
 _TYPES = {*OPENINGS, *ENDINGS, ITEM_ADDED, ITEM_DONE, *PART_EVENTS, *FIELD_OF_EVENT, "error"}
 
@@ -185,3 +186,25 @@ def _part(part: Json | str, default_type: str, is_certain: bool = False) -> Json
         return {**part, "type": kind}
     text = part.get(field.key)
     return {**part, "type": kind, field.key: text["value"] if isinstance(text, dict) else text_of(text)}
+
+
+def text_in(parts: list[Json] | None) -> str:
+    return "".join(part[field.key] for part in parts or () if (field := FIELD_OF_PART.get(part["type"])))
+
+
+def with_fields(event: Json, fields: Json) -> Json:
+    """Return the event with these fields set. It stays the same object if it has them already."""
+    return event if all(event.get(name) == value for name, value in fields.items()) else {**event, **fields}
+
+
+def item_text(item: Json) -> str:
+    """Return all the text that the model wrote in an item."""
+    if field := FIELD_OF_CALL.get(item["type"]):
+        return item.get(field.name) or ""
+    return "".join(text_in(item.get(name)) for name in FIELDS_WITH_PARTS.get(item["type"], ()))
+
+
+def is_blank(item: Json) -> bool:
+    """Whether an item holds nothing but white space."""
+    is_text = all("text" in part for part in item.get("content") or ())
+    return is_text and not item_text(item).strip() and not item.get("encrypted_content")

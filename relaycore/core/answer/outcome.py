@@ -6,12 +6,10 @@ from typing import Any, Literal, NamedTuple
 
 import orjson
 
-from relaycore.core.answer.client_stream import ClientStream, is_blank
-from relaycore.core.answer.draft import item_text, with_fields
-from relaycore.core.answer.repairs import AnswerRepairs
+from relaycore.core.answer.normalize import is_blank, item_text, with_fields
+from relaycore.core.answer.pipeline import AnswerContext
 from relaycore.core.answer.required import complete_usage
 from relaycore.core.dialects import Findings
-from relaycore.core.repair import Repaired
 from relaycore.core.repair.rules.answers import CHANGING_ID, ESTIMATED_USAGE, FINAL_OUTPUT
 from relaycore.core.wire.errors import ApiError
 from relaycore.core.wire.events import ENDINGS, Answer, failure_of
@@ -126,18 +124,9 @@ class AnswerFailure(NamedTuple):
 class ResponseBuilder:
     """Builds an attempt's final response, and decides whether it is an answer or a failure."""
 
-    def __init__(
-        self,
-        client: ClientStream,
-        repaired: Repaired,
-        repairs: AnswerRepairs,
-        full_from: int | None,
-        findings: Findings,
-    ) -> None:
-        self._findings = findings
-        self._client, self._repaired, self._repairs, self._full_from = client, repaired, repairs, full_from
-        self._fills_defaults = not repairs.profile.complete_answers
-        self.answer = Answer(items=client.items)
+    def __init__(self, context: AnswerContext, full_from: int | None, findings: Findings) -> None:
+        self._context, self._client, self._full_from, self._findings = context, context.client, full_from, findings
+        self.answer = Answer(items=context.client.items)
         self.failure: AnswerFailure | None = None
         self.ending: Json | None = None
         """The terminal event to send. It is None if the relay itself found the failure."""
@@ -156,14 +145,14 @@ class ResponseBuilder:
         if response.get("id"):
             self.upstream_ids.add(response["id"])
             if len(self.upstream_ids) > 1:
-                self._repairs.need(CHANGING_ID)
+                self._context.need(CHANGING_ID)
 
     def opened(self, opening: Json) -> Json:
         """Record an opening event, and return it as the client should get it."""
         response = opening["response"]
         self.note(response)
         response = {**response, "output": []} if response.get("output") else response
-        if self._fills_defaults:
+        if self._context.fills_defaults:
             response = self._client.completed({**response, "status": response.get("status") or "in_progress"})
         self.answer.response = self.answer.response or self._client.with_client_id(response)
         return with_fields(opening, {"response": response})
@@ -173,15 +162,15 @@ class ResponseBuilder:
         status, items = ENDINGS[ending["type"]], self.answer.items
         response = self.answer.response = self._final_response(ending["response"], status)
         output = response.get("output") or []
-        may_change = _have_same_items(output, streamed) or self._repairs.use(FINAL_OUTPUT)
-        if may_change and (self._fills_defaults or not output or not _have_same_items(output, items)):
+        may_change = _have_same_items(output, streamed) or self._context.use(FINAL_OUTPUT)
+        if may_change and (self._context.fills_defaults or not output or not _have_same_items(output, items)):
             response["output"] = items
         if unfinished and status == "completed":
             self.fail("cut", f"the upstream's answer holds an unfinished call of {', '.join(unfinished)}")
         elif status == "completed" and not any(map(self._is_answer, items)) and not self._may_be_empty():
             self._fail_as_empty()
         else:
-            self._repairs.warnings += [f"an unfinished call of {name} was left out" for name in unfinished]
+            self._context.warnings += [f"an unfinished call of {name} was left out" for name in unfinished]
             self._count_tokens()
             self._set_ending(with_fields(ending, {"response": self.with_extra_usage(self.answer.response)}))
             self.answer.ending = status
@@ -206,38 +195,38 @@ class ResponseBuilder:
         self.ending = ending
 
     def _final_response(self, given: Json, status: str) -> Json:
-        response = {**self.answer.response, **given} if self._repairs.is_synthesized or not given.get("id") else given
+        response = {**self.answer.response, **given} if self._context.is_synthesized or not given.get("id") else given
         response = self._client.with_client_id({**response, "status": status})
         if response.get("usage") is not None:
             response["usage"] = with_counts(response["usage"] if isinstance(response["usage"], dict) else {})
-        return self._client.completed(response) if self._fills_defaults or not given else response
+        return self._client.completed(response) if self._context.fills_defaults or not given else response
 
     def _may_be_empty(self) -> bool:
-        if self._repaired.summary:
+        if self._context.repaired.summary:
             return False
         if self._findings.ends_turn and not self._findings.notices and _ends_in_result(self._client.request):
             return not any(item_text(item).strip() for item in self.answer.items)
         # OpenAI sometimes returns an empty answer, and a non-streaming client can handle that itself.
-        return not (self._fills_defaults or self._client.request.get("stream"))
+        return not (self._context.fills_defaults or self._client.request.get("stream"))
 
     def _is_answer(self, item: Json) -> bool:
         if item["type"] == "message":  # GPT may end a turn with an empty one.
-            return self._repairs.profile.reads_ciphertext or not is_blank(item)
+            return self._context.profile.reads_ciphertext or not is_blank(item)
         return bool(item["type"] != "reasoning")
 
     def _count_tokens(self) -> None:
         usage = self.answer.response.get("usage") or with_counts({})
-        if not usage["input_tokens"] and self._repairs.use(ESTIMATED_USAGE):
-            usage = complete_usage(estimate_usage(usage, self._repaired.content, self.answer.items))
+        if not usage["input_tokens"] and self._context.use(ESTIMATED_USAGE):
+            usage = complete_usage(estimate_usage(usage, self._context.repaired.content, self.answer.items))
             self.answer.response["usage"], self.answer.is_estimated = usage, True
         if self._full_from and usage["input_tokens"] >= self._full_from:
             usage["total_tokens"] = FULL_CONTEXT_TOKENS
 
     def _fail_as_empty(self) -> None:
-        if self._repaired.summary:
+        if self._context.repaired.summary:
             self.fail("no_summary", "the model wrote no summary")
         elif any(item["type"] == "reasoning" for item in self.answer.items):
-            self._repairs.warnings.append("the model thought, but gave no answer")
+            self._context.warnings.append("the model thought, but gave no answer")
             self.fail("empty", "the model thought, but gave no answer")
         else:
             self.fail("empty", ". ".join(["the upstream's answer is empty", *self._findings.notices]))

@@ -3,17 +3,15 @@
 The pipeline is: `SseParser`, a dialect's decoder or `normalize_event`, `ItemAssembler`, the stages, `ClientStream`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import orjson
 
 from relaycore.core.answer.assembly import ItemAssembler
 from relaycore.core.answer.client_stream import ClientEvent, ClientStream
-from relaycore.core.answer.draft import item_text
-from relaycore.core.answer.normalize import normalize_event
+from relaycore.core.answer.normalize import item_text, normalize_event
 from relaycore.core.answer.outcome import NO_ENDING_NOTICE, AnswerFailure, EndingsSeen, ResponseBuilder, with_counts
-from relaycore.core.answer.repairs import AnswerRepairs
-from relaycore.core.answer.stage import DeltaFastPath
+from relaycore.core.answer.pipeline import AnswerContext, DeltaFastPath
 from relaycore.core.answer.stages import stages_for
 from relaycore.core.answer.written_calls import ProposedCalls, RecoverCalls
 from relaycore.core.dialects import AnswerDecoder, Findings
@@ -57,14 +55,13 @@ class AnswerReader:
         With `holds_written_calls`, the caller must `settle` any `proposal`. Without it, unconfirmed calls stay text.
         """
         client.begin_attempt()
-        self._client, self._profile, self._decoder = client, profile, decoder
-        self._repairs = repairs = AnswerRepairs(profile, is_synthesized=decoder is not None)
+        self._client, self._decoder, self._holds_written_calls = client, decoder, holds_written_calls
+        self._context = context = AnswerContext(client, repaired, profile, is_synthesized=decoder is not None)
         self._parser = SseParser(skips_invalid_events=decoder is None)
-        self._assembly = ItemAssembler(repairs, client.new_id)
+        self._assembly = ItemAssembler(context)
         think_mark = decoder.think_tags if decoder else ""
-        self._stages = stages_for(repaired, repairs, client, self._assembly.text_so_far, recovers_dsml, think_mark)
+        self._stages = stages_for(context, self._assembly.text_so_far, recovers_dsml, think_mark)
         self._recovery = next((stage for stage in self._stages if isinstance(stage, RecoverCalls)), None)
-        self._sent_body, self._holds_written_calls = repaired.body, holds_written_calls
         self._ending: Json = {}
         """The upstream's terminal event."""
         self._endings_seen = endings_seen or EndingsSeen()
@@ -72,19 +69,19 @@ class AnswerReader:
         self.notices = findings.notices
         """Notices for the user about this answer. The list grows as the answer is read."""
         self._deltas = DeltaFastPath(client, self._stages)
-        self._outcome = ResponseBuilder(client, repaired, repairs, full_from, findings)
+        self._outcome = ResponseBuilder(context, full_from, findings)
         self.answer: Answer = self._outcome.answer
         """The answer as the client gets it."""
-        self.repairs = repairs.counts
+        self.repairs = context.counts
         self._sent: list[ClientEvent] = []
-        self._has_events = self._is_closed = self._is_cut = False
+        self._has_events = self._is_closed = False
         self._original_body = b""
         self._non_event: Json | None = None
         """The first JSON object that was not an event. For a decoder it is the whole answer, unless more follow."""
 
     @property
     def warnings(self) -> list[str]:
-        return [*self._repairs.warnings, *self.notices]
+        return [*self._context.warnings, *self.notices]
 
     @property
     def is_over(self) -> bool:
@@ -122,21 +119,17 @@ class AnswerReader:
 
     def feed(self, chunk: bytes) -> list[ClientEvent]:
         """Take a chunk of the body. Return the events that are ready for the client, except the terminal one."""
-        return self._read(self._parser.feed(chunk), is_last=False)
+        return self._events_from(lambda: self._read(self._parser.feed(chunk)))
 
     def close(self, is_cut: bool = False) -> list[ClientEvent]:
         """Take the end of the body, and return the remaining events. `is_cut` means that the connection broke."""
-        self._is_cut = is_cut
-        return self._read(self._parser.close(), is_last=True)
+        events = self._events_from(lambda: self._read(self._parser.close()))
+        return events if self.is_over else events + self._events_from(lambda: self._end_body(is_cut=is_cut))
 
     def settle(self, is_meant: bool, extra_usage: Json | None = None) -> list[ClientEvent]:
         """End the answer with the proposal as calls or as text. The client's usage includes `extra_usage`."""
         self._outcome.extra_usage = extra_usage
-        try:
-            self._settle(is_meant)
-        except (BrokenStream, *_SHAPE_ERRORS) as error:
-            self._fail_as_broken(error)
-        return self._flush()
+        return self._events_from(lambda: self._settle(is_meant))
 
     def last_event(self) -> list[ClientEvent]:
         """Return the terminal event, or nothing for a background response that is still running."""
@@ -148,31 +141,27 @@ class AnswerReader:
         """Return the answer as one JSON body, for a client that does not stream."""
         return self._original_body or orjson.dumps(self._outcome.with_extra_usage(self.answer.whole()))
 
-    def _read(self, frames: Iterator[SseEvent], is_last: bool) -> list[ClientEvent]:
-        if self.is_over:
-            return []
+    def _events_from(self, step: Callable[[], None]) -> list[ClientEvent]:
+        """Run a step and return the client's new events. If the step cannot read the stream, the answer fails."""
         try:
-            for name, data, frame in frames:
-                if self._decoder is None and frame and (delta := self._deltas.try_fast_path(data, frame, name)):
-                    self._sent.append(delta)
-                    continue
-                self._take_data(name, data, frame)
-                if self.is_over:
-                    break
-            if is_last and not self.is_over:
-                self._end_body(saw_done=False)
+            step()
         except (BrokenStream, *_SHAPE_ERRORS) as error:
-            self._fail_as_broken(error)
-        return self._flush()
-
-    def _fail_as_broken(self, error: Exception) -> None:
-        shape = f"an event has an unexpected shape ({type(error).__name__}: {error})"
-        cause = error if isinstance(error, BrokenStream) else shape
-        self._outcome.fail("broken", f"the upstream's stream broke: {cause}")
-
-    def _flush(self) -> list[ClientEvent]:
+            shape = f"an event has an unexpected shape ({type(error).__name__}: {error})"
+            cause = error if isinstance(error, BrokenStream) else shape
+            self._outcome.fail("broken", f"the upstream's stream broke: {cause}")
         sent, self._sent = self._sent, []
         return sent
+
+    def _read(self, frames: Iterator[SseEvent]) -> None:
+        if self.is_over:
+            return
+        for name, data, frame in frames:
+            if self._decoder is None and frame and (delta := self._deltas.try_fast_path(data, frame, name)):
+                self._sent.append(delta)
+                continue
+            self._take_data(name, data, frame)
+            if self.is_over:
+                return
 
     def _take_data(self, name: str, data: Json, frame: bytes) -> None:
         if data is DONE:
@@ -192,10 +181,10 @@ class AnswerReader:
     def _with_frame(self, event: Json, frame: bytes) -> Json:
         if not frame or self._parser.is_document:
             if event["type"] != "error":
-                self._repairs.need(SLOPPY_EVENT)
+                self._context.need(SLOPPY_EVENT)
             return event
         lacks_number = "sequence_number" not in event and event["type"].startswith("response.")
-        return event if lacks_number and not self._profile.complete_answers else VerbatimEvent(event, frame)
+        return event if lacks_number and self._context.fills_defaults else VerbatimEvent(event, frame)
 
     def _decode(self, decoder: AnswerDecoder, data: Json) -> None:
         if self._parser.is_document and not (self._has_events or self._non_event):
@@ -217,7 +206,7 @@ class AnswerReader:
                 self._take(event, synthesized)
 
     def _take_document(self, document: Json, original_body: bytes) -> None:
-        self._repairs.is_synthesized = True
+        self._context.is_synthesized = True
         if document.get("object") == "response.compaction":
             for item in document["output"]:
                 self._check(item)
@@ -234,7 +223,7 @@ class AnswerReader:
 
     def _take(self, event: Json, given: Json) -> None:
         """Handle a normalized event. `given` is the same event as the upstream sent it."""
-        if self._deltas.is_repeat(event) and self._repairs.use(REPEATED_EVENT):
+        if self._deltas.is_repeat(event) and self._context.use(REPEATED_EVENT):
             return
         kind, follows_gap = event["type"], self._deltas.follows_gap(event)
         if kind == "error":
@@ -250,7 +239,7 @@ class AnswerReader:
         else:
             events = self._assembly.take(event, follows_gap)
             if kind == ITEM_DONE and self._parser.skipped_types:
-                self._check_closings()  # Codex runs a call as soon as it is closed.
+                self._assembly.check_closings(self._parser.skipped_types)  # Codex runs a call as soon as it is closed.
             events = self._run_stages(events)
             if (part := self._assembly.last_part) and self._client.has_output and len(events) == 1:
                 self._deltas.open_fast_path(given, events[0], part.pieces)
@@ -275,24 +264,18 @@ class AnswerReader:
         if self._parser.has_bad_bytes and item["type"] in FIELD_OF_CALL and "\ufffd" in item_text(item):
             raise BrokenStream("a call holds bytes that are not UTF-8")
 
-    def _check_closings(self) -> None:
-        """Fail if a closed item could be missing text that was in a skipped event."""
-        may_lack_delta = any(not kind or kind.endswith(".delta") for kind in self._parser.skipped_types)
-        if not self._assembly.are_closings_whole(may_lack_delta):
-            raise BrokenStream(INVALID_EVENT)
-
     def _check_nothing_lost(self, ending: Json) -> None:
         """Accept a stream with skipped events, as Codex does, but only if the other events show the whole answer."""
         drafts = self._assembly.drafts
         if ending["type"] != "response.completed" or not self._assembly.is_all_closed:
             raise BrokenStream(INVALID_EVENT)
-        self._check_closings()
+        self._assembly.check_closings(self._parser.skipped_types)
         if not ending["response"].get("output"):
             # Without a final output, an item whose only event was skipped would go unnoticed.
             has_index_gap = any((draft.upstream_index or 0) >= len(drafts) for draft in drafts)
             if has_index_gap or ITEM_DONE in self._parser.skipped_types:
                 raise BrokenStream(INVALID_EVENT)
-        self._repairs.need(SLOPPY_EVENT)
+        self._context.need(SLOPPY_EVENT)
 
     def _end(self, ending: Json) -> None:
         assembly, status = self._assembly, ENDINGS[ending["type"]]
@@ -305,7 +288,7 @@ class AnswerReader:
         if not (proposal := self.proposal):
             self._conclude()
         elif not self._holds_written_calls:
-            self._settle(proposal.needs_no_confirmation(self._client.request, self._sent_body))
+            self._settle(proposal.needs_no_confirmation(self._client.request, self._context.repaired.body))
 
     def _settle(self, is_meant: bool) -> None:
         assert self._recovery
@@ -329,20 +312,20 @@ class AnswerReader:
             return
         was_known = seen.sends_none
         seen.note_none(self._client.request)
-        if seen.sends_none and self._repairs.use(MISSING_ENDING):
+        if seen.sends_none and self._context.use(MISSING_ENDING):
             if not was_known:
                 self.notices.append(NO_ENDING_NOTICE)
             self._take_synthesized(decoder.end(saw_done=True))
 
-    def _end_body(self, saw_done: bool) -> None:
+    def _end_body(self, saw_done: bool = False, is_cut: bool = False) -> None:
         if self._parser.skipped_types:
             raise BrokenStream(INVALID_EVENT)
         if self._decoder and self._non_event and not self._has_events:
             self._take_synthesized(self._decoder.document(self._non_event))
-        elif self._decoder and (saw_done or not self._is_cut):
+        elif self._decoder and not is_cut:
             self._end_decoded(self._decoder, saw_done)
         elif saw_done and self._has_events and self._assembly.is_all_closed:
-            self._repairs.need(MISSING_ENDING)
+            self._context.need(MISSING_ENDING)
             self._end({"type": "response.completed", "response": {}})
         self._is_closed = True
         if self._has_ended or self.answer.is_in_background:
@@ -361,11 +344,11 @@ _AS_WRITTEN = Profile(
 )
 
 
-def read_saved(body: bytes, decoder: AnswerDecoder | None = None) -> AnswerReader:
-    """Read the saved body of a 200, streamed or not, without repairing its arguments or estimating its usage."""
+def read_saved(body: bytes) -> AnswerReader:
+    """Read a saved Responses answer, streamed or not, without repairing its arguments or estimating its usage."""
     request = {"model": ""}
     client = ClientStream(request, "", 0)
-    reader = AnswerReader(client, Repaired(request, []), _AS_WRITTEN, decoder, recovers_dsml=False)
+    reader = AnswerReader(client, Repaired(request, []), _AS_WRITTEN, decoder=None, recovers_dsml=False)
     reader.feed(body)
     reader.close()
     return reader

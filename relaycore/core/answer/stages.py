@@ -4,12 +4,9 @@ from collections.abc import Callable
 
 from relaycore.core.answer import markup
 from relaycore.core.answer.calls import DeclaredTools, RestoreCalls
-from relaycore.core.answer.client_stream import ClientStream
-from relaycore.core.answer.repairs import AnswerRepairs
-from relaycore.core.answer.stage import Stage
+from relaycore.core.answer.pipeline import AnswerContext, Stage
 from relaycore.core.answer.thinking import SeparateThinking
 from relaycore.core.answer.written_calls import RecoverCalls
-from relaycore.core.repair import Repaired, SummaryForm
 from relaycore.core.repair.rules.answers import CALL_IN_TEXT, LEAKED_DSML, THINKING_IN_TEXT
 from relaycore.core.wire.ciphertext import make_envelope
 from relaycore.core.wire.events import ITEM_DONE, OPENINGS, TEXT, item_events
@@ -19,9 +16,8 @@ from relaycore.core.wire.items import CALL_TYPES, Json, text_of
 class ExtractSummary(Stage):
     """Reduces the answer to a compaction request to exactly one summary item."""
 
-    def __init__(self, form: SummaryForm, is_last_try: bool, new_id: Callable[[str], str]) -> None:
-        """On the last try, prose counts as the summary even if a call follows it."""
-        self._form, self._is_last_try, self._new_id = form, is_last_try, new_id
+    def __init__(self, context: AnswerContext) -> None:
+        self._context = context
         self._items: list[Json] = []
 
     def take(self, event: Json) -> list[Json]:
@@ -34,11 +30,13 @@ class ExtractSummary(Stage):
         prose = [_before_calls(text) for text in texts]
         summary = "\n\n".join(prose).strip()
         has_call = any(item["type"] in CALL_TYPES for item in self._items) or prose != texts
-        if status != "completed" or not summary or (has_call and not self._is_last_try):
+        repaired, new_id = self._context.repaired, self._context.client.new_id
+        # The last try has no tools, and then prose counts as the summary even if a call follows it.
+        if status != "completed" or not summary or (has_call and repaired.body.get("tools")):
             return []
-        item: Json = {"type": "compaction", "id": self._new_id("cmp"), "encrypted_content": make_envelope(summary)}
-        if self._form == "message":
-            item = {"type": "message", "id": self._new_id("msg"), "role": "assistant", "status": "completed"}
+        item: Json = {"type": "compaction", "id": new_id("cmp"), "encrypted_content": make_envelope(summary)}
+        if repaired.summary == "message":
+            item = {"type": "message", "id": new_id("msg"), "role": "assistant", "status": "completed"}
             item["content"] = [TEXT.part(summary)]
         return item_events(item, 0)
 
@@ -50,22 +48,16 @@ def _before_calls(text: str) -> str:
 
 
 def stages_for(
-    repaired: Repaired,
-    repairs: AnswerRepairs,
-    client: ClientStream,
-    text_of: Callable[[int], str],
-    recovers_dsml: bool,
-    think_mark: str,
+    context: AnswerContext, text_of: Callable[[int], str], recovers_dsml: bool, think_mark: str
 ) -> list[Stage]:
-    profile = repairs.profile
-    thinking = SeparateThinking(repairs, client, think_mark) if THINKING_IN_TEXT.is_on(profile) else None
+    profile, tools = context.profile, DeclaredTools(context)
+    thinking = SeparateThinking(context, think_mark) if THINKING_IN_TEXT.is_on(profile) else None
     stages: list[Stage] = [thinking] if thinking else []
-    if repaired.summary:
-        return [*stages, ExtractSummary(repaired.summary, not repaired.body.get("tools"), client.new_id)]
-    toolbox = DeclaredTools(client.request, repaired, profile.lowers_tools)
-    stages.append(RestoreCalls(toolbox, repairs))
+    if context.repaired.summary:
+        return [*stages, ExtractSummary(context)]
+    stages.append(RestoreCalls(tools))
     forms = markup.OTHER_FORMS if CALL_IN_TEXT.is_on(profile) else ()
-    if forms and not _asks_for_json(client.request):
+    if forms and not _asks_for_json(context.client.request):
         forms = (*forms, markup.BARE_JSON)
     if recovers_dsml and LEAKED_DSML.is_on(profile):
         forms = (markup.DSML, *forms)
@@ -74,7 +66,7 @@ def stages_for(
         return thinking.without_thinking(text_of(index)) if thinking else text_of(index)
 
     if forms or profile.leaks_dsml:
-        stages.append(RecoverCalls(forms, toolbox, repairs, client, answer_of))
+        stages.append(RecoverCalls(context, tools, forms, answer_of))
     return stages
 
 

@@ -3,10 +3,9 @@
 import re
 from dataclasses import dataclass
 
-from relaycore.core.answer.client_stream import ClientStream, is_blank
 from relaycore.core.answer.markup import SUFFIX, outside_fences
-from relaycore.core.answer.repairs import AnswerRepairs
-from relaycore.core.answer.stage import Stage, with_text
+from relaycore.core.answer.normalize import is_blank
+from relaycore.core.answer.pipeline import AnswerContext, Stage, with_text
 from relaycore.core.repair.rules.answers import THINKING_IN_TEXT
 from relaycore.core.wire.events import ITEM_ADDED, ITEM_DONE, TEXT, TEXT_DELTA, THOUGHT, TextField, item_events
 from relaycore.core.wire.items import Json, input_items, is_from_model, text_of
@@ -40,8 +39,7 @@ class _ItemWriter:
             return []
         opening = [] if self.pieces else item_events(self._with(self.item, ""), self._index)[:2]
         self.pieces.append(text)
-        delta = {"type": f"{self._field.event_prefix}.delta", **self._place, "delta": text, **self._field.extras}
-        return [*opening, delta]
+        return [*opening, self._field.event("delta", self._place, text)]
 
     def close(self, item: Json, text: str) -> list[Json]:
         events = item_events(self._with(item, text), self._index)
@@ -70,9 +68,9 @@ class _ThinkingMessage:
 
 
 class SeparateThinking(Stage):
-    def __init__(self, repairs: AnswerRepairs, client: ClientStream, mark: str) -> None:
+    def __init__(self, context: AnswerContext, mark: str) -> None:
         """`mark`, if any, is the `encrypted_content` by which a dialect knows to send the thought back in tags."""
-        self._repairs, self._client, self._mark = repairs, client, mark
+        self._context, self._mark = context, mark
         self._messages: dict[object, _ThinkingMessage] = {}
         self._is_plain = True
         self._has_reasoning = False
@@ -98,7 +96,7 @@ class SeparateThinking(Stage):
         closer = next(outside_fences(_LONE_CLOSER, text), None)
         if not closer or not text[closer.end() :].strip():
             return None
-        shown = (item for item in input_items(self._client.request) if not is_from_model(item))
+        shown = (item for item in input_items(self._context.client.request) if not is_from_model(item))
         is_copied = any(closer[0].strip() in text_of(item.get("content") or item.get("output")) for item in shown)
         return None if is_copied else closer
 
@@ -163,7 +161,7 @@ class SeparateThinking(Stage):
         if not parts and item.get("status") == "incomplete" and (opener := _OPENER.match(text)):
             parts = text[opener.end() :].strip(), ""
         if parts:
-            self._repairs.use(THINKING_IN_TEXT)
+            self._context.use(THINKING_IN_TEXT)
         elif not message.answer:
             return [*message.held, closing]
         # A tag that is never closed may have been the answer's first word, so the message keeps all its text.
@@ -175,9 +173,9 @@ class SeparateThinking(Stage):
         return events + (message.answer or _ItemWriter(item, closing["output_index"], TEXT)).close(item, rest)
 
     def _new_thought(self) -> _ItemWriter:
-        item: Json = {"type": "reasoning", "id": self._client.new_id("rs"), "summary": [], "content": []}
+        item: Json = {"type": "reasoning", "id": self._context.client.new_id("rs"), "summary": [], "content": []}
         envelope = {"encrypted_content": self._mark} if self._mark else {}
-        return _ItemWriter(item | envelope, self._client.new_index(), THOUGHT)
+        return _ItemWriter(item | envelope, self._context.client.new_index(), THOUGHT)
 
 
 def _is_reasoning(event: Json) -> bool:

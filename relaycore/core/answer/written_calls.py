@@ -5,13 +5,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from relaycore.core.answer import markup
-from relaycore.core.answer.arguments import coerce_to_schema, parse_arguments, patch_in_command, serialize_arguments
-from relaycore.core.answer.calls import DeclaredTools, repair_call
-from relaycore.core.answer.client_stream import ClientStream, is_blank
-from relaycore.core.answer.draft import item_text
-from relaycore.core.answer.repairs import AnswerRepairs
-from relaycore.core.answer.request_markup import may_hold_markup
-from relaycore.core.answer.stage import Stage, with_text
+from relaycore.core.answer.calls import DeclaredTools, parse_arguments, patch_in_command, serialize_arguments
+from relaycore.core.answer.normalize import is_blank, item_text
+from relaycore.core.answer.pipeline import AnswerContext, Stage, with_text
 from relaycore.core.repair.rules.answers import CALL_IN_TEXT, LEAKED_DSML
 from relaycore.core.repair.tools import DEFAULT_NAMESPACE
 from relaycore.core.wire.events import ITEM_ADDED, ITEM_DONE, TEXT_DELTA, Answer, item_events
@@ -32,7 +28,7 @@ class ProposedCalls(NamedTuple):
 
     def needs_no_confirmation(self, given: Json, sent: Json) -> bool:
         """Whether the calls need no confirmation, since the model said nothing else and had nothing to copy."""
-        return self.is_alone and not may_hold_markup(given, sent, self.bare_names)
+        return self.is_alone and not markup.may_hold_markup(given, sent, self.bare_names)
 
     def is_confirmed_by(self, reply: Answer) -> bool:
         """Whether a reply is these same calls, in any order, and nothing else."""
@@ -76,15 +72,14 @@ class RecoverCalls(Stage):
 
     def __init__(
         self,
+        context: AnswerContext,
+        tools: DeclaredTools,
         forms: tuple[markup.CallSyntax, ...],
-        toolbox: DeclaredTools,
-        repairs: AnswerRepairs,
-        client: ClientStream,
         text_of: Callable[[int], str],
     ) -> None:
         """`text_of` returns a message's text so far. With no `forms`, the stage only warns of DSML."""
+        self._context, self._tools, self._text_of = context, tools, text_of
         self._forms, self._opener = forms, markup.opener_of(forms or (markup.DSML,))
-        self._toolbox, self._repairs, self._client, self._text_of = toolbox, repairs, client, text_of
         self._messages: dict[object, _HeldMessage] = {}
         self._candidate: _Candidate | None = None
         self._items: list[Json] = []
@@ -140,7 +135,7 @@ class RecoverCalls(Stage):
         return message.release()
 
     def _candidate_in(self, item: Json, message: _HeldMessage | None = None) -> _Candidate | None:
-        if not self._forms or self._client.request.get("tool_choice") == "none":
+        if not self._forms or self._context.client.request.get("tool_choice") == "none":
             return None
         prose, found = markup.final_calls(item_text(item), self._forms)
         calls = [declared for call in found if (declared := self._declared(call))]
@@ -148,9 +143,9 @@ class RecoverCalls(Stage):
 
     def _declared(self, call: markup.WrittenCall) -> markup.WrittenCall | None:
         """Return the call if its tool is declared. A patch for an older Codex's shell tool goes to `apply_patch`."""
-        if not self._toolbox.names.resolve(call.name) and (patch := patch_in_command(call.arguments)):
+        if not self._tools.names.resolve(call.name) and (patch := patch_in_command(call.arguments)):
             call = call._replace(name="apply_patch", arguments={"input": patch})
-        return call if self._toolbox.names.resolve(call.name) else None
+        return call if self._tools.names.resolve(call.name) else None
 
     def _take_later(self, candidate: _Candidate, event: Json) -> list[Json]:
         candidate.later.append(event)
@@ -175,7 +170,7 @@ class RecoverCalls(Stage):
         # Servers leave earlier reasoning out of a prompt, so a thought is shown to the model as a message.
         thought = [] if candidate.message else [message_item("assistant", item_text(candidate.item))]
         self.proposal = ProposedCalls(
-            calls=[self._item(call, AnswerRepairs(self._repairs.profile)) for call in new],
+            calls=[self._item(call) for call in new],
             answer=[*self._items, *thought],
             is_alone=len(visible) == 1 and not candidate.prose.strip() and not _has_citations(candidate.item),
             bare_names=[call.name for call in new if call.is_bare],
@@ -189,30 +184,26 @@ class RecoverCalls(Stage):
         if not is_meant:
             return self._as_text(candidate) + candidate.later
         is_dsml = markup.DSML_TAG.match(item_text(candidate.item), len(candidate.prose))
-        self._repairs.counts[(LEAKED_DSML if is_dsml else CALL_IN_TEXT).name] += len(candidate.calls)
+        self._context.counts[(LEAKED_DSML if is_dsml else CALL_IN_TEXT).name] += len(candidate.calls)
         events = _as_prose(candidate) + candidate.later
         for call in self._new_calls(candidate):
-            events += item_events(self._item(call, self._repairs), self._client.new_index())
+            events += item_events(self._item(call, is_counted=True), self._context.client.new_index())
         return events
 
     def _new_calls(self, candidate: _Candidate) -> list[markup.WrittenCall]:
         """Return the written calls that the server has not also sent as real calls."""
         made = [_identity(item) for item in self._items if item["type"] in CALL_TYPES]
-        uncounted = AnswerRepairs(self._repairs.profile)
-        return [call for call in candidate.calls if _identity(self._item(call, uncounted)) not in made]
+        return [call for call in candidate.calls if _identity(self._item(call)) not in made]
 
-    def _item(self, call: markup.WrittenCall, repairs: AnswerRepairs) -> Json:
-        tool = self._toolbox.names.resolve(call.name)
-        properties = self._toolbox.schema(*tool[:2]).get("properties") if tool else None
-        arguments = {
-            name: coerce_to_schema(str(value), properties.get(name) if isinstance(properties, dict) else None, name)
-            if isinstance(value, markup.Untyped)
-            else value
-            for name, value in call.arguments.items()
-        }
-        item = {"type": "function_call", "id": self._client.new_id("fc"), "call_id": self._client.new_id("call")}
-        item |= {"status": "completed", "name": call.name, "arguments": serialize_arguments(arguments)}
-        return repair_call(item, self._toolbox, repairs, has_flat_name=True)
+    def _item(self, call: markup.WrittenCall, is_counted: bool = False) -> Json:
+        arguments = dict(call.arguments)
+        for name, value in call.arguments.items():
+            if isinstance(value, markup.Untyped):
+                arguments[name] = self._tools.typed_argument(call.name, name, str(value))
+        new_id = self._context.client.new_id
+        item = {"type": "function_call", "id": new_id("fc"), "call_id": new_id("call"), "status": "completed"}
+        item |= {"name": call.name, "arguments": serialize_arguments(arguments)}
+        return self._tools.repair(item, is_counted=is_counted, has_flat_name=True)
 
     def _as_text(self, candidate: _Candidate) -> list[Json]:
         self._warn(item_text(candidate.item))
@@ -220,7 +211,7 @@ class RecoverCalls(Stage):
 
     def _warn(self, text: str) -> None:
         what = "DSML markup" if markup.DSML_TAG.search(text) else "the markup of a call"
-        self._repairs.warnings.append(f"the answer holds {what}, which stays text")
+        self._context.warnings.append(f"the answer holds {what}, which stays text")
 
 
 def _as_prose(candidate: _Candidate) -> list[Json]:

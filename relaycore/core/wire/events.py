@@ -43,14 +43,23 @@ class TextField(NamedTuple):
         extras: Json = {"annotations": [], "logprobs": []} if self.part_type == "output_text" else {}
         return {"type": self.part_type, self.key: text, **extras}
 
+    def event(self, step: str, place: Json, text: str) -> Json:
+        """Return the `delta` or `done` event of a text. `place` has the item's id and the indexes."""
+        key = "delta" if step == "delta" else self.key
+        return {"type": f"{self.event_prefix}.{step}", **place, key: text, **self.extras}
+
+    def part_event(self, step: str, place: Json, part: Json) -> Json:
+        return {"type": f"{self.part_prefix}.{step}", **place, "part": part}
+
 
 TEXT = TextField("response.output_text", "message", "content", "text", "output_text")
 THOUGHT = TextField("response.reasoning_text", "reasoning", "content", "text", "reasoning_text")
+SUMMARY = TextField("response.reasoning_summary_text", "reasoning", "summary", "text", "summary_text")
 TEXT_FIELDS = (
     TEXT,
     THOUGHT,
     TextField("response.refusal", "message", "content", "refusal", "refusal"),
-    TextField("response.reasoning_summary_text", "reasoning", "summary", "text", "summary_text"),
+    SUMMARY,
     TextField("response.function_call_arguments", "function_call", "arguments", "arguments"),
     TextField("response.custom_tool_call_input", "custom_tool_call", "input", "input"),
 )
@@ -127,10 +136,7 @@ def payload_events(call: Json, index: int) -> list[Json]:
     if not (field := FIELD_OF_CALL.get(call["type"])):
         return []
     place, payload = {"item_id": call.get("id"), "output_index": index}, call.get(field.name) or ""
-    return [
-        {"type": f"{field.event_prefix}.delta", **place, "delta": payload},
-        {"type": f"{field.event_prefix}.done", **place, field.key: payload},
-    ]
+    return [field.event(step, place, payload) for step in ("delta", "done")]
 
 
 def _part_events(item: Json, index: int, name: str) -> list[Json]:
@@ -141,13 +147,8 @@ def _part_events(item: Json, index: int, name: str) -> list[Json]:
         if not field or field.key not in part or (field.item_type, field.name) != (item["type"], name):
             return []
         place = {"item_id": item.get("id"), "output_index": index, field.index_name: number}
-        text = part[field.key]
-        events += [
-            {"type": f"{field.part_prefix}.added", **place, "part": field.part("")},
-            {"type": f"{field.event_prefix}.delta", **place, "delta": text, **field.extras},
-            {"type": f"{field.event_prefix}.done", **place, field.key: text, **field.extras},
-            {"type": f"{field.part_prefix}.done", **place, "part": part},
-        ]
+        texts = [field.event(step, place, part[field.key]) for step in ("delta", "done")]
+        events += [field.part_event("added", place, field.part("")), *texts, field.part_event("done", place, part)]
     return events
 
 

@@ -1,15 +1,47 @@
-"""The interface of the stages that filter an answer's events, and the fast path that lets deltas skip them."""
+"""What the parts that read an answer share: its context, the interface of a stage, and the fast path for deltas."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
 
 from relaycore.core.answer.client_stream import ClientEvent, ClientStream
+from relaycore.core.repair import Repaired
+from relaycore.core.repair.rules.answers import CHANGING_ID, FINAL_OUTPUT, MISSING_EVENT, AnswerRule
 from relaycore.core.wire.items import Json, without
-from relaycore.core.wire.sse import VerbatimEvent
+from relaycore.core.wire.sse import BrokenStream, VerbatimEvent
+from relaycore.profiles import Profile
 
 
-class Stage:
+class AnswerContext:
+    """The request and the client that one answer belongs to, and the repairs that are made to it."""
+
+    def __init__(self, client: ClientStream, repaired: Repaired, profile: Profile, is_synthesized: bool) -> None:
+        self.client, self.repaired, self.profile = client, repaired, profile
+        self.is_synthesized = is_synthesized
+        """Whether the relay made the events, from a document or another protocol. Their gaps are not counted."""
+        self.fills_defaults = not profile.complete_answers
+        self.counts: Counter[str] = Counter()
+        self.warnings: list[str] = []
+
+    def use(self, rule: AnswerRule) -> bool:
+        """Return whether the profile allows this repair, and count it if so."""
+        if self.is_synthesized and rule in (MISSING_EVENT, CHANGING_ID, FINAL_OUTPUT):
+            return True
+        if is_on := rule.is_on(self.profile):
+            self.counts[rule.name] += 1
+        return is_on
+
+    def need(self, rule: AnswerRule) -> None:
+        """Count a repair that the stream cannot do without. Raise `BrokenStream` if the profile forbids it."""
+        if not self.use(rule):
+            raise BrokenStream(f"it needs the rule {rule.name}, which the profile ignores")
+
+
+class Stage(ABC):
     """A filter on well-formed item events. An event that it does not change stays the same object."""
 
+    @abstractmethod
     def take(self, event: Json) -> list[Json]:
-        return [event]
+        """Return the events to pass on for this one."""
 
     def end(self, status: str) -> list[Json]:
         """Return the events that were held back, now that the response is `completed` or `incomplete`."""
