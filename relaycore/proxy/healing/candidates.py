@@ -9,7 +9,7 @@ from typing import Any
 
 from relaycore.core.repair import Rule
 from relaycore.core.repair.rules import rules_for
-from relaycore.core.wire.items import Json, input_items, type_of
+from relaycore.core.wire.items import Json, input_items, json_text, type_of
 from relaycore.profiles import Profile
 from relaycore.profiles.paths import ABSENT, is_field_name
 from relaycore.proxy.healing.error_text import ParsedError, Place
@@ -72,8 +72,9 @@ _ABOUT_A_BOUND = r"[<>]|between|range|at (least|most)|than|max|min|limit|exceed|
 _ABOUT_THE_ENCODING = r"content.?encoding|zstd|gzip|utf-?8|(decod|pars)\w+ (the )?(request |json )?body|invalid json"
 
 
-def for_the_body(error: ParsedError, size: int) -> Iterator[Remedy]:
+def for_the_body(error: ParsedError, body: Json) -> Iterator[Remedy]:
     """List body limits to try after a 413. Repair meets one with the images first, then the oldest outputs."""
+    size = len(json_text(body).encode())
     if stated := error.limit_below(size, 1000):
         yield Remedy({"limits": {"body_bytes": stated}}, may_cut=True)
     # A guessed limit may be far below the real one, so other threads are not held to it.
@@ -132,7 +133,7 @@ def _for_images(error: ParsedError, sent: RequestInventory) -> Iterator[Json]:
 
 def _shorter(name: str, length: int, error: ParsedError) -> Iterator[Remedy]:
     least = _LEAST_LENGTH.get(name, _LEAST_TEXT)
-    stated = error.stated_limit_below(length, least)
+    stated = error.limit_below(length, least) if error.limits else None  # Only a number that it calls a limit counts.
     if not stated and error.mentions("byte"):  # A character may take three bytes.
         stated = min((int(one) // 3 for one in error.limits if length <= one < length * 4), default=None)
     # A declared name can be shortened only where names are restored in the answer.

@@ -10,7 +10,7 @@ from functools import cache, cached_property
 from typing import NamedTuple
 
 from relaycore.core.wire.errors import REDIRECT_CODE, ApiError, inner_error
-from relaycore.core.wire.items import Json, json_text
+from relaycore.core.wire.items import Json
 from relaycore.profiles import Profile
 from relaycore.profiles.library import BUILT_IN_NAMES, built_in
 from relaycore.profiles.schema import Errors
@@ -142,10 +142,6 @@ class _Classifier:
         self._parsed = parse_error(error, sent)
 
     @cached_property
-    def _size(self) -> int:
-        return len(json_text(self._sent).encode())
-
-    @cached_property
     def _finder(self) -> RemedyFinder:
         return RemedyFinder(self._parsed, RequestInventory(self._sent), self._profile)
 
@@ -176,14 +172,14 @@ class _Classifier:
 
     def _verdict_for(self, cause: Cause) -> Verdict:
         if cause is Cause.OVERFLOW:
-            counts = overflow.token_counts_in(self._parsed, self._sent, self._size)
+            counts = overflow.token_counts_in(self._parsed, self._sent)
             remedies = tuple(overflow.for_the_reserve(self._parsed, counts, self._sent))
             return Verdict(cause, remedies, token_counts=counts)
         if cause is not Cause.REQUEST:
             return Verdict(cause)
         blames_the_body = self._parsed.says_too_much and self._parsed.mentions(r"body|payload|entity")
         if (self._status == 413 or (blames_the_body and not self._named_remedies)) and not self._finder.is_exact:
-            return Verdict(cause, tuple(for_the_body(self._parsed, self._size)), is_exact=True)
+            return Verdict(cause, tuple(for_the_body(self._parsed, self._sent)), is_exact=True)
         return Verdict(cause, self._named_remedies, self._finder.is_exact)
 
     def _says(self, words: phrases.Phrases) -> bool:

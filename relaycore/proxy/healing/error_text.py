@@ -101,15 +101,7 @@ class ParsedError:
 
     def limit_below(self, actual: float, least: float = 1) -> int | None:
         """Return the largest number in the error that is below what was sent, and so may be the limit."""
-        return _largest_between(self.limits or self.amounts, least, actual)
-
-    def stated_limit_below(self, actual: float, least: float) -> int | None:
-        """Return the largest number below what was sent that the error itself calls a limit."""
-        return _largest_between(self.limits, least, actual)
-
-
-def _largest_between(numbers: list[float], least: float, above: float) -> int | None:
-    return max((int(one) for one in numbers if least <= one < above), default=None)
+        return max((int(one) for one in self.limits or self.amounts if least <= one < actual), default=None)
 
 
 def parse_error(error: ApiError, body: Json) -> ParsedError:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from enum import Enum, auto
 from typing import NamedTuple
 
-from relaycore.core.wire.items import Json
+from relaycore.core.wire.items import Json, json_text
 from relaycore.proxy.healing import phrases
 from relaycore.proxy.healing.error_text import ParsedError
 from relaycore.proxy.healing.remedy import Remedy
@@ -93,11 +93,11 @@ def _stated_window(error: ParsedError) -> int | None:
     return limits.pop() if len(limits) == 1 else None
 
 
-def token_counts_in(error: ParsedError, body: Json, size: int) -> TokenCounts:
-    """Read the window and the prompt's size from an error. `size` is the request's, in bytes."""
+def token_counts_in(error: ParsedError, body: Json) -> TokenCounts:
+    """Read the window and the prompt's size from an error."""
     reserve, window = body.get(_RESERVE) or 0, _stated_window(error)
     # A token takes at least a byte, so a larger number is not a limit that this request has reached.
-    if not window or window > size + reserve:
+    if not window or window > len(json_text(body).encode()) + reserve:
         return TokenCounts()
     counts = sorted({int(one) for one in error.amounts if one not in (window, reserve)})
     over = [one for one in counts if one > window]

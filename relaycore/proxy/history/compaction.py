@@ -45,15 +45,13 @@ def with_one_base_prompt(items: list[Json], replaced: list[Json]) -> list[Json]:
     current = next((text for text in prompts if _announces(switches[-1], text)), switches[-1])
     kept, waiting = [], {current}
     for item in items:
-        if item.get("role") != "developer":
-            kept.append(item)
-            continue
+        given = parts_of(item.get("content")) if item.get("role") == "developer" else []
         parts = []
-        for part in parts_of(item.get("content")):
+        for part in given:
             if (text := part.get("text") or "") in waiting or text not in (*prompts, *switches):
                 parts.append(part)
                 waiting.discard(text)
-        if len(parts) == len(parts_of(item.get("content"))):
+        if len(parts) == len(given):
             kept.append(item)
         elif parts:
             kept.append({**item, "content": parts})
