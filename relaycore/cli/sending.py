@@ -32,10 +32,10 @@ def sender_for(settings: Settings, chosen: ReplayTarget, offline: bool) -> Sende
         raise CommandError(f"Channel {channel.name} has no key of its own: give it a key_env, or use --offline.")
     # All senders share the keys, so that a password manager asks once.
     keys = context.meta.setdefault("keys", Keys(settings.router.channels.values()))
-    return context.with_resource(Sender.to(channel, keys, dialling_for(settings)))
+    return context.with_resource(Sender.to(channel, keys, connection_options_for(settings)))
 
 
-def dialling_for(settings: Settings) -> ConnectionOptions:
+def connection_options_for(settings: Settings) -> ConnectionOptions:
     if not settings.mitmproxy:
         return ConnectionOptions(
             silence_seconds=settings.options.silence_seconds, stall_seconds=settings.options.stall_seconds

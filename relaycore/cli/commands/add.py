@@ -8,7 +8,7 @@ from relaycore.cli.changing import show_changes, show_threads
 from relaycore.cli.commands.models import print_models
 from relaycore.cli.common import CommandError, chosen_settings, settings_flags
 from relaycore.cli.output import warn
-from relaycore.cli.sending import dialling_for
+from relaycore.cli.sending import connection_options_for
 from relaycore.config.models import RoutedModel, RoutedModels
 from relaycore.config.routing.environment import codex_home
 from relaycore.config.settings import Settings
@@ -49,7 +49,7 @@ def add(
     """Add an upstream and its models, or change the channel NAME. It spends no tokens, and stores no key."""
     settings = chosen_settings()
     arguments = AddArguments(name, _fields(name, given), headers, models, context, dropped)
-    addition = Addition(settings, dialling_for(settings), arguments)
+    addition = Addition(settings, connection_options_for(settings), arguments)
     changes = addition.changes
     routed = RoutedModels(changes.router())
     added = [routed.get(slug) for slug, _ in addition.models]

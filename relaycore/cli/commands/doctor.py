@@ -8,7 +8,7 @@ import click
 from relaycore.cli.common import chosen_settings, json_flag, settings_arguments, settings_flags
 from relaycore.cli.output import print_field, print_json, warn
 from relaycore.cli.processes import attached_relay
-from relaycore.cli.sending import dialling_for
+from relaycore.cli.sending import connection_options_for
 from relaycore.config.routing.environment import codex_home
 from relaycore.config.routing.routes import DEFAULT_DEEPSEEK_MODEL
 from relaycore.core.wire.errors import RelayError, SettingError
@@ -55,7 +55,7 @@ def doctor(live: bool, model: str, as_json: bool) -> None:
     for name, group in setup_checks(relay_config, borrowed).items():
         run(name, group)
     if live:
-        probe = Probe(models_with_lessons(settings).get(model), dialling_for(settings))
+        probe = Probe(models_with_lessons(settings).get(model), connection_options_for(settings))
         warn(f"--live now spends tokens on {probe.destination}: one small task, then {probe.cost_ahead(())}.")
         run("balance", check_balance(settings, probe.destination.channel))
         run("live", check_live(settings, probe, attached_relay(settings.home, settings_arguments())))

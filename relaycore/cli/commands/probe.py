@@ -5,7 +5,7 @@ import click
 from relaycore.cli.changing import show_changes
 from relaycore.cli.common import chosen_settings, json_flag, settings_flags
 from relaycore.cli.output import print_json, print_yaml, warn
-from relaycore.cli.sending import dialling_for
+from relaycore.cli.sending import connection_options_for
 from relaycore.core.wire.text import printable
 from relaycore.proxy.healing.lessons import models_with_lessons
 from relaycore.setup.upstreams.probe import Probe
@@ -21,7 +21,7 @@ from relaycore.setup.upstreams.trials import TrialResult
 def probe(model: str, save: bool, dry_run: bool, as_json: bool) -> None:
     """Try on MODEL what Codex needs, in a few small requests. This spends tokens; --json is safe to publish."""
     settings = chosen_settings()
-    run = Probe(models_with_lessons(settings).get(model), dialling_for(settings))
+    run = Probe(models_with_lessons(settings).get(model), connection_options_for(settings))
     run.check_key()
     warn(f"The probe spends tokens on {run.destination}: {run.cost_ahead(settings.prices)}.")
     if dry_run:

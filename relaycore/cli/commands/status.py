@@ -102,10 +102,10 @@ def _balances(settings: Settings) -> Json:
     in_use = settings.channels_in_use(keys.has_key)
     if not (channels := [one for one in in_use if one.profile.balance and keys.has_key(one) and not one.key_command]):
         return {}
-    from relaycore.cli.sending import dialling_for  # The HTTP client is slow to import.
+    from relaycore.cli.sending import connection_options_for  # The HTTP client is slow to import.
     from relaycore.setup.upstreams.metadata import MetadataClient, ask_balances
 
-    found = ask_balances(channels, MetadataClient(keys, dialling_for(settings), _BALANCE_SECONDS))
+    found = ask_balances(channels, MetadataClient(keys, connection_options_for(settings), _BALANCE_SECONDS))
     return {name: balance._asdict() for name, balance in found.items()}
 
 
