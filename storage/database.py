@@ -33,6 +33,19 @@ _PER_CONNECTION = (
 )
 
 
+def sql_migrations(name: str, **scripts: str) -> sqlite_utils.Migrations:
+    """Make a migration of each SQL script, in order. Files record these names, so released ones never change."""
+    migrations = sqlite_utils.Migrations(name)
+    for step, script in scripts.items():
+
+        @migrations(name=step)
+        def run(database: sqlite_utils.Database, script: str = script) -> None:
+            for statement in script.split(";"):  # `executescript` would commit the transaction.
+                database.execute(statement)
+
+    return migrations
+
+
 class Database:
     def __init__(self, path: Path, migrations: sqlite_utils.Migrations) -> None:
         """Nothing is opened until the first use, and a failed opening is tried again at the next."""

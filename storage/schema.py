@@ -13,9 +13,7 @@ A row of each `responses_chat_` table holds:
 - `blobs`: a blob that a conversation needs.
 """
 
-from sqlite_utils import Database, Migrations
-
-migrations = Migrations("sessions")
+from storage.database import sql_migrations
 
 _FORMAT_1 = """
 CREATE TABLE responses_chat_heads (
@@ -83,9 +81,4 @@ CREATE TABLE responses_chat_blobs (
     PRIMARY KEY (sha256, conversation)
 ) WITHOUT ROWID
 """
-
-
-@migrations(name="format_1")
-def format_1(database: Database) -> None:
-    for statement in _FORMAT_1.split(";"):
-        database.execute(statement)
+migrations = sql_migrations("sessions", format_1=_FORMAT_1)

@@ -10,11 +10,10 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import orjson
-import sqlite_utils
 
 from relaycore.config.costs import Charge, Price
 from relaycore.core.wire.items import Json, digest, json_text, whole_characters
-from storage.database import Database
+from storage.database import Database, sql_migrations
 
 _DAY = 86_400
 RETENTION_SECONDS = 90 * _DAY
@@ -39,70 +38,51 @@ _IS_ITS_TITLE = """label = 'title' AND parent_thread = :search AND time
     BETWEEN (SELECT min(time) - 60 FROM turns WHERE thread = :search)
     AND (SELECT max(time + seconds) + 60 FROM turns WHERE thread = :search)"""
 
-migrations = sqlite_utils.Migrations("journal")
-
-
-@migrations(name="format_1")
-def format_1(database: sqlite_utils.Database) -> None:
-    database.execute(
-        """CREATE TABLE turns (
+migrations = sql_migrations(
+    "journal",
+    format_1="""CREATE TABLE turns (
             id TEXT, time REAL, thread TEXT, channel TEXT, client_model TEXT, upstream_model TEXT, status INTEGER,
             ending TEXT, repairs TEXT, input_tokens INTEGER, cached_tokens INTEGER, output_tokens INTEGER,
             seconds REAL, response_id TEXT, request_id TEXT, error TEXT, warnings TEXT
-        )"""
-    )
-
-
-@migrations(name="format_2")
-def format_2(database: sqlite_utils.Database) -> None:
-    database.execute("ALTER TABLE turns ADD COLUMN attempts TEXT NOT NULL DEFAULT '[]'")
-    database.execute("ALTER TABLE turns ADD COLUMN cache_break TEXT NOT NULL DEFAULT ''")
-    database.execute("CREATE INDEX turns_by_time ON turns (time)")
-
-
-@migrations(name="format_2_indexes")
-def format_2_indexes(database: sqlite_utils.Database) -> None:
-    for column in ("id", "response_id", "request_id", "thread"):
-        database.execute(f"CREATE INDEX turns_by_{column} ON turns ({column}, time)")
-    database.execute("CREATE INDEX failed_turns ON turns (time) WHERE ending IN ('failed', 'error', 'cut', 'refused')")
-    database.execute("CREATE INDEX turns_with_text ON turns (time) WHERE error || warnings || attempts != '[]'")
-
-
-@migrations(name="format_3")
-def format_3(database: sqlite_utils.Database) -> None:
-    for column in (
-        "label TEXT NOT NULL DEFAULT ''",
-        "parent_thread TEXT NOT NULL DEFAULT ''",
-        "answered_by TEXT NOT NULL DEFAULT ''",
-        "first_byte_ms INTEGER",
-        "longest_silence_ms INTEGER",
-        "last_event_ms INTEGER",
-        "effects TEXT NOT NULL DEFAULT '{}'",
-        "lessons TEXT NOT NULL DEFAULT '[]'",
-        "losses TEXT NOT NULL DEFAULT '[]'",
-        "profile INTEGER",
-        "checksum INTEGER",
-        "own_items INTEGER",
-    ):
-        database.execute(f"ALTER TABLE turns ADD COLUMN {column}")
-    database.execute("CREATE TABLE profiles (id INTEGER PRIMARY KEY, used_at REAL, document TEXT, origin TEXT)")
-
-
-@migrations(name="format_4")
-def format_4(database: sqlite_utils.Database) -> None:
-    database.execute("ALTER TABLE turns ADD COLUMN charges TEXT NOT NULL DEFAULT '[]'")
-    database.execute("ALTER TABLE turns ADD COLUMN run TEXT NOT NULL DEFAULT ''")
-    # These sums are never pruned, since a thread and its budget can outlive the rows of its turns.
-    database.execute(
-        """CREATE TABLE spending (
+        )""",
+    format_2="""
+        ALTER TABLE turns ADD COLUMN attempts TEXT NOT NULL DEFAULT '[]';
+        ALTER TABLE turns ADD COLUMN cache_break TEXT NOT NULL DEFAULT '';
+        CREATE INDEX turns_by_time ON turns (time)""",
+    format_2_indexes="""
+        CREATE INDEX turns_by_id ON turns (id, time);
+        CREATE INDEX turns_by_response_id ON turns (response_id, time);
+        CREATE INDEX turns_by_request_id ON turns (request_id, time);
+        CREATE INDEX turns_by_thread ON turns (thread, time);
+        CREATE INDEX failed_turns ON turns (time) WHERE ending IN ('failed', 'error', 'cut', 'refused');
+        CREATE INDEX turns_with_text ON turns (time) WHERE error || warnings || attempts != '[]'""",
+    format_3="""
+        ALTER TABLE turns ADD COLUMN label TEXT NOT NULL DEFAULT '';
+        ALTER TABLE turns ADD COLUMN parent_thread TEXT NOT NULL DEFAULT '';
+        ALTER TABLE turns ADD COLUMN answered_by TEXT NOT NULL DEFAULT '';
+        ALTER TABLE turns ADD COLUMN first_byte_ms INTEGER;
+        ALTER TABLE turns ADD COLUMN longest_silence_ms INTEGER;
+        ALTER TABLE turns ADD COLUMN last_event_ms INTEGER;
+        ALTER TABLE turns ADD COLUMN effects TEXT NOT NULL DEFAULT '{}';
+        ALTER TABLE turns ADD COLUMN lessons TEXT NOT NULL DEFAULT '[]';
+        ALTER TABLE turns ADD COLUMN losses TEXT NOT NULL DEFAULT '[]';
+        ALTER TABLE turns ADD COLUMN profile INTEGER;
+        ALTER TABLE turns ADD COLUMN checksum INTEGER;
+        ALTER TABLE turns ADD COLUMN own_items INTEGER;
+        CREATE TABLE profiles (id INTEGER PRIMARY KEY, used_at REAL, document TEXT, origin TEXT)""",
+    # The sums in `spending` are never pruned, since a thread and its budget can outlive the rows of its turns.
+    format_4="""
+        ALTER TABLE turns ADD COLUMN charges TEXT NOT NULL DEFAULT '[]';
+        ALTER TABLE turns ADD COLUMN run TEXT NOT NULL DEFAULT '';
+        CREATE TABLE spending (
             day TEXT, thread TEXT, channel TEXT, model TEXT, client_model TEXT, currency TEXT, billionths INTEGER,
             PRIMARY KEY (day, thread, channel, model, client_model, currency)
-        ) WITHOUT ROWID"""
-    )
-    database.execute("CREATE INDEX spending_by_thread ON spending (thread)")
-    database.execute("CREATE TABLE parents (thread TEXT PRIMARY KEY, parent TEXT) WITHOUT ROWID")
-    database.execute("CREATE INDEX children ON parents (parent)")
-    database.execute("CREATE TABLE budget_warnings (topic TEXT PRIMARY KEY) WITHOUT ROWID")
+        ) WITHOUT ROWID;
+        CREATE INDEX spending_by_thread ON spending (thread);
+        CREATE TABLE parents (thread TEXT PRIMARY KEY, parent TEXT) WITHOUT ROWID;
+        CREATE INDEX children ON parents (parent);
+        CREATE TABLE budget_warnings (topic TEXT PRIMARY KEY) WITHOUT ROWID""",
+)
 
 
 class Spending(NamedTuple):

@@ -13,7 +13,6 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
 
-import sqlite_utils
 from cachetools import LRUCache
 
 from relaycore.config.routing.affinity import ThreadRoute
@@ -22,19 +21,15 @@ from relaycore.config.settings import Settings
 from relaycore.core.wire.errors import RelayError
 from relaycore.core.wire.items import digest
 from storage import StorageError
-from storage.database import Database
+from storage.database import Database, sql_migrations
 
 logger = logging.getLogger("relaycore")
 
 _MOST_ROWS = 100_000
 _DEFAULT_CHANNELS = ("openai", "chatgpt")
 
-migrations = sqlite_utils.Migrations("routes")
-
-
-@migrations(name="format_1")
-def format_1(database: sqlite_utils.Database) -> None:
-    database.execute("CREATE TABLE routings (thread TEXT, model TEXT, routing TEXT, UNIQUE (thread, model))")
+_FORMAT_1 = "CREATE TABLE routings (thread TEXT, model TEXT, routing TEXT, UNIQUE (thread, model))"
+migrations = sql_migrations("routes", format_1=_FORMAT_1)
 
 
 class Routing(NamedTuple):
