@@ -13,7 +13,6 @@ import orjson
 from relaycore.config.routing.channels import Channel
 from relaycore.config.routing.credentials import Client, Credential
 from relaycore.config.routing.routes import Destination
-from relaycore.core.answer.outcome import with_counts
 from relaycore.core.answer.required import as_listed_item, complete_response
 from relaycore.core.wire.codex import turn_metadata
 from relaycore.core.wire.errors import RelayError
@@ -22,6 +21,7 @@ from relaycore.core.wire.items import Json, exact_json_or_none, input_items, jso
 from relaycore.core.wire.limits import decode_body
 from relaycore.core.wire.request import leaves_model_to_prompt
 from relaycore.core.wire.sse import write_event
+from relaycore.core.wire.usage import with_counts
 from relaycore.proxy.healing.lessons import models_with_lessons
 from relaycore.proxy.history.record import request_of
 from relaycore.proxy.search.tool import SearchCall, SearchContext

@@ -14,13 +14,13 @@ from cachetools import LRUCache
 from relaycore.config.routing.channels import Pairs
 from relaycore.config.routing.credentials import Client
 from relaycore.core.answer.client_stream import ClientEvent
-from relaycore.core.answer.outcome import with_counts
 from relaycore.core.answer.required import complete_response
 from relaycore.core.wire.errors import RelayError
 from relaycore.core.wire.events import ITEM_DONE, Answer, response_events
 from relaycore.core.wire.items import Json, input_items
 from relaycore.core.wire.limits import MAX_BODY_BYTES, MIB
 from relaycore.core.wire.sse import SseEvent, SseParser
+from relaycore.core.wire.usage import with_counts
 from relaycore.core.wire.websocket import (
     CREATE,
     INTERRUPT,

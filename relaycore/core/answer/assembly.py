@@ -99,6 +99,7 @@ class ItemAssembler:
         return events
 
     def _add_late(self, item: Json, successor: ItemDraft | None) -> None:
+        """Add an item that only the final output has, before its `successor` there if that is still open."""
         draft = self._new_draft(item["type"], item.get("id"), None)
         draft.final = item
         if successor and successor in self._queue:
@@ -345,18 +346,18 @@ def _match_done(drafts: list[ItemDraft], item: Json, index: int | None) -> ItemD
     unclosed = [draft for draft in same_type if not draft.closing]
     same_content = [draft for draft in unclosed if _has_same_content(draft, item)]
     repeated = [draft for draft in same_type if draft.closing and _is_repeat(draft, item, index)]
-    same = [draft for draft in repeated if draft.closing == item and _has_index(draft, index)]
+    identical = [draft for draft in repeated if draft.closing == item and _has_index(draft, index)]
     same_index = [draft for draft in unclosed if _has_index(draft, index)]
-    replayed = [draft for draft in unclosed if draft.opening and not draft.is_announced]
+    unannounced = [draft for draft in unclosed if draft.opening and not draft.is_announced]
     candidates = (
-        [draft for draft in replayed if any(draft.opening == original.opening for original in same)],
-        [draft for draft in same if item_text(item) or item.get("call_id")],
+        [draft for draft in unannounced if any(draft.opening == original.opening for original in identical)],
+        [draft for draft in identical if item_text(item) or item.get("call_id")],
         [draft for draft in same_content if _has_same_id(draft, item)],
         [draft for draft in unclosed if _has_same_id(draft, item) and not _is_other_call(draft, item)],
         [draft for draft in repeated if _has_same_id(draft, item)],
         [draft for draft in reversed(same_index) if draft in same_content],
         [draft for draft in reversed(same_index) if not _is_other_call(draft, item)],
-        same,
+        identical,
         same_content,
         repeated,
     )
@@ -427,6 +428,7 @@ def _has_same_content(draft: ItemDraft, item: Json) -> bool:
 
 
 def _is_repeat(draft: ItemDraft, item: Json, index: int | None) -> bool:
+    """Whether a done event closes an already closed item once more."""
     is_same_item = _has_same_id(draft, item) or index == draft.upstream_index
     if item == draft.closing:
         return is_same_item

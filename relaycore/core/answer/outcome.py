@@ -1,8 +1,6 @@
 """Decide how an attempt's response ends: its token usage, and whether it is an answer or a failure."""
 
-import math
-import re
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import orjson
 
@@ -14,71 +12,10 @@ from relaycore.core.repair.rules.answers import CHANGING_ID, ESTIMATED_USAGE, FI
 from relaycore.core.wire.errors import ApiError
 from relaycore.core.wire.events import ENDINGS, Answer, failure_of
 from relaycore.core.wire.items import OUTPUT_TYPES, Json, digest, input_items, is_from_model, json_text
-
-_DETAILS = {"input_tokens_details": "cached_tokens", "output_tokens_details": "reasoning_tokens"}
-_CHAT_NAMES = {"input_tokens": "prompt_tokens", "output_tokens": "completion_tokens"}
-_CHAT_DETAILS = {f"{name}_details": f"{other}_details" for name, other in _CHAT_NAMES.items()}
-_NO_TEXT = (b";base64,", b'"encrypted_content":"')
-"""These begin data that runs to the end of its string, and that does not count as text."""
-BYTES_PER_TOKEN, _TOKENS_PER_IMAGE = 4, 1500
+from relaycore.core.wire.usage import estimate_prompt_tokens, estimate_tokens, with_counts, with_extra
 
 FULL_CONTEXT_TOKENS = 10_000_000
 """A token total beyond any context window. Codex decides to compact by the total alone."""
-
-
-def with_counts(usage: Json) -> Json:
-    """Return usage with every count as an integer. Codex fails a turn whose usage lacks one."""
-    aliases = (_CHAT_NAMES | _CHAT_DETAILS).items()
-    usage = usage | {name: usage[other] for name, other in aliases if other in usage and not usage.get(name)}
-    usage = _with_integers(usage, "input_tokens", "output_tokens", "total_tokens")
-    usage["total_tokens"] = max(usage["total_tokens"], usage["input_tokens"] + usage["output_tokens"])
-    for group, name in _DETAILS.items():
-        if (details := usage.get(group)) is not None:
-            extra = ["cache_write_tokens"] if isinstance(details, dict) and "cache_write_tokens" in details else []
-            usage[group] = _with_integers(details if isinstance(details, dict) else {}, name, *extra)
-    return usage
-
-
-def with_extra(usage: Json, extra: Json) -> Json:
-    """Add another request's counts, but not to the total, which Codex takes for the size of its context."""
-    added: Json = {name: usage[name] + extra[name] for name in ("input_tokens", "output_tokens")}
-    for group in _DETAILS:
-        if more := extra.get(group):
-            own = usage.get(group) or {}
-            counts = {name: count for name, count in more.items() if type(count) is int}
-            added[group] = own | {name: _integer(own.get(name)) + count for name, count in counts.items()}
-    return usage | added
-
-
-def estimate_usage(usage: Json, request: bytes, output: list[Json]) -> Json:
-    """Estimate the counts that `usage` lacks from the sizes of the request and the output."""
-    size = len(request) - sum(_size_after(opening, request) for opening in _NO_TEXT)
-    output_bytes = sum(len(item_text(item).encode()) for item in output)
-    input_tokens = _tokens(size) + _TOKENS_PER_IMAGE * request.count(b'"input_image"')
-    counts = {"input_tokens": input_tokens, "output_tokens": usage["output_tokens"] or _tokens(output_bytes)}
-    return usage | counts | {"total_tokens": max(usage["total_tokens"], sum(counts.values()))}
-
-
-def _size_after(opening: bytes, request: bytes) -> int:
-    size = end = 0
-    while (start := request.find(opening, end)) >= 0:
-        end = request.index(b'"', start + len(opening))
-        size += end - start
-    return size
-
-
-def _tokens(size: int) -> int:
-    return math.ceil(size / BYTES_PER_TOKEN)
-
-
-def _with_integers(counts: Json, *names: str) -> Json:
-    return counts | {name: _integer(counts.get(name)) for name in names}
-
-
-def _integer(count: Any) -> int:
-    digits = re.fullmatch(r"(\d{1,15})(\.\d*)?", str(count))
-    return int(digits[1]) if digits else 0
-
 
 NO_ENDING_NOTICE = (
     "This server has twice closed its answer without saying that it was finished, and has never said so. "
@@ -141,6 +78,7 @@ class ResponseBuilder:
         return response | {"usage": with_extra(response.get("usage") or with_counts({}), self.extra_usage)}
 
     def note(self, response: Json) -> None:
+        """Record the model and the id that a response names."""
         self.model = str(response.get("model") or self.model)
         if response.get("id"):
             self.upstream_ids.add(response["id"])
@@ -217,7 +155,10 @@ class ResponseBuilder:
     def _count_tokens(self) -> None:
         usage = self.answer.response.get("usage") or with_counts({})
         if not usage["input_tokens"] and self._context.use(ESTIMATED_USAGE):
-            usage = complete_usage(estimate_usage(usage, self._context.repaired.content, self.answer.items))
+            prompt = estimate_prompt_tokens(self._context.repaired.content)
+            written = sum(len(item_text(item).encode()) for item in self.answer.items)
+            counts = {"input_tokens": prompt, "output_tokens": usage["output_tokens"] or estimate_tokens(written)}
+            usage = complete_usage(usage | counts | {"total_tokens": max(usage["total_tokens"], sum(counts.values()))})
             self.answer.response["usage"], self.answer.is_estimated = usage, True
         if self._full_from and usage["input_tokens"] >= self._full_from:
             usage["total_tokens"] = FULL_CONTEXT_TOKENS

@@ -10,7 +10,7 @@ import orjson
 from relaycore.core.answer.assembly import ItemAssembler
 from relaycore.core.answer.client_stream import ClientEvent, ClientStream
 from relaycore.core.answer.normalize import item_text, normalize_event
-from relaycore.core.answer.outcome import NO_ENDING_NOTICE, AnswerFailure, EndingsSeen, ResponseBuilder, with_counts
+from relaycore.core.answer.outcome import NO_ENDING_NOTICE, AnswerFailure, EndingsSeen, ResponseBuilder
 from relaycore.core.answer.pipeline import AnswerContext, DeltaFastPath
 from relaycore.core.answer.stages import stages_for
 from relaycore.core.answer.written_calls import ProposedCalls, RecoverCalls
@@ -30,6 +30,7 @@ from relaycore.core.wire.events import ENDINGS, FIELD_OF_CALL, ITEM_DONE, OPENIN
 from relaycore.core.wire.items import Json, json_text, without
 from relaycore.core.wire.request import check_item
 from relaycore.core.wire.sse import DONE, INVALID_EVENT, BrokenStream, SseEvent, SseParser, VerbatimEvent
+from relaycore.core.wire.usage import with_counts
 from relaycore.profiles import Profile
 
 _SHAPE_ERRORS = (RelayError, LookupError, TypeError, AttributeError, ValueError, ArithmeticError, RecursionError)
@@ -89,7 +90,7 @@ class AnswerReader:
 
     @property
     def _has_ended(self) -> bool:
-        return bool(self.answer.ending or self.proposal)
+        return bool(self.answer.ending or (self._recovery and self._recovery.proposal))
 
     @property
     def proposal(self) -> ProposedCalls | None:
@@ -119,17 +120,17 @@ class AnswerReader:
 
     def feed(self, chunk: bytes) -> list[ClientEvent]:
         """Take a chunk of the body. Return the events that are ready for the client, except the terminal one."""
-        return self._events_from(lambda: self._read(self._parser.feed(chunk)))
+        return self._events_from(self._read, self._parser.feed(chunk))
 
     def close(self, is_cut: bool = False) -> list[ClientEvent]:
         """Take the end of the body, and return the remaining events. `is_cut` means that the connection broke."""
-        events = self._events_from(lambda: self._read(self._parser.close()))
-        return events if self.is_over else events + self._events_from(lambda: self._end_body(is_cut=is_cut))
+        events = self._events_from(self._read, self._parser.close())
+        return events if self.is_over else events + self._events_from(self._end_body, is_cut)
 
     def settle(self, is_meant: bool, extra_usage: Json | None = None) -> list[ClientEvent]:
         """End the answer with the proposal as calls or as text. The client's usage includes `extra_usage`."""
         self._outcome.extra_usage = extra_usage
-        return self._events_from(lambda: self._settle(is_meant))
+        return self._events_from(self._settle, is_meant)
 
     def last_event(self) -> list[ClientEvent]:
         """Return the terminal event, or nothing for a background response that is still running."""
@@ -141,10 +142,10 @@ class AnswerReader:
         """Return the answer as one JSON body, for a client that does not stream."""
         return self._original_body or orjson.dumps(self._outcome.with_extra_usage(self.answer.whole()))
 
-    def _events_from(self, step: Callable[[], None]) -> list[ClientEvent]:
+    def _events_from[T](self, step: Callable[[T], None], argument: T) -> list[ClientEvent]:
         """Run a step and return the client's new events. If the step cannot read the stream, the answer fails."""
         try:
-            step()
+            step(argument)
         except (BrokenStream, *_SHAPE_ERRORS) as error:
             shape = f"an event has an unexpected shape ({type(error).__name__}: {error})"
             cause = error if isinstance(error, BrokenStream) else shape
@@ -192,9 +193,10 @@ class AnswerReader:
             return
         if not self._has_events and self._non_event:
             self._take_synthesized(decoder.event(self._non_event))
+            if self._has_ended:
+                return
         self._has_events = True
-        if not self._has_ended:
-            self._take_synthesized(decoder.event(data))
+        self._take_synthesized(decoder.event(data))
 
     def _take_synthesized(self, events: list[Json]) -> None:
         for synthesized in events:
@@ -317,7 +319,7 @@ class AnswerReader:
                 self.notices.append(NO_ENDING_NOTICE)
             self._take_synthesized(decoder.end(saw_done=True))
 
-    def _end_body(self, saw_done: bool = False, is_cut: bool = False) -> None:
+    def _end_body(self, is_cut: bool = False, saw_done: bool = False) -> None:
         if self._parser.skipped_types:
             raise BrokenStream(INVALID_EVENT)
         if self._decoder and self._non_event and not self._has_events:

@@ -1,13 +1,20 @@
-"""What an upstream says that a request used and cost, in any of the three protocols."""
+"""What an upstream says that a request used and cost, in any of the three protocols, and estimates of it."""
 
+import math
 import re
 from contextlib import suppress
 from decimal import Decimal, InvalidOperation
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from relaycore.core.wire.events import token_count
 from relaycore.core.wire.items import Json
 
+_DETAILS = {"input_tokens_details": "cached_tokens", "output_tokens_details": "reasoning_tokens"}
+_CHAT_NAMES = {"input_tokens": "prompt_tokens", "output_tokens": "completion_tokens"}
+_CHAT_NAMES |= {f"{name}_details": f"{other}_details" for name, other in _CHAT_NAMES.items()}
+_NO_TEXT = (b";base64,", b'"encrypted_content":"')
+"""These begin data that runs to the end of its string, and that does not count as text."""
+_BYTES_PER_TOKEN, _TOKENS_PER_IMAGE = 4, 1500
 COST_HEADER = "x-litellm-response-cost"
 _WRITES = (
     "input_tokens_details.cache_write_tokens",
@@ -61,9 +68,9 @@ def read_usage(usage: Json, cost_header: str = "", request: bytes = b"") -> Usag
     return Usage(prompt, cached, count(_MOST_TOKENS, "output_tokens"), written, long, _dollars(usage, cost_header))
 
 
-def streamed_bytes(received: bytes) -> int:
-    """Measure the model's output in a stream that ended before its usage."""
-    return sum(map(len, _DELTA.findall(received) or _PIECE.findall(received)))
+def streamed_tokens(received: bytes) -> int:
+    """Estimate the model's output in a stream that ended before its usage."""
+    return sum(map(len, _DELTA.findall(received) or _PIECE.findall(received))) // _BYTES_PER_TOKEN
 
 
 def _dollars(usage: Json, cost_header: str) -> Decimal | None:
@@ -83,3 +90,52 @@ def _amount(value: object) -> Decimal | None:
         if 0 <= (amount := Decimal(str(value))) < _MOST_DOLLARS:
             return round(amount, 12)
     return None
+
+
+def with_counts(usage: Json) -> Json:
+    """Return usage with every count as an integer. Codex fails a turn whose usage lacks one."""
+    usage = usage | {name: usage[chat] for name, chat in _CHAT_NAMES.items() if chat in usage and not usage.get(name)}
+    usage = _with_integers(usage, "input_tokens", "output_tokens", "total_tokens")
+    usage["total_tokens"] = max(usage["total_tokens"], usage["input_tokens"] + usage["output_tokens"])
+    for group, name in _DETAILS.items():
+        if (details := usage.get(group)) is not None:
+            extra = ["cache_write_tokens"] if isinstance(details, dict) and "cache_write_tokens" in details else []
+            usage[group] = _with_integers(details if isinstance(details, dict) else {}, name, *extra)
+    return usage
+
+
+def with_extra(usage: Json, extra: Json) -> Json:
+    """Add another request's counts, but not to the total, which Codex takes for the size of its context."""
+    added: Json = {name: usage[name] + extra[name] for name in ("input_tokens", "output_tokens")}
+    for group in _DETAILS:
+        if more := extra.get(group):
+            own = usage.get(group) or {}
+            counts = {name: count for name, count in more.items() if type(count) is int}
+            added[group] = own | {name: _integer(own.get(name)) + count for name, count in counts.items()}
+    return usage | added
+
+
+def estimate_prompt_tokens(request: bytes) -> int:
+    size = len(request) - sum(_size_after(opening, request) for opening in _NO_TEXT)
+    return estimate_tokens(size) + _TOKENS_PER_IMAGE * request.count(b'"input_image"')
+
+
+def _size_after(opening: bytes, request: bytes) -> int:
+    size = end = 0
+    while (start := request.find(opening, end)) >= 0:
+        end = request.index(b'"', start + len(opening))
+        size += end - start
+    return size
+
+
+def estimate_tokens(size: int) -> int:
+    return math.ceil(size / _BYTES_PER_TOKEN)
+
+
+def _with_integers(counts: Json, *names: str) -> Json:
+    return counts | {name: _integer(counts.get(name)) for name in names}
+
+
+def _integer(count: Any) -> int:
+    digits = re.fullmatch(r"(\d{1,15})(\.\d*)?", str(count))
+    return int(digits[1]) if digits else 0

@@ -13,14 +13,14 @@ import zstandard
 
 from relaycore.config.routing.channels import Pairs
 from relaycore.core.answer.client_stream import ClientEvent, ClientStream
-from relaycore.core.answer.outcome import BYTES_PER_TOKEN, EndingsSeen, estimate_usage, with_counts
+from relaycore.core.answer.outcome import EndingsSeen
 from relaycore.core.answer.reader import AnswerReader
 from relaycore.core.dialects import DIALECTS
 from relaycore.core.wire.errors import ApiError, read_error
 from relaycore.core.wire.events import Answer
 from relaycore.core.wire.items import LITE_HEADER
 from relaycore.core.wire.limits import MIB
-from relaycore.core.wire.usage import COST_HEADER, Usage, read_usage, streamed_bytes
+from relaycore.core.wire.usage import COST_HEADER, Usage, estimate_prompt_tokens, read_usage, streamed_tokens
 from relaycore.proxy.healing.classify import Cause, Verdict, classify
 from relaycore.proxy.turn.planner import Plan
 from relaycore.proxy.turn.ports import (
@@ -222,10 +222,10 @@ class Attempt:
         if not (usage.input or has_begun or self._has_model_output()):
             return None
         if not usage.input:
-            prompt = estimate_usage(with_counts({}), self.plan.repaired.content, [])["input_tokens"]
+            prompt = estimate_prompt_tokens(self.plan.repaired.content)
             usage = usage._replace(input=prompt, cached=min(prompt, self.likely_cached), is_estimated=True)
         if usage.output <= 1:  # Messages opens with a count of one.
-            output = streamed_bytes(b"".join(self.received)) // BYTES_PER_TOKEN
+            output = streamed_tokens(b"".join(self.received))
             usage = usage._replace(output=output, is_estimated=True) if output > 1 else usage
         return usage
 

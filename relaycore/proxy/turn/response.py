@@ -9,7 +9,6 @@ import orjson
 
 from relaycore.config.routing.channels import Pairs
 from relaycore.core.answer.client_stream import ClientEvent, as_sse
-from relaycore.core.answer.outcome import with_counts
 from relaycore.core.answer.required import as_listed_item, complete_response, complete_usage
 from relaycore.core.wire.errors import (
     OVERFLOW_CODE,
@@ -21,6 +20,7 @@ from relaycore.core.wire.errors import (
     read_error,
 )
 from relaycore.core.wire.items import Json, input_items, json_or_none
+from relaycore.core.wire.usage import with_counts
 from relaycore.proxy.healing.classify import Cause
 from relaycore.proxy.turn.attempt import Attempt, Cut, Refused
 from relaycore.proxy.turn.notices import own_headers
