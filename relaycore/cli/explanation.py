@@ -14,7 +14,7 @@ from relaycore.core.wire.text import printable
 from relaycore.debug.sources.threads import short_thread
 from relaycore.debug.tools.explain import Explanation, Finding, RefusalFacts
 from relaycore.debug.tools.report import ReportLine, attempts_report, turn_report
-from relaycore.debug.tools.sent import PROVENANCES
+from relaycore.debug.tools.sent import DOUBTFUL, PROVENANCES
 from relaycore.debug.tools.transcript import SHORT_TEXT_LINES, legend_for
 from relaycore.records.journal import JournalEntry
 
@@ -78,7 +78,7 @@ def print_explanation(explanation: Explanation, prices: Sequence[Price] = ()) ->
         print_field("before", explanation.before)
         print_field("after", explanation.after)
         click.secho(f"{'':12}{legend_for(explanation.before, explanation.after)}", dim=True)
-    if explanation.proof in ("mismatch", "unchecked"):
+    if explanation.proof in DOUBTFUL:
         print_field("request", PROVENANCES[explanation.proof], "yellow")
     by_rule: dict[str, list[Finding]] = {}
     for finding in explanation.findings:

@@ -23,8 +23,8 @@ from relaycore.debug.tools.sent import (
     TurnBodies,
     bodies_of,
     lacks_own_key,
+    recorded_or_planned,
     replay_target,
-    sent_of,
 )
 
 source_argument = click.argument("source", required=False, metavar="[FILE | TURN_ID | THREAD_ID]")
@@ -71,7 +71,7 @@ class LoadedRequest:
         return bodies_of(self.settings, self.exchange, self.remover, self.channel, self.model)
 
     def sent(self) -> SentRequest:
-        return sent_of(self.settings, self.exchange, self.channel, self.model)
+        return recorded_or_planned(self.settings, self.exchange, self.channel, self.model)
 
     def replay_target(self) -> ReplayTarget:
         return replay_target(self.settings, self.exchange, self.channel, self.model)

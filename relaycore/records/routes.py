@@ -15,8 +15,7 @@ from typing import NamedTuple
 
 from cachetools import LRUCache
 
-from relaycore.config.routing.affinity import ThreadRoute
-from relaycore.config.routing.routes import Destination, Route, Router
+from relaycore.config.routing.routes import Destination, Route, Router, ThreadRoute
 from relaycore.config.settings import Settings
 from relaycore.core.wire.errors import RelayError
 from relaycore.core.wire.items import digest

@@ -15,7 +15,7 @@ from relaycore.cli import main
 from relaycore.config.models import RoutedModels
 from relaycore.core.repair.examples import SHELL, image, user_with
 from relaycore.debug.sources.exchange import Exchange
-from relaycore.debug.tools.sent import plan_of
+from relaycore.debug.tools.sent import planned_for_destination
 from relaycore.files import replace_file
 from relaycore.proxy.healing.lessons import models_with_lessons
 from relaycore.setup.codex.catalog import with_routed_models
@@ -97,7 +97,7 @@ def test_a_new_key_in_a_file_starts_afresh_and_the_commands_know_which_is_there(
 
     def replayed():
         settings = InProcess(tmp_path, url=url).engine.settings
-        return plan_of(
+        return planned_for_destination(
             settings, Exchange("-", json.dumps(PICTURED).encode()), *settings.router.destinations("m")
         ).content
 

@@ -11,13 +11,13 @@ from relaycore.proxy.healing.remedy import Remedy
 from relaycore.proxy.healing.search import Resend, TryRemedies
 from relaycore.proxy.turn.attempt import Completed, Cut, Refused, Unreachable
 from relaycore.proxy.turn.policy import (
-    Budget,
     ControlResult,
     Finish,
     GiveUp,
     Move,
     PastAttempt,
     Reconnect,
+    RetryBudget,
     RetryContext,
     SendControl,
     confirmed_suspicion,
@@ -28,7 +28,7 @@ PROFILE = Profile(name="plain")
 FIRST, SECOND = (Destination(Channel(name, PROFILE, "http://127.0.0.1:9"), "m") for name in ("first", "second"))
 BODY = {"model": "m", "input": [{"role": "user", "content": "Hello"}]}
 ERROR = ApiError("code", "words")
-PLENTY = Budget(attempts=9, seconds=60)
+PLENTY = RetryBudget(attempts=9, seconds=60)
 PASSED, REFUSED_ALIKE = ControlResult.PASSED, ControlResult.REFUSED_ALIKE
 
 
@@ -56,7 +56,7 @@ SUSPECT = refused(400, Cause.REQUEST, suspicion=Verdict(Cause.OVERFLOW))
 
 CASES = [
     case("an answer", [attempt(Completed(), 200)], Finish()),
-    case("no requests left", [BUSY], GiveUp(0), Budget(0, 60)),
+    case("no requests left", [BUSY], GiveUp(0), RetryBudget(0, 60)),
     case("output has gone out", [CUT], GiveUp(0), has_output=True),
     case("a stale pooled connection", [CLOSED], Resend((), 0)),
     case("a cut stream", [CUT], Resend((), 0.5)),
@@ -100,7 +100,7 @@ CASES = [
         control=REFUSED_ALIKE,
     ),
     case("a control refused alike, no other target", [UNEXPLAINED], Resend((), 2), control=REFUSED_ALIKE),
-    case("the first lasting error is shown", [BUSY, UNEXPLAINED, UNEXPLAINED], GiveUp(1), Budget(0, 0)),
+    case("the first lasting error is shown", [BUSY, UNEXPLAINED, UNEXPLAINED], GiveUp(1), RetryBudget(0, 0)),
     case("repair is off", [UNEXPLAINED], GiveUp(0), repairs=False, heals=False),
     case("moderation", [refused(400, Cause.MODERATION)], GiveUp(0), others=[SECOND]),
     case("a hint of an overflow", [SUSPECT], SendControl()),

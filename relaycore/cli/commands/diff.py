@@ -13,7 +13,7 @@ from relaycore.core.wire.items import Json
 from relaycore.core.wire.text import printable
 from relaycore.debug.tools.differences import Difference, differences, lines_of_edit
 from relaycore.debug.tools.report import cache_break
-from relaycore.debug.tools.sent import PROVENANCES, SentRequest
+from relaycore.debug.tools.sent import DOUBTFUL, PROVENANCES, SentRequest
 from relaycore.debug.tools.transcript import lines_of
 
 _MARKS = {"added": "+", "removed": "-", "changed": "~", "moved": ">"}
@@ -80,7 +80,7 @@ def diff(
 
 def _load(settings: Settings, selection: sources.Selection) -> sources.LoadedRequest:
     request = sources.load_one(settings, selection, prefers_turns=True).require_body()
-    if (sent := request.bodies.sent) and sent.proof in ("mismatch", "unchecked"):
+    if (sent := request.bodies.sent) and sent.proof in DOUBTFUL:
         warn(f"{request.exchange.label} is {PROVENANCES[sent.proof]}.")
     return request
 

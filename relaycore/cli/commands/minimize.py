@@ -18,7 +18,7 @@ from relaycore.debug.sources.exchange import Exchange
 from relaycore.debug.sources.threads import thread_ids
 from relaycore.debug.tools.advice import CommandLines
 from relaycore.debug.tools.minimize import BUDGET_SPENT, Culprit, Minimizer, RequestBudget, SearchStopped
-from relaycore.debug.tools.sent import SentRequest, sent_of
+from relaycore.debug.tools.sent import SentRequest, recorded_or_planned
 from relaycore.debug.tools.transcript import describe, heading_and_text, row
 
 _PLACES_SHOWN = 10
@@ -79,7 +79,10 @@ def minimize(
         with suppress(SearchStopped, RelayError):
             saved = Exchange(str(output), output.read_bytes() if output.is_file() else b"")
             if chosen.channel and (
-                raw or minimizer.fails_alike(requests.send(sent_of(settings, saved, chosen.channel.name, target.model)))
+                raw
+                or minimizer.fails_alike(
+                    requests.send(recorded_or_planned(settings, saved, chosen.channel.name, target.model))
+                )
             ):
                 curl = commands.plain("show", str(output), "--curl", *where, *raw_flag)
     if stopped and not culprit.description:

@@ -23,7 +23,7 @@ from relaycore.core.wire.text import printable
 from relaycore.debug.sources.exchange import Exchange, UnreadableSource, read_documents
 from relaycore.debug.tools.report import duration
 from relaycore.debug.tools.send import SendResult
-from relaycore.debug.tools.sent import ReplayTarget, SentRequest, planned
+from relaycore.debug.tools.sent import ReplayTarget, SentRequest, planned_for_replay
 from relaycore.debug.tools.transcript import describe, heading_and_text, lines_of
 from relaycore.files import replace_file
 
@@ -172,7 +172,7 @@ def _prepared(settings: Settings, exchange: Exchange, trial: _Trial) -> SentRequ
         return SentRequest.translated(exchange.request, target)
     if trial.form == "raw":
         return SentRequest.foreseen(exchange.body(), target, repairs=False)
-    return planned(settings, exchange, trial.chosen)
+    return planned_for_replay(settings, exchange, trial.chosen)
 
 
 def _report(result: SendResult, trial: _Trial, request: LoadedRequest) -> Json:

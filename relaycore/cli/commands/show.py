@@ -14,7 +14,7 @@ from relaycore.config.routing.credentials import REDACTED
 from relaycore.debug.sources.exchange import Exchange
 from relaycore.debug.tools.curl import curl_command
 from relaycore.debug.tools.report import attempts_report, turn_report
-from relaycore.debug.tools.sent import PROVENANCES, SentRequest, TurnBodies
+from relaycore.debug.tools.sent import DOUBTFUL, PROVENANCES, SentRequest, TurnBodies
 from relaycore.debug.tools.transcript import StyledLine, item_lines, request_lines
 
 _STYLES: dict[str, dict[str, Any]] = {"heading": {"fg": "cyan", "bold": True}, "note": {"fg": "yellow"}}
@@ -120,7 +120,7 @@ def _show_whole(request: LoadedRequest, most: int | None) -> None:
     if not exchange.is_kept:
         print_field("request", "no longer kept", "yellow")
     elif sent:
-        print_field("sent", PROVENANCES[sent.proof], "yellow" if sent.proof in ("mismatch", "unchecked") else None)
+        print_field("sent", PROVENANCES[sent.proof], "yellow" if sent.proof in DOUBTFUL else None)
 
 
 def _notes(sent: SentRequest) -> dict[int | None, list[str]]:

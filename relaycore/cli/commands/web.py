@@ -9,7 +9,7 @@ from relaycore.cli.common import chosen_settings, settings_flags
 from relaycore.cli.output import warn
 from relaycore.cli.serving import check_ports_are_free, print_codex_setup
 from relaycore.config.settings import Settings
-from relaycore.debug.tools.sent import PROVENANCES
+from relaycore.debug.tools.sent import DOUBTFUL, PROVENANCES
 from relaycore.mitm import launch
 from relaycore.mitm import web as mitmweb
 from relaycore.records.failures import FailureDumps
@@ -58,7 +58,7 @@ def _flows_of(settings: Settings, source: str) -> list[mitmweb.Flow]:
     for request in requests:
         exchange = request.require_body().exchange.without_keys(request.remover)
         sent = request.sent().without_keys(request.remover)
-        if sent.proof in ("mismatch", "unchecked"):
+        if sent.proof in DOUBTFUL:
             warn(f"{exchange.label} is {PROVENANCES[sent.proof]}.")
         flows.append(mitmweb.flow_of(exchange, sent, request.replay_target().channel))
     return flows

@@ -11,6 +11,7 @@ from relaycore.config.routing.credentials import Client
 from relaycore.config.routing.providers import REGION_HEADER, Provider, ProviderRegistry
 from relaycore.core.repair import Target
 from relaycore.core.wire.errors import SettingError
+from relaycore.core.wire.items import Json
 from relaycore.core.wire.text import suggestion
 from relaycore.profiles.library import ProfileLibrary, built_in
 
@@ -30,6 +31,18 @@ class Destination(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.channel.name}:{self.model}"
+
+
+class ThreadRoute(NamedTuple):
+    """Where a thread was last served."""
+
+    client_model: str
+    channel: str
+    upstream_model: str
+    detour: Json | None = None
+    """If the thread has left its first target: `why`, and `until` (Unix time) if the upstream said so."""
+    thread: str = ""
+    """The thread's id. Set only on a route that was found for a side job."""
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,7 @@ PROVENANCES: dict[Provenance, str] = {
     "unchecked": "NOT CHECKED: rebuilt from the session log, and no checksum of what was sent is recorded",
     "foreseen": "as the relay would send it now",
 }
+DOUBTFUL: tuple[Provenance, ...] = ("mismatch", "unchecked")
 
 
 @dataclass(frozen=True)
@@ -191,7 +192,7 @@ def _planner(settings: Settings, environment: Mapping[str, str], session_log: bo
     return Planner(replace(settings, options=options), environment)
 
 
-def plan_of(settings: Settings, exchange: Exchange, destination: Destination) -> SentRequest:
+def planned_for_destination(settings: Settings, exchange: Exchange, destination: Destination) -> SentRequest:
     """Plan a saved request as the relay would now, and write nothing. Raises `RelayError` if the relay refuses it."""
     body, client, channel = exchange.body(), Client.from_headers(exchange.headers), destination.channel
     # Saved requests hold no keys, so only a channel's own key tells whose ciphertext it can open.
@@ -258,14 +259,14 @@ def _serving(router: Router, upstream_model: str) -> Channel | None:
     return next((channel for channel in channels if not channel.profile.serves_codex_models), None)
 
 
-def planned(settings: Settings, exchange: Exchange, chosen: ReplayTarget) -> SentRequest:
+def planned_for_replay(settings: Settings, exchange: Exchange, chosen: ReplayTarget) -> SentRequest:
     """Return what a live turn would send now. Raises `RelayError` if the relay would refuse the request."""
     if chosen.channel is None:
         return SentRequest.foreseen(exchange.body(), chosen.target)
-    return plan_of(settings, exchange, Destination(chosen.channel, chosen.target.model))
+    return planned_for_destination(settings, exchange, Destination(chosen.channel, chosen.target.model))
 
 
-def sent_of(
+def recorded_or_planned(
     settings: Settings, exchange: Exchange, channel: str | None = None, model: str | None = None
 ) -> SentRequest:
     """Return what the relay sent, or what it would send if that is unknown or another target is asked for."""
@@ -275,7 +276,7 @@ def sent_of(
     # A shared file has the profile that it was made with.
     if exchange.target != chosen.target:
         with suppress(RelayError):
-            return planned(settings, exchange, chosen)
+            return planned_for_replay(settings, exchange, chosen)
     return SentRequest.foreseen(exchange.body(), chosen.target)
 
 
@@ -297,7 +298,7 @@ def bodies_of(
     is_refused = exchange.failure and exchange.failure.code == "relay_refused" and not (channel or model)
     if exchange.is_kept and not (exchange.is_translation or is_refused):
         with suppress(RelayError):
-            sent = sent_of(settings, exchange, channel, model).without_keys(remover)
+            sent = recorded_or_planned(settings, exchange, channel, model).without_keys(remover)
     client = as_sent = None
     if sent:
         client, as_sent = sent.client, _document(sent.translation) if sent.translation else sent.body

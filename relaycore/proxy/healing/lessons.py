@@ -205,8 +205,7 @@ class TurnLessons(NamedTuple):
 
     key: str = ""
     """The `key_id` whose lessons these are."""
-    lessons: tuple[Lesson, ...] = ()
-    """These are applied."""
+    applied: tuple[Lesson, ...] = ()
     guesses: tuple[Lesson, ...] = ()
     """These are left out, and tried first if the request is refused."""
     endpoint_has_answered: bool = False
@@ -214,14 +213,14 @@ class TurnLessons(NamedTuple):
 
     def in_doubt(self, includes_stale: bool) -> list[Lesson]:
         """Return the costly lessons that no known key taught, and optionally those not confirmed for an hour."""
-        costly = (one for one in self.lessons if one.loses or one.is_about_an_endpoint)
+        costly = (one for one in self.applied if one.loses or one.is_about_an_endpoint)
         return [one for one in costly if not one.key or (includes_stale and is_stale(one))]
 
     def doubting(self, doubted: Iterable[Lesson]) -> "TurnLessons":
         """Return a copy in which these lessons count as guesses."""
         doubted = tuple(doubted)
-        trusted = tuple(one for one in self.lessons if one not in doubted)
-        return self._replace(lessons=trusted, guesses=(*self.guesses, *doubted))
+        trusted = tuple(one for one in self.applied if one not in doubted)
+        return self._replace(applied=trusted, guesses=(*self.guesses, *doubted))
 
     def has_guessed(self, remedy: Remedy) -> bool:
         return any(one.remedy == remedy.overlay for one in self.guesses)
@@ -318,7 +317,7 @@ class LessonUpdater(NamedTuple):
     def end_disproved(self, accepted: AcceptedRequest) -> None:
         """Forget the lessons, of any thread, that an accepted request contradicts."""
         for lesson in self.store.about(self.destination, self.known.key):
-            if accepted.disproves(lesson, was_applied=lesson in self.known.lessons):
+            if accepted.disproves(lesson, was_applied=lesson in self.known.applied):
                 self._forget(lesson)
             elif lesson.refused_bytes and accepted.size > (lesson.body_limit or 0):
                 # Its limit was only a guess below the refused size, and this is a better one.
@@ -342,7 +341,7 @@ class LessonUpdater(NamedTuple):
             return
         is_guessed_size = remedy.scope == "history" and "body_bytes" in remedy.overlay.get("limits", ())
         if is_guessed_size:  # Each turn may guess another size, but the refusal is the same.
-            guesses = [one for one in (*self.known.guesses, *self.known.lessons) if one.body_limit]
+            guesses = [one for one in (*self.known.guesses, *self.known.applied) if one.body_limit]
         if remedy.scope == "channel":
             is_confirmed = bool(guesses) or not self.known.endpoint_has_answered
         elif "refused_images" in remedy.overlay:  # They were refused again after a control had passed.

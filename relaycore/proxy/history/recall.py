@@ -112,8 +112,6 @@ class RecallContext(NamedTuple):
     names_thread: bool
     profile: Profile
     account: str
-    refused_ciphertexts: frozenset[str] = frozenset()
-    """Ciphertexts that a remedy leaves out of this one attempt."""
 
     def can_resolve(self, header: Header) -> bool:
         """Whether the upstream has this response, and so can look up its id and its items itself."""

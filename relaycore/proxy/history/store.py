@@ -8,9 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from functools import partial
 
-from cachetools import LRUCache
-
-from relaycore.config.routing.affinity import ThreadRoute
+from relaycore.config.routing.routes import ThreadRoute
 from relaycore.core.repair.compaction import summary_wanted
 from relaycore.core.repair.rules.recalled import (
     RecalledCompaction,
@@ -58,7 +56,6 @@ class HistoryStore:
         self._cleaner = ThreadPoolExecutor(1, "relaycore-clean-up")
         self._unwritten: dict[_Key, Future[None]] = {}
         self._queue: list[Future[None]] = []
-        self._refused: LRUCache[_Key, frozenset[str]] = LRUCache(256)
 
     async def recall_by_id(self, body: Json, context: RecallContext) -> Recalled:
         """Resolve `previous_response_id`. This comes first, as it also finds the thread of a client that names none."""
@@ -89,7 +86,6 @@ class HistoryStore:
         """Recall references, compactions, reasoning and tools, and scan the result. Most turns need no disk read."""
         profile, account = context.profile, context.account
         scan = cache.scan = scan_history(input_items(result.body), profile.takes_own_reasoning, cache.scan)
-        result.foreign = self.refused(result.thread, account) | context.refused_ciphertexts
         has_references = RecalledItem.is_on(profile) and scan.outline.positions_of("item_reference", None)
         is_own = cache.is_own.setdefault(account, {})
         compactions = scan.encrypted_compactions
@@ -161,12 +157,6 @@ class HistoryStore:
         model: str = header.details["model"]
         client_model = header.details.get("client_model") or model
         return ThreadRoute(client_model, header.channel, model, header.details.get("detour"))
-
-    def refused(self, thread: str, account: str) -> frozenset[str]:
-        return self._refused.get((thread, account), frozenset())
-
-    def refuse(self, thread: str, account: str, ciphertexts: frozenset[str]) -> None:
-        self._refused[thread, account] = self.refused(thread, account) | ciphertexts
 
     def record(self, record: recording.HistoryRecord, cache: RecallCache) -> Future[None] | None:
         """Queue a turn for writing, and return the write for a caller that must wait for it."""

@@ -5,14 +5,13 @@ import time
 from collections.abc import Callable
 
 from relaycore.config.routing import side_jobs
-from relaycore.config.routing.affinity import SeenTurn, ThreadRoute
 from relaycore.config.routing.channels import Channel
-from relaycore.config.routing.routes import Destination
+from relaycore.config.routing.routes import Destination, ThreadRoute
 from relaycore.config.settings import Settings
 from relaycore.core.wire.errors import RelayError
 from relaycore.proxy.history.store import HistoryStore
 from relaycore.proxy.turn.planner import ClientRequest, Plan
-from relaycore.proxy.turn.threads import ThreadStore
+from relaycore.proxy.turn.threads import SeenTurn, ThreadStore
 from relaycore.proxy.turn.turn import Turn
 from relaycore.records.routes import Routing, check_logged_route
 

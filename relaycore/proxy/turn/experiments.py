@@ -79,7 +79,7 @@ class Controls:
     async def check_guesses(self, turn: Turn, transport: Transport) -> None:
         """Send a control for each guess that the answer would make a lesson, if it takes a whole kind of thing away."""
         plan = turn.attempts[-1].plan
-        for remedy in filter(plan.knowledge.has_guessed, plan.remedies):
+        for remedy in filter(plan.lessons.has_guessed, plan.remedies):
             refused = turn.refusal_before(remedy)
             if sample := sample_for(remedy, refused.plan):
                 await self.send(turn, refused, transport, sample)

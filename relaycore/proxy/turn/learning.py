@@ -49,7 +49,7 @@ class TurnLearner:
             if remedy.fallback and not suspected & remedy.refused_ciphertexts:
                 cache.suspected = remedy.refused_ciphertexts
             else:
-                self._history.refuse(plan.recalled.thread, plan.credential.account, remedy.refused_ciphertexts)
+                self._threads.note_refused(plan.recalled.thread, plan.credential.account, remedy.refused_ciphertexts)
         if self._lessons:
             _update_lessons(turn, self._lessons)
 
@@ -72,7 +72,7 @@ class TurnLearner:
             destination=plan.destination,
             account=account,
             is_resolvable=is_kept and answer.response.get("store") is not False and attempt.reader.has_upstream_id,
-            refused=self._history.refused(recalled.thread, account),
+            refused=self._threads.refused_ciphertexts(recalled.thread, account),
             redactor=turn.redactor,
             late_tools=recalled.late_tools,
             uses_ids=uses_ids,
@@ -91,7 +91,7 @@ def _update_lessons(turn: Turn, lessons: LessonStore) -> None:
     channel, profile = plan.destination.channel, plan.target.profile
     if profile.api == "responses" and (plan.endpoint or profile.url is None):
         lessons.note_answer(channel, plan.endpoint)
-    if not turn.is_edited and lessons.about(plan.destination, plan.knowledge.key):
+    if not turn.is_edited and lessons.about(plan.destination, plan.lessons.key):
         input_tokens = attempt.answer.tokens()[0]
         learner.end_disproved(AcceptedRequest(plan.repaired.body, profile, plan.endpoint, _size(plan), input_tokens))
     learner.settle_guesses(plan.remedies)
@@ -118,7 +118,7 @@ def _note_acceptance(turn: Turn, attempt: Attempt) -> None:
 
 
 def _learner(plan: Plan, lessons: LessonStore) -> LessonUpdater:
-    return LessonUpdater(lessons, plan.destination, plan.recalled.thread, plan.request.body, plan.knowledge)
+    return LessonUpdater(lessons, plan.destination, plan.recalled.thread, plan.request.body, plan.lessons)
 
 
 def _size(plan: Plan) -> int:

@@ -91,7 +91,7 @@ class Notices:
             return f"{lost} It did not fit the model's context."
         if remedy:
             return f"{lost} The upstream refused it. If it does so again, that is kept; {forget} undoes this."
-        if lesson := next((one for one in plan.knowledge.lessons if _is_due_to(change, one.remedy, one.loses)), None):
+        if lesson := next((one for one in plan.lessons.applied if _is_due_to(change, one.remedy, one.loses)), None):
             forget = self._command("lessons", "forget", lesson.id)
             return f"{lost} The upstream has refused it before; {forget} undoes this."
         if change.loss == "image" and not plan.target.profile.reads_images:

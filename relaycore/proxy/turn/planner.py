@@ -88,7 +88,7 @@ class Plan:
     encoded: Encoded
     cache: ThreadCache = field(default_factory=ThreadCache)
     is_repaired: bool = True
-    knowledge: TurnLessons = field(default_factory=TurnLessons)
+    lessons: TurnLessons = field(default_factory=TurnLessons)
     remedies: Remedies = ()
     endpoint: str = ""
     """The upstream's endpoint. A compaction that the relay writes goes to `/responses` itself."""
@@ -217,14 +217,14 @@ class Planner:
         if self.heals and body.get("previous_response_id") and not request.client.thread:
             thread = await self.history.thread_of(request.owner, body["previous_response_id"]) or thread
         request = request if thread == request.thread else replace(request, thread=thread)
-        known = self._knowledge(request, destination, credential) if self.heals else TurnLessons()
+        known = self._lessons_for(request, destination, credential) if self.heals else TurnLessons()
         plan = await self._plan(request, destination, credential, known)
-        if not known.lessons:
+        if not known.applied:
             return plan
         keeps = partial(keeps_the_essentials, sent=plan.repaired.body, is_codex=request.client.is_codex)
         if not (plan.repaired.summary or keeps({**body, "model": destination.model})):
             # Lessons from other requests must not lift this one's restrictions. Its profile may.
-            plain = await self._plan(request, destination, credential, known._replace(lessons=(), guesses=()))
+            plain = await self._plan(request, destination, credential, known._replace(applied=(), guesses=()))
             if not keeps(plain.repaired.body):
                 return plain
         lost = {change.loss for change in plan.losses}
@@ -233,7 +233,7 @@ class Planner:
             return await self._plan(request, destination, credential, known.doubting(doubted))
         return plan
 
-    def _knowledge(self, request: ClientRequest, destination: Destination, credential: Credential) -> TurnLessons:
+    def _lessons_for(self, request: ClientRequest, destination: Destination, credential: Credential) -> TurnLessons:
         channel = destination.channel
         if credential.key is None and not request.addressed:  # A plan that is made offline lacks the channel's key.
             key = expected_key_id(channel, self.keys, request.owner)
@@ -243,7 +243,7 @@ class Planner:
 
     async def amended(self, plan: Plan, remedies: Remedies) -> Plan:
         """Plan the same request with remedies. Raises a `RelayError` or `ValueError` if they do not fit it."""
-        return await self._plan(plan.request, plan.destination, plan.credential, plan.knowledge, remedies)
+        return await self._plan(plan.request, plan.destination, plan.credential, plan.lessons, remedies)
 
     async def with_body(self, plan: Plan, body: Json) -> Plan:
         """Plan a side request like `plan`, from a recalled `body`. The thread's caches stay as they are."""
@@ -258,12 +258,12 @@ class Planner:
         request: ClientRequest,
         destination: Destination,
         credential: Credential,
-        knowledge: TurnLessons,
+        lessons: TurnLessons,
         remedies: Remedies = (),
     ) -> Plan:
         """Work out the profile under these lessons and remedies, and plan for it."""
         body, endpoint = request.body, request.endpoint
-        overlay = combined([*(one.remedy for one in knowledge.lessons), *(one.overlay for one in remedies)])
+        overlay = combined([*(one.remedy for one in lessons.applied), *(one.overlay for one in remedies)])
         profile = for_model(destination.channel.profile, destination.model, body["model"])
         if not profile.context and (listed := self._sizes.known(destination)):
             profile = with_remedy(profile, {"context": listed})
@@ -277,7 +277,7 @@ class Planner:
             profile = with_remedy(profile, _NO_STREAM_OR_STORE)
         target = Target(profile, destination.model, origin=digest(destination.channel.url, 8))
         plan = await self.plan_for_target(request, body, destination, target, credential, remedies)
-        return replace(plan, knowledge=knowledge, endpoint=endpoint)
+        return replace(plan, lessons=lessons, endpoint=endpoint)
 
     async def plan_for_target(
         self,
@@ -289,11 +289,11 @@ class Planner:
         remedies: Remedies = (),
     ) -> Plan:
         """Recall, repair and encode `body` for a target whose profile is final, such as the one a turn recorded."""
-        refused = frozenset[str]().union(*(one.refused_ciphertexts for one in remedies))
-        context = RecallContext(
-            request.owner, request.thread, bool(request.client.thread), target.profile, credential.account, refused
-        )
+        account = credential.account
+        context = RecallContext(request.owner, request.thread, bool(request.client.thread), target.profile, account)
         recalled = await self.history.recall_by_id(body, context)
+        refused = self.threads.refused_ciphertexts(recalled.thread, account)
+        recalled.foreign = refused.union(*(one.refused_ciphertexts for one in remedies))
         cache = self.threads.cache_of(request.owner, recalled.thread, request.size, adds=recalled.whole is not body)
         scan = await self.history.recall_remaining(recalled, context, cache.recall, self.repairs)
         target = replace(target, foreign=recalled.foreign)

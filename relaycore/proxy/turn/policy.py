@@ -56,7 +56,7 @@ class PastAttempt(NamedTuple):
     remedies: Remedies = ()
     endpoint: str = ""
     is_summary: bool = False
-    knowledge: TurnLessons = TurnLessons()
+    lessons: TurnLessons = TurnLessons()
 
 
 class ControlResult(Enum):
@@ -117,17 +117,17 @@ class GiveUp(NamedTuple):
 type Step = Resend | TryRemedies | Move | SendControl | Reconnect | Finish | GiveUp
 
 
-class Budget(NamedTuple):
+class RetryBudget(NamedTuple):
     attempts: int
     """How many more requests may be sent."""
     seconds: float
     """How much longer transient errors may be waited out."""
 
-    def after(self, step: Step) -> "Budget":
+    def after(self, step: Step) -> "RetryBudget":
         if isinstance(step, Reconnect):
-            return Budget(self.attempts + step.attempts - 1, self.seconds)
+            return RetryBudget(self.attempts + step.attempts - 1, self.seconds)
         attempts = self.attempts if isinstance(step, SendControl) else self.attempts - 1
-        return Budget(attempts, self.seconds - step.wait)
+        return RetryBudget(attempts, self.seconds - step.wait)
 
 
 class RetryContext(NamedTuple):
@@ -173,49 +173,50 @@ class RetryContext(NamedTuple):
         return self.heals and not self.was_searched
 
 
-def next_steps(attempts: Sequence[PastAttempt], budget: Budget, given: RetryContext) -> Iterator[Step]:
+def next_steps(attempts: Sequence[PastAttempt], budget: RetryBudget, context: RetryContext) -> Iterator[Step]:
     """List the steps that may follow, the best first. The last can always be taken."""
     last = attempts[-1]
     if isinstance(last.outcome, Completed):
         yield Finish()
         return
     here = at_last_target(attempts)
-    may_buy_another = given.extra_answers < MAX_EXTRA_ANSWERS or not given.may_be_billed
-    if budget.attempts and may_buy_another and not given.has_output:
+    may_buy_another = context.extra_answers < MAX_EXTRA_ANSWERS or not context.may_be_billed
+    if budget.attempts and may_buy_another and not context.has_output:
         match last.outcome:
             case Unreachable():
-                if given.moves_in_an_outage or not given.is_established:
-                    back_in = _OUTAGE_SECONDS if given.is_established else None
-                    yield from (Move(other, "cannot be reached", back_in) for other in given.others)
+                if context.moves_in_an_outage or not context.is_established:
+                    back_in = _OUTAGE_SECONDS if context.is_established else None
+                    yield from (Move(other, "cannot be reached", back_in) for other in context.others)
             case Cut(_, kind):
-                yield from _after_a_cut(kind, here, budget, given)
+                yield from _after_a_cut(kind, here, budget, context)
             case Refused(_, verdict):
-                yield from _after_a_refusal(verdict, here, budget, given)
-    if given.waits_for_network:
-        yield from _wait_for_the_network(attempts, given)
-    is_final = not may_buy_another and given.fails_only_with_the_relay
-    yield GiveUp(len(attempts) - 1, is_final=True) if is_final else _giving_up(attempts, here, given)
+                yield from _after_a_refusal(verdict, here, budget, context)
+    if context.waits_for_network:
+        yield from _wait_for_the_network(attempts, context)
+    is_final = not may_buy_another and context.fails_only_with_the_relay
+    yield GiveUp(len(attempts) - 1, is_final=True) if is_final else _giving_up(attempts, here, context)
 
 
 def at_last_target(attempts: Sequence[PastAttempt]) -> list[PastAttempt]:
     return [one for one in attempts if one.destination == attempts[-1].destination]
 
 
-def _wait_for_the_network(attempts: Sequence[PastAttempt], given: RetryContext) -> Iterator[Step]:
+def _wait_for_the_network(attempts: Sequence[PastAttempt], context: RetryContext) -> Iterator[Step]:
     failures = list(takewhile(lambda one: isinstance(one, Unreachable), (one.outcome for one in reversed(attempts))))
     if any(isinstance(one, Unreachable) and one.may_pass for one in failures):
         shortest, longest = _RECONNECT_SECONDS
-        yield Reconnect(len(failures), min(max(given.outage_seconds, shortest), longest))
+        yield Reconnect(len(failures), min(max(context.outage_seconds, shortest), longest))
 
 
-def _after_a_cut(kind: str, here: list[PastAttempt], budget: Budget, given: RetryContext) -> Iterator[Step]:
+def _after_a_cut(kind: str, here: list[PastAttempt], budget: RetryBudget, context: RetryContext) -> Iterator[Step]:
     last = here[-1]
     if kind == "no_summary":
         yield TryRemedies((*last.remedies, AS_TRANSCRIPT), WHEN_MEASURED)
         return
     cuts = sum(isinstance(one.outcome, Cut) for one in here)
-    moves = [Move(other, "gave no answer", _OUTAGE_SECONDS) for other in given.others if given.moves_in_an_outage]
-    if given.extra_answers == MAX_EXTRA_ANSWERS - 1:  # The last answer that may be bought is better bought elsewhere.
+    moves = [Move(other, "gave no answer", _OUTAGE_SECONDS) for other in context.others if context.moves_in_an_outage]
+    # The last answer that may be bought is better bought elsewhere.
+    if context.extra_answers == MAX_EXTRA_ANSWERS - 1:
         yield from moves
     if kind != "silence":
         # A pooled connection may have been closed just as it was taken.
@@ -240,137 +241,139 @@ def confirmed_suspicion(attempts: Sequence[PastAttempt], control: ControlResult 
     return suspicion if is_confirmed else None
 
 
-def _after_a_refusal(verdict: Verdict, here: list[PastAttempt], budget: Budget, given: RetryContext) -> Iterator[Step]:
+def _after_a_refusal(
+    verdict: Verdict, here: list[PastAttempt], budget: RetryBudget, context: RetryContext
+) -> Iterator[Step]:
     last, cause = here[-1], verdict.cause
     if verdict.suspicion:
-        yield from _test_suspicion(verdict.suspicion, here, given)
-    if cause is Cause.ACCOUNT or (cause is Cause.KEY and not given.refreshes_login):
-        yield from (Move(other, _WHY_IT_MOVES[cause], verdict.wait) for other in given.others)
+        yield from _test_suspicion(verdict.suspicion, here, context)
+    if cause is Cause.ACCOUNT or (cause is Cause.KEY and not context.refreshes_login):
+        yield from (Move(other, _WHY_IT_MOVES[cause], verdict.wait) for other in context.others)
     elif cause in (Cause.BUSY, Cause.SERVER_ERROR):
-        yield from _after_a_transient_error(verdict, here, budget, given)
-    elif not given.repairs:
+        yield from _after_a_transient_error(verdict, here, budget, context)
+    elif not context.repairs:
         return
     elif cause is Cause.OVERFLOW:
-        yield from _for_an_overflow(verdict, here, given)
+        yield from _for_an_overflow(verdict, here, context)
     elif cause is Cause.NO_ENDPOINT or (last.endpoint == "compact" and last.status in _NO_SUCH_PATH):
-        yield from _for_a_missing_endpoint(here, given)
+        yield from _for_a_missing_endpoint(here, context)
     elif cause is Cause.CIPHERTEXT:
-        yield from _without_ciphertext(here, given)
-    if cause in (Cause.REQUEST, Cause.CIPHERTEXT) and given.may_heal:
-        yield from _heal(verdict, here, budget, given)
-    elif given.repairs and (cause is Cause.REQUEST or (cause is Cause.OTHER and not verdict.is_understood)):
-        yield from _find_who_is_at_fault(here, given)
+        yield from _without_ciphertext(here, context)
+    if cause in (Cause.REQUEST, Cause.CIPHERTEXT) and context.may_heal:
+        yield from _heal(verdict, here, budget, context)
+    elif context.repairs and (cause is Cause.REQUEST or (cause is Cause.OTHER and not verdict.is_understood)):
+        yield from _find_who_is_at_fault(here, context)
 
 
-def _test_suspicion(suspicion: Verdict, here: list[PastAttempt], given: RetryContext) -> Iterator[Step]:
+def _test_suspicion(suspicion: Verdict, here: list[PastAttempt], context: RetryContext) -> Iterator[Step]:
     """List the experiments that `confirmed_suspicion` still needs."""
     last = here[-1]
-    if last.status != 429 and given.control is None:
+    if last.status != 429 and context.control is None:
         yield SendControl()
-    needs_repeat = given.control is ControlResult.PASSED if suspicion.cause is Cause.OVERFLOW else last.status == 429
-    if needs_repeat and _times_seen(here) == 1 and not (given.is_retry and last.status == 429):
+    needs_repeat = context.control is ControlResult.PASSED if suspicion.cause is Cause.OVERFLOW else last.status == 429
+    if needs_repeat and _times_seen(here) == 1 and not (context.is_retry and last.status == 429):
         yield Resend(last.remedies, _WAITS[0])
 
 
-def _find_who_is_at_fault(here: list[PastAttempt], given: RetryContext) -> Iterator[Step]:
+def _find_who_is_at_fault(here: list[PastAttempt], context: RetryContext) -> Iterator[Step]:
     """List the steps after a refusal for which no remedy will be tried."""
     last = here[-1]
-    if given.is_retry or not (given.heals or given.others):
+    if context.is_retry or not (context.heals or context.others):
         return
-    if given.control is None and last.status not in _NO_SUCH_PATH:
+    if context.control is None and last.status not in _NO_SUCH_PATH:
         yield SendControl(_WAITS[0])
-    if given.control is ControlResult.REFUSED_ALIKE:
-        yield from _when_all_is_refused(here, given)
-    elif given.heals and _times_seen(here) == 1:
+    if context.control is ControlResult.REFUSED_ALIKE:
+        yield from _when_all_is_refused(here, context)
+    elif context.heals and _times_seen(here) == 1:
         yield Resend(last.remedies, _WAITS[0])
 
 
-def _when_all_is_refused(here: list[PastAttempt], given: RetryContext) -> Iterator[Step]:
+def _when_all_is_refused(here: list[PastAttempt], context: RetryContext) -> Iterator[Step]:
     """List the steps after a control was refused alike, which shows that no remedy can help."""
     if here[-1].status not in _NO_SUCH_PATH:  # A wrong address is for the user to correct.
-        yield from (Move(other, _REFUSES_EVERYTHING) for other in given.others)
-    if _times_seen(here) == 1 and not given.is_retry:
+        yield from (Move(other, _REFUSES_EVERYTHING) for other in context.others)
+    if _times_seen(here) == 1 and not context.is_retry:
         yield Resend(here[-1].remedies, _LAST_CHANCE_SECONDS)
 
 
-def _heal(verdict: Verdict, here: list[PastAttempt], budget: Budget, given: RetryContext) -> Iterator[Step]:
-    last, search = here[-1], _search(here, budget, given)
-    if given.control is ControlResult.REFUSED_ALIKE:
+def _heal(verdict: Verdict, here: list[PastAttempt], budget: RetryBudget, context: RetryContext) -> Iterator[Step]:
+    last, search = here[-1], _search(here, budget, context)
+    if context.control is ControlResult.REFUSED_ALIKE:
         if last.status < 500:
-            yield from _when_all_is_refused(here, given)
+            yield from _when_all_is_refused(here, context)
         # A server that blames something which the control does not have is failing, and may recover.
         if last.status >= 500 or (verdict.remedies and last.status != 401):
-            yield from _after_a_transient_error(verdict, here, budget, given)
+            yield from _after_a_transient_error(verdict, here, budget, context)
         return
     if last.status >= 500 and len(here) == 1:
         yield Resend(last.remedies, _WAITS[0])
-    if given.control is None:
+    if context.control is None:
         # A lossless remedy costs no more than a control, and may end the turn.
         if _times_seen(here) == 1 or last.status >= 500:
             yield from search.lossless_named_steps()
         yield SendControl(_WAITS[0])
     yield from search.named_steps()
     if last.status >= 500 and not search.forbidden:
-        yield from _after_a_transient_error(verdict, here, budget, given)
+        yield from _after_a_transient_error(verdict, here, budget, context)
     elif last.status < 500 and last.status not in (401, 403, 404):
-        yield from search.fallback_steps(may_lose=given.control is ControlResult.PASSED)
+        yield from search.fallback_steps(may_lose=context.control is ControlResult.PASSED)
 
 
 def _after_a_transient_error(
-    verdict: Verdict, here: list[PastAttempt], budget: Budget, given: RetryContext
+    verdict: Verdict, here: list[PastAttempt], budget: RetryBudget, context: RetryContext
 ) -> Iterator[Step]:
     """Wait and retry. Before that come the steps for an error that has lasted too long to be taken as transient."""
     # Retry without unproven remedies.
-    remedies = _search(here, budget, given).proven
-    failed = here if given.control is ControlResult.REFUSED_ALIKE else filter(_may_be_transient, here)
+    remedies = _search(here, budget, context).proven
+    failed = here if context.control is ControlResult.REFUSED_ALIKE else filter(_may_be_transient, here)
     failures = sum(1 for one in failed if one.remedies == remedies)
     backoff = _WAITS[min(max(failures, 1), len(_WAITS)) - 1]
     wait = max(verdict.wait or 0, backoff)
-    can_wait = not given.is_retry and failures <= len(_WAITS) and budget.seconds >= wait
+    can_wait = not context.is_retry and failures <= len(_WAITS) and budget.seconds >= wait
     back_in = max(wait, _OUTAGE_SECONDS)
 
-    if given.moves_in_an_outage and (failures > 1 or not can_wait or wait > _WAIT_BEFORE_MOVING_SECONDS):
+    if context.moves_in_an_outage and (failures > 1 or not can_wait or wait > _WAIT_BEFORE_MOVING_SECONDS):
         why = "is overloaded or rate-limited" if verdict.cause is Cause.BUSY else "keeps failing"
-        yield from (Move(other, why, back_in) for other in given.others)
+        yield from (Move(other, why, back_in) for other in context.others)
 
     # A spent account has the same status as a rate limit, so an error that does not say which it is may be either.
     awaits_stated_time = bool(verdict.wait) and can_wait and failures == 1
-    if not verdict.is_understood and given.others and given.repairs and not awaits_stated_time:
-        if given.control is None:
+    if not verdict.is_understood and context.others and context.repairs and not awaits_stated_time:
+        if context.control is None:
             yield SendControl(min(_LAST_CHANCE_SECONDS, max(budget.seconds, 0)))
-        elif given.control is ControlResult.REFUSED_ALIKE:
-            yield from (Move(other, _REFUSES_EVERYTHING, back_in) for other in given.others)
+        elif context.control is ControlResult.REFUSED_ALIKE:
+            yield from (Move(other, _REFUSES_EVERYTHING, back_in) for other in context.others)
 
-    if verdict.cause is not Cause.BUSY and given.may_heal:
-        yield from _heal_a_server_error(here, failures, can_wait, budget, given)
+    if verdict.cause is not Cause.BUSY and context.may_heal:
+        yield from _heal_a_server_error(here, failures, can_wait, budget, context)
     if can_wait:
         yield Resend(remedies, wait)
 
 
 def _heal_a_server_error(
-    here: list[PastAttempt], failures: int, can_wait: bool, budget: Budget, given: RetryContext
+    here: list[PastAttempt], failures: int, can_wait: bool, budget: RetryBudget, context: RetryContext
 ) -> Iterator[Step]:
     """List other forms of a request on which the server keeps failing, while it answers a control."""
     last = here[-1]
     is_5xx = last.status >= 500
-    if can_wait and not last.knowledge.guesses:
+    if can_wait and not last.lessons.guesses:
         has_lasted = failures >= (_SERVER_ERRORS_BEFORE_HEALING if is_5xx else _REFUSALS_BEFORE_HEALING)
     else:
-        has_lasted = failures > 1 or given.is_retry
-    if not has_lasted or given.control is ControlResult.REFUSED_ALIKE:
+        has_lasted = failures > 1 or context.is_retry
+    if not has_lasted or context.control is ControlResult.REFUSED_ALIKE:
         return
-    if given.control is None:
+    if context.control is None:
         yield SendControl()
-    if given.control is ControlResult.PASSED and given.is_control_newest and not is_5xx:
+    if context.control is ControlResult.PASSED and context.is_control_newest and not is_5xx:
         # The control may have passed because the errors have ended.
-        yield Resend(_search(here, budget, given).proven)
+        yield Resend(_search(here, budget, context).proven)
 
     # A 5xx may be an outage that only large requests meet: nothing is given up for it, and its retries are kept.
-    may_lose = not is_5xx and given.control is ControlResult.PASSED
+    may_lose = not is_5xx and context.control is ControlResult.PASSED
     retries_left = len(_WAITS) + 1 - failures if can_wait and not may_lose else 0
     if budget.attempts <= retries_left:
         return
-    search = _search(here, budget._replace(attempts=budget.attempts - retries_left), given)
+    search = _search(here, budget._replace(attempts=budget.attempts - retries_left), context)
     for step in (*search.named_steps(), *search.fallback_steps(may_lose)):
         if isinstance(step, TryRemedies) and (may_lose or not step.may_lose):
             yield step
@@ -385,9 +388,9 @@ def _times_seen(attempts: Sequence[PastAttempt]) -> int:
     return sum(1 for one in here if isinstance(one, Refused) and one.verdict.fingerprint == fingerprint)
 
 
-def _for_an_overflow(verdict: Verdict, here: list[PastAttempt], given: RetryContext) -> Iterator[Step]:
+def _for_an_overflow(verdict: Verdict, here: list[PastAttempt], context: RetryContext) -> Iterator[Step]:
     last = here[-1]
-    if given.heals:
+    if context.heals:
         yield from (TryRemedies((*last.remedies, remedy), WHEN_NAMED) for remedy in verdict.remedies)
     if last.is_summary:
         size = last.profile.limits.history_bytes or max(
@@ -397,30 +400,30 @@ def _for_an_overflow(verdict: Verdict, here: list[PastAttempt], given: RetryCont
             yield TryRemedies((*last.remedies, remedy), WHEN_MEASURED)
 
 
-def _for_a_missing_endpoint(here: list[PastAttempt], given: RetryContext) -> Iterator[Step]:
+def _for_a_missing_endpoint(here: list[PastAttempt], context: RetryContext) -> Iterator[Step]:
     last = here[-1]
     channel = last.destination.channel
-    has_learned_chat = any("api" in one.remedy for one in last.knowledge.lessons)
+    has_learned_chat = any("api" in one.remedy for one in last.lessons.applied)
     # A proxy may answer so while the server behind it restarts.
-    has_answered = last.knowledge.endpoint_has_answered or has_learned_chat
-    if has_answered and len(here) < _REFUSALS_BEFORE_HEALING and not given.is_retry:
+    has_answered = last.lessons.endpoint_has_answered or has_learned_chat
+    if has_answered and len(here) < _REFUSALS_BEFORE_HEALING and not context.is_retry:
         yield Resend(last.remedies, _WAITS[len(here) - 1])
     # A profile that has an address describes a server that is known to have the protocol.
     is_unknown_server = channel.profile.url is None and not channel.states_api(last.destination.model)
     if last.endpoint == "compact":
         yield TryRemedies((*last.remedies, _WITHOUT_COMPACT), WHEN_NAMED)
-    elif is_unknown_server and given.heals and last.profile.api == "responses":
+    elif is_unknown_server and context.heals and last.profile.api == "responses":
         yield TryRemedies((*last.remedies, _AS_CHAT), WHEN_NAMED)
     elif is_unknown_server and has_learned_chat:
         yield TryRemedies((*last.remedies, _AS_RESPONSES), WHEN_NAMED)
 
 
-def _without_ciphertext(here: list[PastAttempt], given: RetryContext) -> Iterator[Step]:
+def _without_ciphertext(here: list[PastAttempt], context: RetryContext) -> Iterator[Step]:
     """Leave out ciphertext that another account may have made, and the upstream's own only after a repeat."""
     first = here[0]
     sent = frozenset(ciphertexts_and_ids_in(input_items(first.sent))) if first.profile.takes_ciphertext else frozenset()
     kept = tuple(one for one in here[-1].remedies if not one.refused_ciphertexts)
-    if doubtful := sent - given.own_ciphertexts:
+    if doubtful := sent - context.own_ciphertexts:
         yield TryRemedies((*kept, Remedy({}, refused_ciphertexts=doubtful)), WHEN_MEASURED)
     if sent != doubtful:
         if sum(one.remedies == kept for one in here) < 2:
@@ -428,15 +431,15 @@ def _without_ciphertext(here: list[PastAttempt], given: RetryContext) -> Iterato
         yield TryRemedies((*kept, Remedy({}, "without its own ciphertext", refused_ciphertexts=sent)), WHEN_MEASURED)
 
 
-def _giving_up(attempts: Sequence[PastAttempt], here: list[PastAttempt], given: RetryContext) -> GiveUp:
+def _giving_up(attempts: Sequence[PastAttempt], here: list[PastAttempt], context: RetryContext) -> GiveUp:
     """Choose the client's error: the first, unless the last one tells it what to do (wait, compact or stop)."""
     last, newest = attempts[-1], len(attempts) - 1
     cause = last.outcome.verdict.cause if isinstance(last.outcome, Refused) else None
-    if given.has_output:
+    if context.has_output:
         return GiveUp(newest)
-    if cause is Cause.REQUEST and (forbidden := _search(here, Budget(0, 0), given).forbidden):
+    if cause is Cause.REQUEST and (forbidden := _search(here, RetryBudget(0, 0), context).forbidden):
         return GiveUp(newest, forbidden)
-    is_of_the_target = given.control is ControlResult.REFUSED_ALIKE and not _is_transient(last)
+    is_of_the_target = context.control is ControlResult.REFUSED_ALIKE and not _is_transient(last)
     if is_of_the_target or cause in (Cause.KEY, Cause.ACCOUNT) or isinstance(last.outcome, Unreachable):
         has_moved = attempts[0].destination != last.destination
         return GiveUp(0 if has_moved else newest)
@@ -463,10 +466,10 @@ def _may_be_transient(attempt: PastAttempt) -> bool:
     return _is_transient(attempt) or attempt.status >= 500
 
 
-def _search(here: list[PastAttempt], budget: Budget, given: RetryContext) -> RemedySearch:
+def _search(here: list[PastAttempt], budget: RetryBudget, context: RetryContext) -> RemedySearch:
     refusals = [
-        Refusal(one.remedies, one.profile, one.sent, one.outcome.verdict, given.is_codex)
+        Refusal(one.remedies, one.profile, one.sent, one.outcome.verdict, context.is_codex)
         for one in here
         if isinstance(one.outcome, Refused) and (one is here[-1] or one.outcome.verdict.cause is not Cause.BUSY)
     ]
-    return RemedySearch(refusals, here[0].knowledge.as_remedies(), given.accepted, budget.attempts)
+    return RemedySearch(refusals, here[0].lessons.as_remedies(), context.accepted, budget.attempts)

@@ -36,16 +36,18 @@ _OTHER_FORMS = (
 )
 
 
-def with_image_trials(steps: list[Step], attempts: Sequence[PastAttempt], room: int, given: RetryContext) -> list[Step]:
+def with_image_trials(
+    steps: list[Step], attempts: Sequence[PastAttempt], room: int, context: RetryContext
+) -> list[Step]:
     """Put the search for single images into the policy's steps. `room` is the number of requests that are left."""
-    last, here, control = attempts[-1], at_last_target(attempts), given.image_control
+    last, here, control = attempts[-1], at_last_target(attempts), context.image_control
     if not (sample := image_sample(here[0].sent)) or control is ControlResult.REFUSED_ALIKE:
         return steps
     images, new = _suspects(here[0])
-    was_accepted = given.accepted is not None
+    was_accepted = context.accepted is not None
     # Under an error that points nowhere, images that the upstream has not seen before are the first suspects.
     unseen = new if was_accepted else images
-    goes_first = bool(unseen) and given.control is ControlResult.PASSED and last.status < 500
+    goes_first = bool(unseen) and context.control is ControlResult.PASSED and last.status < 500
     amends = (step for step in steps if isinstance(step, TryRemedies))
     trigger = next((one for one in amends if _withholds_images(one) or (goes_first and _is_blind(one))), None)
     if trigger is None or not images:
@@ -57,7 +59,7 @@ def with_image_trials(steps: list[Step], attempts: Sequence[PastAttempt], room: 
     own: list[Step]
     if control is None:
         own = [SendControl(sample=sample)]
-    elif control is ControlResult.PASSED and given.is_control_newest and room > 1:
+    elif control is ControlResult.PASSED and context.is_control_newest and room > 1:
         own = [Resend(kept)]  # The control may have passed because the errors have ended.
     else:
         if _is_blind(trigger) and not was_accepted:
@@ -109,7 +111,7 @@ def _suspects(attempt: PastAttempt) -> tuple[list[str], list[str]]:
 def _trials(suspects: list[str], new: list[str], here: list[PastAttempt], room: int) -> Iterator[Remedy]:
     """List what to leave out next: the least for which there are requests, and with the last request every suspect."""
     tried = [{*one.overlay.get("refused_images", ())} for attempt in here for one in attempt.remedies]
-    yield from (one for one in here[0].knowledge.as_remedies() if "refused_images" in one.overlay)
+    yield from (one for one in here[0].lessons.as_remedies() if "refused_images" in one.overlay)
     if room > 1:
         untried = [name for name in suspects if not any(name in names for names in tried)]
         new_left = len({*new} & {*untried})

@@ -212,7 +212,7 @@ class TurnRunner:
 
     def _begin_attempt(self, plan: Plan, waited: float = 0) -> None:
         turn, engine, body = self.turn, self._engine, plan.request.body
-        window = self._threads.overflows.trusted_window(body, plan.configured_profile.context, plan.knowledge.lessons)
+        window = self._threads.overflows.trusted_window(body, plan.configured_profile.context, plan.lessons.applied)
         server = plan.destination.channel.name, plan.url, plan.target.model
         attempt = Attempt.of(
             plan,

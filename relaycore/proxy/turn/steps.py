@@ -19,12 +19,12 @@ from relaycore.proxy.turn.learning import TurnLearner
 from relaycore.proxy.turn.planner import ClientRequest, Plan, Planner
 from relaycore.proxy.turn.policy import (
     MAX_ATTEMPTS,
-    Budget,
     Finish,
     GiveUp,
     Move,
     PastAttempt,
     Reconnect,
+    RetryBudget,
     RetryContext,
     SendControl,
     Step,
@@ -55,7 +55,7 @@ class StepChooser:
         self._turn, self._options, self._planner = turn, options, planner
         self._threads, self._learner, self._budgets = threads, learner, budgets
         # A replay shows what its one request gets.
-        self._budget = Budget(0 if turn.replay else MAX_ATTEMPTS - 1, options.retry_seconds)
+        self._budget = RetryBudget(0 if turn.replay else MAX_ATTEMPTS - 1, options.retry_seconds)
 
     async def first_plan(self, request: ClientRequest, destination: Destination) -> Plan:
         """Plan the first attempt, at a later target if this one has no key or budget. Raises a `RelayError`."""
@@ -242,11 +242,11 @@ def _as_past(attempt: Attempt) -> PastAttempt:
         remedies=plan.remedies,
         endpoint=plan.endpoint,
         is_summary=plan.is_summary,
-        knowledge=plan.knowledge,
+        lessons=plan.lessons,
     )
 
 
-def _possible_steps(attempts: list[PastAttempt], budget: Budget, context: RetryContext) -> list[Step]:
+def _possible_steps(attempts: list[PastAttempt], budget: RetryBudget, context: RetryContext) -> list[Step]:
     return with_image_trials([*next_steps(attempts, budget, context)], attempts, budget.attempts, context)
 
 

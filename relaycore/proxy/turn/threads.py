@@ -1,13 +1,16 @@
 """What the relay knows of each thread between its turns."""
 
+import logging
+import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import NamedTuple
 
-from cachetools import LRUCache
+from cachetools import LRUCache, TTLCache
 
-from relaycore.config.routing.affinity import Affinity
 from relaycore.config.routing.channels import Channel
+from relaycore.config.routing.routes import ThreadRoute
 from relaycore.config.settings import Settings
 from relaycore.core.answer.receipt import CacheMisses, ReceiptChecker
 from relaycore.core.dialects import Encoded
@@ -15,11 +18,15 @@ from relaycore.core.repair import RepairCache
 from relaycore.core.wire.items import Json
 from relaycore.core.wire.outline import Checksums
 from relaycore.core.wire.request import ParsedPrefix
+from relaycore.core.wire.text import printable
 from relaycore.proxy.history.recall import RecallCache
 from relaycore.proxy.turn.overflow import Overflows
 from relaycore.records.routes import RouteGuard
 
+logger = logging.getLogger("relaycore")
+
 _MOST_CACHES = 64
+_SEEN_THREADS = 64
 _MOST_THREADS = 4096
 
 
@@ -76,6 +83,40 @@ class ThreadNotes:
     """Notices by topic, from answers that could hold none, such as a summary."""
 
 
+class SeenTurn(NamedTuple):
+    route: ThreadRoute
+    time: float
+    typed: tuple[str, ...]
+    """The user's latest messages."""
+
+
+class Affinity:
+    """Remembers where each thread was served, and its recent turns, by which side jobs are matched to threads."""
+
+    def __init__(self) -> None:
+        self.saved_model: Callable[[str, str], str] = lambda rollout, thread: ""
+        """Looks up a thread's model in Codex's own files."""
+        self.routes: LRUCache[tuple[str, str], ThreadRoute] = LRUCache(_MOST_THREADS)
+        self.memory_routes: TTLCache[str, ThreadRoute] = TTLCache(_SEEN_THREADS, ttl=6 * 3600)
+        """By owner, where extractions of memories went instead of OpenAI. Their consolidation must go there too."""
+        self._seen: LRUCache[tuple[str, str], SeenTurn] = LRUCache(_SEEN_THREADS)
+        self._users_thread = ""
+
+    def record_turn(self, owner: str, thread: str, route: ThreadRoute, typed: tuple[str, ...], is_users: bool) -> None:
+        """Record an arriving turn, so that its side jobs can be matched to it."""
+        before = self._seen.get((owner, thread))
+        self._seen[owner, thread] = SeenTurn(route, time.monotonic(), typed or (before.typed if before else ()))
+        if is_users and thread != self._users_thread:
+            self._users_thread = thread
+            # `relaycore codex` offers to resume this thread.
+            logger.info("now serving thread %s", printable(thread, 80), extra={"users_thread": thread})
+
+    def recent_turns(self, owner: str) -> list[SeenTurn]:
+        """Return the last turn of each of this owner's threads, newest first."""
+        turns = [turn for (its_owner, _), turn in list(self._seen.items()) if its_owner == owner]
+        return sorted(turns, key=lambda turn: turn.time, reverse=True)
+
+
 class ThreadStore:
     """Holds what is known of threads, apart from the session log."""
 
@@ -91,12 +132,19 @@ class ThreadStore:
         self.overflows = Overflows()
         self.response_channels: LRUCache[tuple[str, str], Channel] = LRUCache(_MOST_THREADS)
         """Where each response was made, by owner and id, for when the session log is off or behind."""
+        self._refused: LRUCache[tuple[str, str], frozenset[str]] = LRUCache(256)
         self._notes: LRUCache[tuple[str, str], ThreadNotes] = LRUCache(_MOST_THREADS)
         budget = max(settings.options.cache_bytes, _MOST_CACHES)
         self._caches: LRUCache[tuple[str, str], ThreadCache] = LRUCache(budget, getsizeof=attrgetter("size"))
 
     def notes_of(self, owner: str, thread: str) -> ThreadNotes:
         return self._notes.setdefault((owner, thread), ThreadNotes())
+
+    def refused_ciphertexts(self, thread: str, account: str) -> frozenset[str]:
+        return self._refused.get((thread, account), frozenset())
+
+    def note_refused(self, thread: str, account: str, ciphertexts: frozenset[str]) -> None:
+        self._refused[thread, account] = self.refused_ciphertexts(thread, account) | ciphertexts
 
     def cache_of(self, owner: str, thread: str, size: int, adds: bool = False) -> ThreadCache:
         """Return a thread's cache, charged with a request's `size`. One that `adds` is only the end of its history."""

@@ -282,7 +282,7 @@ def _answer_fields(turn: Turn, attempt: Attempt) -> Json:
         "answered_by": turn.redactor.text(other_model)[:_LONGEST_NAME],
         "repairs": dict(Counter([change.rule.name for change in changes]) + reader.repairs),
         "effects": {change.rule.name: effect for change in changes if (effect := change.effect) != "adapted"},
-        "lessons": [{"id": lesson.id, "remedy": lesson.remedy} for lesson in plan.knowledge.lessons],
+        "lessons": [{"id": lesson.id, "remedy": lesson.remedy} for lesson in plan.lessons.applied],
         "losses": [turn.redactor.text(phrase) for phrase in plan.loss_phrases],
     }
 
