@@ -7,7 +7,7 @@ from concurrent.futures import Future
 
 from cachetools import TTLCache
 
-from storage.model import Config, Counters, State
+from storage.model import Config, Counters, DeltaBase
 
 # Each item's number, size and digest.
 _BOOKKEEPING_BYTES = 56
@@ -18,16 +18,16 @@ _MOST_TURNS = 128
 class StateCache:
     def __init__(self, config: Config, counters: Counters, clock: Callable[[], float]) -> None:
         self._least_weight = config.cache_bytes // _MOST_TURNS
-        self._states: TTLCache[Hashable, State] = TTLCache(
+        self._states: TTLCache[Hashable, DeltaBase] = TTLCache(
             config.cache_bytes, config.retention_seconds, clock, getsizeof=self._weight
         )
         self._superseded: deque[Hashable] = deque()
         self._counters = counters
         self._lock = threading.Lock()
-        self._reads: dict[Hashable, Future[State | None]] = {}
+        self._reads: dict[Hashable, Future[DeltaBase | None]] = {}
         self._slots = threading.Semaphore(config.rebuild_concurrency)
 
-    def put(self, key: Hashable, state: State, *supersedes: Hashable) -> None:
+    def put(self, key: Hashable, state: DeltaBase, *supersedes: Hashable) -> None:
         """Cache a turn. Turns that have a child are seldom needed again, so they are evicted first."""
         with self._lock:
             self._superseded += [old for old in supersedes if old in self._states]
@@ -41,7 +41,7 @@ class StateCache:
         with self._lock:
             self._states.clear()
 
-    def get(self, key: Hashable, read: Callable[[], State | None]) -> State | None:
+    def get(self, key: Hashable, read: Callable[[], DeltaBase | None]) -> DeltaBase | None:
         with self._lock:
             if state := self._states.get(key):
                 self._counters.cache_hits += 1
@@ -58,7 +58,7 @@ class StateCache:
                 del self._reads[key]
         return future.result()
 
-    def _read(self, key: Hashable, read: Callable[[], State | None]) -> State | None:
+    def _read(self, key: Hashable, read: Callable[[], DeltaBase | None]) -> DeltaBase | None:
         with self._slots:
             self._count_active(+1)
             try:
@@ -73,5 +73,5 @@ class StateCache:
         with self._lock:
             self._counters.rebuild_active += step
 
-    def _weight(self, state: State) -> int:
+    def _weight(self, state: DeltaBase) -> int:
         return max(state.size + _BOOKKEEPING_BYTES * len(state.turn.items), self._least_weight)

@@ -20,7 +20,7 @@ from storage import compression, rows
 from storage.codec import ItemDecoder, ItemEncoder
 from storage.digests import Digests, sha256
 from storage.items import ItemStore, Pack, pack_of, split_into_packs
-from storage.model import Corrupt, Header, LoggedTurn, State, entries_of
+from storage.model import Corrupt, DeltaBase, Header, LoggedTurn, entries_of
 
 CHECKPOINT_EVERY = 20
 MAX_DELTAS = 24
@@ -32,17 +32,17 @@ _MAX_REWRITTEN = 256
 class DeltaDraft:
     """The part of a save that is computed before the write lock is taken."""
 
-    base: State
-    state: State
+    base: DeltaBase
+    state: DeltaBase
     """Its new items have no numbers yet."""
     changed: list[int]
     rewritten: dict[int, bytes]
     appended: list[tuple[list[int], Pack]]
 
 
-def draft(turn: LoggedTurn, base: State | None, encoder: ItemEncoder, limit: int) -> DeltaDraft:
+def draft(turn: LoggedTurn, base: DeltaBase | None, encoder: ItemEncoder, limit: int) -> DeltaDraft:
     """Prepare a save. `base` is a turn of the same conversation whose items can be shared, usually the parent."""
-    base = base or State(LoggedTurn(turn.header, []), 0)
+    base = base or DeltaBase(LoggedTurn(turn.header, []), 0)
     entries, old = entries_of(turn), entries_of(base.turn) if base.numbers else []
     shared = min(len(old), len(entries))
     blank = array("q", [0]) * (len(entries) - shared)
@@ -67,12 +67,12 @@ def draft(turn: LoggedTurn, base: State | None, encoder: ItemEncoder, limit: int
             (rewritten if index < shared else appended)[index] = line
     rows.check_size(size + len(sizes), limit)
     packs = [(list(lines), pack_of(lines.values())) for lines in split_into_packs(appended)]
-    return DeltaDraft(base, State(turn, size, numbers, digests, sizes), changed, rewritten, packs)
+    return DeltaDraft(base, DeltaBase(turn, size, numbers, digests, sizes), changed, rewritten, packs)
 
 
 def write(
     connection: sqlite3.Connection, conversation: int, new: DeltaDraft, continues_head: bool, limit: int, now: float
-) -> State:
+) -> DeltaBase:
     base, state, header = new.base, new.state, new.state.turn.header
     store, numbers = ItemStore(connection, conversation, limit), state.numbers
     rewritten_packs = [
@@ -103,7 +103,7 @@ def write(
     return state
 
 
-def read(connection: sqlite3.Connection, conversation: int, header: Header, decoder: ItemDecoder) -> State | None:
+def read(connection: sqlite3.Connection, conversation: int, header: Header, decoder: ItemDecoder) -> DeltaBase | None:
     row = rows.fetch(connection, rows.TURNS, conversation, header.response_id)
     if row is None:
         return None
@@ -113,7 +113,7 @@ def read(connection: sqlite3.Connection, conversation: int, header: Header, deco
     rows.check_items(row, len(lines), digests)
     settings, *items = decoder.decode(lines)
     turn = LoggedTurn(header, items, settings, rows.checked_pending_calls(row, decoder.limit))
-    return State(turn, sum(decoder.sizes), array("q", numbers), digests, array("q", decoder.sizes))
+    return DeltaBase(turn, sum(decoder.sizes), array("q", numbers), digests, array("q", decoder.sizes))
 
 
 def read_last_lines(connection: sqlite3.Connection, row: sqlite3.Row, how_many: int, limit: int) -> list[bytes]:

@@ -18,7 +18,7 @@ from storage.blobs import Blobs
 from storage.cache import StateCache
 from storage.codec import ItemDecoder, ItemEncoder
 from storage.database import Database
-from storage.model import Config, Corrupt, Counters, Header, Json, LoggedTurn, State, StorageError, entries_of
+from storage.model import Config, Corrupt, Counters, DeltaBase, Header, Json, LoggedTurn, StorageError, entries_of
 from storage.schema import migrations
 
 logger = logging.getLogger(__name__)
@@ -62,7 +62,7 @@ class SessionLog:
             ):
                 raise StorageError(f"this thread already has a response {header.response_id}")
 
-            def write_delta() -> State:
+            def write_delta() -> DeltaBase:
                 # The base's thread may have expired meanwhile.
                 is_valid = base is None or base_id == conversation
                 new = draft if draft and is_valid else deltas.draft(turn, None, encoder, limit)
@@ -181,10 +181,10 @@ class SessionLog:
             ]
         return rows.header_of(max(found, key=itemgetter("created_at"))) if found else None
 
-    def _state(self, conversation: int, header: Header) -> State | None:
+    def _state(self, conversation: int, header: Header) -> DeltaBase | None:
         return self.cache.get((conversation, header.response_id), lambda: self._read(conversation, header))
 
-    def _read(self, conversation: int, header: Header) -> State | None:
+    def _read(self, conversation: int, header: Header) -> DeltaBase | None:
         forms = [deltas.read, snapshots.read]
         if self.config.storage_mode != "incremental":
             forms.reverse()
@@ -209,7 +209,7 @@ class SessionLog:
             raise failure
         return None
 
-    def _base_for(self, header: Header) -> tuple[int | None, State | None]:
+    def _base_for(self, header: Header) -> tuple[int | None, DeltaBase | None]:
         """Return the turn whose items a new one can share: its parent, else the thread's head."""
         try:
             parent = header.parent_id
@@ -226,8 +226,8 @@ class SessionLog:
         return found[0], state
 
     def _shadow(
-        self, connection: sqlite3.Connection, conversation: int, header: Header, write_delta: Callable[[], State]
-    ) -> State | None:
+        self, connection: sqlite3.Connection, conversation: int, header: Header, write_delta: Callable[[], DeltaBase]
+    ) -> DeltaBase | None:
         """Write the incremental form beside the snapshot, and keep it only if both read back the same."""
         self.counters.shadow_writes += 1
         connection.execute("SAVEPOINT shadow")

@@ -79,7 +79,7 @@ class LoggedTurn:
 
 
 @dataclass(frozen=True)
-class State:
+class DeltaBase:
     """A turn, with what its child needs in order to be stored as a delta."""
 
     turn: LoggedTurn

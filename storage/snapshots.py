@@ -7,11 +7,11 @@ from storage import rows
 from storage.codec import ItemDecoder, ItemEncoder
 from storage.compression import compress, decompress
 from storage.digests import Digests, sha256
-from storage.model import Header, LoggedTurn, State, entries_of
+from storage.model import DeltaBase, Header, LoggedTurn, entries_of
 
 
 class Snapshot(NamedTuple):
-    state: State
+    state: DeltaBase
     data: bytes
 
 
@@ -19,15 +19,15 @@ def draft(turn: LoggedTurn, encoder: ItemEncoder, limit: int) -> Snapshot:
     lines, sizes = zip(*encoder.encode(entries_of(turn)), strict=True)
     rows.check_size(sum(sizes) + len(sizes), limit)
     digests = Digests([sha256(line) for line in lines])
-    return Snapshot(State(turn, sum(sizes), digests=digests), compress(b"\n".join(lines)))
+    return Snapshot(DeltaBase(turn, sum(sizes), digests=digests), compress(b"\n".join(lines)))
 
 
-def write(connection: sqlite3.Connection, conversation: int, new: Snapshot, now: float) -> State:
+def write(connection: sqlite3.Connection, conversation: int, new: Snapshot, now: float) -> DeltaBase:
     rows.insert(connection, rows.SNAPSHOTS, conversation, new.state.turn, new.state.digests, now, data=new.data)
     return new.state
 
 
-def read(connection: sqlite3.Connection, conversation: int, header: Header, decoder: ItemDecoder) -> State | None:
+def read(connection: sqlite3.Connection, conversation: int, header: Header, decoder: ItemDecoder) -> DeltaBase | None:
     row = rows.fetch(connection, rows.SNAPSHOTS, conversation, header.response_id)
     if row is None:
         return None
@@ -35,4 +35,4 @@ def read(connection: sqlite3.Connection, conversation: int, header: Header, deco
     rows.check_items(row, len(lines), Digests([sha256(line) for line in lines]))
     settings, *items = decoder.decode(lines)
     turn = LoggedTurn(header, items, settings, rows.checked_pending_calls(row, decoder.limit))
-    return State(turn, sum(decoder.sizes))
+    return DeltaBase(turn, sum(decoder.sizes))

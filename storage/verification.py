@@ -29,7 +29,7 @@ def verify(log: SessionLog) -> Iterator[tuple[str, str | None]]:
         for conversation, turns in groupby(sorted(headers, key=conversation_of), conversation_of):
             # One transaction for each thread, since the WAL of a live relay grows for as long as one lasts.
             with log.database.reading() as connection:
-                replay = _Replay(connection, conversation, decoder)
+                replay = _ChainVerifier(connection, conversation, decoder)
                 for row in turns:
                     problem = None
                     try:
@@ -62,7 +62,7 @@ class _Item(NamedTuple):
     problem: str = ""
 
 
-class _Replay:
+class _ChainVerifier:
     """One conversation's history, updated from turn to turn instead of being rebuilt."""
 
     def __init__(self, connection: sqlite3.Connection, conversation: int, decoder: ItemDecoder) -> None:

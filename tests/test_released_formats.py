@@ -15,7 +15,7 @@ from mitmproxy import io
 
 from relaycore.cli import main
 from relaycore.config.costs import Bill, parse_prices
-from relaycore.config.routing.providers import ProviderRegistry
+from relaycore.config.routing.providers import CodexProviders
 from relaycore.proxy.healing.lessons import LessonStore
 from relaycore.records.journal import Journal, JournalEntry
 from storage import Config, LoggedTurn, SessionLog, upkeep
@@ -210,7 +210,7 @@ def test_an_installation_still_routes_and_can_be_undone(tmp_path):
     for name in ("config.toml", "relaycore-install.json"):
         (codex_home / name).write_text((saved / name).read_text().replace("STATE", str(state)))
     keys = re.findall(r"/via/([\w-]+)", (saved / "config.toml").read_text())
-    assert [ProviderRegistry(state, {}).get(key).url for key in keys] == [
+    assert [CodexProviders(state, {}).get(key).url for key in keys] == [
         "http://127.0.0.1:9/v1",
         "http://127.0.0.1:9/own",
     ]

@@ -13,7 +13,7 @@ from relaycore.config.costs import Price
 from relaycore.core.wire.text import printable
 from relaycore.debug.sources.threads import short_thread
 from relaycore.debug.tools.explain import Explanation, Finding, RefusalFacts
-from relaycore.debug.tools.report import ReportLine, attempts_report, turn_report
+from relaycore.debug.tools.report import TurnReportLine, attempts_report, turn_report
 from relaycore.debug.tools.sent import DOUBTFUL, PROVENANCES
 from relaycore.debug.tools.transcript import SHORT_TEXT_LINES, legend_for
 from relaycore.records.journal import JournalEntry
@@ -51,7 +51,7 @@ def print_title(label: str, route: str, turn: JournalEntry | None) -> None:
     click.echo(title)
 
 
-def print_facts(facts: Iterable[ReportLine]) -> None:
+def print_facts(facts: Iterable[TurnReportLine]) -> None:
     for label, text, is_trouble in facts:
         print_field(label, text, "yellow" if is_trouble else None)
 
@@ -61,7 +61,7 @@ def print_explanation(explanation: Explanation, prices: Sequence[Price] = ()) ->
     turn = explanation.turn
     facts = list(turn_report(turn, explanation.earlier_turn, prices)) if turn else []
     if explanation.cache_break:
-        facts.append(ReportLine("cache", f"broke {explanation.cache_break}", True))
+        facts.append(TurnReportLine("cache", f"broke {explanation.cache_break}", True))
     print_title(explanation.label, f"{explanation.model} -> {explanation.target}", turn)
     if explanation.error:
         cause = explanation.cause
@@ -97,7 +97,7 @@ def print_explanation(explanation: Explanation, prices: Sequence[Price] = ()) ->
         print_facts(attempts_report(turn.attempts))
 
 
-def _print_summary(findings: list[Finding], troubles: list[ReportLine]) -> None:
+def _print_summary(findings: list[Finding], troubles: list[TurnReportLine]) -> None:
     """Print what is wrong with a request that has no error, the worst first."""
     faults = [finding for finding in findings if not finding.was_repaired]
     if worst := min(faults, key=lambda finding: finding.effect != "rejected", default=None):

@@ -12,7 +12,7 @@ import orjson
 from relaycore import shell
 from relaycore.cli.common import CommandError, chosen_settings, settings_arguments, without_passwords
 from relaycore.cli.output import warn
-from relaycore.cli.processes import AttachedRelay, run_in_foreground
+from relaycore.cli.processes import ChildRelay, run_in_foreground
 from relaycore.config.costs import Bill
 from relaycore.config.models import RoutedModels
 from relaycore.config.routing import providers
@@ -26,19 +26,19 @@ from relaycore.setup.codex.catalog import read_models, with_routed_models
 from relaycore.setup.codex.configuration import BUILT_IN_PROVIDER, configuration
 from relaycore.setup.codex.no_proxy import direct_environment, proxy_problem
 from relaycore.setup.codex.program import CodexArguments, CodexProgram
-from relaycore.setup.codex.relay_config import OWN_PROFILE, OWN_PROVIDER, RelayConfig, as_flags
+from relaycore.setup.codex.relay_config import OWN_PROFILE, OWN_PROVIDER, CodexOverrides, as_flags
 from storage import StorageError
 
 _SHOWN_WARNINGS = 3
 
 
-def run_relayed(program: CodexProgram, given: CodexArguments, relay: AttachedRelay, has_daemon: bool) -> int:
+def run_relayed(program: CodexProgram, given: CodexArguments, relay: ChildRelay, has_daemon: bool) -> int:
     if problem := proxy_problem("127.0.0.1", direct_environment()):
         raise CommandError(problem)
     settings = chosen_settings()
     own_profile = OWN_PROFILE if given.takes_profile and not given.has("--profile") else None
     chosen = configuration(codex_home(), given.options.get("--profile", own_profile), given.overrides)
-    relay_config = RelayConfig(settings, chosen, program.login(reads_variable=given.command in ("exec", "review")))
+    relay_config = CodexOverrides(settings, chosen, program.login(reads_variable=given.command in ("exec", "review")))
     warnings = relay_config.warnings()
     if given.has("--oss"):
         warnings.append(
@@ -90,7 +90,7 @@ def _print_cost(settings: Settings, run: str, began_at: float) -> None:
         warn(f"relaycore: {Bill.of(turns).as_sentence('this run')}; {cache}.")
 
 
-def _missing_key(relay_config: RelayConfig, routed: RoutedModels, environment: Json) -> list[str]:
+def _missing_key(relay_config: CodexOverrides, routed: RoutedModels, environment: Json) -> list[str]:
     if relay_config.chosen != OWN_PROVIDER or relay_config.login:
         return []
     channel = next(iter(routed.listed()), routed.get(DEFAULT_DEEPSEEK_MODEL)).destinations[0].channel
@@ -99,7 +99,7 @@ def _missing_key(relay_config: RelayConfig, routed: RoutedModels, environment: J
     return []
 
 
-def _provider_to_resume(given: CodexArguments, relay_config: RelayConfig) -> str | None:
+def _provider_to_resume(given: CodexArguments, relay_config: CodexOverrides) -> str | None:
     """Return the provider of the thread that `exec resume` names.
 
     Codex refuses or skips a thread of any provider but the configured one, which a login changes.
@@ -121,7 +121,7 @@ def _provider_to_resume(given: CodexArguments, relay_config: RelayConfig) -> str
     return threads[0].provider if threads and threads[0].provider in (*ours, *relay_config.tables) else None
 
 
-def _last_warnings(relay: AttachedRelay) -> list[str]:
+def _last_warnings(relay: ChildRelay) -> list[str]:
     # Each turn of a thread may give the same warning, with other counts. Only the last is kept.
     latest = {re.sub(r"\d", "", line.partition("warning:")[2]) or line: line for line in relay.warnings}
     lines = [f"relaycore: {line}" for line in latest.values()]

@@ -66,7 +66,7 @@ class RelayReport(NamedTuple):
     value: str = ""
 
 
-class AttachedRelay:
+class ChildRelay:
     """A relay in a child process, which is started again if it dies. Nothing depends on its log being written."""
 
     def __init__(self, arguments: Sequence[str]) -> None:
@@ -215,8 +215,8 @@ class AttachedRelay:
 
 
 @contextmanager
-def attached_relay(home: Path, arguments: Sequence[str]) -> Iterator[AttachedRelay]:
-    with AttachedRelay(arguments) as relay:
+def attached_relay(home: Path, arguments: Sequence[str]) -> Iterator[ChildRelay]:
+    with ChildRelay(arguments) as relay:
         relay.begin(home, {})
         relay.wait_until_ready()
         yield relay

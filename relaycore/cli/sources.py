@@ -11,7 +11,7 @@ import click
 
 from relaycore.cli.common import CommandError, settings_arguments, settings_flags, without_passwords
 from relaycore.cli.output import warn
-from relaycore.config.routing.credentials import Client
+from relaycore.config.routing.credentials import ClientIdentity
 from relaycore.config.settings import Settings, home_flags
 from relaycore.core.wire.errors import SettingError
 from relaycore.debug.sources.exchange import Exchange, KeyRemover
@@ -64,7 +64,7 @@ class LoadedRequest:
 
     @cached_property
     def remover(self) -> KeyRemover:
-        return KeyRemover.of(self.settings, Client.from_headers(self.exchange.headers).key)
+        return KeyRemover.of(self.settings, ClientIdentity.from_headers(self.exchange.headers).key)
 
     @cached_property
     def bodies(self) -> TurnBodies:

@@ -146,7 +146,7 @@ def charge_for(prices: Sequence[Price], destination: Destination, usage: Usage, 
     return charge._replace(source="list", amount=amount, currency="USD", is_estimate=True)
 
 
-class Rates(NamedTuple):
+class ModelRates(NamedTuple):
     """What a million tokens of a short prompt cost."""
 
     source: Source
@@ -170,10 +170,12 @@ class Rates(NamedTuple):
         return f"{'~' if self.source == 'list' else ''}{amounts} {self.currency}"
 
 
-def rates_of(prices: Sequence[Price], destination: Destination, at: float) -> Rates:
+def rates_of(prices: Sequence[Price], destination: Destination, at: float) -> ModelRates:
     samples = Usage(_SAMPLE_TOKENS), Usage(_SAMPLE_TOKENS, _SAMPLE_TOKENS), Usage(output=_SAMPLE_TOKENS)
     charges = [charge_for(prices, destination, usage, at) for usage in samples]
-    return Rates(charges[0].source, charges[0].currency, *(one.amount * 1_000_000 / _SAMPLE_TOKENS for one in charges))
+    return ModelRates(
+        charges[0].source, charges[0].currency, *(one.amount * 1_000_000 / _SAMPLE_TOKENS for one in charges)
+    )
 
 
 def _list_cost(destination: Destination, usage: Usage, sent_at: float) -> Decimal | None:

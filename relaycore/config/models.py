@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from relaycore.config.price_list import ListedSizes
+from relaycore.config.price_list import ContextWindowCache
 from relaycore.config.routing.keys import Keys
 from relaycore.config.routing.routes import Destination, Router
 from relaycore.config.settings import Settings
@@ -64,7 +64,7 @@ class RoutedModels:
     def __init__(
         self, router: Router, learned: Callable[[Destination], Json] | None = None, home: Path | None = None
     ) -> None:
-        self.router, self._learned, self._sizes = router, learned, ListedSizes(home)
+        self.router, self._learned, self._sizes = router, learned, ContextWindowCache(home)
 
     @classmethod
     def of(cls, settings: Settings) -> "RoutedModels":

@@ -27,7 +27,7 @@ _CLOSED_WEIGHTS = re.compile(r"(claude-(opus|sonnet|haiku)|gemini|grok)-\d")
 _PRIVATE_DOMAINS = (".localhost", ".local", ".lan", ".internal", ".home.arpa", ".ts.net")
 
 
-class Listing(NamedTuple):
+class PriceListEntry(NamedTuple):
     provider: "Provider"
     model: "ModelInfo"
 
@@ -42,7 +42,7 @@ def billing_of(destination: Destination) -> Billing:
     return "local" if profile.prices == "local" and _is_private(channel.address[0]) else "tokens"
 
 
-def listing_of(destination: Destination) -> Listing | None:
+def listing_of(destination: Destination) -> PriceListEntry | None:
     """Return the entry whose prices apply to a model. Behind a gateway, that is the entry of the model's maker."""
     named = destination.target().profile.prices
     if named in ("local", "unknown") or billing_of(destination) != "tokens":
@@ -82,16 +82,16 @@ def _seller(named: str, url: str) -> "Provider | None":
     return at_address or next((one for one in _providers() if one.id == named), None)
 
 
-def _find(provider: "Provider", model: str) -> Listing | None:
+def _find(provider: "Provider", model: str) -> PriceListEntry | None:
     """Find a model by its name, or else by the part after a prefix such as `models/` or `anthropic/`."""
     for name in dict.fromkeys((model, model.rpartition("/")[2])):
         if found := provider.find_model(name, all_providers=_providers()):
-            return Listing(provider, found)
+            return PriceListEntry(provider, found)
     return None
 
 
 @functools.lru_cache(maxsize=1024)
-def _makers_listing(model: str) -> Listing | None:
+def _makers_listing(model: str) -> PriceListEntry | None:
     name = model.rpartition("/")[2].lower()
     makers = (one for one in _providers() if one.model_match and one.model_match.is_match(name))
     return next(filter(None, (_find(maker, name) for maker in makers)), None)
@@ -104,7 +104,7 @@ def _is_private(host: str) -> bool:
         return "." not in host or host.endswith(_PRIVATE_DOMAINS)
 
 
-class ListedSizes:
+class ContextWindowCache:
     """Caches `context_size` in the state folder, if given, so that start-up and turns need not import the list."""
 
     def __init__(self, home: Path | None = None) -> None:

@@ -16,7 +16,7 @@ from relaycore.config.settings import Settings, load_settings
 from relaycore.core.wire.errors import SettingError
 from relaycore.mitm import internals, options, process
 from relaycore.mitm.flows import Flows
-from relaycore.mitm.reload import Reloader, Service
+from relaycore.mitm.reload import Reloader, Runtime
 from relaycore.mitm.screen import ConversationView
 from relaycore.setup.codex.catalog import CatalogUpdater
 
@@ -36,7 +36,7 @@ class Relay:
         self.addons = [self._reloader, self.flows]
         self._arguments = started_with.arguments if started_with else (None, ())
         self._problem = ""
-        self._listeners: internals.Listeners | None = None
+        self._listeners: internals.ListenerMover | None = None
         self._housekeeping: asyncio.Task[None] | None = None
 
     def load(self, loader: Loader) -> None:
@@ -51,7 +51,7 @@ class Relay:
     def configure(self, updated: set[str]) -> None:
         if not self._listeners:
             self._start()
-        elif self.flows.service and any(name.startswith("relay_") or name == "stream_large_bodies" for name in updated):
+        elif self.flows.runtime and any(name.startswith("relay_") or name == "stream_large_bodies" for name in updated):
             try:
                 self._apply_settings()
             except SettingError as error:
@@ -75,11 +75,11 @@ class Relay:
         if self._housekeeping:
             self._housekeeping.cancel()
         self.flows.shut_down()
-        if self.flows.service:
-            self.flows.service.close()
+        if self.flows.runtime:
+            self.flows.runtime.close()
 
     def _start(self) -> None:
-        self._listeners = internals.Listeners()
+        self._listeners = internals.ListenerMover()
         try:
             self._reloader.watch(self._apply_settings())
         except SettingError as error:
@@ -87,7 +87,7 @@ class Relay:
         self._listeners.check()
 
     def _apply_settings(self) -> Settings:
-        settings, earlier = load_settings(*self._arguments, options.given_to_relay()), self.flows.service
+        settings, earlier = load_settings(*self._arguments, options.given_to_relay()), self.flows.runtime
         for_mitmproxy = options.typed_options(ctx.options, settings)
         if not earlier:
             options.fill_in(for_mitmproxy)
@@ -97,22 +97,22 @@ class Relay:
         token = environment.get(settings.options.token_env, "").strip()
         if settings.options.token_env and not token:
             raise SettingError("relay_token_env must name a variable that is set")
-        service = Service(settings, environment, earlier)
+        runtime = Runtime(settings, environment, earlier)
         self.flows.gate.token = token
-        self.flows.replace_service(service)
+        self.flows.replace_runtime(runtime)
         return settings
 
     async def _keep_house(self) -> None:
         if self._listeners:
             await self._listeners.move()
-        while service := self.flows.service:
-            service.clean_up()
-            catalogs = CatalogUpdater(service.settings.home, RoutedModels.of(service.settings), internals.own_ports())
+        while runtime := self.flows.runtime:
+            runtime.clean_up()
+            catalogs = CatalogUpdater(runtime.settings.home, RoutedModels.of(runtime.settings), internals.own_ports())
             for _ in range(_HOUSEKEEPING_SECONDS // _CATALOG_SECONDS):
                 await asyncio.to_thread(catalogs.refresh)
                 await asyncio.sleep(_CATALOG_SECONDS)
                 await self._reloader.refresh()
-                if service is not self.flows.service:
+                if runtime is not self.flows.runtime:
                     break
             else:
-                service.log_status()
+                runtime.log_status()

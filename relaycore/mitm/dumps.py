@@ -32,9 +32,9 @@ from mitmproxy.flow import Flow
 
 from relaycore.core.repair import Change, Repaired, Target
 from relaycore.core.wire.errors import ApiError, RelayError
+from relaycore.core.wire.incremental import shared_length
 from relaycore.core.wire.items import input_items, whole_characters
 from relaycore.core.wire.limits import decode_body
-from relaycore.core.wire.outline import shared_length
 from relaycore.debug.sources.exchange import Exchange, UnreadableSource
 from relaycore.mitm.gate import is_turn
 from relaycore.profiles.library import from_stored, stored_form

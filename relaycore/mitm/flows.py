@@ -11,12 +11,12 @@ from mitmproxy import connection, ctx, http, tls
 from mitmproxy.flow import Flow
 
 from relaycore.config.routing.channels import Channel
-from relaycore.config.routing.credentials import Client, Redactor
+from relaycore.config.routing.credentials import ClientIdentity, Redactor
 from relaycore.core.wire.errors import FOR_THE_USER, RelayError, SettingError
 from relaycore.core.wire.text import printable
-from relaycore.mitm import dumps, front, gate, internals, options, redact, replays, screen
+from relaycore.mitm import dumps, fake_server, gate, internals, options, redact, replays, screen
 from relaycore.mitm.relayed import RelayedFlow, after_the_answer, headers_of, incoming_of
-from relaycore.mitm.reload import Reloader, Service
+from relaycore.mitm.reload import Reloader, Runtime
 from relaycore.mitm.websocket import SocketServer
 from relaycore.proxy.endpoints import Endpoint, EndpointHandler, Forward, Handling, endpoint_of, uses_stored_prompt
 from relaycore.proxy.search.tool import SearchContext, new_page_cache
@@ -33,7 +33,7 @@ class Flows:
     """The addon that admits, routes and ends each flow."""
 
     def __init__(self, reloader: Reloader) -> None:
-        self.service: Service | None = None
+        self.runtime: Runtime | None = None
         self.gate = gate.Gate()
         self._transport = HttpTransport(own_ports=internals.own_ports)
         self._reloader, self._pages = reloader, new_page_cache()
@@ -41,12 +41,12 @@ class Flows:
         self._sockets = SocketServer(self._relayed)
         self._uncovered: LRUCache[tuple[str, int], bool] = LRUCache(4096)
 
-    def replace_service(self, service: Service) -> None:
+    def replace_runtime(self, runtime: Runtime) -> None:
         """Use new settings, or raise a `SettingError`. Turns in flight finish under those that they began with."""
-        self._transport.use(options.current_connection_options(service.settings))
-        old, self.service = self.service, service
+        self._transport.use(options.current_connection_options(runtime.settings))
+        old, self.runtime = self.runtime, runtime
         if old:
-            old.engine.successor = service.engine
+            old.engine.successor = runtime.engine
             self._retire(old)
 
     def shut_down(self) -> None:
@@ -60,9 +60,9 @@ class Flows:
         internals.watch_screen(self._note_change)
 
     def configure(self, updated: set[str]) -> None:
-        if self.service and updated & options.CONNECTION_OPTIONS:
+        if self.runtime and updated & options.CONNECTION_OPTIONS:
             try:
-                self._transport.use(options.current_connection_options(self.service.settings))
+                self._transport.use(options.current_connection_options(self.runtime.settings))
             except SettingError as error:
                 logger.error("relaycore: %s", error)
 
@@ -76,26 +76,26 @@ class Flows:
             _answer_with(flow, error)
 
     def client_connected(self, client: connection.Client) -> None:
-        front.enable_large_reads(client)
+        fake_server.enable_large_reads(client)
 
     def client_disconnected(self, client: connection.Client) -> None:
         self.gate.forget(client)
 
     def tls_clienthello(self, data: tls.ClientHelloData) -> None:
         client, address = data.context.client, data.context.server.address
-        if self.service and address and not gate.is_reverse(client) and self.gate.is_admitted(client):
-            router, (host, port) = self.service.router, address[:2]
+        if self.runtime and address and not gate.is_reverse(client) and self.gate.is_admitted(client):
+            router, (host, port) = self.runtime.router, address[:2]
             data.ignore_connection = not router.channels_at(host, port)
             if data.ignore_connection and (kind := router.kind_at(f"https://{host}:{port}")):
                 self._warn_uncovered(host, port, f"traffic for {host}", f"kind={kind}")
 
     def requestheaders(self, flow: http.HTTPFlow) -> None:
-        client = Client.from_headers(headers_of(flow.request))
+        client = ClientIdentity.from_headers(headers_of(flow.request))
         secrets = (client.key, client.chatgpt_account, self.gate.token)
-        redact.redact_when_saved(flow, self.service.keys.redactor(*secrets) if self.service else Redactor(secrets))
-        if self.service and internals.is_on_screen():
+        redact.redact_when_saved(flow, self.runtime.keys.redactor(*secrets) if self.runtime else Redactor(secrets))
+        if self.runtime and internals.is_on_screen():
             with suppress(RelayError):
-                _add_secret_names(flow, gate.addressed_channels(self.service.router, flow) or [])
+                _add_secret_names(flow, gate.addressed_channels(self.runtime.router, flow) or [])
         redact.hide(flow)
 
     async def request(self, flow: http.HTTPFlow) -> None:
@@ -141,13 +141,13 @@ class Flows:
         request, is_from_socket = flow.request, flow.id in self._sockets.bodies
         if not (flow.is_replay or is_from_socket):
             self.gate.admit(flow)
-        if not (service := self.service):
+        if not (runtime := self.runtime):
             raise RelayError("The relay's settings are not valid; see its log.", "bad_settings")
         if gate.is_probe(flow):
-            flow.response = _whole_response(ClientReply(200, JSON, json.dumps(self._status(service)).encode()))
+            flow.response = _whole_response(ClientReply(200, JSON, json.dumps(self._status(runtime)).encode()))
             return
         is_own_replay = bool(flow.is_replay and dumps.KEY in flow.metadata)
-        addressed = [] if is_own_replay else gate.addressed_channels(service.router, flow)
+        addressed = [] if is_own_replay else gate.addressed_channels(runtime.router, flow)
         if addressed is None:
             if not flow.is_replay and (gate.is_turn(request) or gate.opens_socket(request)):
                 base = request.url.partition("?")[0].rstrip("/").removesuffix("/responses")
@@ -157,20 +157,20 @@ class Flows:
         _add_secret_names(flow, addressed)
         gate.refuse_browsers(request)
         if request.headers.get("upgrade", "").lower() == "websocket":
-            await self._route_upgrade(flow, service)
+            await self._route_upgrade(flow, runtime)
             return
         path = gate.path_of(request)
         endpoint = replays.endpoint_of_saved(path) if is_own_replay else endpoint_of(request.method, path)
         if endpoint.handling is Handling.TURN:
-            await self._route_turn(flow, service, addressed, endpoint)
+            await self._route_turn(flow, runtime, addressed, endpoint)
         else:
-            await self._route_other(flow, service, addressed, endpoint)
+            await self._route_other(flow, runtime, addressed, endpoint)
         relayed = self._relayed.get(flow.id)
         if ctx.options.server_replay:
             _answer_with(flow, _NOT_RECORDED)  # The replay addon runs next, and replaces this if it has a match.
         elif relayed and flow.is_replay:
             relayed.hold_replay()
-        elif relayed and not is_from_socket and not front.take_over(flow, relayed.start):
+        elif relayed and not is_from_socket and not fake_server.take_over(flow, relayed.start):
             raise RelayError("The client has left, or this mitmproxy is not one that the relay knows.", "relay_fault")
 
     def _warn_uncovered(self, host: str, port: int, what: str, fields: str) -> None:
@@ -181,29 +181,29 @@ class Flows:
             warning = printable(f"{what} is passed on as it is, since no channel covers it. {advice}", 500)
             logger.warning("warning: %s", warning, extra=FOR_THE_USER)
 
-    def _status(self, service: Service) -> dict[str, object]:
+    def _status(self, runtime: Runtime) -> dict[str, object]:
         """Tell `install`, `status` and `doctor` which relay this is, and what is wrong with it."""
-        keyless = [one for one in service.router.channels.values() if one.key_source and not service.keys.has_key(one)]
+        keyless = [one for one in runtime.router.channels.values() if one.key_source and not runtime.keys.has_key(one)]
         return {
             "pid": os.getpid(),
-            "home": str(service.settings.home),
+            "home": str(runtime.settings.home),
             "missing_keys": {one.name: one.key_source for one in keyless},
-            "settings_problem": service.keys.redactor().text(self._reloader.problem),
+            "settings_problem": runtime.keys.redactor().text(self._reloader.problem),
             "needs_restart": self._reloader.needs_restart,
         }
 
-    async def _route_upgrade(self, flow: http.HTTPFlow, service: Service) -> None:
+    async def _route_upgrade(self, flow: http.HTTPFlow, runtime: Runtime) -> None:
         # `proxyauth` would ask each of the socket's turns for a password that it has already taken from the upgrade.
-        can_serve = service.settings.options.websocket and not (flow.is_replay or ctx.options.proxyauth)
+        can_serve = runtime.settings.options.websocket and not (flow.is_replay or ctx.options.proxyauth)
         if not (can_serve and gate.opens_socket(flow.request)):
             raise RelayError("This WebSocket is not relayed; use HTTP.", "upgrade_required", status=426)
         await self._sockets.accept(flow)
         redact.redact_sent(flow)
 
     async def _route_turn(
-        self, flow: http.HTTPFlow, service: Service, addressed: list[Channel], endpoint: Endpoint
+        self, flow: http.HTTPFlow, runtime: Runtime, addressed: list[Channel], endpoint: Endpoint
     ) -> None:
-        relayed = self._relayed[flow.id] = RelayedFlow(flow, service, self._transport)
+        relayed = self._relayed[flow.id] = RelayedFlow(flow, runtime, self._transport)
         parsed = self._sockets.bodies.get(flow.id)
         try:
             await relayed.begin_turn(addressed, endpoint.rest, parsed)
@@ -215,15 +215,15 @@ class Flows:
             runner.discard()
             del self._relayed[flow.id]
             redact.reveal(flow)
-            await self._route_other(flow, service, addressed, endpoint)
+            await self._route_other(flow, runtime, addressed, endpoint)
 
     async def _route_other(
-        self, flow: http.HTTPFlow, service: Service, addressed: list[Channel], endpoint: Endpoint
+        self, flow: http.HTTPFlow, runtime: Runtime, addressed: list[Channel], endpoint: Endpoint
     ) -> None:
         request, incoming = flow.request, incoming_of(flow.request)
         redact.hide(flow)
-        context = SearchContext(self._transport, service.recorder.report_search, self._pages)
-        handler = EndpointHandler(service.engine, incoming, addressed, None if ctx.options.server_replay else context)
+        context = SearchContext(self._transport, runtime.recorder.report_search, self._pages)
+        handler = EndpointHandler(runtime.engine, incoming, addressed, None if ctx.options.server_replay else context)
         outcome = await handler.route(endpoint, request.query)
         if not isinstance(outcome, Forward):
             flow.response = _whole_response(outcome)
@@ -235,7 +235,7 @@ class Flows:
             path = channel.path + gate.path_below_base(request)
         elif channel not in addressed:
             path = channel.path + path.removeprefix(addressed[0].path if addressed else "")
-        relayed = self._relayed[flow.id] = RelayedFlow(flow, service, self._transport)
+        relayed = self._relayed[flow.id] = RelayedFlow(flow, runtime, self._transport)
         relayed.propose(post_to(channel, outcome.credential, path, incoming, outcome.content), outcome.credential)
 
     def _refuse(self, flow: http.HTTPFlow, error: RelayError) -> None:
@@ -254,11 +254,11 @@ class Flows:
             relayed.task.cancel()
         if relayed.turn:
             self._sockets.note_turn(relayed.turn, relayed.end_turn(interruption).ending, flow.response)
-        self._retire(relayed.service)
+        self._retire(relayed.runtime)
 
-    def _retire(self, service: Service) -> None:
-        if service is not self.service and all(one.service is not service for one in self._relayed.values()):
-            after_the_answer(service.close_in_background)  # After the reports that are waiting.
+    def _retire(self, runtime: Runtime) -> None:
+        if runtime is not self.runtime and all(one.runtime is not runtime for one in self._relayed.values()):
+            after_the_answer(runtime.close_in_background)  # After the reports that are waiting.
 
 
 def _add_secret_names(flow: http.HTTPFlow, addressed: list[Channel]) -> None:
@@ -266,7 +266,7 @@ def _add_secret_names(flow: http.HTTPFlow, addressed: list[Channel]) -> None:
 
 
 def _answer_with(flow: http.HTTPFlow, error: RelayError) -> None:
-    is_codex = Client.from_headers(headers_of(flow.request)).is_codex
+    is_codex = ClientIdentity.from_headers(headers_of(flow.request)).is_codex
     flow.response = _whole_response(ClientReply(error.status, JSON, error.body(is_codex)))
     if error.status == 407:
         flow.response.headers["proxy-authenticate"] = 'Basic realm="relaycore"'

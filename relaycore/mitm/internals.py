@@ -106,7 +106,7 @@ def _save_or_stop_saving(save_flow: Callable[[flow.Flow], None], saved: flow.Flo
         logger.warning("warning: the dump cannot be written, so no more flows are saved", extra=FOR_THE_USER)
 
 
-class Listeners:
+class ListenerMover:
     """Moves the ports that mitmproxy opened before it loaded the script. Make it before the options change."""
 
     def __init__(self) -> None:

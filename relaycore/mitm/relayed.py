@@ -17,8 +17,8 @@ from relaycore.config.routing.credentials import Credential
 from relaycore.core.answer.client_stream import ClientEvent
 from relaycore.core.wire.errors import RelayError
 from relaycore.mitm import dumps, internals, process, redact, replays, screen
-from relaycore.mitm.front import FlowReceiver, response_of
-from relaycore.mitm.reload import Service
+from relaycore.mitm.fake_server import FlowReceiver, response_of
+from relaycore.mitm.reload import Runtime
 from relaycore.proxy.turn import TurnRunner
 from relaycore.proxy.turn.planner import ClientRequest, unnamed_thread
 from relaycore.proxy.turn.ports import (
@@ -47,7 +47,7 @@ class RelayedFlow:
     """Ties a flow to its turn. It passes the answer on to a receiver, and keeps what the client got."""
 
     flow: http.HTTPFlow
-    service: Service
+    runtime: Runtime
     transport: Transport
     runner: TurnRunner | None = None
     """None for a request that is not a turn."""
@@ -83,20 +83,20 @@ class RelayedFlow:
 
     async def begin_turn(self, addressed: list[Channel], endpoint: str, parsed: ParsedBody | None) -> None:
         """Begin the flow's turn and propose its first request. A socket's turn comes `parsed`."""
-        flow, service = self.flow, self.service
+        flow, runtime = self.flow, self.runtime
         saved_url = flow.request.url if flow.is_replay and dumps.KEY in flow.metadata else ""
         replay: Replay = "server" if ctx.options.server_replay else "client" if flow.is_replay else None
-        edit, recorded_owner = replays.take_edit(flow, service.router), dumps.rewind(flow)
-        self.runner = runner = TurnRunner(service.engine, incoming_of(flow.request), replay, recorded_owner)
+        edit, recorded_owner = replays.take_edit(flow, runtime.router), dumps.rewind(flow)
+        self.runner = runner = TurnRunner(runtime.engine, incoming_of(flow.request), replay, recorded_owner)
         redact.hide(flow)
-        service.recorder.watch()
+        runtime.recorder.watch()
         if parsed:
             await self._prepare_parsed(runner, parsed, addressed)
         else:
             await runner.prepare(addressed, endpoint)
 
         attempt = runner.turn.attempts[0]
-        if saved_url and not service.router.route_for(runner.turn.client_model):
+        if saved_url and not runtime.router.route_for(runner.turn.client_model):
             replays.check_destination(saved_url, attempt.plan)
         self.propose(attempt.post, attempt.plan.credential)
         if edit:
@@ -125,7 +125,7 @@ class RelayedFlow:
             screen.show_ended(flow, entry)
 
         command = runner.explain_command if entry.failed else ""
-        report = partial(self.service.recorder.report, turn, record, flow, command)
+        report = partial(self.runtime.recorder.report, turn, record, flow, command)
         if entry.failed or interruption:
             report()
         else:

@@ -11,7 +11,7 @@ from pathlib import Path
 from mitmproxy import http
 
 from relaycore.config.routing.environment import dotenv_path
-from relaycore.config.routing.providers import ProviderRegistry
+from relaycore.config.routing.providers import CodexProviders
 from relaycore.config.settings import Settings
 from relaycore.core.wire.errors import FOR_THE_USER, SettingError
 from relaycore.core.wire.text import printable
@@ -30,14 +30,14 @@ CUT_SECONDS = 10
 """A file that has only lost its end may be half-written or shortened on purpose, and counts after this long."""
 
 
-class Service:
+class Runtime:
     """All that depends on the settings, and so is replaced when they change."""
 
-    def __init__(self, settings: Settings, environment: Mapping[str, str], earlier: "Service | None" = None) -> None:
+    def __init__(self, settings: Settings, environment: Mapping[str, str], earlier: "Runtime | None" = None) -> None:
         self.engine: Engine = Engine(settings, environment, earlier.engine if earlier else None)
         self.settings, self.router, self.keys = settings, settings.router, self.engine.keys
         self.recorder = TurnRecorder(settings, self.engine.running)
-        self.router.serve_providers(ProviderRegistry(settings.home, environment), self.keys.has_key)
+        self.router.serve_providers(CodexProviders(settings.home, environment), self.keys.has_key)
         self.engine.threads.affinity.saved_model = _saved_model
 
     def clean_up(self) -> None:

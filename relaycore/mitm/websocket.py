@@ -19,13 +19,13 @@ from mitmproxy.proxy.commands import StartHook
 from mitmproxy.proxy.layers import http as hooks
 
 from relaycore.config.routing.channels import Pairs
-from relaycore.config.routing.credentials import Client
+from relaycore.config.routing.credentials import ClientIdentity
 from relaycore.core.wire.errors import RelayError
 from relaycore.core.wire.items import digest
 from relaycore.core.wire.limits import MAX_BODY_BYTES
 from relaycore.core.wire.websocket import REASONING_INCLUDED
-from relaycore.mitm import front
-from relaycore.mitm.front import response_of
+from relaycore.mitm import fake_server
+from relaycore.mitm.fake_server import response_of
 from relaycore.mitm.relayed import RelayedFlow
 from relaycore.proxy.turn.ports import Receiver
 from relaycore.proxy.turn.turn import Ending, Turn
@@ -67,7 +67,7 @@ class SocketServer:
 
     async def accept(self, flow: http.HTTPFlow) -> None:
         """Point an admitted upgrade at this server. Its keys stay behind, for the requests that its frames become."""
-        if digest(Client.from_headers(flow.request.headers).key) in self._expired:
+        if digest(ClientIdentity.from_headers(flow.request.headers).key) in self._expired:
             raise RelayError("The upstream has just refused this login's token.", "token_expired", status=401)
         async with self._starting:
             self._listener = self._listener or await asyncio.get_running_loop().create_server(
@@ -82,7 +82,7 @@ class SocketServer:
         request.scheme, (request.host, request.port) = "http", address
         request.headers.update({"host": _HOST, _TICKET_HEADER: ticket})
         flow.server_conn = connection.Server(address=address)
-        front.pass_bytes_on(flow)
+        fake_server.pass_bytes_on(flow)
 
     def close(self) -> None:
         if self._listener:
@@ -96,7 +96,7 @@ class SocketServer:
         # Compression would cost more time than it saves between programs on one machine.
         socket = web.WebSocketResponse(compress=False, max_msg_size=MAX_BODY_BYTES, decode_text=False)
         headers = _headers_of_turns(upgrade.request)
-        if self._counts_reasoning.get(Client.from_headers(headers).owner):
+        if self._counts_reasoning.get(ClientIdentity.from_headers(headers).owner):
             socket.headers[REASONING_INCLUDED] = "true"
         await socket.prepare(request)
 

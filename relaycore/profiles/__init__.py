@@ -1,4 +1,4 @@
-"""What differs between upstreams, as data. Code checks a profile's capabilities, never its name."""
+"""What differs between upstreams, as data. A turn follows a profile's capabilities, not its name."""
 
 from relaycore.profiles.schema import Profile
 

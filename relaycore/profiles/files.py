@@ -13,7 +13,7 @@ from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 from relaycore.core.wire.errors import SettingError
 from relaycore.core.wire.items import Json
 from relaycore.core.wire.text import printable, suggestion
-from relaycore.profiles.schema import Bounds, Errors, Kinds, Limits, Model, Profile, Traits
+from relaycore.profiles.schema import Bounds, Errors, Kinds, Limits, Model, ModelSettings, Profile
 
 MAX_FILE_BYTES = 256 * 1024
 _MAX_VALUES, _MAX_CHARACTERS = 50_000, 4_000_000
@@ -82,7 +82,9 @@ class ProfileFile:
             profile = Profile.model_validate({key: value for key, value in document.items() if value is not None})
         except ValidationError as errors:
             raise self._explained(errors) from None
-        holders: dict[tuple[str, ...], Traits] = {("models", name): model for name, model in profile.models.items()}
+        holders: dict[tuple[str, ...], ModelSettings] = {
+            ("models", name): model for name, model in profile.models.items()
+        }
         for place, traits in {(): profile, **holders}.items():
             for key in ("select", "ignore"):
                 for index, name in enumerate(getattr(traits, key)):

@@ -178,7 +178,7 @@ class Balance(Section):
     available: str = ""
 
 
-class Traits(Section):
+class ModelSettings(Section):
     """The keys that can be set for a whole profile or for one of its models."""
 
     api: Literal["responses", "chat", "messages"] = "responses"
@@ -231,7 +231,7 @@ class Traits(Section):
     subscriptions: Names = ()
 
     @model_validator(mode="after")
-    def _check_renames(self) -> "Traits":
+    def _check_renames(self) -> "ModelSettings":
         for old, new in self.rename.items():
             lists = [[step for step in parse_path(path) if step.each is not None] for path in (old, new)]
             if parse_path(old)[-1].each is not None or ("." in new and lists[0] != lists[1]):
@@ -239,11 +239,11 @@ class Traits(Section):
         return self
 
 
-class Model(Traits):
+class Model(ModelSettings):
     like: str | None = None
 
 
-class Profile(Traits):
+class Profile(ModelSettings):
     """What an upstream accepts, and how to reach it."""
 
     name: str = ""

@@ -11,9 +11,9 @@ from urllib.parse import unquote
 import orjson
 
 from relaycore.config.routing.channels import Channel
-from relaycore.config.routing.credentials import Client, Credential
+from relaycore.config.routing.credentials import ClientIdentity, Credential
 from relaycore.config.routing.routes import Destination
-from relaycore.core.answer.required import as_listed_item, complete_response
+from relaycore.core.answer.required_fields import as_listed_item, complete_response
 from relaycore.core.wire.codex import turn_metadata
 from relaycore.core.wire.errors import RelayError
 from relaycore.core.wire.events import response_events
@@ -24,7 +24,7 @@ from relaycore.core.wire.sse import write_event
 from relaycore.core.wire.usage import with_counts
 from relaycore.proxy.healing.lessons import models_with_lessons
 from relaycore.proxy.history.record import request_of
-from relaycore.proxy.search.tool import SearchCall, SearchContext
+from relaycore.proxy.search.tool import SearchContext, SearchRequestHandler
 from relaycore.proxy.transport import fetch_whole
 from relaycore.proxy.turn.ports import EVENT_STREAM, JSON, ClientReply, IncomingRequest, Post, TransportError, post_to
 from relaycore.proxy.turn.run import Engine
@@ -104,7 +104,7 @@ class EndpointHandler:
         self._keys, self._history, self._destinations = engine.keys, engine.history, engine.destinations
         self._response_channels = engine.threads.response_channels
         self._incoming, self._addressed, self._context = incoming, addressed, context
-        self._client = Client.from_headers(incoming.headers)
+        self._client = ClientIdentity.from_headers(incoming.headers)
         self._default = engine.router.default_channel(self._client, addressed)
 
     async def route(self, endpoint: Endpoint, query: Mapping[str, str]) -> Forward | ClientReply:
@@ -147,7 +147,9 @@ class EndpointHandler:
         has_search = own.channel.profile.serves_codex_models
         post = self._post(await self._with_upstream_model(own, body), _SEARCH_PATH) if has_search else None
         channel = self._router.channels[chosen]
-        return await SearchCall(self._context, self._keys, channel, headers, self._addressed, thread, body).answer(post)
+        return await SearchRequestHandler(
+            self._context, self._keys, channel, headers, self._addressed, thread, body
+        ).answer(post)
 
     async def _models(self, name: str, query: Mapping[str, str]) -> Json | None:
         """List the models, or return None to pass on Codex's request for its catalog and any for a provider's."""

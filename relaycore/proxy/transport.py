@@ -1,4 +1,4 @@
-"""The one HTTP client, whose pool serves every turn, socket and command. It passes on no redirect and no key."""
+"""The one client for upstreams, which serves turns, sockets and commands. It passes on no redirect and no key."""
 
 import asyncio
 import errno

@@ -12,9 +12,9 @@ import orjson
 from cachetools import LRUCache
 
 from relaycore.config.routing.channels import Pairs
-from relaycore.config.routing.credentials import Client
+from relaycore.config.routing.credentials import ClientIdentity
 from relaycore.core.answer.client_stream import ClientEvent
-from relaycore.core.answer.required import complete_response
+from relaycore.core.answer.required_fields import complete_response
 from relaycore.core.wire.errors import RelayError
 from relaycore.core.wire.events import ITEM_DONE, Answer, response_events
 from relaycore.core.wire.items import Json, input_items
@@ -112,7 +112,7 @@ class SocketSession:
 
     def __init__(self, headers: Mapping[str, str], send: SendFrame, post: PostRequest, histories: HistoryCache) -> None:
         self.headers, self.send, self.post, self.histories = headers, send, post, histories
-        self.is_codex = Client.from_headers(headers).is_codex
+        self.is_codex = ClientIdentity.from_headers(headers).is_codex
         self._lanes: dict[str | None, Lane] = {}
 
     async def receive(self, raw: bytes) -> None:

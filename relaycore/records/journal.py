@@ -85,7 +85,7 @@ migrations = sql_migrations(
 )
 
 
-class Spending(NamedTuple):
+class SpendingEntry(NamedTuple):
     """A request's charge, and what a budget needs to know about it."""
 
     time: float
@@ -241,7 +241,7 @@ class Journal:
     def __init__(self, home: Path) -> None:
         self._database = Database(home / "turns.db", migrations)
 
-    def add(self, entry: JournalEntry, recipe: Recipe | None = None, spending: Sequence[Spending] = ()) -> None:
+    def add(self, entry: JournalEntry, recipe: Recipe | None = None, spending: Sequence[SpendingEntry] = ()) -> None:
         if spending:
             entry = replace(entry, charges=[one.charge.as_json() for one in spending])
         row = _storable(vars(entry) | {"warnings": entry.other_warnings})
@@ -259,7 +259,7 @@ class Journal:
             connection.execute(f"INSERT INTO turns ({', '.join(row)}) VALUES (:{', :'.join(row)})", row)
             _add_to_sums(connection, spending)
 
-    def spend(self, spending: Sequence[Spending]) -> None:
+    def spend(self, spending: Sequence[SpendingEntry]) -> None:
         """Add to the sums before the turn's row is written."""
         with self._database.writing() as connection:
             _add_to_sums(connection, spending)
@@ -359,7 +359,7 @@ class Journal:
             return connection.execute(query, _storable(values)).fetchall()
 
 
-def _add_to_sums(connection: sqlite3.Connection, spending: Sequence[Spending]) -> None:
+def _add_to_sums(connection: sqlite3.Connection, spending: Sequence[SpendingEntry]) -> None:
     for one in spending:
         charge = one.charge
         if one.parent:

@@ -31,7 +31,7 @@ _FORMAT_1 = "CREATE TABLE routings (thread TEXT, model TEXT, routing TEXT, UNIQU
 migrations = sql_migrations("routes", format_1=_FORMAT_1)
 
 
-class Routing(NamedTuple):
+class RouteSnapshot(NamedTuple):
     """How the settings routed a model at one time."""
 
     model: str
@@ -47,7 +47,7 @@ class Routing(NamedTuple):
     """The targets that the user had defined."""
 
     @classmethod
-    def of(cls, router: Router, model: str, options: Sequence[Destination], chosen: Destination) -> "Routing":
+    def of(cls, router: Router, model: str, options: Sequence[Destination], chosen: Destination) -> "RouteSnapshot":
         first, *later = [_name_of(one) for one in router.routes if fnmatchcase(model, one.pattern)] or [""]
         own = [one.channel.name for one in options if one.channel.name in router.own_names and not one.channel.provider]
         addresses = [_address_of(one) for one in options]
@@ -56,7 +56,7 @@ class Routing(NamedTuple):
     def is_elsewhere(self, options: Sequence[Destination]) -> bool:
         return any(_address_of(one) not in self.addresses for one in options)
 
-    def before_takeover(self, router: Router) -> "Routing":
+    def before_takeover(self, router: Router) -> "RouteSnapshot":
         """Return a copy for which the model's route under these settings only takes over, and was not chosen."""
         route = router.route_for(self.model)
         return self._replace(later_routes=[*self.later_routes, _name_of(route)]) if route else self
@@ -69,16 +69,16 @@ class Routing(NamedTuple):
         return has_lost_route or not router.own_names.issuperset(self.own_channels)
 
 
-class RouteGuard:
+class LostRouteGuard:
     """Refuses a thread whose route is gone. It ignores owners, so that a new login does not free a thread."""
 
     def __init__(self, home: Path) -> None:
         self.home = home
         self._database = Database(home / "routes.db", migrations)
         self._disk = ThreadPoolExecutor(1, "relaycore-routes")
-        self._recent: LRUCache[tuple[str, str], Routing] = LRUCache(4096)
+        self._recent: LRUCache[tuple[str, str], RouteSnapshot] = LRUCache(4096)
 
-    def keep(self, thread: str, routing: Routing) -> None:
+    def keep(self, thread: str, routing: RouteSnapshot) -> None:
         """Store a routing if it is new, without waiting for the disk."""
         if self._recent.get((thread, routing.model)) != routing:
             self._recent[thread, routing.model] = routing
@@ -102,7 +102,7 @@ class RouteGuard:
         routing = await self._load(thread, None)
         return ThreadRoute(routing.model, routing.channel, routing.upstream_model) if routing else None
 
-    def read(self, thread: str, model: str | None) -> Routing | None:
+    def read(self, thread: str, model: str | None) -> RouteSnapshot | None:
         """Read a thread's routing from the disk: with no model, its newest."""
         if not self._database.path.exists():
             return None
@@ -113,7 +113,7 @@ class RouteGuard:
         except StorageError as error:
             logger.warning("the routes of earlier turns cannot be read: %s", error)
             return None
-        return Routing(**json.loads(row[0])) if row else None
+        return RouteSnapshot(**json.loads(row[0])) if row else None
 
     def hold_back(self, channel: str, before: Router, after: Router) -> None:
         """Keep the threads that only this channel served from the route that takes over. Raises `StorageError`."""
@@ -122,7 +122,7 @@ class RouteGuard:
         with self._database.writing() as connection:
             query = "SELECT rowid, routing FROM routings WHERE json_extract(routing, '$.channel') = ?"
             for row, stored in connection.execute(query, (channel,)).fetchall():
-                routing = Routing(**json.loads(stored))
+                routing = RouteSnapshot(**json.loads(stored))
                 if is_only_target(before, routing.model, channel) and routing.is_elsewhere(
                     after.destinations(routing.model)
                 ):
@@ -133,10 +133,10 @@ class RouteGuard:
         self._disk.shutdown()
         self._database.close()
 
-    async def _load(self, thread: str, model: str | None) -> Routing | None:
+    async def _load(self, thread: str, model: str | None) -> RouteSnapshot | None:
         return await asyncio.wrap_future(self._disk.submit(self.read, thread, model))
 
-    def _write(self, thread: str, routing: Routing) -> None:
+    def _write(self, thread: str, routing: RouteSnapshot) -> None:
         row = digest(thread, 32), routing.model, json.dumps(routing._asdict())
         try:
             with self._database.writing() as connection:

@@ -29,12 +29,12 @@ from relaycore.mitm.options import connection_options_of, harmful_options
 from relaycore.proxy.turn.ports import TransportError
 from relaycore.proxy.turn.spending import price_problem
 from relaycore.records.journal import Journal
-from relaycore.setup.codex import pelican
+from relaycore.setup.codex import acceptance_task
 from relaycore.setup.codex.catalog import read_models, with_routed_models
 from relaycore.setup.codex.configuration import BUILT_IN_PROVIDER, Installation, configuration
 from relaycore.setup.codex.no_proxy import direct_environment, proxy_problem
 from relaycore.setup.codex.program import CodexProgram, Login
-from relaycore.setup.codex.relay_config import OWN_PROVIDER, RelayConfig, as_flags
+from relaycore.setup.codex.relay_config import OWN_PROVIDER, CodexOverrides, as_flags
 from relaycore.setup.codex.running import relay_at, why_taken
 from relaycore.setup.upstreams.metadata import MetadataClient, ask_balance
 from relaycore.setup.upstreams.probe import Probe
@@ -68,7 +68,7 @@ class TemporaryRelay(Protocol):
     log: Path
 
 
-def setup_checks(relay_config: RelayConfig, borrowed: Collection[str]) -> dict[str, Iterator[Check]]:
+def setup_checks(relay_config: CodexOverrides, borrowed: Collection[str]) -> dict[str, Iterator[Check]]:
     """Return the groups of checks by name. Each runs when it is iterated, and may raise."""
     settings = relay_config.settings
     return {
@@ -117,7 +117,7 @@ def check_budgets(settings: Settings) -> Iterator[Check]:
     yield from (Check("budget", False, " ".join(one.split())) for one in sorted(problems) if one)
 
 
-def check_channels(relay_config: RelayConfig, borrowed: Collection[str]) -> Iterator[Check]:
+def check_channels(relay_config: CodexOverrides, borrowed: Collection[str]) -> Iterator[Check]:
     """Check the key and the address of each channel in use. `borrowed` names keys taken from Codex's providers."""
     settings, router = relay_config.settings, relay_config.settings.router
     keys = Keys(router.channels.values())
@@ -261,8 +261,8 @@ def _run_task(settings: Settings, probe: Probe, relay: AbstractContextManager[Te
         environment = {name: value for name, value in direct_environment().items() if name not in hidden}
         environment |= {"CODEX_HOME": str(home), "RELAYCORE_THROW_AWAY_KEY": secrets.token_hex()}
         with relay as started:
-            command = [codex.path, *as_flags(RelayConfig(settings, {}, "").values(started.origin, catalog))]
-            command += ["exec", "--skip-git-repo-check", "--json", "-m", probe.model.slug, pelican.TASK]
+            command = [codex.path, *as_flags(CodexOverrides(settings, {}, "").values(started.origin, catalog))]
+            command += ["exec", "--skip-git-repo-check", "--json", "-m", probe.model.slug, acceptance_task.TASK]
             try:
                 run = subprocess.run(
                     command,
@@ -274,9 +274,9 @@ def _run_task(settings: Settings, probe: Probe, relay: AbstractContextManager[Te
                 )
             except subprocess.TimeoutExpired:
                 raise SettingError(f"Codex did not finish in {_TASK_SECONDS} seconds; see {started.log}") from None
-        problem = pelican.problem_with(work)
+        problem = acceptance_task.problem_with(work)
 
-    yield Check("live file", problem is None, problem or f"{pelican.FILE} holds an animated SVG")
+    yield Check("live file", problem is None, problem or f"{acceptance_task.FILE} holds an animated SVG")
     thread = re.search(rb'"thread_id":"([\w-]+)"', run.stdout)
     if not (entries := Journal(settings.home).entries(thread[1].decode()) if thread else []):
         raise SettingError(f"no request reached the relay: {run.stderr.decode(errors='replace')[-300:]}")

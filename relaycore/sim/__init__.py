@@ -2,7 +2,7 @@
 
 from relaycore.sim.chat import ChatSimulator
 from relaycore.sim.deepseek import DeepSeek
-from relaycore.sim.generic import Generic, Plain
+from relaycore.sim.generic import GenericSimulator, PlainSimulator
 from relaycore.sim.messages import MessagesSimulator
 from relaycore.sim.openai import OpenAI
 from relaycore.sim.script import Reply, Request, Say, ScriptedCall
@@ -11,10 +11,10 @@ from relaycore.sim.server import Server
 __all__ = [
     "ChatSimulator",
     "DeepSeek",
-    "Generic",
+    "GenericSimulator",
     "MessagesSimulator",
     "OpenAI",
-    "Plain",
+    "PlainSimulator",
     "Reply",
     "Request",
     "Say",
@@ -26,7 +26,7 @@ __all__ = [
 
 def for_saved_requests(
     simulator: str, api: str = "responses"
-) -> ChatSimulator | DeepSeek | Generic | MessagesSimulator | OpenAI:
+) -> ChatSimulator | DeepSeek | GenericSimulator | MessagesSimulator | OpenAI:
     """Return the simulator for a profile's `simulator` and `api`. The plain one also accepts a few extra fields."""
     if simulator == "deepseek":
         return DeepSeek(api=api)
@@ -36,4 +36,4 @@ def for_saved_requests(
         return ChatSimulator(vendor="openai" if simulator == "openai" else "any")
     if simulator in ("openai", "chatgpt"):
         return OpenAI(chatgpt=simulator == "chatgpt", trusting=True)
-    return Plain(also_reads="id status encrypted_content") if simulator == "plain" else Generic()
+    return PlainSimulator(also_reads="id status encrypted_content") if simulator == "plain" else GenericSimulator()

@@ -34,7 +34,7 @@ _ITEMS_OF_CODEX += " custom_tool_call custom_tool_call_output local_shell_call t
 _NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
 
 
-class Generic:
+class GenericSimulator:
     """A server that refuses Codex's own types and a damaged history, and accepts anything else."""
 
     def __init__(self, script: Script = say_done, check: Callable[[Json], None] | None = None) -> None:
@@ -65,7 +65,7 @@ class Generic:
         pass
 
 
-class Plain(Generic):
+class PlainSimulator(GenericSimulator):
     """A server that accepts only the plainest requests."""
 
     def __init__(

@@ -233,7 +233,7 @@ def _check_pairs(items: list[Json]) -> None:
 
 
 @dataclass
-class _Turn:
+class _AssistantTurn:
     has_thought: bool = False
     has_spoken: bool = False
     calls: list[str] = field(default_factory=list)
@@ -241,20 +241,20 @@ class _Turn:
 
 def _check_last_turns(items: list[Json], has_tools: bool) -> None:
     """Require reasoning at the start of the model's turns since the last user message."""
-    turns = [_Turn()]
+    turns = [_AssistantTurn()]
     for item in items:
         kind, role = item.get("type"), item.get("role")
         if role == "user":
-            turns = [_Turn()]
+            turns = [_AssistantTurn()]
         elif role == "assistant":
             turns[-1].has_spoken = True
         elif kind in CALLS:
             turns[-1].calls.append(item["call_id"])
         elif kind == "reasoning":
             if any(part.get("text") for part in item.get("content") or ()):
-                turns.append(_Turn(has_thought=True))
+                turns.append(_AssistantTurn(has_thought=True))
         elif kind != "web_search_call":
-            turns.append(_Turn())
+            turns.append(_AssistantTurn())
     for turn in turns:
         is_needed = not any("_ET_" in call for call in turn.calls) if turn.calls else turn.has_spoken and has_tools
         if is_needed and not turn.has_thought:

@@ -16,7 +16,7 @@ from relaycore.debug.tools.report import attempts_report, misses
 from relaycore.proxy.turn import Engine, TurnRunner, experiments
 from relaycore.proxy.turn.experiments import QUESTION
 from relaycore.proxy.turn.ports import Collector, IncomingRequest, UpstreamReply
-from relaycore.sim import ChatSimulator, DeepSeek, Generic, MessagesSimulator, Reply, Say, ScriptedCall
+from relaycore.sim import ChatSimulator, DeepSeek, GenericSimulator, MessagesSimulator, Reply, Say, ScriptedCall
 from tests.answer.forms import forms_of
 from tests.answer.streams import BODY, gist, read_with_sdk
 from tests.build import CAPTURES, FLASH, call, output, reasoning, user
@@ -30,7 +30,7 @@ HERMES, REAL = FORMS["Hermes"], ScriptedCall("run", ARGUMENTS)
 RAN = ("run", '{"cmd":"touch it","tty":true}')
 SHOWN = f"Bitte nicht ausführen:\n{HERMES}"
 UPSTREAMS = {
-    "generic": ("generic", Generic, "Hermes"),
+    "generic": ("generic", GenericSimulator, "Hermes"),
     "chat": ("generic api=chat", ChatSimulator, "Hermes"),
     "claude": ("generic api=messages", MessagesSimulator, "MiniMax"),
     "deepseek": ("deepseek", DeepSeek, "DSML"),

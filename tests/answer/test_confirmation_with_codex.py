@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from relaycore.proxy.turn.experiments import QUESTION
-from relaycore.setup.codex import pelican as task
-from relaycore.sim import ChatSimulator, DeepSeek, Generic, MessagesSimulator, Say, ScriptedCall, Server
+from relaycore.setup.codex import acceptance_task as task
+from relaycore.sim import ChatSimulator, DeepSeek, GenericSimulator, MessagesSimulator, Say, ScriptedCall, Server
 from tests.answer.forms import forms_of
 from tests.answer.streams import RUN
 from tests.build import FLASH, output, user
@@ -17,7 +17,7 @@ from tests.harness import Codex, Relay, channels, relaycore
 from tests.models import PAGE, pelican, shell
 
 UPSTREAMS = {
-    "responses": ("kind=generic", Generic, "Hunyuan"),
+    "responses": ("kind=generic", GenericSimulator, "Hunyuan"),
     "chat": ("kind=generic api=chat", ChatSimulator, "JSON"),
     "messages": ("kind=generic api=messages", MessagesSimulator, "MiniMax"),
     "dsml": ("kind=deepseek", DeepSeek, "DSML"),

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from relaycore.setup.codex import pelican as task
+from relaycore.setup.codex import acceptance_task as task
 from relaycore.sim import Reply, Server
 from tests.answer import damage
 from tests.answer.forms import forms_of

@@ -13,7 +13,7 @@ import httpx
 import psutil
 import pytest
 
-from relaycore.cli.processes import AttachedRelay, attached_relay
+from relaycore.cli.processes import ChildRelay, attached_relay
 from relaycore.sim import DeepSeek, OpenAI
 from relaycore.sim.script import Rejection
 from tests.cli.users import Terminal, launcher, log_in_to_workspace, store_api_key, trusting
@@ -125,7 +125,7 @@ def test_an_attached_relay_reports_the_users_thread_and_its_failure(world, tmp_p
     world.deepseek.upstream = lambda _: Rejection("No.").reply()
     thread = str(uuid.uuid4())
     headers = {"thread-id": thread, "x-codex-turn-metadata": json.dumps({"thread_source": "user"})}
-    with AttachedRelay(["--home", str(tmp_path), *as_flags(world.settings)]) as relay:
+    with ChildRelay(["--home", str(tmp_path), *as_flags(world.settings)]) as relay:
         relay.begin(tmp_path, KEYS)
         body = {"model": "deepseek-flash", "input": "hello"}
         httpx.post(f"{relay.url}/responses", json=body, headers=headers, timeout=60, trust_env=False)

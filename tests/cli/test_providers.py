@@ -6,12 +6,12 @@ import subprocess
 import pytest
 
 from relaycore.config.routing import providers
-from relaycore.config.routing.credentials import Client
+from relaycore.config.routing.credentials import ClientIdentity
 from relaycore.config.routing.keys import Keys
 from relaycore.config.settings import load_settings
 from relaycore.core.wire.errors import RelayError
-from relaycore.setup.codex.program import HELP, CodexArguments, CodexProgram, Workspace
-from relaycore.setup.codex.relay_config import RelayConfig
+from relaycore.setup.codex.program import HELP, ChatgptWorkspace, CodexArguments, CodexProgram
+from relaycore.setup.codex.relay_config import CodexOverrides
 from relaycore.sim import DeepSeek, OpenAI, Server
 from tests.cli.users import launcher, store_api_key
 from tests.harness import CLIENT_KEY, CODEX, CODEX_ON_PATH, KEYS, Codex, as_flags
@@ -23,11 +23,9 @@ TOKEN = "sk-from-the-guide-0123456789"
 def sent(tmp_path, configuration, model, env=(), flags=(), workspace=None, account=""):
     """Where a request through the chosen provider goes, under which profile and with whose key. Nothing is sent."""
     settings = load_settings(flags=[f"relay_home={tmp_path}", *flags])
-    relay_config, router = RelayConfig(settings, configuration, "key", workspace), settings.router
-    keys, client = Keys(router.channels.values(), dict(env)), Client(TOKEN, account)
-    book = providers.ProviderRegistry(
-        tmp_path, {providers.VARIABLE: providers.as_text(relay_config.providers.values())}
-    )
+    relay_config, router = CodexOverrides(settings, configuration, "key", workspace), settings.router
+    keys, client = Keys(router.channels.values(), dict(env)), ClientIdentity(TOKEN, account)
+    book = providers.CodexProviders(tmp_path, {providers.VARIABLE: providers.as_text(relay_config.providers.values())})
     router.serve_providers(book, keys.has_key)
     addressed = router.channels_via(relay_config.providers[relay_config.chosen].key)
     channel = router.destinations(model, router.default_channel(client, addressed))[0].channel
@@ -70,7 +68,7 @@ def test_a_route_does_not_carry_a_providers_key_to_another_host(tmp_path):
 
 
 def test_a_workspace_keeps_its_backend_until_the_login_changes(tmp_path):
-    workspace = Workspace("acct-1", "https://eu.example", "us")
+    workspace = ChatgptWorkspace("acct-1", "https://eu.example", "us")
     expected = ("https://eu.example/backend-api/codex", "chatgpt", "its own")
     assert sent(tmp_path, {}, "gpt-6", workspace=workspace, account="acct-1") == expected
     assert sent(tmp_path, {}, "gpt-6", workspace=workspace, account="acct-2") == "login_changed"
@@ -84,7 +82,9 @@ def test_a_prefix_that_names_no_known_provider_is_refused(world):
 
 @pytest.mark.parametrize("given", [{"show_raw_agent_reasoning": False}, {"hide_agent_reasoning": True}, {}])
 def test_thinking_is_shown_unless_the_user_turned_it_off(tmp_path, given):
-    values = RelayConfig(load_settings(flags=[f"relay_home={tmp_path}"]), given, "key").values("http://h:1", tmp_path)
+    values = CodexOverrides(load_settings(flags=[f"relay_home={tmp_path}"]), given, "key").values(
+        "http://h:1", tmp_path
+    )
     assert values.get(("show_raw_agent_reasoning",)) == (None if given else True)
 
 

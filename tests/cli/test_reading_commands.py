@@ -7,7 +7,7 @@ import uuid
 
 import pytest
 
-from relaycore.sim import Generic, Server
+from relaycore.sim import GenericSimulator, Server
 from tests.build import request
 from tests.cli.users import free_port
 from tests.harness import DEAD_END, NO_CODEX_HOME
@@ -33,7 +33,7 @@ def status(home, url, *more, key="key_env=GW_KEY"):
 
 
 def test_status_shows_a_balance_but_runs_no_command_for_it(tmp_path):
-    with Server(Generic()) as server:
+    with Server(GenericSimulator()) as server:
         accounts = [{"total_balance": "4.20", "currency": "USD"}]
         server.other_paths["GET", "/user/balance"] = json_reply({"balance_infos": accounts})
         assert "deepseek: 4.20 USD" in status(tmp_path, server.url)

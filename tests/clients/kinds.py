@@ -6,7 +6,7 @@ import openai
 from pydantic import TypeAdapter
 
 from relaycore.profiles.library import BUILT_IN_NAMES, built_in
-from relaycore.sim import DeepSeek, Generic, OpenAI, Plain, Reply
+from relaycore.sim import DeepSeek, GenericSimulator, OpenAI, PlainSimulator, Reply
 from tests.build import FLASH
 from tests.harness import CLIENT_KEY
 
@@ -23,7 +23,7 @@ def simulator_of(kind, script):
         return OpenAI(script, chatgpt=simulator == "chatgpt")
     if simulator == "deepseek":
         return DeepSeek(script)
-    return Plain(script) if simulator == "plain" else Generic(script)
+    return PlainSimulator(script) if simulator == "plain" else GenericSimulator(script)
 
 
 def sdk(relay, key=CLIENT_KEY):

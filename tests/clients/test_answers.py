@@ -6,7 +6,7 @@ import pytest
 from openai.types.responses import Response, ResponsesServerEvent, ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from relaycore.sim import DeepSeek, Generic, Reply, Say, ScriptedCall
+from relaycore.sim import DeepSeek, GenericSimulator, Reply, Say, ScriptedCall
 from relaycore.sim.deepseek import dsml
 from tests.build import EXEC, SHELL, namespace, user
 from tests.clients.kinds import sdk, simulator_of, strictly
@@ -90,9 +90,9 @@ def after_a_wait(seen):
     ("kind", "upstream", "ending"),
     [
         ("generic", only_deltas, "completed"),
-        ("generic", lambda seen: Reply(200, Generic()(seen).chunks[-1:]), "completed"),
-        ("generic", lambda seen: Reply(200, Generic()(seen).chunks[:3]), "failed"),
-        ("generic", Generic(lambda _: Say()), "failed"),
+        ("generic", lambda seen: Reply(200, GenericSimulator()(seen).chunks[-1:]), "completed"),
+        ("generic", lambda seen: Reply(200, GenericSimulator()(seen).chunks[:3]), "failed"),
+        ("generic", GenericSimulator(lambda _: Say()), "failed"),
         ("deepseek", lambda seen: Reply(200, DeepSeek()(seen).chunks[:5]), "failed"),
         ("deepseek", after_a_wait, "completed"),
     ],

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import pytest
 
-from relaycore.setup.codex import pelican as task
+from relaycore.setup.codex import acceptance_task as task
 from relaycore.sim import DeepSeek, OpenAI, Say, Server
 from relaycore.sim.script import Rejection
 from tests.clients.kinds import json_reply

@@ -101,7 +101,7 @@ def test_a_chain_crosses_models_and_channels_without_the_log(world, forgetful):
 
 
 def test_a_providers_path_leads_to_that_provider(world):
-    provider = providers.Provider("own", f"{world.chatgpt.url}/openai/v1")
+    provider = providers.CodexProvider("own", f"{world.chatgpt.url}/openai/v1")
     folder = providers.folder_in(world.relay.home) / "socket"
     folder.mkdir(parents=True)
     (folder / providers.FILE_NAME).write_text(providers.as_text([provider]))

@@ -8,7 +8,7 @@ from urllib.parse import parse_qsl, urlsplit
 
 import pytest
 
-from relaycore.sim import Generic, Server
+from relaycore.sim import GenericSimulator, Server
 from relaycore.sim.script import Rejection
 from tests.build import FLASH, request, user
 from tests.harness import KEYS, clean_environment
@@ -69,7 +69,7 @@ def test_text_stays_text(desk, tmp_path, shell, text):
 def test_secrets_in_headers_and_the_query_are_variables(desk, tmp_path, source):
     secrets = {"API_KEY": "own-0123456789abcdef", "TEAM": "team $x 0123456789", "IN_QUERY": "a+b&c=0123456789/"}
     (tmp_path / "in.json").write_text(json.dumps(request("U", "any")))
-    with Server(Generic()) as server:
+    with Server(GenericSimulator()) as server:
         channel = f"name=odd kind=generic api=responses url={server.url}/v1?v=1 {source}"
         channel += " header=x-team:${TEAM}s query=key=$IN_QUERY"
         flags = ["--channel", "odd", "--set", f"relay_channel={channel}"]

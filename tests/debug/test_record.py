@@ -14,8 +14,8 @@ from pathlib import Path
 import pytest
 
 from relaycore.core.repair.examples import image
+from relaycore.core.wire.incremental import RequestChecksums
 from relaycore.core.wire.items import without
-from relaycore.core.wire.outline import Checksums
 from relaycore.sim import DeepSeek, OpenAI, Reply, Say, ScriptedCall
 from relaycore.sim.script import Rejection
 from tests.build import FLASH, PRO, capture, history, output, request, user
@@ -94,11 +94,11 @@ def test_a_rebuild_that_is_not_exact_says_so_and_keeps_no_key(desk):
 
 
 def test_any_change_to_a_request_changes_its_checksum():
-    items, thread = history("U R C1 O1 R A U"), Checksums()
+    items, thread = history("U R C1 O1 R A U"), RequestChecksums()
     bodies = [request(items[:4]), request(items), request(items[:2] + items[3:]), request(items[::-1])]
     bodies += [request(items, temperature=1), request(items, temperature=True), request("U") | {"input": "<text 0>"}]
     sums = [thread.of(body, None) for body in (*bodies, request("U"))]
-    assert sums == [Checksums().of(body, None) for body in (*bodies, request("U"))]
+    assert sums == [RequestChecksums().of(body, None) for body in (*bodies, request("U"))]
     assert len(set(sums)) == len(sums)
 
 

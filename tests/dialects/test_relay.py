@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from relaycore.setup.codex import pelican as task
+from relaycore.setup.codex import acceptance_task as task
 from relaycore.sim import ChatSimulator, DeepSeek, MessagesSimulator, Say, ScriptedCall, Server
 from relaycore.sim.script import Rejection, Reply, chunk_stream, event_stream
 from tests.build import FLASH, SHELL, history, output, request, user

@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import pytest
 
-from relaycore.setup.codex import pelican as task
+from relaycore.setup.codex import acceptance_task as task
 from relaycore.sim import DeepSeek, Server
 from tests.harness import KEYS, Codex, Relay, channels, tls_for_loopback, until
 from tests.models import PAGE, pelican

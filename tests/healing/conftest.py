@@ -4,10 +4,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from relaycore.sim import DeepSeek, Generic, OpenAI, Server
+from relaycore.sim import DeepSeek, GenericSimulator, OpenAI, Server
 from tests.harness import DEAD_END, Relay, channels
 
-SIMULATORS = {"deepseek": DeepSeek, "openai": OpenAI, "generic": Generic}
+SIMULATORS = {"deepseek": DeepSeek, "openai": OpenAI, "generic": GenericSimulator}
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,7 @@ import pytest
 from relaycore.core.repair.examples import image, user_with
 from relaycore.debug.tools.report import attempts_report
 from relaycore.proxy.turn import experiments
-from relaycore.sim import ChatSimulator, Generic, MessagesSimulator, Reply
+from relaycore.sim import ChatSimulator, GenericSimulator, MessagesSimulator, Reply
 from tests.build import SHELL, request, user
 from tests.harness import DEAD_END
 from tests.healing.in_process import InProcess, is_unchanged, notices_in
@@ -29,7 +29,7 @@ def keyed(folder, kind, *settings):
 
 
 def first_target(upstream):
-    return lambda seen: Generic()(seen) if "/d/" in seen.path else upstream(seen)
+    return lambda seen: GenericSimulator()(seen) if "/d/" in seen.path else upstream(seen)
 
 
 def always(reply):
@@ -37,7 +37,7 @@ def always(reply):
 
 
 def all_but_controls(reply):
-    return first_target(refusing("marmalade", reply, Generic()))
+    return first_target(refusing("marmalade", reply, GenericSimulator()))
 
 
 def places(exchange):
@@ -107,7 +107,7 @@ def test_an_outage_a_rate_limit_or_a_wrong_address_moves_no_thread(relay, reply)
     ids=lambda reply: reply.status,
 )
 def test_an_error_that_comes_once_costs_only_a_repeat(relay, reply):
-    done = relay.ask(BODY, in_turn([reply], Generic()))
+    done = relay.ask(BODY, in_turn([reply], GenericSimulator()))
     assert places(done) == "cc"
     assert is_unchanged(done)
     assert relay.lessons == []
@@ -115,7 +115,7 @@ def test_an_error_that_comes_once_costs_only_a_repeat(relay, reply):
 
 @pytest.mark.parametrize("words", [UNREADABLE, "Authentication of an attachment failed", "The budget is used up"])
 def test_a_request_that_is_at_fault_is_healed_where_it_is(relay, words):
-    done = relay.ask(BODY, refusing("input_image", error(words), Generic()))
+    done = relay.ask(BODY, refusing("input_image", error(words), GenericSimulator()))
     assert done.is_answered
     assert set(places(done)) == {"c"}
 
@@ -129,14 +129,14 @@ def test_a_control_that_fails_differently_proves_nothing(relay, reply):
 
 
 def test_a_server_that_refuses_the_controls_output_limit_gets_one_without(relay):
-    strict = refusing("max_output_tokens", error("Unsupported parameter: max_output_tokens"), Generic())
+    strict = refusing("max_output_tokens", error("Unsupported parameter: max_output_tokens"), GenericSimulator())
     assert relay.ask(BODY, refusing("input_image", error(UNREADABLE), strict)).is_answered
 
 
 @pytest.mark.parametrize(
     "kind, simulator, limit",
     [
-        ("generic", Generic, "max_output_tokens"),
+        ("generic", GenericSimulator, "max_output_tokens"),
         ("mistral", ChatSimulator, "max_tokens"),
         ("anthropic", MessagesSimulator, "max_tokens"),
     ],
@@ -152,7 +152,7 @@ def test_a_control_is_dropped_at_its_first_output(relay):
     streams = []
 
     def upstream(seen):
-        streams.append(iter(Generic()(seen).chunks))
+        streams.append(iter(GenericSimulator()(seen).chunks))
         return Reply(200, streams[-1])
 
     relay.ask(BODY, in_turn([error(UNREADABLE)], upstream))
@@ -167,7 +167,7 @@ def test_a_control_that_hangs_does_not_hold_up_the_turn(relay, monkeypatch):
 
     monkeypatch.setattr(experiments.Attempt, "make", hanging)
     monkeypatch.setattr(experiments, "_TIMEOUT_SECONDS", 0.01)
-    assert relay.ask(BODY, in_turn([error(UNREADABLE)], Generic())).is_answered
+    assert relay.ask(BODY, in_turn([error(UNREADABLE)], GenericSimulator())).is_answered
 
 
 def test_a_result_is_reused_until_the_target_answers_again(tmp_path):
@@ -190,7 +190,7 @@ def test_a_result_is_reused_until_the_target_answers_again(tmp_path):
     ids=["GLM", "MiniMax"],
 )
 def test_an_image_that_is_refused_in_other_words_is_left_out_and_the_user_told(relay, reply):
-    done = relay.ask(BODY, refusing("input_image", reply, Generic()))
+    done = relay.ask(BODY, refusing("input_image", reply, GenericSimulator()))
     assert "image" in notices_in(done)[0]
     assert len(done.sent) <= (3 if reply.status == 400 else 10)
 

@@ -19,7 +19,7 @@ from relaycore.debug.tools.sent import planned_for_destination
 from relaycore.files import replace_file
 from relaycore.proxy.healing.lessons import models_with_lessons
 from relaycore.setup.codex.catalog import with_routed_models
-from relaycore.sim import Generic, OpenAI, Reply
+from relaycore.sim import GenericSimulator, OpenAI, Reply
 from relaycore.sim.chat import ChatSimulator
 from tests.build import ROOT, call, message, output, request, user
 from tests.harness import DEAD_END, as_flags
@@ -55,13 +55,13 @@ BAD, GOOD, OTHER, LATER = map(picture, range(4))
 ANSWER = message("assistant", "Seen.")
 PICTURED, PLAIN = body_of(user_with(GOOD)), body_of(user())
 LONG = body_of(user("word " * 6000))
-BLIND = refusing("input_image", error("This model does not support image input."), Generic())
+BLIND = refusing("input_image", error("This model does not support image input."), GenericSimulator())
 NOT_FOUND = Reply(404, [b"<html><h1>404 Not Found</h1></html>"], {})
 
 
 def filtering(words, *images):
     urls = [one["image_url"].encode() for one in images]
-    return lambda seen: error(words) if any(url in seen.raw for url in urls) else Generic()(seen)
+    return lambda seen: error(words) if any(url in seen.raw for url in urls) else GenericSimulator()(seen)
 
 
 def overflowing(window):
@@ -73,14 +73,14 @@ def only_chat(seen):
 
 
 def both_protocols(seen):
-    return (ChatSimulator() if seen.path.endswith("/chat/completions") else Generic())(seen)
+    return (ChatSimulator() if seen.path.endswith("/chat/completions") else GenericSimulator())(seen)
 
 
 def test_another_clients_key_keeps_its_images(world):
     world.generic.upstream, body = BLIND, PICTURED | {"model": "generic/m"}
     for thread in "aabb":
         world.relay.post(body, thread)
-    world.generic.upstream = Generic()
+    world.generic.upstream = GenericSimulator()
     world.relay.post(body, "c")
     assert b"input_image" not in world.generic.requests[-1].raw
     world.relay.post(body, "d", key="sk-another-clients-key")
@@ -149,8 +149,11 @@ def test_a_window_gives_way_to_a_larger_one_that_is_stated(tmp_path):
     ("body", "upstream"),
     [
         (PICTURED, BLIND),
-        (PICTURED, refusing("input_image", error("Nein."), Generic())),
-        (PLAIN | {"temperature": 0.3}, refusing("temperature", error("Unsupported: 'temperature'."), Generic())),
+        (PICTURED, refusing("input_image", error("Nein."), GenericSimulator())),
+        (
+            PLAIN | {"temperature": 0.3},
+            refusing("temperature", error("Unsupported: 'temperature'."), GenericSimulator()),
+        ),
         (
             PLAIN | {"tools": [SHELL, {"type": "web_search"}]},
             refusing('"web_search"', error("Tool 'web_search' is not supported."), OpenAI()),
@@ -211,14 +214,16 @@ def test_a_refused_image_among_many_earlier_ones_is_found(tmp_path):
 
 def test_an_image_is_not_blamed_for_errors_that_have_ended(tmp_path):
     relay = InProcess(tmp_path)
-    bursts = in_turn([error("NSFW detected")] * 2, Generic())
-    assert images_sent(relay.ask(PICTURED, lambda seen: (Generic() if seen.is_control else bursts)(seen))) == [GOOD]
+    bursts = in_turn([error("NSFW detected")] * 2, GenericSimulator())
+    assert images_sent(relay.ask(PICTURED, lambda seen: (GenericSimulator() if seen.is_control else bursts)(seen))) == [
+        GOOD
+    ]
 
 
 def test_an_image_is_not_blamed_for_its_place(tmp_path):
     def upstream(seen):
         is_in_output = any("input_image" in json.dumps(item.get("output")) for item in seen.body["input"])
-        return error("Nein.") if is_in_output else Generic()(seen)
+        return error("Nein.") if is_in_output else GenericSimulator()(seen)
 
     done = InProcess(tmp_path, "openai").ask(body_of(user(), call("c"), output("c", [GOOD]), tools=[SHELL]), upstream)
     assert images_sent(done) == [GOOD]
@@ -249,7 +254,9 @@ def test_chat_is_forgotten_when_responses_answers(tmp_path, has_chat):
 
 
 def up_to(size):
-    return lambda seen: Reply(413, [b"Request Entity Too Large"], {}) if len(seen.raw) > size else Generic()(seen)
+    return lambda seen: (
+        Reply(413, [b"Request Entity Too Large"], {}) if len(seen.raw) > size else GenericSimulator()(seen)
+    )
 
 
 def worked(rounds):
@@ -321,7 +328,7 @@ def test_an_unknown_item_with_a_list_of_strings_is_answered_beside_another_threa
     relay = InProcess(tmp_path)
     teach(relay, PICTURED, BLIND, threads="aa")
     body = body_of(user(), {"type": "program_output", "output": ["a line"]})
-    accepting = Generic()
+    accepting = GenericSimulator()
 
     def ignoring_the_item(seen):
         seen.body["input"] = seen.body["input"][:1]

@@ -8,7 +8,7 @@ import pytest
 
 from relaycore.proxy.turn import run
 from relaycore.proxy.turn.ports import Outage, TransportError
-from relaycore.sim import ChatSimulator, Generic, Reply, Say, ScriptedCall, Server
+from relaycore.sim import ChatSimulator, GenericSimulator, Reply, Say, ScriptedCall, Server
 from tests.build import SHELL, request, user
 from tests.harness import DEAD_END, Relay, channels, events_of, until
 from tests.healing.in_process import InProcess, notices_in
@@ -25,7 +25,7 @@ def failing(times, failure=AWAY, then=None):
     def upstream(seen):
         if next(left, None) is not None:
             raise failure
-        return (then or Generic())(seen)
+        return (then or GenericSimulator())(seen)
 
     return upstream
 
@@ -50,13 +50,13 @@ def test_a_long_outage_leaves_one_attempt_and_one_warning(tmp_path, settings):
 
 
 def test_an_outage_leaves_the_budget_for_later_errors_whole(tmp_path):
-    busy = in_turn([error("Overloaded", 503)] * 6, Generic())
+    busy = in_turn([error("Overloaded", 503)] * 6, GenericSimulator())
     assert InProcess(tmp_path, "generic", *TWO_TARGETS).ask(BODY, failing(40, then=busy)).is_answered
 
 
 def test_a_new_thread_takes_whichever_target_returns(tmp_path):
     def only_the_second(seen):
-        return (Generic() if "/d/" in seen.path else failing(1))(seen)
+        return (GenericSimulator() if "/d/" in seen.path else failing(1))(seen)
 
     done = InProcess(tmp_path, "generic", *TWO_TARGETS).ask(BODY, failing(10, then=only_the_second))
     assert done.record.entry.channel == "d"
@@ -159,7 +159,7 @@ def test_a_waiting_turn_follows_a_corrected_address_and_ends_when_its_client_lea
         return client
 
     leaving, staying = headers(), headers()
-    with Server(Generic()) as server, Relay(tmp_path, []) as relay, begin(staying) as client:
+    with Server(GenericSimulator()) as server, Relay(tmp_path, []) as relay, begin(staying) as client:
         with begin(leaving):
             until(lambda: relay.log.count("waiting: channel deepseek") == 2)
         (left,) = relay.entries(leaving["thread-id"])

@@ -8,7 +8,7 @@ from relaycore.core.wire.errors import ApiError
 from relaycore.profiles import Profile
 from relaycore.proxy.healing.classify import Cause, Verdict
 from relaycore.proxy.healing.remedy import Remedy
-from relaycore.proxy.healing.search import Resend, TryRemedies
+from relaycore.proxy.healing.remedy_search import Resend, TryRemedies
 from relaycore.proxy.turn.attempt import Completed, Cut, Refused, Unreachable
 from relaycore.proxy.turn.policy import (
     ControlResult,

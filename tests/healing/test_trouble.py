@@ -6,7 +6,7 @@ import time
 import pytest
 
 from relaycore.core.repair.examples import image, user_with
-from relaycore.sim import ChatSimulator, Generic, Reply, Say
+from relaycore.sim import ChatSimulator, GenericSimulator, Reply, Say
 from tests.build import SHELL, call, output, request, user
 from tests.harness import DEAD_END, events_of
 from tests.healing.in_process import InProcess, is_unchanged, notices_in
@@ -28,7 +28,7 @@ def with_wait(reply, seconds):
 
 
 def first_target(reply):
-    return lambda seen: Generic()(seen) if "/d/" in seen.path else reply
+    return lambda seen: GenericSimulator()(seen) if "/d/" in seen.path else reply
 
 
 def places(exchange):
@@ -182,7 +182,9 @@ def test_with_no_stated_reset_it_stays(tmp_path):
 )
 def test_a_prompt_that_fits_but_not_beside_its_reserve(relay, words):
     body = request([user("word " * 16_000)], "m", stream=True, max_output_tokens=30_000)
-    done = relay.ask(body, lambda seen: error(words) if seen.body["max_output_tokens"] > 12_768 else Generic()(seen))
+    done = relay.ask(
+        body, lambda seen: error(words) if seen.body["max_output_tokens"] > 12_768 else GenericSimulator()(seen)
+    )
     assert [one.body["max_output_tokens"] for one in done.sent] == [30_000, 12_768]
     assert "max_output_tokens" in notices_in(done)[0]
     assert [one.remedy for one in relay.lessons] == [{"context": 32768}]

@@ -2,7 +2,7 @@
 
 from relaycore.proxy.turn.attempt import Purpose
 from relaycore.proxy.turn.turn import Ending
-from relaycore.sim import Generic
+from relaycore.sim import GenericSimulator
 from tests.build import request
 from tests.healing.in_process import InProcess
 from tests.healing.upstreams import error, in_turn
@@ -11,7 +11,7 @@ BODY = request("U", "m", stream=True)
 
 
 def test_it_lists_every_request_with_its_usage(tmp_path):
-    record = InProcess(tmp_path).ask(BODY, in_turn([error("No.")], Generic())).record
+    record = InProcess(tmp_path).ask(BODY, in_turn([error("No.")], GenericSimulator())).record
     assert record.ending is Ending.COMPLETED
     assert [one.purpose for one in record.requests] == [Purpose.ANSWER, Purpose.CONTROL, Purpose.ANSWER]
     assert [one.status for one in record.requests] == [400, 200, 200]

@@ -5,8 +5,8 @@ import json
 
 import pytest
 
-from relaycore.setup.codex import pelican as task
-from relaycore.sim import DeepSeek, Generic, OpenAI, Say, ScriptedCall
+from relaycore.setup.codex import acceptance_task as task
+from relaycore.sim import DeepSeek, GenericSimulator, OpenAI, Say, ScriptedCall
 from tests.harness import Codex
 from tests.healing.upstreams import error, refusing, statuses
 from tests.models import PAGE, pelican, shell
@@ -24,7 +24,7 @@ def draw(world, folder, model, provider=NO_RETRIES, config=""):
 
 @pytest.mark.parametrize("model", ["generic/gpt-6.1-sol", "generic/gpt-5.5"], ids=["code mode", "classic"])
 def test_on_the_strict_generic_simulator(world, tmp_path, model):
-    world.generic.upstream = Generic(pelican)
+    world.generic.upstream = GenericSimulator(pelican)
     draw(world, tmp_path, model)
     assert statuses(world.generic) == [200] * 4
     assert ("functions_exec" in world.generic.requests[0].prompt) == ("sol" in model)
@@ -39,7 +39,10 @@ def test_past_two_unknown_refusals(world, tmp_path):
 
 
 def test_past_a_402_and_the_user_sees_who_answers(world, tmp_path):
-    world.openai.upstream, world.deepseek.upstream = lambda _: error("Insufficient Balance", 402), DeepSeek(pelican)
+    world.openai.upstream, world.deepseek.upstream = (
+        lambda _: error("Insufficient Balance", 402),
+        DeepSeek(pelican),
+    )
     codex = draw(world, tmp_path, "gpt-5.5")
     assert statuses(world.openai) == [402]
     assert statuses(world.deepseek) == [200] * 4
@@ -50,7 +53,7 @@ def test_past_a_402_and_the_user_sees_who_answers(world, tmp_path):
 
 def with_first_answer(world, upstream, first, edit=lambda frame: frame):
     """The upstream begins with an answer that would poison the thread."""
-    server, simulator = getattr(world, upstream), {"openai": OpenAI, "generic": Generic}[upstream]()
+    server, simulator = getattr(world, upstream), {"openai": OpenAI, "generic": GenericSimulator}[upstream]()
 
     def answer(seen):
         is_first = len(server.requests) == 1

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 
 from relaycore.core.repair import RULES, Target, repair
 from relaycore.profiles.library import BUILT_IN_NAMES, built_in
-from relaycore.sim import Generic, Plain, Request, for_saved_requests
+from relaycore.sim import GenericSimulator, PlainSimulator, Request, for_saved_requests
 from tests.build import CAPTURES, ROOT, SHELL, capture, prompt_of, reasoning, request, target_for, user
 from tests.dialects.kit import sent
 from tests.strategies import histories, schemas, tool_lists
@@ -86,8 +86,8 @@ def test_any_schema_can_be_made_simple(schema):
 @few
 @given(histories(), tool_lists)
 def test_the_simulators_accept_the_generic_and_the_plain_form(items, tools):
-    assert Plain().accept(repair(request(items, tools=tools), target_for("plain")).body)
-    assert Generic().accept(repair(request(items, tools=tools), target_for("generic")).body)
+    assert PlainSimulator().accept(repair(request(items, tools=tools), target_for("plain")).body)
+    assert GenericSimulator().accept(repair(request(items, tools=tools), target_for("generic")).body)
 
 
 @pytest.mark.parametrize("name", BUILT_IN_NAMES)

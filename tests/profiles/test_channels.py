@@ -7,7 +7,7 @@ import pytest
 
 from relaycore.config.settings import load_settings
 from relaycore.core.wire.errors import SettingError
-from relaycore.sim import Generic, Reply, Server
+from relaycore.sim import GenericSimulator, Reply, Server
 from tests.build import request
 from tests.harness import CLIENT_KEY, Relay, channels, until
 
@@ -19,7 +19,7 @@ def vendors(tmp_path_factory):
     folder = tmp_path_factory.mktemp("vendors")
     (folder / "key file").write_bytes("from-file-0123456789\r\n".encode("utf-8-sig"))
     command = shlex.join([sys.executable, "-c", "print(chr(107) * 20); print(2)"])
-    with Server(Generic()) as upstream:
+    with Server(GenericSimulator()) as upstream:
         specs = {
             "kimi": "kind=kimi",
             "azure": 'kind=azure header="X-Gate: Token $GATE" query=api-version=preview query=sig=${SIG}',
@@ -55,7 +55,7 @@ def test_headers_and_query_are_sent_and_their_secrets_kept_nowhere(vendors):
     try:
         relay.post(request("U", "azure"), "azure-thread")
     finally:
-        upstream.upstream = Generic()
+        upstream.upstream = GenericSimulator()
     seen = upstream.requests[-1]
     assert seen.path == f"/v1/responses?api-version=preview&sig={SECRETS['SIG']}"
     assert seen.headers["api-key"] == SECRETS["AZURE_OPENAI_API_KEY"]

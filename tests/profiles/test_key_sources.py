@@ -7,7 +7,7 @@ import threading
 
 import pytest
 
-from relaycore.config.routing.credentials import Client
+from relaycore.config.routing.credentials import ClientIdentity
 from relaycore.config.routing.keys import Keys, command_words, start_fetching
 from relaycore.config.routing.routes import Router
 from relaycore.core.wire.errors import RelayError
@@ -25,8 +25,8 @@ def test_abandoned_turns_share_one_run_and_hold_up_no_other_channel(tmp_path):
 
     async def turns():
         threads = threading.active_count()
-        waiting = [asyncio.create_task(keys.credential_when_ready(slow, Client())) for _ in range(50)]
-        assert (await keys.credential_when_ready(quick, Client())).key == "quick-key"
+        waiting = [asyncio.create_task(keys.credential_when_ready(slow, ClientIdentity())) for _ in range(50)]
+        assert (await keys.credential_when_ready(quick, ClientIdentity())).key == "quick-key"
         assert threading.active_count() <= threads + 2
         for task in waiting[1:]:
             task.cancel()
@@ -36,10 +36,10 @@ def test_abandoned_turns_share_one_run_and_hold_up_no_other_channel(tmp_path):
     assert asyncio.run(turns()) == "slow-key"
     newer, same = keys_with(f'''key_command="sh -c '{script}'"''')
     newer.take_over(keys)
-    assert newer.credential(same, Client()).key == "slow-key"
+    assert newer.credential(same, ClientIdentity()).key == "slow-key"
     assert (tmp_path / "runs").read_text() == "run\n"
     newer.forget(same)
-    newer.credential(same, Client())
+    newer.credential(same, ClientIdentity())
     assert (tmp_path / "runs").read_text() == "run\nrun\n"
 
 
@@ -61,12 +61,12 @@ def test_a_source_that_gives_no_key_says_why(tmp_path, monkeypatch, source, reas
     os.mkfifo(tmp_path / "pipe")
     keys, channel = keys_with(source.format(folder=tmp_path))
     with pytest.raises(RelayError, match=reason):
-        asyncio.run(keys.credential_when_ready(channel, Client()))
+        asyncio.run(keys.credential_when_ready(channel, ClientIdentity()))
 
 
 def test_a_command_may_leave_an_agent_running():
     keys, channel = keys_with('''key_command="sh -c 'sleep 2 & echo the-key'"''')
-    assert start_fetching(channel).result(1.9) == keys.credential(channel, Client()).key == "the-key"
+    assert start_fetching(channel).result(1.9) == keys.credential(channel, ClientIdentity()).key == "the-key"
 
 
 def test_on_windows_a_path_keeps_its_backslashes(monkeypatch):

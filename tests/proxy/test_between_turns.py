@@ -7,7 +7,7 @@ from relaycore.config.settings import load_settings
 from relaycore.proxy.history import record
 from relaycore.proxy.turn import Engine
 from relaycore.proxy.turn.ports import Collector
-from relaycore.sim import Generic, Server
+from relaycore.sim import GenericSimulator, Server
 from tests.build import request
 from tests.harness import DEAD_END, Relay, channels
 from tests.healing.in_process import run_turn
@@ -15,8 +15,8 @@ from tests.healing.upstreams import error, in_turn
 
 
 def test_a_thread_keeps_its_target_through_a_reload(tmp_path):
-    refuses_once = in_turn([error("Incorrect API key provided", 401, code="invalid_api_key")], Generic())
-    with Server(refuses_once) as first, Server(Generic()) as second:
+    refuses_once = in_turn([error("Incorrect API key provided", 401, code="invalid_api_key")], GenericSimulator())
+    with Server(refuses_once) as first, Server(GenericSimulator()) as second:
         targets = [
             f"relay_channel=name={name} kind=generic url={one.url}" for name, one in (("a", first), ("b", second))
         ]
@@ -44,5 +44,5 @@ def test_the_last_event_waits_until_the_turn_is_in_the_log(tmp_path, monkeypatch
     monkeypatch.setattr(Collector, "send", send)
     flags = [f"relay_home={tmp_path}", *channels(), f"relay_channel=name=c kind=generic url={DEAD_END}"]
     engine = Engine(load_settings(None, [*flags, "relay_route=*=c"]), {})
-    asyncio.run(run_turn(engine, Generic(), {"model": "m", "input": "Hello", "stream": True}, is_codex=False))
+    asyncio.run(run_turn(engine, GenericSimulator(), {"model": "m", "input": "Hello", "stream": True}, is_codex=False))
     assert happened == ["saved", "last event"]

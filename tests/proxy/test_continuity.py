@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from relaycore.config.routing.credentials import Client
+from relaycore.config.routing.credentials import ClientIdentity
 from relaycore.proxy.history import compaction
 from relaycore.sim import DeepSeek, OpenAI, Request, Say, ScriptedCall
 from relaycore.sim.script import Rejection
@@ -208,7 +208,7 @@ def test_a_sick_log_fails_no_request(world, tmp_path, ailment):
     limit.write_text("import resource\nresource.setrlimit(resource.RLIMIT_FSIZE, (90_000, 90_000))\n")
     with Relay(tmp_path, world.settings, *(["-s", limit] if ailment == "full" else [])) as relay:
         items, _ = step(relay, [user()], "t", "gpt-5.5")
-        until(lambda: log_of(relay).head(Client(CLIENT_KEY).owner, "t"))
+        until(lambda: log_of(relay).head(ClientIdentity(CLIENT_KEY).owner, "t"))
         holder = sqlite3.connect(relay.home / "sessions.db", isolation_level=None)
         if ailment == "locked":
             holder.execute("BEGIN EXCLUSIVE")

@@ -5,7 +5,7 @@ from mitmproxy.proxy.mode_specs import ProxyMode
 from mitmproxy.test import tflow
 from websockets.sync.client import connect
 
-from relaycore.config.routing.credentials import Client
+from relaycore.config.routing.credentials import ClientIdentity
 from relaycore.config.routing.keys import Keys
 from relaycore.config.routing.routes import Router
 from relaycore.core.wire.errors import RelayError
@@ -21,7 +21,7 @@ MINE = f"name=mine kind=generic url={GATEWAY}/api/v3 key_env=SECOND_KEY"
 
 def decided(target, model="m", path="/v1/responses", channels=(), routes=(), account=""):
     """The base URL, the profile and the key. Nothing is sent."""
-    router, flow, client = Router(channels, routes), tflow.tflow(), Client(CLIENT_KEY, account)
+    router, flow, client = Router(channels, routes), tflow.tflow(), ClientIdentity(CLIENT_KEY, account)
     flow.client_conn.proxy_mode, flow.request.path = ProxyMode.parse(f"reverse:{target}"), path
     addressed = gate.addressed_channels(router, flow)
     channel = router.destinations(model, router.default_channel(client, addressed))[0].channel
@@ -60,7 +60,7 @@ def test_in_regular_mode_a_key_for_one_vendor_does_not_follow_a_model_to_openai(
     router = Router()
     keys, addressed = Keys(router.channels.values(), KEYS), router.channels_at("api.deepseek.com", 443)
     with pytest.raises(RelayError, match="key of channel deepseek"):
-        keys.credential(router.channels["openai"], Client("sk-another-key-for-deepseek"), addressed)
+        keys.credential(router.channels["openai"], ClientIdentity("sk-another-key-for-deepseek"), addressed)
 
 
 def test_turns_sockets_and_other_paths_reach_the_gateway(world, tmp_path):

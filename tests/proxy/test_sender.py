@@ -22,7 +22,7 @@ from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption,
 from relaycore.config.routing.routes import Router
 from relaycore.proxy.transport import HttpTransport
 from relaycore.proxy.turn.ports import Post, TransportError
-from relaycore.setup.codex import pelican as task
+from relaycore.setup.codex import acceptance_task as task
 from relaycore.sim import DeepSeek, Reply, Server
 from tests.build import request
 from tests.clients.sockets import socket_to

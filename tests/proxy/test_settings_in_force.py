@@ -16,7 +16,7 @@ from websockets.sync.client import connect
 from relaycore.cli import main
 from relaycore.config.settings import load_settings
 from relaycore.mitm.reload import Reloader
-from relaycore.setup.codex import pelican as task
+from relaycore.setup.codex import acceptance_task as task
 from relaycore.sim import DeepSeek, Server
 from tests.build import ROOT, request
 from tests.cli.users import free_port

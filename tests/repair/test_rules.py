@@ -1,11 +1,14 @@
 """Every rule, on its own example."""
 
+import importlib
 import json
+import pkgutil
 
 import pytest
 
 from relaycore.core.dialects import DIALECTS
-from relaycore.core.repair import RULES, repair
+from relaycore.core.repair import RULES, repair, rules
+from relaycore.core.repair.rule import Rule
 from relaycore.debug.tools.rulebook import run_example, target_of
 from relaycore.sim import Request, for_saved_requests
 from tests.build import rules_of
@@ -19,6 +22,12 @@ def sent(repaired, target):
 
 def status_of(body, target):
     return for_saved_requests(target.profile.simulator, target.profile.api)(Request(body)).status
+
+
+def test_no_file_of_rules_is_left_unloaded():
+    for module in pkgutil.iter_modules(rules.__path__):
+        importlib.import_module(f"{rules.__name__}.{module.name}")
+    assert set(Rule.__subclasses__()) == set(RULES.values())
 
 
 @each_rule

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from relaycore.core.repair.notices import NOTICE_HEADING
+from relaycore.core.repair.placeholders import NOTICE_HEADING
 from relaycore.core.wire.codex import METADATA
 from relaycore.core.wire.items import message, text_part
 from relaycore.sim import DeepSeek, OpenAI, Request

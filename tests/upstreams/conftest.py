@@ -1,6 +1,6 @@
 import pytest
 
-from relaycore.sim import Generic, Server
+from relaycore.sim import GenericSimulator, Server
 from tests.harness import clean_environment
 from tests.upstreams.servers import KEY, able
 
@@ -16,5 +16,5 @@ def home(tmp_path, monkeypatch):
 
 @pytest.fixture
 def gateway():
-    with Server(Generic(able)) as server:
+    with Server(GenericSimulator(able)) as server:
         yield server

@@ -4,11 +4,11 @@ import subprocess
 
 import pytest
 
-from relaycore.config.routing.credentials import Client
+from relaycore.config.routing.credentials import ClientIdentity
 from relaycore.config.routing.keys import Keys
 from relaycore.config.settings import load_settings
 from relaycore.setup.upstreams.discovery import ListedModel, read_listing
-from relaycore.sim import Generic, Reply, Server
+from relaycore.sim import GenericSimulator, Reply, Server
 from tests.cli.users import launcher
 from tests.harness import CLIENT_KEY, CODEX_ON_PATH, DEAD_END, KEYS, Codex, channels
 from tests.models import errand_runner
@@ -102,7 +102,7 @@ def test_a_server_with_no_key_of_its_own_gets_nobody_elses(home, gateway, kind):
     run(home, "add", "gw", "--url", gateway.url, "--kind", kind, "-y")
     channel = load_settings(flags=[f"relay_home={home}"]).router.channels["gw"]
     keys = Keys([channel], KEYS)
-    assert keys.credential(channel, Client(CLIENT_KEY)).key == ""
+    assert keys.credential(channel, ClientIdentity(CLIENT_KEY)).key == ""
 
 
 PAGE = lambda _: Reply(200, [b"<!doctype html>"], {"content-type": "text/html"})  # noqa: E731
@@ -282,7 +282,7 @@ def test_a_new_address_keeps_the_models(home, gateway):
     lists(gateway, TWO)
     add(home, gateway)
     before = files(home)
-    with Server(Generic(errand_runner)) as moved:
+    with Server(GenericSimulator(errand_runner)) as moved:
         lists(moved, [{"id": "coder"}, {"id": "unasked"}])
         result = run(home, "add", "gw", "--url", moved.url, "-y")
         assert files(home) == before | {"mitm.conf": before["mitm.conf"].replace(gateway.url, moved.url)}
@@ -314,7 +314,7 @@ def test_the_real_codex_lists_an_added_model_and_works_on_it(home, gateway, tmp_
     (home / "mitm.conf").write_text(json.dumps({"relay_channel": [one.partition("=")[2] for one in channels()[:3]]}))
     lists(gateway, [*TWO, {"id": "gpt-5.5"}])
     assert add(home, gateway).exit_code == 0
-    gateway.upstream = Generic(errand_runner)
+    gateway.upstream = GenericSimulator(errand_runner)
     codex = Codex(tmp_path, PATH=CODEX_ON_PATH, GW_KEY=KEY)
     command = launcher(["--home", str(home)])
     shown = subprocess.run([*command, "debug", "models"], env=codex.env, capture_output=True, check=True).stdout

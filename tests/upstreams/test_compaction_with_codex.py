@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from relaycore.proxy.healing.lessons import LessonStore
-from relaycore.sim import DeepSeek, Generic, Say, ScriptedCall, Server
+from relaycore.sim import DeepSeek, GenericSimulator, Say, ScriptedCall, Server
 from relaycore.sim.script import Rejection
 from tests.build import request
 from tests.harness import CLIENT_KEY, Codex, Relay, channels, until
@@ -37,10 +37,10 @@ class SmallWindow:
         self.room, self.window, self.overflows = room, None, 0
 
     def __call__(self, request):
-        size = len(Generic().accept(request.body)) // 4
+        size = len(GenericSimulator().accept(request.body)) // 4
         self.window = self.window or size + self.room
         if size <= self.window:
-            return Generic(worker)(request)
+            return GenericSimulator(worker)(request)
         self.overflows += 1
         words = f"This model's maximum context length is {self.window} tokens. However, you requested {size} tokens."
         return Rejection(words).reply()
@@ -48,7 +48,7 @@ class SmallWindow:
 
 @pytest.fixture(scope="module")
 def _shared(tmp_path_factory):
-    with Server(Generic()) as server:
+    with Server(GenericSimulator()) as server:
         settings = [
             *channels(deepseek=server.url),
             f"relay_channel=name=small kind=generic url={server.url}",
@@ -171,7 +171,7 @@ def test_another_client_gets_the_error(small):
 )
 def test_it_compacts_in_time_where_the_upstream_counts_nothing(small, tmp_path, usage):
     def uncounted(request):
-        reply = Generic(worker)(request)
+        reply = GenericSimulator(worker)(request)
         reply.chunks = [re.sub(rb'"usage": \{.*?\}', usage.encode(), chunk) for chunk in reply.chunks]
         return reply
 

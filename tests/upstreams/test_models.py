@@ -4,7 +4,7 @@ import pytest
 
 from relaycore.config import price_list
 from relaycore.config.models import RoutedModels
-from relaycore.config.price_list import ListedSizes
+from relaycore.config.price_list import ContextWindowCache
 from relaycore.config.settings import load_settings
 from relaycore.debug.rescue.upstream import ProviderResolver
 from relaycore.setup.codex.catalog import with_routed_models
@@ -81,4 +81,4 @@ def test_a_size_is_looked_up_once_whatever_the_cache_held(tmp_path, monkeypatch,
     first = routed_model(tmp_path, "xai", "grok-4.7")
     monkeypatch.delattr(price_list, "context_size")
     assert routed_model(tmp_path, "xai", "grok-4.7").context == 500_000
-    assert ListedSizes(tmp_path).known(first.destinations[0]) == 500_000
+    assert ContextWindowCache(tmp_path).known(first.destinations[0]) == 500_000

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from relaycore.core.repair.notices import NOTICE_HEADING
-from relaycore.proxy.turn.overflow import Overflows, full_from
+from relaycore.core.repair.placeholders import NOTICE_HEADING
+from relaycore.proxy.turn.overflow import ForcedCompactions, full_from
 from tests.build import capture, history, message, request, user
 
 IMAGE = {"type": "message", "role": "user", "content": [{"type": "input_image", "image_url": "data:,"}]}
@@ -16,7 +16,7 @@ def from_codex(items, window=0, turn="turn-1", **labels):
 
 @pytest.mark.parametrize("name", ["unknown_tool_loop_mcp", "v0162_lite_loop", "compact_remote_then_unknown"])
 def test_real_turns_are_asked_to_compact(name):
-    assert "compact" in Overflows().ask_to_compact(capture(name)["body"])
+    assert "compact" in ForcedCompactions().ask_to_compact(capture(name)["body"])
 
 
 @pytest.mark.parametrize(
@@ -34,25 +34,25 @@ def test_real_turns_are_asked_to_compact(name):
     ids=["other client", "odd metadata", "odd id", "summary", "review", "first turn", "one paste", "only a notice"],
 )
 def test_where_compacting_cannot_help_the_overflow_stays_an_error(body):
-    assert Overflows().ask_to_compact(body) is None
+    assert ForcedCompactions().ask_to_compact(body) is None
     assert full_from(body, 1000) is None
 
 
 def test_a_thread_gets_past_an_earlier_paste_that_never_fitted():
-    overflows, items = Overflows(), [user("x" * 500_000), user("Never mind.")]
+    overflows, items = ForcedCompactions(), [user("x" * 500_000), user("Never mind.")]
     assert overflows.ask_to_compact(from_codex(items))
     assert overflows.ask_to_compact(from_codex(items, window=1)) is None
 
 
 def test_a_client_that_did_not_compact_is_not_asked_again_until_its_next_turn():
-    overflows = Overflows()
+    overflows = ForcedCompactions()
     assert overflows.ask_to_compact(from_codex("U A U"))
     assert overflows.ask_to_compact(from_codex("U A U")) is None
     assert overflows.ask_to_compact(from_codex("U A U", turn="turn-2"))
 
 
 def test_a_turn_that_overflows_after_every_compaction_comes_to_an_end():
-    overflows = Overflows()
+    overflows = ForcedCompactions()
     asked = [bool(overflows.ask_to_compact(from_codex("U C1 O1", window))) for window in range(10)]
     assert asked == [True] * 8 + [False] * 2
 
@@ -66,7 +66,7 @@ def test_a_turn_that_overflows_after_every_compaction_comes_to_an_end():
     ],
 )
 def test_the_user_hears_what_may_never_reach_the_model(items, ending):
-    assert Overflows().ask_to_compact(from_codex(items)).endswith(ending)
+    assert ForcedCompactions().ask_to_compact(from_codex(items)).endswith(ending)
 
 
 def test_an_answer_counts_as_full_from_where_codex_would_have_compacted():

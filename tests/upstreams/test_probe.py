@@ -3,7 +3,7 @@ import json
 import pytest
 
 from relaycore.setup.upstreams.trials import INPUT_TOKENS, MOST_REQUESTS
-from relaycore.sim import ChatSimulator, DeepSeek, Generic, MessagesSimulator, OpenAI, Plain, Say
+from relaycore.sim import ChatSimulator, DeepSeek, GenericSimulator, MessagesSimulator, OpenAI, PlainSimulator, Say
 from relaycore.sim.script import Rejection, reply_with
 from tests.upstreams.servers import KEY, able, ignoring, json_reply, run
 
@@ -54,7 +54,7 @@ def test_an_able_model_passes_within_what_was_announced(home, gateway, kind, mod
     ids=["nothing", "images", "reasoning", "schemas", "patches", "tools"],
 )
 def test_what_is_ignored_behind_a_200_shows(home, gateway, is_ignored, status, failed):
-    gateway.upstream = ignoring(is_ignored, Generic(able))
+    gateway.upstream = ignoring(is_ignored, GenericSimulator(able))
     route(home, gateway)
     assert probe(home)[:2] == (status, USUAL | failed)
     assert {seen.status for seen in gateway.requests} == {200}
@@ -75,7 +75,10 @@ def test_a_server_with_another_protocol_is_probed_in_that(home, gateway, upstrea
 @pytest.mark.parametrize(
     ("upstream", "verdict"),
     [
-        (ignoring(lambda one: one.get("name") == "read_note", Generic(able)), "Codex will not work on mine: it failed"),
+        (
+            ignoring(lambda one: one.get("name") == "read_note", GenericSimulator(able)),
+            "Codex will not work on mine: it failed",
+        ),
         (ChatSimulator(able), "Codex will work on mine, once you probe it with --save. It lacks: search"),
         (json_reply({"error": {"message": "No."}}, 400), "It is not known whether Codex will work on mine"),
     ],
@@ -107,7 +110,7 @@ def with_empty_outputs(request):
     for item in request.body["input"]:
         if item.get("type") == "function_call_output":
             item["output"] = ""
-    return Generic(able)(request)
+    return GenericSimulator(able)(request)
 
 
 def keeping_its_thoughts(request):
@@ -117,9 +120,9 @@ def keeping_its_thoughts(request):
 @pytest.mark.parametrize(
     ("upstream", "failed"),
     [
-        (Generic(with_one_call), {"parallel calls": "no"}),
+        (GenericSimulator(with_one_call), {"parallel calls": "no"}),
         (with_empty_outputs, {"tool round": "ignored"}),
-        (Generic(keeping_its_thoughts), {}),
+        (GenericSimulator(keeping_its_thoughts), {}),
     ],
 )
 def test_models_and_servers_with_other_habits(home, gateway, upstream, failed):
@@ -131,15 +134,15 @@ def test_models_and_servers_with_other_habits(home, gateway, upstream, failed):
 @pytest.mark.parametrize(
     ("kind", "upstream", "changed"),
     [
-        ("generic", Plain(able), "reads"),
-        ("generic", ignoring(lambda one: one.get("role") == "system", Generic(able)), "refuses"),
+        ("generic", PlainSimulator(able), "reads"),
+        ("generic", ignoring(lambda one: one.get("role") == "system", GenericSimulator(able)), "refuses"),
         (
             "generic",
-            ignoring(lambda one: one.get("type") == "reasoning" and not one["summary"], Generic(able)),
+            ignoring(lambda one: one.get("type") == "reasoning" and not one["summary"], GenericSimulator(able)),
             "reasoning",
         ),
-        ("generic", ignoring(lambda one: one.get("type") == "input_image", Generic(able)), "refuses"),
-        ("openai", ignoring(lambda one: one.get("type") == "custom", Generic(able)), "custom_apply_patch"),
+        ("generic", ignoring(lambda one: one.get("type") == "input_image", GenericSimulator(able)), "refuses"),
+        ("openai", ignoring(lambda one: one.get("type") == "custom", GenericSimulator(able)), "custom_apply_patch"),
     ],
 )
 def test_the_form_that_works_is_saved_for_this_channel_alone(home, gateway, kind, upstream, changed):
@@ -157,7 +160,7 @@ def test_the_form_that_works_is_saved_for_this_channel_alone(home, gateway, kind
 
 def searching(request):
     if "web_search" not in json.dumps(request.body.get("tools")):
-        return Generic(able)(request)
+        return GenericSimulator(able)(request)
     item = {"type": "web_search_call", "id": "ws_1", "status": "completed", "action": {"type": "search", "query": "x"}}
     text = {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "12"}]}
     done = [{"type": "response.output_item.done", "output_index": n, "item": one} for n, one in enumerate((item, text))]
@@ -180,8 +183,8 @@ def test_passing_trouble_and_one_slip_cost_a_model_nothing(home, gateway):
             return Rejection("Rate limit reached.", status=429).reply()
         if "stripes" in body and not slipped:
             slipped.append(request)
-            return Generic(lambda _: Say("Pink."))(request)
-        return Generic(able)(request)
+            return GenericSimulator(lambda _: Say("Pink."))(request)
+        return GenericSimulator(able)(request)
 
     gateway.upstream, slipped = upstream, []
     route(home, gateway)

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from relaycore.sim import ChatSimulator, Generic, MessagesSimulator, Reply
+from relaycore.sim import ChatSimulator, GenericSimulator, MessagesSimulator, Reply
 from relaycore.sim.script import Rejection
 from tests.build import request
 from tests.upstreams.servers import able, json_reply, run
@@ -97,7 +97,7 @@ def test_replay_shows_the_error_for_a_saved_chat_body(home, gateway):
 
 
 @pytest.mark.parametrize(
-    ("simulator", "api"), [(Generic, "responses"), (ChatSimulator, "chat"), (MessagesSimulator, "messages")]
+    ("simulator", "api"), [(GenericSimulator, "responses"), (ChatSimulator, "chat"), (MessagesSimulator, "messages")]
 )
 class TestAStreamThatIsCut:
     @pytest.fixture(autouse=True)

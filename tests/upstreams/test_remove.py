@@ -9,7 +9,7 @@ from relaycore.core.wire.errors import RelayError, SettingError
 from relaycore.mitm.reload import Reloader
 from relaycore.proxy.healing.lessons import Lesson, LessonStore
 from relaycore.records.journal import Journal, JournalEntry
-from relaycore.records.routes import RouteGuard, Routing
+from relaycore.records.routes import LostRouteGuard, RouteSnapshot
 from relaycore.setup.upstreams.yaml_file import YamlFile
 from tests.upstreams.servers import json_reply, run
 
@@ -140,8 +140,8 @@ def test_a_thread_goes_to_no_upstream_that_its_route_did_not_name(home, routes, 
     (home / "mitm.conf").write_text(f"relay_channel: {[GW, OTHER]}\nrelay_route: {routes}\n")
     router = load_settings(flags=[f"relay_home={home}"]).router
     options = router.destinations("m")
-    guard = RouteGuard(home)  # It stands for a relay that keeps running.
-    guard.keep("thread-1", Routing.of(router, "m", options, options[0]))
+    guard = LostRouteGuard(home)  # It stands for a relay that keeps running.
+    guard.keep("thread-1", RouteSnapshot.of(router, "m", options, options[0]))
     assert asyncio.run(guard.last_route("thread-1"))
     with closing(Journal(home)) as journal:
         for thread, channel in (("thread-1", "gw"), ("moved-on", "gw"), ("moved-on", "gw2")):

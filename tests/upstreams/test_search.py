@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from relaycore.sim import DeepSeek, Generic, Reply, Say, ScriptedCall, Server
+from relaycore.sim import DeepSeek, GenericSimulator, Reply, Say, ScriptedCall, Server
 from relaycore.sim.search import Search
 from tests.build import request
 from tests.cli.users import launcher
@@ -23,7 +23,7 @@ CLIENT = {"authorization": f"Bearer {CLIENT_KEY}"}
 @pytest.fixture(scope="module")
 def _shared(tmp_path_factory):
     with ExitStack() as stack:
-        servers = {name: stack.enter_context(Server(Generic())) for name in ("deepseek", "openai", "other")}
+        servers = {name: stack.enter_context(Server(GenericSimulator())) for name in ("deepseek", "openai", "other")}
         settings = channels(deepseek=servers["deepseek"].url, openai=servers["openai"].url)
         settings += [f"relay_channel=name=other kind=ollama url={servers['other'].url}", "relay_route=local=other"]
         settings += ["relay_search=deepseek"]
@@ -132,7 +132,7 @@ def researcher(request):
     ids=["plain tools", "code mode", "with a login"],
 )
 def test_the_real_codex_searches_and_reads_a_page(searching, tmp_path, model, key):
-    searching.other.upstream, searching.deepseek.upstream = Generic(researcher), DeepSeek(researcher)
+    searching.other.upstream, searching.deepseek.upstream = GenericSimulator(researcher), DeepSeek(researcher)
     codex = Codex(tmp_path, PATH=CODEX_ON_PATH, CODEX_API_KEY=key, **KEYS)
     command = launcher(["--home", str(tmp_path / "state"), *as_flags(searching.settings)])
     assert codex.run(model, PRIVATE, command=command) == 0, codex.output

@@ -4,11 +4,11 @@ from pathlib import Path
 import click
 
 from relaycore import shell
-from relaycore.cli.changing import show_changes, show_threads
 from relaycore.cli.commands.models import print_models
 from relaycore.cli.common import CommandError, chosen_settings, settings_flags
 from relaycore.cli.output import warn
 from relaycore.cli.sending import connection_options_for
+from relaycore.cli.settings_diff import show_changes, show_threads
 from relaycore.config.models import RoutedModel, RoutedModels
 from relaycore.config.routing.environment import codex_home
 from relaycore.config.settings import Settings

@@ -4,7 +4,7 @@ import click
 
 from relaycore.cli import imports
 from relaycore.cli.common import settings_arguments
-from relaycore.cli.processes import AttachedRelay, run_in_foreground
+from relaycore.cli.processes import ChildRelay, run_in_foreground
 from relaycore.setup.codex.program import HELP, LOGIN, MODELS, CodexArguments, CodexProgram
 
 
@@ -22,7 +22,7 @@ def codex(arguments: list[str]) -> None:
     given = CodexArguments.read(arguments, usage)
     if given.needs_relay:
         # The relay takes longest to start, so it does that beside everything else, the imports included.
-        with AttachedRelay(settings_arguments()) as relay:
+        with ChildRelay(settings_arguments()) as relay:
             program.ask_ahead(LOGIN, MODELS)
             with imports.without_collection():
                 from relaycore.cli.launcher import run_relayed

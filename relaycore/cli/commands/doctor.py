@@ -15,7 +15,7 @@ from relaycore.core.wire.errors import RelayError, SettingError
 from relaycore.proxy.healing.lessons import models_with_lessons
 from relaycore.setup.codex.configuration import configuration
 from relaycore.setup.codex.program import CodexProgram
-from relaycore.setup.codex.relay_config import RelayConfig
+from relaycore.setup.codex.relay_config import CodexOverrides
 from relaycore.setup.doctor import Check, check_balance, check_live, setup_checks
 from relaycore.setup.upstreams.probe import Probe
 from storage import StorageError
@@ -32,7 +32,7 @@ def doctor(live: bool, model: str, as_json: bool) -> None:
     """Check Codex, its providers, keys, upstreams, the port, routes, the state folder and mitmproxy's options."""
     settings = chosen_settings()
     checks: list[Check] = []
-    relay_config = RelayConfig(settings, {}, "")
+    relay_config = CodexOverrides(settings, {}, "")
     with suppress(SettingError, OSError):  # `check_codex` reports it.
         relay_config.configuration = configuration(codex_home())
         relay_config.login = CodexProgram().login()

@@ -21,7 +21,7 @@ from relaycore.setup.codex import no_proxy
 from relaycore.setup.codex.configuration import RESTART_CODEX, Installation, configuration
 from relaycore.setup.codex.plan import InstallPlan
 from relaycore.setup.codex.program import CodexProgram
-from relaycore.setup.codex.relay_config import OWN_PROVIDER, RelayConfig
+from relaycore.setup.codex.relay_config import OWN_PROVIDER, CodexOverrides
 from relaycore.setup.codex.running import RunningRelay, relay_at, why_taken
 from relaycore.setup.codex.service import ServiceError, ServiceManager, service_manager, service_variables
 from relaycore.setup.codex.toml_files import as_toml
@@ -48,7 +48,7 @@ def install(yes: bool, dry_run: bool, no_service: bool, port: int | None) -> Non
         problem = f"A relay with the state folder {running.home} has port {port}. Stop it, or give --no-service."
         raise click.ClickException(printable(problem))
 
-    relay_config = RelayConfig(settings, configuration(home), program.login())
+    relay_config = CodexOverrides(settings, configuration(home), program.login())
     warnings = relay_config.warnings() + relay_config.look_up_workspace(program)
     # A relay that the user runs looks for the providers in its own state folder.
     state = running.home if running and not manager else settings.home
@@ -113,7 +113,7 @@ def _shown(command: list[str]) -> str:
     return shell.join(["relaycore", *map(without_passwords, command[command.index("serve") :])])
 
 
-def _service_text(manager: ServiceManager, command: list[str], relay_config: RelayConfig) -> str:
+def _service_text(manager: ServiceManager, command: list[str], relay_config: CodexOverrides) -> str:
     settings = relay_config.settings
     redactor = Keys(settings.router.channels.values()).redactor()
     if any(without_passwords(word) != word or redactor.text(word) != word for word in command):
@@ -172,7 +172,7 @@ def _start_service(manager: ServiceManager, unit: str, record: Installation) -> 
             manager.remove()
 
 
-def _warn_of_keys(running: RunningRelay, relay_config: RelayConfig) -> None:
+def _warn_of_keys(running: RunningRelay, relay_config: CodexOverrides) -> None:
     settings = relay_config.settings
     for channel in settings.channels_in_use(Keys(settings.router.channels.values()).has_key):
         own = relay_config.chosen_channel

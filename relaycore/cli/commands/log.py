@@ -63,7 +63,7 @@ def log(search: str, failed: bool, limit: int, follow: bool, as_json: bool) -> N
         if not (entries or running or follow):
             click.echo("No turns found.")
             return
-        printer = _JsonLines() if as_json else _Listing(settings.prices, entries, leaves_room=follow or bool(running))
+        printer = _JsonLines() if as_json else _TurnTable(settings.prices, entries, leaves_room=follow or bool(running))
         printer.show(entries, running)
         with suppress(KeyboardInterrupt):
             while follow:
@@ -98,7 +98,7 @@ def _running(settings: Settings, search: str, ended: list[JournalEntry]) -> list
     return [turn for turn in turns if turn.id not in ids and search.lower() in f"{turn.id} {turn.thread}".lower()]
 
 
-class _StateChanges:
+class _RunningTurnFilter:
     """Picks the running turns to report in a pipe: each when it appears, stalls, or waits for something new."""
 
     def __init__(self) -> None:
@@ -112,18 +112,18 @@ class _StateChanges:
 
 class _JsonLines:
     def __init__(self) -> None:
-        self._changes = _StateChanges()
+        self._changes = _RunningTurnFilter()
 
     def show(self, ended: list[JournalEntry], running: list[TurnInFlight]) -> None:
         for report in (*map(asdict, ended), *(one.report() | {"ending": None} for one in self._changes.among(running))):
             click.echo(json.dumps(report))
 
 
-class _Listing:
+class _TurnTable:
     """Prints turns as a table. At a terminal, the running ones stay at the bottom and are redrawn."""
 
     def __init__(self, prices: Sequence[Price], first: list[JournalEntry], leaves_room: bool) -> None:
-        self._prices, self._width, self._changes = prices, terminal_width(), _StateChanges()
+        self._prices, self._width, self._changes = prices, terminal_width(), _RunningTurnFilter()
         self._drawn: list[str] = []
         self._is_following = False
         self._losses: dict[str, list[str]] = {}

@@ -2,10 +2,10 @@ import sys
 
 import click
 
-from relaycore.cli.changing import show_changes
 from relaycore.cli.common import chosen_settings, json_flag, settings_flags
 from relaycore.cli.output import print_json, print_yaml, warn
 from relaycore.cli.sending import connection_options_for
+from relaycore.cli.settings_diff import show_changes
 from relaycore.core.wire.text import printable
 from relaycore.proxy.healing.lessons import models_with_lessons
 from relaycore.setup.upstreams.probe import Probe

@@ -1,8 +1,8 @@
 import click
 
-from relaycore.cli.changing import show_changes, show_threads
 from relaycore.cli.common import chosen_settings, settings_flags
 from relaycore.cli.output import warn
+from relaycore.cli.settings_diff import show_changes, show_threads
 from relaycore.setup.upstreams.removal import Removal
 
 

@@ -29,7 +29,7 @@ from relaycore.files import replace_file
 
 
 @dataclass
-class _Trial:
+class _ReplayCase:
     """One request to one target, raw or repaired."""
 
     chosen: ReplayTarget
@@ -78,14 +78,14 @@ def replay(
     forms = ["raw", "repaired"] if compare else ["raw" if raw else "repaired"]
     work = [(request, list(_trials(request, models, forms, offline))) for request in requests]
     if not (yes or offline) and sys.stdin.isatty():
-        _confirm(settings, [trial for _, trials in work for trial in trials])
+        _confirm(settings, [case for _, cases in work for case in cases])
 
     reports, has_failed = [], False
-    for request, trials in work:
-        done, label = _send(request, trials, offline), request.exchange.label
-        has_failed |= len(done) < len(trials) or any(one.report["error"] for one in done if one.form == forms[-1])
-        for where in dict.fromkeys(trial.where for trial in done):
-            by_form = {trial.form: trial.report for trial in done if trial.where == where}
+    for request, cases in work:
+        done, label = _send(request, cases, offline), request.exchange.label
+        has_failed |= len(done) < len(cases) or any(one.report["error"] for one in done if one.form == forms[-1])
+        for where in dict.fromkeys(case.where for case in done):
+            by_form = {case.form: case.report for case in done if case.where == where}
             reports.append({"label": label, "target": where, **by_form})
         if done and not as_json:
             _print_side_by_side(label, done)
@@ -132,19 +132,19 @@ def _from_editor(content: bytes, path: Path) -> Exchange:
     return found[0]
 
 
-def _trials(request: LoadedRequest, models: tuple[str, ...], forms: list[str], offline: bool) -> Iterator[_Trial]:
+def _trials(request: LoadedRequest, models: tuple[str, ...], forms: list[str], offline: bool) -> Iterator[_ReplayCase]:
     names = dict.fromkeys(name.strip() for given in models for name in given.split(",") if name.strip())
     for model in list(names) or [""]:
         chosen = replace(request, model=model or None).replay_target()
         where = f"{'simulator' if offline or not chosen.channel else chosen.channel.name}:{chosen.target.model}"
-        yield from (_Trial(chosen, form, where) for form in forms)
+        yield from (_ReplayCase(chosen, form, where) for form in forms)
 
 
-def _confirm(settings: Settings, trials: list[_Trial]) -> None:
+def _confirm(settings: Settings, cases: list[_ReplayCase]) -> None:
     """Ask before several billed requests. A channel with neither a key nor a price is the user's own server."""
     paid = [
         channel.name
-        for channel, model in ((trial.chosen.channel, trial.chosen.target.model) for trial in trials)
+        for channel, model in ((case.chosen.channel, case.chosen.target.model) for case in cases)
         if channel and (channel.key_source or channel.headers or price_of(settings.prices, channel.name, model))
     ]
     if len(paid) > 1:
@@ -152,33 +152,33 @@ def _confirm(settings: Settings, trials: list[_Trial]) -> None:
         click.confirm(printable(question), abort=True, err=True)
 
 
-def _send(request: LoadedRequest, trials: list[_Trial], offline: bool) -> list[_Trial]:
+def _send(request: LoadedRequest, cases: list[_ReplayCase], offline: bool) -> list[_ReplayCase]:
     """Send the trials that the relay does not refuse, and return them with their reports."""
     ready, settings, exchange = [], request.settings, request.exchange
-    for trial in trials:
+    for case in cases:
         try:
-            sent = _prepared(settings, exchange, trial)
+            sent = _prepared(settings, exchange, case)
         except RelayError as error:
-            warn(f"{exchange.label} is not sent to {trial.where}: {error}")
+            warn(f"{exchange.label} is not sent to {case.where}: {error}")
             continue
-        ready.append((trial, sent, sending.sender_for(settings, replace(trial.chosen, target=sent.target), offline)))
+        ready.append((case, sent, sending.sender_for(settings, replace(case.chosen, target=sent.target), offline)))
     # Nothing is sent, and paid for, until every request has its channel and its key.
-    return [replace(trial, report=_report(sender.send(sent), trial, request)) for trial, sent, sender in ready]
+    return [replace(case, report=_report(sender.send(sent), case, request)) for case, sent, sender in ready]
 
 
-def _prepared(settings: Settings, exchange: Exchange, trial: _Trial) -> SentRequest:
-    target = trial.chosen.target
+def _prepared(settings: Settings, exchange: Exchange, case: _ReplayCase) -> SentRequest:
+    target = case.chosen.target
     if exchange.is_translation:
         return SentRequest.translated(exchange.request, target)
-    if trial.form == "raw":
+    if case.form == "raw":
         return SentRequest.foreseen(exchange.body(), target, repairs=False)
-    return planned_for_replay(settings, exchange, trial.chosen)
+    return planned_for_replay(settings, exchange, case.chosen)
 
 
-def _report(result: SendResult, trial: _Trial, request: LoadedRequest) -> Json:
-    answer, channel, remover = result.answer, trial.chosen.channel, request.remover
+def _report(result: SendResult, case: _ReplayCase, request: LoadedRequest) -> Json:
+    answer, channel, remover = result.answer, case.chosen.channel, request.remover
     items = loads_exactly(remover(json_text(answer.items).encode()))
-    is_billed, model = answer.ending and not trial.where.startswith("simulator:"), trial.chosen.target.model
+    is_billed, model = answer.ending and not case.where.startswith("simulator:"), case.chosen.target.model
     price = price_of(request.settings.prices, channel.name, model) if channel and is_billed else None
     return {
         "status": result.status,
@@ -194,26 +194,26 @@ def _report(result: SendResult, trial: _Trial, request: LoadedRequest) -> Json:
     }
 
 
-def _print_side_by_side(label: str, trials: list[_Trial]) -> None:
-    if len({trial.where for trial in trials}) == 1:
-        label, headings = f"{label} -> {trials[0].where}", [trial.form for trial in trials]
+def _print_side_by_side(label: str, cases: list[_ReplayCase]) -> None:
+    if len({case.where for case in cases}) == 1:
+        label, headings = f"{label} -> {cases[0].where}", [case.form for case in cases]
     else:
-        has_both_forms = len({trial.form for trial in trials}) > 1
-        headings = [f"{trial.where}, {trial.form}" if has_both_forms else trial.where for trial in trials]
+        has_both_forms = len({case.form for case in cases}) > 1
+        headings = [f"{case.where}, {case.form}" if has_both_forms else case.where for case in cases]
     click.secho(printable(label), bold=True)
-    columns = list(map(_cells, trials))
+    columns = list(map(_cells, cases))
     rows = [(name, *(lines_of(column[name]) for column in columns)) for name in columns[0]]
     print_table((Column(""), *headings), [row for row in rows if any(row[1:])])
 
 
-def _cells(trial: _Trial) -> dict[str, str]:
-    report = trial.report
+def _cells(case: _ReplayCase) -> dict[str, str]:
+    report = case.report
     cells = {name: str(report[name]) for name in ("status", "ending", "error")}
     cells["time"] = duration(report["seconds"])
     if report["first_byte_seconds"] is not None and not report["error"]:
         cells["time"] += f", first byte {duration(report['first_byte_seconds'])}"
     cells["tokens"], cells["cost"] = report["tokens"], report["cost"]
-    cells["answered by"] = report["model"] if report["model"] != trial.chosen.target.model else ""
+    cells["answered by"] = report["model"] if report["model"] != case.chosen.target.model else ""
     cells["output"] = "\n".join(map(_output_text, report["items"]))
     return cells
 

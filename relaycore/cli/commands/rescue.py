@@ -27,7 +27,7 @@ from relaycore.debug.rescue.upstream import ProviderResolver, is_misspelling, ne
 from relaycore.debug.rescue.writer import RescuedThread
 from relaycore.debug.sources.threads import list_threads
 from relaycore.proxy.healing.classify import Cause, cause_of
-from relaycore.records.routes import RouteGuard
+from relaycore.records.routes import LostRouteGuard
 from relaycore.setup.codex.configuration import configuration
 from storage import SessionLog
 
@@ -144,7 +144,7 @@ def _last_thread(home: Path) -> str:
 
 def _check_route(settings: Settings, thread: str, model: str) -> None:
     """Fail if the model has lost its route. A copy is a new thread, so the relay's own guard would miss it."""
-    with closing(RouteGuard(settings.home)) as guard:
+    with closing(LostRouteGuard(settings.home)) as guard:
         routing = guard.read(thread, model)
     if routing and routing.is_lost(settings.router):
         raise CommandError(

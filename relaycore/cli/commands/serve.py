@@ -46,7 +46,7 @@ def serve(port: int | None, save: str | None, log: Path | None, attached: int | 
     launch.serve(settings, launch.modes_of(settings, port), announce)
 
 
-class _Reporter(logging.Handler):
+class _ParentLogHandler(logging.Handler):
     """Sends reports to the parent process on standard output. All other output then goes to standard error."""
 
     def __init__(self) -> None:
@@ -68,7 +68,7 @@ class _Reporter(logging.Handler):
 
 def _serve_parent(descriptor: int) -> None:
     """Serve until standard input closes, as it does even at a `kill -9`. Its first line has variables."""
-    reporter = _Reporter()
+    reporter = _ParentLogHandler()
     logging.getLogger("relaycore").addHandler(reporter)
 
     def announce(listeners: list[launch.Listener], stop: Callable[[], None]) -> None:

@@ -21,14 +21,14 @@ from relaycore.setup.codex.configuration import (
     BUILT_IN_PROVIDER,
     RECORD_NAME,
     RESTART_CODEX,
-    FileChanges,
     Installation,
+    InstalledEdits,
     configuration,
     folder_for,
 )
 from relaycore.setup.codex.no_proxy import Dotenv, DotenvBefore
 from relaycore.setup.codex.plan import EFFORT_KEY, MODEL_KEYS, config_files
-from relaycore.setup.codex.relay_config import OWN_PROVIDER, RelayConfig
+from relaycore.setup.codex.relay_config import OWN_PROVIDER, CodexOverrides
 from relaycore.setup.codex.service import ServiceError, service_manager
 
 
@@ -78,8 +78,8 @@ def uninstall(dry_run: bool) -> None:
 
 
 def _restore(path: Path, record: Installation, settings: Settings, dry_run: bool) -> None:
-    done, profile = record.files.get(path.name, FileChanges()), path.name.removesuffix("config.toml").rstrip(".")
-    relay_config = RelayConfig(settings, configuration(path.parent, profile), "key")
+    done, profile = record.files.get(path.name, InstalledEdits()), path.name.removesuffix("config.toml").rstrip(".")
+    relay_config = CodexOverrides(settings, configuration(path.parent, profile), "key")
     text = toml_files.edited(record.original_text(path), path, partial(_reset_models, done, record, relay_config))
     text = done.layout.restored(text)  # Exact again, if the choice of a model was the only change.
     if not dry_run:
@@ -98,7 +98,7 @@ def _put_back(path: Path, text: str, existed: bool, dry_run: bool) -> None:
         remove_file(path.resolve())
 
 
-def _reset_models(done: FileChanges, record: Installation, relay_config: RelayConfig, document: Any) -> None:
+def _reset_models(done: InstalledEdits, record: Installation, relay_config: CodexOverrides, document: Any) -> None:
     for name in MODEL_KEYS:
         model, written = document.get(name), done.model_choice.get(name)
         if not isinstance(model, str) or not _needs_relay(model, relay_config.chosen, record, relay_config):
@@ -115,7 +115,7 @@ def _reset_models(done: FileChanges, record: Installation, relay_config: RelayCo
             toml_files.put_back(document, EFFORT_KEY, done.model_choice.get(EFFORT_KEY))
 
 
-def _needs_relay(model: str, provider: str, record: Installation, relay_config: RelayConfig) -> bool:
+def _needs_relay(model: str, provider: str, record: Installation, relay_config: CodexOverrides) -> bool:
     """Whether the provider's own address does not know the model. Codex's own models are known there."""
     router = relay_config.settings.router
     if model not in record.routed_models and (model in record.own_models or not router.route_for(model)):
@@ -128,7 +128,7 @@ def _needs_relay(model: str, provider: str, record: Installation, relay_config: 
 
 
 def _list_threads(home: Path, record: Installation, settings: Settings) -> None:
-    relay_config = RelayConfig(settings, configuration(home), "key")
+    relay_config = CodexOverrides(settings, configuration(home), "key")
     found, verdicts = judged_threads(settings, home)
     stranded = [
         thread

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from urllib.parse import SplitResult, parse_qsl, urlsplit
 
-from relaycore.config.routing.providers import Provider
+from relaycore.config.routing.providers import CodexProvider
 from relaycore.core.wire.errors import SettingError
 from relaycore.core.wire.items import without
 from relaycore.core.wire.text import suggestion
@@ -53,7 +53,7 @@ class Channel:
     proxy: str | None = field(default=None, repr=False)
     headers: Pairs = field(default=(), repr=False)
     query: Pairs = field(default=(), repr=False)
-    provider: Provider | None = None
+    provider: CodexProvider | None = None
     """The Codex provider that this channel stands for, if any. The client's key is valid only at its address."""
 
     @property

@@ -6,7 +6,7 @@ from functools import cached_property, lru_cache
 from urllib.parse import quote, quote_plus
 
 from relaycore.config.routing.channels import Channel, Pairs
-from relaycore.config.routing.side_jobs import Labels
+from relaycore.config.routing.side_jobs import CodexMetadata
 from relaycore.core.wire.items import digest
 
 REDACTED = "[redacted]"
@@ -18,7 +18,7 @@ _SHORTEST_SECRET = 12
 
 
 @dataclass(frozen=True)
-class Client:
+class ClientIdentity:
     """The sender of a request, as its headers identify it."""
 
     key: str = field(default="", repr=False)
@@ -27,12 +27,12 @@ class Client:
     parent_thread: str = ""
     is_openai_sdk: bool = False
     is_codex: bool = False
-    labels: Labels = field(default_factory=Labels)
+    metadata: CodexMetadata = field(default_factory=CodexMetadata)
     is_interactive: bool = False
     """Whether this is a Codex that a person types into, and not `codex exec` or an SDK."""
 
     @classmethod
-    def from_headers(cls, headers: Mapping[str, str]) -> "Client":
+    def from_headers(cls, headers: Mapping[str, str]) -> "ClientIdentity":
         thread = headers.get("thread-id", "")
         parent = headers.get("x-codex-parent-thread-id") or headers.get("session-id", "")
         key = headers.get("authorization", "").strip().rpartition(" ")[2]
@@ -40,7 +40,7 @@ class Client:
         is_codex = "x-codex-window-id" in headers or headers.get("originator", "").lower().startswith("codex")
         account, is_openai_sdk = headers.get("chatgpt-account-id", ""), "x-stainless-lang" in headers
         is_interactive = is_codex and not headers.get("originator", "").lower().startswith(("codex_exec", "codex_sdk"))
-        return cls(key, account, thread, parent, is_openai_sdk, is_codex, Labels.read(headers), is_interactive)
+        return cls(key, account, thread, parent, is_openai_sdk, is_codex, CodexMetadata.read(headers), is_interactive)
 
     @cached_property
     def owner(self) -> str:
@@ -69,7 +69,7 @@ class Credential:
         return key | dict(self.headers)
 
 
-def account_of(channel: Channel, client: Client) -> str:
+def account_of(channel: Channel, client: ClientIdentity) -> str:
     return digest(f"{channel.url} {client.owner}")
 
 

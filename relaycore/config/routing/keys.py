@@ -13,7 +13,7 @@ from pathlib import Path
 from threading import Thread
 
 from relaycore.config.routing.channels import VARIABLE, Channel, Pairs
-from relaycore.config.routing.credentials import REDACTED, Client, Credential, Redactor, account_of
+from relaycore.config.routing.credentials import REDACTED, ClientIdentity, Credential, Redactor, account_of
 from relaycore.config.routing.environment import relay_environment
 from relaycore.config.routing.network import proxy_passwords
 from relaycore.core.wire.errors import RelayError
@@ -57,7 +57,7 @@ class Keys:
         return self.has_key(channel) and not self._key(channel)
 
     async def credential_when_ready(
-        self, channel: Channel, client: Client, addressed: Sequence[Channel] = ()
+        self, channel: Channel, client: ClientIdentity, addressed: Sequence[Channel] = ()
     ) -> Credential:
         """Return `credential` without blocking the event loop. Turns that need the same key share one fetch."""
         import asyncio  # Slow to import, and `relaycore codex` has no loop.
@@ -75,7 +75,7 @@ class Keys:
     def channel_of(self, key: str) -> Channel | None:
         return next((channel for channel in self._channels if key and key == self._key(channel)), None)
 
-    def credential(self, channel: Channel, client: Client, addressed: Sequence[Channel] = ()) -> Credential:
+    def credential(self, channel: Channel, client: ClientIdentity, addressed: Sequence[Channel] = ()) -> Credential:
         """Return the credential for a request, blocking while a key is fetched.
 
         `addressed` are the channels at the host that the client asked for.
@@ -85,7 +85,7 @@ class Keys:
                 self._keep(holder, future.result(SECONDS))
         headers, query = self._expanded(holder, holder.headers), self._expanded(holder, holder.query)
         key = self._key_to_send(holder, client, addressed)
-        account = account_of(holder, client if key is None else Client(key))
+        account = account_of(holder, client if key is None else ClientIdentity(key))
         provider = addressed[0].provider if addressed else None
         withheld = provider.own_names if provider and addressed[0].address != channel.address else ()
         return Credential(key, account, headers, query, withheld, (key or "", *self._variables_of(holder)))
@@ -94,7 +94,7 @@ class Keys:
         """Return a redactor for these secrets and all known keys, including those fetched later."""
         return Redactor(others, lambda: self._secrets)
 
-    def _key_holder(self, channel: Channel, client: Client, addressed: Sequence[Channel]) -> Channel:
+    def _key_holder(self, channel: Channel, client: ClientIdentity, addressed: Sequence[Channel]) -> Channel:
         """Return the channel whose key to use: for a provider that sends none, the channel at its address."""
         if channel.provider and channel.provider.account not in ("", digest(client.chatgpt_account)):
             message = "Codex's login has changed, and with it the workspace's address and region."
@@ -103,7 +103,7 @@ class Keys:
             return next((one for one in addressed if one.name == channel.name and self.has_key(one)), channel)
         return channel
 
-    def _key_to_send(self, channel: Channel, client: Client, addressed: Sequence[Channel]) -> str | None:
+    def _key_to_send(self, channel: Channel, client: ClientIdentity, addressed: Sequence[Channel]) -> str | None:
         """Choose a `Credential.key`: the channel's own, the client's or none. Raise if it is another vendor's."""
         if key := self._key(channel):
             if not (key.isascii() and key.isprintable()):
@@ -121,6 +121,7 @@ class Keys:
             return ""
         if client.key == REDACTED:
             raise RelayError(f"A replay has no key for channel {channel.name}; give it a key_env.", "missing_key")
+        # By name, so that no profile of the user's can ask for the login.
         is_own_login = client.chatgpt_account and channel.profile.name == "chatgpt"
         if provider and not is_own_login:
             if not (client.key and channel.profile.serves_codex_models):
@@ -199,7 +200,7 @@ def expected_key_id(channel: Channel, keys: Keys, owner: str) -> str:
     """Return the `key_id` that a request would have, without running a command or waiting on a pipe."""
     is_slow = channel.key_command or (channel.key_file and not Path(channel.key_file).expanduser().is_file())
     try:
-        credential = Credential(None, "") if is_slow else keys.credential(channel, Client())
+        credential = Credential(None, "") if is_slow else keys.credential(channel, ClientIdentity())
     except RelayError:
         credential = Credential(None, "")
     return key_id(channel, credential, owner)

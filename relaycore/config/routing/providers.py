@@ -20,7 +20,7 @@ FILE_NAME = "providers.json"
 REGION_HEADER = "x-openai-account-routing-override"
 
 
-class Provider(NamedTuple):
+class CodexProvider(NamedTuple):
     """One of Codex's model providers, with the address that it had without the relay."""
 
     id: str
@@ -42,7 +42,7 @@ class Provider(NamedTuple):
         return f"{self.name}-{digest(' '.join((self.url, self.kind, self.account, self.region, *self.own_names)), 8)}"
 
 
-def as_text(providers: Iterable[Provider]) -> str:
+def as_text(providers: Iterable[CodexProvider]) -> str:
     return json.dumps([provider._asdict() for provider in providers])
 
 
@@ -51,15 +51,15 @@ def folder_in(home: Path) -> Path:
     return home / "installed"
 
 
-class ProviderRegistry:
+class CodexProviders:
     """Looks up providers by the key in a `/via/` URL."""
 
     def __init__(self, home: Path, environment: Mapping[str, str]) -> None:
         self._folder = folder_in(home)
-        self._known: dict[str, Provider] = {}
+        self._known: dict[str, CodexProvider] = {}
         self._add(environment.get(VARIABLE, "[]"))
 
-    def get(self, key: str) -> Provider:
+    def get(self, key: str) -> CodexProvider:
         if key not in self._known:  # `install` may have run since the relay started.
             for path in self._folder.glob(f"*/{FILE_NAME}"):
                 with suppress(OSError, ValueError):
@@ -71,5 +71,5 @@ class ProviderRegistry:
 
     def _add(self, text: str) -> None:
         with suppress(ValueError, TypeError):
-            found = (Provider(**one | {"own_names": tuple(one.get("own_names", ()))}) for one in json.loads(text))
+            found = (CodexProvider(**one | {"own_names": tuple(one.get("own_names", ()))}) for one in json.loads(text))
             self._known |= {provider.key: provider for provider in found}

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from relaycore.config.routing.channels import BUILT_IN_CHANNELS, Channel, address_of, parse_channel
-from relaycore.config.routing.credentials import Client
-from relaycore.config.routing.providers import REGION_HEADER, Provider, ProviderRegistry
+from relaycore.config.routing.credentials import ClientIdentity
+from relaycore.config.routing.providers import REGION_HEADER, CodexProvider, CodexProviders
 from relaycore.core.repair import Target
 from relaycore.core.wire.errors import SettingError
 from relaycore.core.wire.items import Json
@@ -59,7 +59,7 @@ class Router:
         self, channel_specs: Sequence[str] = (), route_specs: Sequence[str] = (), library: ProfileLibrary | None = None
     ) -> None:
         self._library = library or ProfileLibrary()
-        self._providers: ProviderRegistry | None = None
+        self._providers: CodexProviders | None = None
         self._has_key: Callable[[Channel], bool] = lambda _: True
         self._via: dict[str, list[Channel]] = {}
         own = [parse_channel(spec, self._library) for spec in channel_specs]
@@ -88,7 +88,7 @@ class Router:
             slugs += [name for name in names if is_literal_name(name) and fnmatchcase(name, route.pattern)]
         return list(dict.fromkeys(slugs))
 
-    def serve_providers(self, providers: ProviderRegistry, has_key: Callable[[Channel], bool]) -> None:
+    def serve_providers(self, providers: CodexProviders, has_key: Callable[[Channel], bool]) -> None:
         self._providers, self._has_key = providers, has_key
 
     def destinations(self, model: str, default: Channel | None = None) -> list[Destination]:
@@ -99,7 +99,7 @@ class Router:
             return [self._route_or_provider(routed[0], default)]
         return routed
 
-    def default_channel(self, client: Client, addressed: Sequence[Channel]) -> Channel:
+    def default_channel(self, client: ClientIdentity, addressed: Sequence[Channel]) -> Channel:
         """Return the channel for an unrouted model. A request for a host with no default model stays there."""
         if addressed and addressed[0].provider:
             return addressed[0]
@@ -131,7 +131,7 @@ class Router:
             url = known.url
         else:
             known = next((one for one in at_host if one.path and path.startswith(f"{one.path}/")), None)
-        provider = Provider(parts.netloc, url, "" if known else self.kind_at(url))
+        provider = CodexProvider(parts.netloc, url, "" if known else self.kind_at(url))
         return [replace(known, url=url, provider=provider) if known else self.channel_for(provider), *at_host]
 
     def kind_at(self, url: str) -> str:
@@ -141,7 +141,7 @@ class Router:
                 return kind
         return ""
 
-    def channel_for(self, provider: Provider) -> Channel:
+    def channel_for(self, provider: CodexProvider) -> Channel:
         """Return a channel for a provider. It has no key of its own, since Codex sends the provider's."""
         if provider.account:
             usual = self.channels["chatgpt"]

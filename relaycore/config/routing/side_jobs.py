@@ -22,7 +22,7 @@ _DISTINCTIVE_CHARACTERS = 24
 _ROLLOUT = re.compile(r"rollout_path: *(.+?[/\\]rollout-[\dT-]{19}-([0-9a-f-]{36})[\w.-]*)")
 
 
-class Labels(NamedTuple):
+class CodexMetadata(NamedTuple):
     """The metadata that Codex attaches to a request."""
 
     subagent: str = ""
@@ -34,7 +34,7 @@ class Labels(NamedTuple):
     forked_from: str = ""
 
     @classmethod
-    def read(cls, fields: Mapping[str, object]) -> "Labels":
+    def read(cls, fields: Mapping[str, object]) -> "CodexMetadata":
         """From headers, or from a body's `client_metadata`."""
         turn = turn_metadata(fields)
         parent = fields.get("x-codex-parent-thread-id") or turn.get("parent_thread_id")
@@ -42,10 +42,10 @@ class Labels(NamedTuple):
         ids = turn.get("turn_id"), turn.get("forked_from_thread_id")
         return cls(*(one if isinstance(one, str) else "" for one in (*given, *ids)))
 
-    def merged_with(self, body: Json) -> "Labels":
+    def merged_with(self, body: Json) -> "CodexMetadata":
         """The body's come first, since they are whole where a header may be left out for its length."""
-        own = Labels.read(body.get("client_metadata") or {})
-        return Labels(*(one or other for one, other in zip(own, self, strict=True)))
+        own = CodexMetadata.read(body.get("client_metadata") or {})
+        return CodexMetadata(*(one or other for one, other in zip(own, self, strict=True)))
 
     def side_job(self, model: str) -> SideJobKind | None:
         if self.request_kind == "memory":

@@ -9,7 +9,7 @@ from itertools import chain
 from relaycore.core.answer.draft import MAX_ITEMS, ItemDraft, TextPart, may_be_same, most_complete
 from relaycore.core.answer.normalize import FIELD_OF_EVENT, PART_EVENTS, item_text, with_fields
 from relaycore.core.answer.pipeline import AnswerContext
-from relaycore.core.answer.required import ID_PREFIXES
+from relaycore.core.answer.required_fields import ID_PREFIXES
 from relaycore.core.repair.rules.answers import CHANGING_ID, FULLEST_ITEM, REPEATED_EVENT, SLOPPY_EVENT
 from relaycore.core.wire.events import FIELD_OF_CALL, FIELD_OF_PART, ITEM_ADDED, ITEM_DONE, TEXT, THOUGHT, TextField
 from relaycore.core.wire.items import Json, json_or_none

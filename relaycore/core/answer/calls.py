@@ -15,7 +15,14 @@ import orjson
 from relaycore.core.answer.normalize import with_fields
 from relaycore.core.answer.pipeline import AnswerContext, Stage
 from relaycore.core.repair.rules.answers import ARGUMENT_SYNTAX, ARGUMENT_TYPE, PATCH_MARKERS, AnswerRule
-from relaycore.core.repair.tools import DEFAULT_NAMESPACE, Declaration, Tool, ToolNames, declarations, tool_lists
+from relaycore.core.repair.tools import (
+    DEFAULT_NAMESPACE,
+    ClientTool,
+    ToolDeclaration,
+    ToolNames,
+    declarations,
+    tool_lists,
+)
 from relaycore.core.wire.events import FIELD_OF_CALL, ITEM_ADDED, ITEM_DONE, payload_events
 from relaycore.core.wire.items import Json, exact_json_or_none, json_or_none, without
 
@@ -27,8 +34,8 @@ class DeclaredTools:
         self._context, self.is_lowered = context, context.profile.lowers_tools
 
     @cached_property
-    def _declared(self) -> dict[tuple[str, str], Declaration]:
-        lists = tool_lists(self._context.client.request, self._context.repaired.cache.outline)
+    def _declared(self) -> dict[tuple[str, str], ToolDeclaration]:
+        lists = tool_lists(self._context.client.request, self._context.repaired.cache.history_index)
         found = (one for tools, at in lists for one in declarations(tools, at))
         return {(one.tool.namespace or DEFAULT_NAMESPACE, one.tool.name): one for one in found}
 
@@ -73,7 +80,7 @@ class DeclaredTools:
 
 
 # In code mode Codex runs it although no request declares it.
-_UNDECLARED_PATCH = Tool("", "apply_patch", "custom")
+_UNDECLARED_PATCH = ClientTool("", "apply_patch", "custom")
 
 
 def restore_item(item: Json, names: ToolNames) -> Json:

@@ -6,8 +6,8 @@ from itertools import count
 import orjson
 
 from relaycore.core.answer.normalize import HEARTBEATS, is_blank, with_fields
-from relaycore.core.answer.required import complete_response
-from relaycore.core.repair.notices import NOTICE_HEADING, NOTICE_ID_PREFIX
+from relaycore.core.answer.required_fields import complete_response
+from relaycore.core.repair.placeholders import NOTICE_HEADING, NOTICE_ID_PREFIX
 from relaycore.core.wire.errors import ApiError
 from relaycore.core.wire.events import ENDINGS, ITEM_ADDED, ITEM_DONE, OPENINGS, SUMMARY, TEXT, failure_of, item_events
 from relaycore.core.wire.items import CALL_TYPES, Json, digest

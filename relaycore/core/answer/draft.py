@@ -5,7 +5,7 @@ from functools import reduce
 
 from relaycore.core.answer.normalize import FIELDS_WITH_PARTS, item_text, text_in, with_fields
 from relaycore.core.answer.pipeline import AnswerContext
-from relaycore.core.answer.required import complete_item, complete_part
+from relaycore.core.answer.required_fields import complete_item, complete_part
 from relaycore.core.repair.rules.answers import FULLEST_ITEM, MISSING_EVENT, REPEATED_EVENT
 from relaycore.core.wire.events import FIELD_OF_CALL, FIELD_OF_PART, ITEM_ADDED, ITEM_DONE, TextField, item_events
 from relaycore.core.wire.items import Json, json_or_none, without

@@ -6,8 +6,8 @@ import orjson
 
 from relaycore.core.answer.normalize import is_blank, item_text, with_fields
 from relaycore.core.answer.pipeline import AnswerContext
-from relaycore.core.answer.required import complete_usage
-from relaycore.core.dialects import Findings
+from relaycore.core.answer.required_fields import complete_usage
+from relaycore.core.dialects import DecoderNotes
 from relaycore.core.repair.rules.answers import CHANGING_ID, ESTIMATED_USAGE, FINAL_OUTPUT
 from relaycore.core.wire.errors import ApiError
 from relaycore.core.wire.events import ENDINGS, Answer, failure_of
@@ -24,7 +24,7 @@ NO_ENDING_NOTICE = (
 _MAX_REMEMBERED = 256
 
 
-class EndingsSeen:
+class FinishReasonTracker:
     """Learns whether one model on a Chat server never sends a finish reason, to tell that from a cut stream."""
 
     def __init__(self) -> None:
@@ -61,8 +61,8 @@ class AnswerFailure(NamedTuple):
 class ResponseBuilder:
     """Builds an attempt's final response, and decides whether it is an answer or a failure."""
 
-    def __init__(self, context: AnswerContext, full_from: int | None, findings: Findings) -> None:
-        self._context, self._client, self._full_from, self._findings = context, context.client, full_from, findings
+    def __init__(self, context: AnswerContext, full_from: int | None, notes: DecoderNotes) -> None:
+        self._context, self._client, self._full_from, self._findings = context, context.client, full_from, notes
         self.answer = Answer(items=context.client.items)
         self.failure: AnswerFailure | None = None
         self.ending: Json | None = None

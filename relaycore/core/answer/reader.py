@@ -10,11 +10,11 @@ import orjson
 from relaycore.core.answer.assembly import ItemAssembler
 from relaycore.core.answer.client_stream import ClientEvent, ClientStream
 from relaycore.core.answer.normalize import item_text, normalize_event
-from relaycore.core.answer.outcome import NO_ENDING_NOTICE, AnswerFailure, EndingsSeen, ResponseBuilder
+from relaycore.core.answer.outcome import NO_ENDING_NOTICE, AnswerFailure, FinishReasonTracker, ResponseBuilder
 from relaycore.core.answer.pipeline import AnswerContext, DeltaFastPath
 from relaycore.core.answer.stages import stages_for
 from relaycore.core.answer.written_calls import ProposedCalls, RecoverCalls
-from relaycore.core.dialects import AnswerDecoder, Findings
+from relaycore.core.dialects import AnswerDecoder, DecoderNotes
 from relaycore.core.dialects.decoding import is_error
 from relaycore.core.repair import Repaired
 from relaycore.core.repair.rules.answers import (
@@ -49,7 +49,7 @@ class AnswerReader:
         recovers_dsml: bool,
         full_from: int | None = None,
         holds_written_calls: bool = False,
-        endings_seen: EndingsSeen | None = None,
+        finish_reasons: FinishReasonTracker | None = None,
     ) -> None:
         """At `full_from` input tokens or more, the client is told that the context is full.
 
@@ -65,12 +65,12 @@ class AnswerReader:
         self._recovery = next((stage for stage in self._stages if isinstance(stage, RecoverCalls)), None)
         self._ending: Json = {}
         """The upstream's terminal event."""
-        self._endings_seen = endings_seen or EndingsSeen()
-        findings = decoder.findings if decoder else Findings()
-        self.notices = findings.notices
+        self._endings_seen = finish_reasons or FinishReasonTracker()
+        notes = decoder.notes if decoder else DecoderNotes()
+        self.notices = notes.notices
         """Notices for the user about this answer. The list grows as the answer is read."""
         self._deltas = DeltaFastPath(client, self._stages)
-        self._outcome = ResponseBuilder(context, full_from, findings)
+        self._outcome = ResponseBuilder(context, full_from, notes)
         self.answer: Answer = self._outcome.answer
         """The answer as the client gets it."""
         self.repairs = context.counts
@@ -303,14 +303,14 @@ class AnswerReader:
         self._outcome.end(self._ending, [draft.item() for draft in assembly.drafts], unfinished)
 
     def _end_decoded(self, decoder: AnswerDecoder, saw_done: bool) -> None:
-        findings, seen = decoder.findings, self._endings_seen
-        if saw_done or findings.has_ending:
+        notes, seen = decoder.notes, self._endings_seen
+        if saw_done or notes.has_ending:
             seen.note_ending()
         # What could not be read may have been another call, or an error.
-        if not findings.has_ending and (self._parser.ended_mid_event or self._parser.stray):
+        if not notes.has_ending and (self._parser.ended_mid_event or self._parser.stray):
             return
         self._take_synthesized(decoder.end(saw_done))
-        if saw_done or not findings.lacks_only_ending:
+        if saw_done or not notes.lacks_only_ending:
             return
         was_known = seen.sends_none
         seen.note_none(self._client.request)

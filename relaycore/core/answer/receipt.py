@@ -8,8 +8,8 @@ from typing import NamedTuple
 from relaycore.core.repair import Target
 from relaycore.core.repair.rules.caching import CacheMarks
 from relaycore.core.wire.events import Answer, token_count
+from relaycore.core.wire.incremental import shared_length
 from relaycore.core.wire.items import COMPACTION_TYPES, Json, input_items, text_of, type_of
-from relaycore.core.wire.outline import shared_length
 from relaycore.core.wire.text import printable
 from relaycore.profiles import Profile
 

@@ -118,7 +118,7 @@ class ChatDecoder(AnswerDecoder):
             return []
         calls, reason = self._calls_and_reason()
         if reason.stop is StopKind.ABSENT and not self._looks_whole(calls, saw_done):
-            self.findings.lacks_only_ending = not calls and self._open_type == TEXT_DELTA
+            self.notes.lacks_only_ending = not calls and self._open_type == TEXT_DELTA
             return []
         events: list[Json] = []
         self._close(events, is_last=True)
@@ -173,7 +173,7 @@ class ChatDecoder(AnswerDecoder):
                 # The first choice's good ending says nothing about this one's calls.
                 reason = max(reason, other.reason) if other.reason.stop or reason.stop > StopKind.GOOD else other.reason
             elif any(call.content not in own for call in other_calls):
-                self.findings.leave_out("tool calls in a second choice")
+                self.notes.leave_out("tool calls in a second choice")
         return calls, reason
 
     def _take_choice(self, given: Json, events: list[Json]) -> None:
@@ -192,7 +192,7 @@ class ChatDecoder(AnswerDecoder):
             if pieces and not choice.calls and self._open_type == TEXT_DELTA:
                 self._close(events)  # Codex shows a message's last line only then, and a call can take minutes.
         elif delta.get("content") or message.get("content"):
-            self.findings.leave_out("text in a second choice")
+            self.notes.leave_out("text in a second choice")
         for piece in pieces:
             choice.calls.add(piece)
         if message:
@@ -201,8 +201,8 @@ class ChatDecoder(AnswerDecoder):
         if given.get("finish_reason") or native:
             reason = decoding.reason_of(given.get("finish_reason"), native, self._profile.chat.stop_reasons)
             choice.reason = max(choice.reason, reason)
-            self.findings.has_ending |= choice.reason.stop > StopKind.PENDING
-            self.findings.ends_turn |= "end_turn" in (native, given.get("finish_reason"))
+            self.notes.has_ending |= choice.reason.stop > StopKind.PENDING
+            self.notes.ends_turn |= "end_turn" in (native, given.get("finish_reason"))
 
     def _unseen_part_of(self, message: Json, follows_deltas: bool) -> Json:
         """Return a whole message without the text already streamed. Perplexity sends one beside its deltas."""
@@ -235,7 +235,7 @@ class ChatDecoder(AnswerDecoder):
             if value and name in _OPAQUE_FIELDS:
                 self._preserved[name] = value
             elif _is_content(value) and name not in _READ_FIELDS and name not in _BOOKKEEPING_FIELDS:
-                self.findings.leave_out("the field", name)
+                self.notes.leave_out("the field", name)
         self._read_citations(delta)
         content = delta.get("content")
         for part in content if isinstance(content, list) else [content]:
@@ -254,7 +254,7 @@ class ChatDecoder(AnswerDecoder):
         elif words := part.get("text") or part.get("refusal"):
             self._emit_text(TEXT_DELTA, words, events)
         elif part.get("type") not in (None, "text", "output_text", "refusal", "tool_use"):
-            self.findings.leave_out("content of type", part["type"])
+            self.notes.leave_out("content of type", part["type"])
         self._read_citations(part)
 
     def _read_citations(self, holder: Json) -> None:

@@ -142,7 +142,7 @@ def make_usage(prompt: int, cached: int, output: int, reasoning: int) -> Json:
 
 
 @dataclass
-class Findings:
+class DecoderNotes:
     """What a decoder saw in an answer but cannot express in Responses events."""
 
     notices: list[str] = field(default_factory=list)
@@ -174,7 +174,7 @@ class AnswerDecoder(ABC):
     """The `encrypted_content` for reasoning that is read from tags in the text, so that it goes back in them."""
 
     def __init__(self, envelopes: ReasoningEnvelopes) -> None:
-        self.findings = Findings()
+        self.notes = DecoderNotes()
         self._envelopes = envelopes
         self._usage: Json = {}
         self._text: list[str] = []
@@ -208,7 +208,7 @@ class AnswerDecoder(ABC):
         given = citation.get("url_citation") or citation if isinstance(citation, dict) else {"url": citation}
         url = given.get("url") or given.get("link")
         if not isinstance(url, str):
-            self.findings.leave_out("a citation that names no web page")
+            self.notes.leave_out("a citation that names no web page")
             return
         start, end = token_count(given, "start_index"), token_count(given, "end_index")
         if (url, start, end) not in self._cited:
@@ -248,7 +248,7 @@ class AnswerDecoder(ABC):
             calls = [call for call in calls if not call.arguments.is_truncated]
             calls = [call for call in calls if call is not last or call.arguments.is_whole]
         elif not calls and _normalized(reason.given) in _CALLS:
-            self.findings.note("The upstream said that the model had called a tool, but its list of calls was empty.")
+            self.notes.note("The upstream said that the model had called a tool, but its list of calls was empty.")
         if self._annotations:
-            self.findings.leave_out("citations that belong to no text")
+            self.notes.leave_out("citations that belong to no text")
         return [*self._calls_done(calls), ending]

@@ -16,8 +16,8 @@ from relaycore.core.repair.content import CACHE_MARK, cache_marks_outside_histor
 from relaycore.core.repair.rules.caching import CacheMarks
 from relaycore.core.wire.ciphertext import ReasoningEnvelopes
 from relaycore.core.wire.errors import ApiError, RelayError
+from relaycore.core.wire.incremental import shared_length
 from relaycore.core.wire.items import LITE_HEADER, Json, input_items, is_from_model, type_of, without
-from relaycore.core.wire.outline import shared_length
 from relaycore.profiles.layers import UNFIT_SETTINGS
 
 _TITLES = {"chat": "Chat Completions", "messages": "Messages"}

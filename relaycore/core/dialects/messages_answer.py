@@ -80,8 +80,8 @@ class MessagesDecoder(AnswerDecoder):
 
     def _record_stop_and_usage(self, stop: Json, usage: Json | None) -> None:
         self._reason = max(self._reason, decoding.reason_of(stop.get("stop_reason")))
-        self.findings.has_ending = self._reason.stop > StopKind.PENDING
-        self.findings.ends_turn = self._reason.given.lower() == "end_turn"
+        self.notes.has_ending = self._reason.stop > StopKind.PENDING
+        self.notes.ends_turn = self._reason.given.lower() == "end_turn"
         # Gateways send nulls and zeros for the counts that they gave at the start.
         has_input = any((usage or {}).get(name) for name in ("input_tokens", "cache_read_input_tokens"))
         self._usage |= {name: value for name, value in (usage or {}).items() if value or (has_input and value == 0)}
@@ -98,7 +98,7 @@ class MessagesDecoder(AnswerDecoder):
                 self._cite(citation)
             return self._take_text(opening.get("text"))
         if kind not in _THINKING:  # An image, or the work of a tool that the server runs itself.
-            self.findings.leave_out("a block of type", kind)
+            self.notes.leave_out("a block of type", kind)
             return []
         events = self._close()
         self._thinking = block
@@ -122,7 +122,7 @@ class MessagesDecoder(AnswerDecoder):
             elif block.opening.get("type") in ("text", *_THINKING):
                 raise BrokenStream("it has the arguments of a call that never began")
         elif kind not in ("thinking_delta", "signature_delta", "input_json_delta"):
-            self.findings.leave_out("a delta of type", kind)
+            self.notes.leave_out("a delta of type", kind)
         return []
 
     def _block_at(self, index: object) -> _Block:

@@ -4,7 +4,7 @@ import functools
 from dataclasses import dataclass, field, replace
 
 from relaycore.core.repair.compaction import SummaryForm
-from relaycore.core.repair.notices import is_own_notice
+from relaycore.core.repair.placeholders import is_own_notice
 from relaycore.core.repair.rule import Change, RepairContext, RuleSet
 from relaycore.core.repair.rules import RULES
 from relaycore.core.repair.rules.order import arrange_in_rounds, mark_required_reasoning, pair_calls
@@ -14,8 +14,8 @@ from relaycore.core.repair.rules.tools import gather_tools
 from relaycore.core.repair.segments import RepairCache, RepairedSegment, repair_in_segments
 from relaycore.core.repair.tools import ToolNames
 from relaycore.core.wire.codex import is_from_codex
+from relaycore.core.wire.incremental import index_of
 from relaycore.core.wire.items import CALL_TYPES, Json, input_items, text_of, type_of
-from relaycore.core.wire.outline import outline_of
 from relaycore.profiles import Profile
 from relaycore.profiles.layers import fitted, for_model, with_remedy
 
@@ -96,16 +96,16 @@ def _rules_for(profile: Profile) -> RuleSet:
 
 
 def _repair(given: Json, target: Target, cache: RepairCache, body_share: float) -> Repaired:
-    outline = outline_of(input_items(given), cache.outline)
-    profile = profile_for_summary(given, outline, target.profile)
+    history_index = index_of(input_items(given), cache.history_index)
+    profile = profile_for_summary(given, history_index, target.profile)
     run = RepairContext(
-        profile, _rules_for(profile), given, outline, target.foreign, target.origin, cache.pictures, body_share
+        profile, _rules_for(profile), given, history_index, target.foreign, target.origin, cache.pictures, body_share
     )
     body = run.apply_hooks("repair_request", given)
     run.thinking = is_thinking(body, profile)
     gather_tools(body, run)
-    items = run.apply_hooks("repair_history", outline.items)
-    history, cache = _repair_history(items, run, replace(cache, outline=outline, pictures=run.pictures))
+    items = run.apply_hooks("repair_history", history_index.items)
+    history, cache = _repair_history(items, run, replace(cache, history_index=history_index, pictures=run.pictures))
     run.changes += mark_required_reasoning(history.changes, run)
 
     if run.changes or profile.lowers_tools or profile.order == "rounds":

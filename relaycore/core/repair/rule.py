@@ -11,8 +11,8 @@ from relaycore.core.repair.examples import Example
 from relaycore.core.repair.images import InlineImage
 from relaycore.core.repair.losses import PHRASES, LossKind
 from relaycore.core.repair.tools import LateTools, ToolNames
+from relaycore.core.wire.incremental import HistoryIndex
 from relaycore.core.wire.items import Json, type_of
-from relaycore.core.wire.outline import Outline
 from relaycore.core.wire.text import printable
 from relaycore.profiles import Profile
 
@@ -169,7 +169,7 @@ class RepairContext:
     profile: Profile
     rules: RuleSet
     given: Json
-    outline: Outline
+    history_index: HistoryIndex
     foreign: frozenset[str]
     origin: str
     pictures: dict[str, InlineImage]
@@ -196,7 +196,7 @@ class RepairContext:
 
     @property
     def items(self) -> list[Json]:
-        return self.outline.items
+        return self.history_index.items
 
     @property
     def given_type(self) -> str | None:

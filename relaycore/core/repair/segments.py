@@ -14,11 +14,11 @@ import orjson
 
 from relaycore.core.repair.images import InlineImage
 from relaycore.core.repair.rule import Change
+from relaycore.core.wire.incremental import HistoryIndex, is_prefix
 from relaycore.core.wire.items import OUTPUT_TYPES, Json, text_of, type_of
-from relaycore.core.wire.outline import Outline, is_prefix
 
 
-class ToolLoop(NamedTuple):
+class ToolLoopState(NamedTuple):
     """The state of the tool loop since the last user message, which decides whether a round needs reasoning."""
 
     follows_result: bool = False
@@ -34,7 +34,7 @@ class RepairedSegment:
     items: list[Json] = field(default_factory=list)
     changes: list[Change] = field(default_factory=list)
     calls: frozenset[object] = frozenset()
-    loop: ToolLoop = field(default_factory=ToolLoop)
+    loop: ToolLoopState = field(default_factory=ToolLoopState)
     is_final: bool = True
 
 
@@ -53,7 +53,7 @@ class _SerialisedItems:
 class RepairCache:
     """What one turn's repair leaves for the next turn of the same thread."""
 
-    outline: Outline = field(default_factory=Outline)
+    history_index: HistoryIndex = field(default_factory=HistoryIndex)
     pictures: dict[str, InlineImage] = field(default_factory=dict)
     """Inspected images, by URL."""
     context: object = None
@@ -110,7 +110,7 @@ def repair_in_segments(
 
     start = len(cache.given)
     if cache.context != context or not is_round_boundary(start) or not is_prefix(cache.given, items):
-        cache, start = RepairCache(cache.outline, cache.pictures, context), 0
+        cache, start = RepairCache(cache.history_index, cache.pictures, context), 0
     boundary = next(filter(is_round_boundary, reversed(range(start + 1, len(items)))), None)
     if boundary and (new := repair_segment(range(start, boundary), cache.repaired)).is_final:
         written = (*cache.written, _SerialisedItems(new.items)) if new.items else cache.written

@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple
 
+from relaycore.core.wire.incremental import HistoryIndex
 from relaycore.core.wire.items import TOOL_HOLDER_TYPES, Json, digest, json_text, walk_tools
-from relaycore.core.wire.outline import Outline
 
 DEFAULT_NAMESPACE = "functions"
 NAMED_TOOLS = ("function", "custom", "tool_search")
@@ -14,7 +14,7 @@ _INVALID = re.compile(r"[^a-zA-Z0-9_-]")
 _SEPARATORS = re.compile(r"[^a-z0-9]+")
 
 
-class Tool(NamedTuple):
+class ClientTool(NamedTuple):
     """A tool as the client knows it."""
 
     namespace: str
@@ -39,9 +39,11 @@ def is_valid_name(name: str, max_length: int = MAX_LENGTH) -> bool:
 class ToolNames:
     """Maps namespaced tools to unique flat names and back. With `sanitize` off, names are only joined."""
 
-    def __init__(self, tools: list[Tool] | None = None, max_length: int = MAX_LENGTH, sanitize: bool = True) -> None:
+    def __init__(
+        self, tools: list[ClientTool] | None = None, max_length: int = MAX_LENGTH, sanitize: bool = True
+    ) -> None:
         self._max_length, self._sanitize = max_length, sanitize
-        self.declared: dict[str, Tool] = {}
+        self.declared: dict[str, ClientTool] = {}
         self._flat: dict[tuple[str, str], str] = {}
         # Tools with a valid name and no namespace go first, so that they keep their names.
         for tool in sorted(tools or (), key=lambda tool: bool(tool.namespace) or not self.is_valid(tool.name)):
@@ -62,7 +64,7 @@ class ToolNames:
             return name
         return self._free_name(namespace, name)
 
-    def resolve(self, called: str) -> Tool | None:
+    def resolve(self, called: str) -> ClientTool | None:
         """Return the declared tool that a called name refers to, if exactly one matches."""
         if called in self.declared:
             return self.declared[called]
@@ -97,29 +99,29 @@ class LateTools(NamedTuple):
     redefined: list[Json]
 
 
-class Declaration(NamedTuple):
-    tool: Tool
+class ToolDeclaration(NamedTuple):
+    tool: ClientTool
     definition: Json
     group_description: str
     position: int | None
     """The index of the item that declares it; None for the request's own `tools`."""
 
 
-def declarations(tools: list[Json] | None, position: int | None) -> Iterator[Declaration]:
+def declarations(tools: list[Json] | None, position: int | None) -> Iterator[ToolDeclaration]:
     """Yield the tools that a model calls by name."""
     for definition, groups in walk_tools(tools):
         if (kind := definition["type"]) in NAMED_TOOLS:
             namespace = ".".join([group["name"] for group in groups if group["name"]])
             name = kind if kind == "tool_search" else definition["name"]
             about = (groups[-1].get("description") or "") if groups else ""
-            tool = Tool(namespace, name, kind, _has_encrypted_argument(definition))
-            yield Declaration(tool, definition, about, position)
+            tool = ClientTool(namespace, name, kind, _has_encrypted_argument(definition))
+            yield ToolDeclaration(tool, definition, about, position)
 
 
-def tool_lists(body: Json, outline: Outline) -> Iterator[tuple[list[Json], int | None]]:
+def tool_lists(body: Json, history_index: HistoryIndex) -> Iterator[tuple[list[Json], int | None]]:
     yield body.get("tools") or [], None
-    for position in outline.positions_of(*TOOL_HOLDER_TYPES):
-        yield outline.items[position].get("tools") or [], position
+    for position in history_index.positions_of(*TOOL_HOLDER_TYPES):
+        yield history_index.items[position].get("tools") or [], position
 
 
 def map_tools(tools: list[Json], change: Callable[[Json], Json | None]) -> list[Json]:

@@ -76,7 +76,7 @@ _TOOLS: dict[str, _Fields] = {
 _CHOICE: _Fields = {"type": (str,), "name": _TEXT, "namespace": _TEXT}
 
 
-class RepairedBody(dict[str, Any]):
+class SurrogateFreeBody(dict[str, Any]):
     """A request whose original bytes held a lone surrogate, and so must not be forwarded."""
 
 
@@ -86,7 +86,7 @@ def parse_request(raw: bytes) -> Json:
     except orjson.JSONDecodeError as error:
         with suppress(ValueError):
             if "surrogate" in error.msg:
-                return RepairedBody(check_request(loads_exactly(without_lone_surrogates(raw))))
+                return SurrogateFreeBody(check_request(loads_exactly(without_lone_surrogates(raw))))
         raise RelayError(f"The body is not valid JSON: {error}.", "invalid_json") from None
     # orjson makes a float of a long integer. Few bodies have so large a float, and the rest are spared the search.
     if _EXPONENT in _check_and_serialize(body) and has_long_integer(raw):
@@ -216,7 +216,7 @@ def parse_tail(raw: bytes, seen: ParsedPrefix | None) -> Json | None:
 def prefix_of(body: Json, raw: bytes) -> ParsedPrefix | None:
     """Return the body up to the end of `input`, found by serializing what follows. It needs compact JSON."""
     items = body.get("input")
-    if not items or not isinstance(items, list) or isinstance(body, RepairedBody):
+    if not items or not isinstance(items, list) or isinstance(body, SurrogateFreeBody):
         return None
     names = list(body)
     cut = names.index("input") + 1

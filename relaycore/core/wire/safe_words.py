@@ -139,7 +139,7 @@ def safe_error(
     A name in `stand_ins` is replaced instead of masked.
     """
     message = " ".join(message[:_MAX_MESSAGE_LENGTH].split())
-    redactor = _Redactor(message, body, also, stand_ins or {})
+    redactor = _SafeWordFilter(message, body, also, stand_ins or {})
     tokens = list(_TOKEN.finditer(message))
     kept = list(map(redactor.safe_form, tokens))
     for index in redactor.quoted_indexes(tokens, kept, phrases):
@@ -148,7 +148,7 @@ def safe_error(
     return _MASKS.sub(MASK, _TOKEN.sub(lambda _: next(replacements), message))
 
 
-class _Redactor:
+class _SafeWordFilter:
     def __init__(self, message: str, body: Json, also: Collection[str], stand_ins: Mapping[str, str]) -> None:
         self._message, self._body, self._also, self._stand_ins = message, body, also, stand_ins
 

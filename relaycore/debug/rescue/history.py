@@ -10,7 +10,7 @@ import orjson
 
 from relaycore.core.repair import Target, repair
 from relaycore.core.repair.content import text_bytes
-from relaycore.core.repair.notices import left_out
+from relaycore.core.repair.placeholders import left_out
 from relaycore.core.repair.tools import declarations, function_call
 from relaycore.core.wire.ciphertext import ciphertexts_in
 from relaycore.core.wire.codex import METADATA, typed_text, without_context

@@ -10,7 +10,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from relaycore.config.models import RoutedModels, is_named_as_codex_does
-from relaycore.config.price_list import ListedSizes
+from relaycore.config.price_list import ContextWindowCache
 from relaycore.config.routing.channels import Channel, address_of
 from relaycore.config.routing.providers import PREFIX
 from relaycore.config.routing.routes import Destination
@@ -88,7 +88,7 @@ class ProviderResolver:
         target = destination.target(model)
         if target.profile.context or is_named_as_codex_does(destination.model.rpartition("/")[2]):
             return target
-        size = ListedSizes().look_up(destination)
+        size = ContextWindowCache().look_up(destination)
         return Target(with_remedy(target.profile, {"context": size}), target.model) if size else target
 
     def _destination(self, model: str, provider: str, channel: str | None) -> Destination:

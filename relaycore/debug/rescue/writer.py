@@ -10,7 +10,7 @@ from pathlib import Path
 
 import orjson
 
-from relaycore.core.repair.notices import left_out
+from relaycore.core.repair.placeholders import left_out
 from relaycore.core.wire.codex import METADATA, typed_text
 from relaycore.core.wire.items import CALL_TYPES, OUTPUT_TYPES, Json, text_of, text_part, without
 from relaycore.core.wire.limits import MIB

@@ -5,8 +5,8 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from relaycore.config.costs import Bill, Price
+from relaycore.core.wire.incremental import effort_of, first_difference, tools_of
 from relaycore.core.wire.items import Json, input_items, json_text
-from relaycore.core.wire.outline import effort_of, first_difference, tools_of
 from relaycore.core.wire.text import printable
 from relaycore.debug.tools.transcript import describe
 from relaycore.records.journal import UNCACHED_TOKENS, JournalEntry
@@ -81,7 +81,7 @@ def cache_break(earlier: Json, later: Json) -> str | None:
 _SOURCES = {"relay_price": "by relay_price", "upstream": "as the upstream reports", "list": "at list prices"}
 
 
-class ReportLine(NamedTuple):
+class TurnReportLine(NamedTuple):
     """One labelled line of a turn's report."""
 
     label: str
@@ -89,30 +89,30 @@ class ReportLine(NamedTuple):
     is_trouble: bool = False
 
 
-def turn_report(entry: JournalEntry, earlier: JournalEntry | None, prices: Sequence[Price]) -> Iterator[ReportLine]:
+def turn_report(entry: JournalEntry, earlier: JournalEntry | None, prices: Sequence[Price]) -> Iterator[TurnReportLine]:
     """Yield the report of a journal entry. `earlier` is the thread's last accepted turn."""
     left = ": the client left first" if entry.ending == "abandoned" else ""
-    yield ReportLine("ended", f"{entry.status or 'no answer,'} {entry.ending}{left}", entry.ending != "completed")
-    yield ReportLine("time", _timings(entry), entry.has_stalled)
+    yield TurnReportLine("ended", f"{entry.status or 'no answer,'} {entry.ending}{left}", entry.ending != "completed")
+    yield TurnReportLine("time", _timings(entry), entry.has_stalled)
     if entry.input_tokens or entry.output_tokens:
         tokens = f"{entry.input_tokens:,} in, {entry.cached_tokens:,} of them cached; {entry.output_tokens:,} out"
-        yield ReportLine("tokens", tokens)
+        yield TurnReportLine("tokens", tokens)
     if charges := entry.priced(prices):
         sources = ", ".join(dict.fromkeys(_SOURCES[one.source] for one in charges if one.currency))
-        yield ReportLine("cost", f"{Bill.of([charges])} {sources}".strip())
+        yield TurnReportLine("cost", f"{Bill.of([charges])} {sources}".strip())
     if earlier:
         for _, lost, cause in misses([earlier, entry]):
             missed = f"{lost:,} tokens that turn {earlier.id} had sent were not cached: {cause}"
-            yield ReportLine("missed", missed, True)
+            yield TurnReportLine("missed", missed, True)
     for lesson in entry.lessons:
-        yield ReportLine("lesson", f"{lesson['id']} was applied: {json_text(lesson['remedy'])}")
+        yield TurnReportLine("lesson", f"{lesson['id']} was applied: {json_text(lesson['remedy'])}")
     for loss in entry.losses:
-        yield ReportLine("lost", loss, True)
+        yield TurnReportLine("lost", loss, True)
     if entry.other_warnings:
-        yield ReportLine("warning", entry.other_warnings, True)
+        yield TurnReportLine("warning", entry.other_warnings, True)
 
 
-def attempts_report(attempts: list[Json]) -> Iterator[ReportLine]:
+def attempts_report(attempts: list[Json]) -> Iterator[TurnReportLine]:
     """Yield a line for each attempt, without repeating the previous attempt's target or error."""
     for number, (last, attempt) in enumerate(pairwise([{}, *attempts]), 1):
         target, error = f"{attempt['channel']}:{attempt['model']}", attempt["error"]
@@ -123,11 +123,11 @@ def attempts_report(attempts: list[Json]) -> Iterator[ReportLine]:
         ]
         said = "(the same)" if error and error == last.get("error") else error[:120]
         outcome = f"{attempt['status'] or 'no answer'} {said}"
-        yield ReportLine(f"attempt {number}", f"{', '.join(filter(None, tried))} -> {outcome}".strip())
+        yield TurnReportLine(f"attempt {number}", f"{', '.join(filter(None, tried))} -> {outcome}".strip())
         yield from map(_control_line, attempt.get("controls", ()))
 
 
-def _control_line(control: Json) -> ReportLine:
+def _control_line(control: Json) -> TurnReportLine:
     kind, result = control["kind"], control["result"]
     meanings = {
         "passed": "passed, so the key and the model work",
@@ -135,9 +135,9 @@ def _control_line(control: Json) -> ReportLine:
     }
     sent = f"a tiny request with a harmless {kind}" if kind else "a tiny request with none of your content"
     if "status" not in control:
-        return ReportLine("control", f"{sent} was not sent again -> {meanings.get(result, 'nothing is known')}")
+        return TurnReportLine("control", f"{sent} was not sent again -> {meanings.get(result, 'nothing is known')}")
     meaning = meanings.get(result) or f"{control['error'][:120]}, which proves nothing"
-    return ReportLine("control", f"{sent} -> {control['status'] or 'no answer'} {meaning}")
+    return TurnReportLine("control", f"{sent} -> {control['status'] or 'no answer'} {meaning}")
 
 
 def _timings(entry: JournalEntry) -> str:

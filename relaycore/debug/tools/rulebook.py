@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
 
-from relaycore.config.routing.credentials import Client, Credential
+from relaycore.config.routing.credentials import ClientIdentity, Credential
 from relaycore.config.routing.routes import Destination
 from relaycore.config.settings import load_settings
 from relaycore.core.repair import Repaired, Rule, Target, repair
@@ -46,7 +46,7 @@ def run_example(example: Example) -> Repaired:
 async def _after_a_first_turn(example: Example, home: str) -> Repaired:
     """Plan an example that needs the session log. Its first turn is another account's, so it must be recalled."""
     settings = load_settings(None, [f"relay_home={home}"])
-    planner, client, target = Planner(settings, {}), Client(thread="example"), target_of(example)
+    planner, client, target = Planner(settings, {}), ClientIdentity(thread="example"), target_of(example)
     destination = Destination(replace(settings.router.channels[example.profile], profile=target.profile), target.model)
     first = {**FIRST_TURN, "model": target.model}
     answer = Answer({"id": "resp_1"}, example.logged, "completed")

@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 from typing import NamedTuple, Self
 
 from relaycore.config.routing.channels import Channel
-from relaycore.config.routing.credentials import Client, Credential, Redactor
+from relaycore.config.routing.credentials import ClientIdentity, Credential, Redactor
 from relaycore.config.routing.keys import Keys
 from relaycore.config.routing.routes import Destination
 from relaycore.core.repair import Target
@@ -51,7 +51,7 @@ class SendResult(NamedTuple):
 
 
 def attempt_for(sent: SentRequest, channel: Channel, credential: Credential) -> Attempt:
-    target, request = sent.target, ClientRequest(Client(), "", "", sent.client)
+    target, request = sent.target, ClientRequest(ClientIdentity(), "", "", sent.client)
     recalled = Recalled(sent.client, sent.client, "")
     plan = Plan(request, Destination(channel, target.model), target, credential, recalled, sent.repaired, sent.encoded)
     is_lite = any(item.get("type") == "additional_tools" for item in input_items(sent.body)[:1])
@@ -76,7 +76,7 @@ class Sender:
     @classmethod
     def to(cls, channel: Channel, keys: Keys, options: ConnectionOptions | None = None) -> Self:
         """Return a sender that uses the channel's own key. Raises `RelayError` if the key cannot be read."""
-        return cls(channel, keys.credential(channel, Client()), keys.redactor(), HttpTransport(options))
+        return cls(channel, keys.credential(channel, ClientIdentity()), keys.redactor(), HttpTransport(options))
 
     @classmethod
     def offline(cls, target: Target) -> Self:

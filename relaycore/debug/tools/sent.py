@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 import orjson
 
 from relaycore.config.routing.channels import Channel
-from relaycore.config.routing.credentials import Client, Credential
+from relaycore.config.routing.credentials import ClientIdentity, Credential
 from relaycore.config.routing.environment import relay_environment
 from relaycore.config.routing.keys import Keys
 from relaycore.config.routing.routes import Destination, Router
@@ -20,13 +20,13 @@ from relaycore.core.answer.reader import read_saved
 from relaycore.core.dialects import DIALECTS, Encoded
 from relaycore.core.repair import RULES, Change, Repaired, Target, repair
 from relaycore.core.wire.errors import ApiError, RelayError, SettingError
+from relaycore.core.wire.incremental import RequestChecksums
 from relaycore.core.wire.items import Json, digest, input_items, json_or_none, loads_exactly, message, text_of, without
-from relaycore.core.wire.outline import Checksums
 from relaycore.core.wire.request import parse_request
 from relaycore.core.wire.text import suggestion
 from relaycore.debug.sources.exchange import Exchange, KeyRemover
 from relaycore.proxy.history.record import request_of
-from relaycore.proxy.history.tools import LastTurn
+from relaycore.proxy.history.tools import PreviousRequest
 from relaycore.proxy.turn.planner import ClientRequest, Plan, Planner, repaired_for, unnamed_thread
 from relaycore.records.journal import JournalEntry
 from storage import LoggedTurn
@@ -137,7 +137,7 @@ def rebuilt(settings: Settings, exchange: Exchange) -> SentRequest | None:
         # The record of a turn with no repairs does not say whether repair was on.
         for repairs in (True,) if entry is None or entry.repairs else (True, False):
             sent = _rebuild(settings, exchange.logged, client, exchange.target, repairs)
-            if recipe and Checksums().of(sent.body, sent.translation) == recipe.checksum:
+            if recipe and RequestChecksums().of(sent.body, sent.translation) == recipe.checksum:
                 return replace(sent, proof="checked")
             candidates.append(sent)
     changes = recorded_changes(entry, candidates[0].changes) if entry else candidates[0].changes
@@ -169,7 +169,7 @@ def _forms_of(client: Json) -> Iterator[Json]:
 def _rebuild(settings: Settings, turn: LoggedTurn, client: Json, target: Target, repairs: bool) -> SentRequest:
     """Plan a logged turn again, for the target and the account that it went to."""
     header, planner = turn.header, _planner(settings, {}, session_log=True, repair=repairs)
-    request = ClientRequest(Client(thread=header.thread), header.owner, header.thread, client)
+    request = ClientRequest(ClientIdentity(thread=header.thread), header.owner, header.thread, client)
     destination = Destination(Channel(header.channel, target.profile, ""), target.model)
     credential = Credential(None, header.details.get("account", ""))
     with closing(planner.history) as history:
@@ -178,7 +178,7 @@ def _rebuild(settings: Settings, turn: LoggedTurn, client: Json, target: Target,
         if history.log and header.parent_id and (header.details.get("late_tools") or is_compaction):
             last = history.log.load(header.owner, header.parent_id) or turn
         cache = planner.threads.cache_of(header.owner, header.thread, 0)
-        cache.recall.last = LastTurn(request_of(last), last.header.details.get("late_tools", []))
+        cache.recall.last = PreviousRequest(request_of(last), last.header.details.get("late_tools", []))
         try:
             plan = asyncio.run(planner.plan_for_target(request, client, destination, target, credential))
             sent = SentRequest.of(plan, "unchecked")
@@ -194,7 +194,7 @@ def _planner(settings: Settings, environment: Mapping[str, str], session_log: bo
 
 def planned_for_destination(settings: Settings, exchange: Exchange, destination: Destination) -> SentRequest:
     """Plan a saved request as the relay would now, and write nothing. Raises `RelayError` if the relay refuses it."""
-    body, client, channel = exchange.body(), Client.from_headers(exchange.headers), destination.channel
+    body, client, channel = exchange.body(), ClientIdentity.from_headers(exchange.headers), destination.channel
     # Saved requests hold no keys, so only a channel's own key tells whose ciphertext it can open.
     knows_account = not channel.profile.reads_ciphertext or Keys([channel]).has_key(channel)
     uses_log = settings.options.session_log and settings.storage.database.exists() and knows_account
@@ -235,7 +235,7 @@ def replay_target(settings: Settings, exchange: Exchange, channel_name: str | No
         return ReplayTarget(recorded, channel if channel and channel.profile.name == recorded.profile.name else None)
 
     asked = model or exchange.text_field("model")
-    default = _serving(router, asked) or router.default_channel(Client.from_headers(exchange.headers), ())
+    default = _serving(router, asked) or router.default_channel(ClientIdentity.from_headers(exchange.headers), ())
     options = router.destinations(asked, default)
     if channel_name:
         channel = router.channels[channel_name]

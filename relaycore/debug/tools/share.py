@@ -17,7 +17,7 @@ from relaycore.core.repair import RULE_NAMES, RULES, Target, repair
 from relaycore.core.repair.content import CONTROL_CHARACTER
 from relaycore.core.repair.examples import GIF, PIXEL
 from relaycore.core.repair.images import inspect
-from relaycore.core.repair.notices import NOTICE_HEADING
+from relaycore.core.repair.placeholders import NOTICE_HEADING
 from relaycore.core.repair.rules.images import RefusedImage
 from relaycore.core.repair.schema import is_portable_pattern
 from relaycore.core.wire.ciphertext import (

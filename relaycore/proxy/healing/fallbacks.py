@@ -55,7 +55,7 @@ _COMMON_TOOL_LIMIT, _FEW_TOOLS = 128, 8
 
 
 class Priority(IntEnum):
-    """Decides which trials are sent when too few requests are left for all. Those listed first are kept."""
+    """Decides which batches are sent when too few requests are left for all. Those listed first are kept."""
 
     COMBINED = auto()
     """Several changes at once, which are the likeliest to pass, and also get past a second fault."""
@@ -67,7 +67,7 @@ class Priority(IntEnum):
     LAST_RESORT = auto()
 
 
-class Trial(NamedTuple):
+class FallbackBatch(NamedTuple):
     """Fallbacks that are tried together, in one request."""
 
     remedies: Remedies
@@ -75,32 +75,32 @@ class Trial(NamedTuple):
     priority: Priority
 
 
-def trials_for(body: Json, profile: Profile, accepted: Json, may_lose: bool) -> list[Trial]:
-    """List the trials for a refused request in the order of sending. The first to pass is kept, so small ones lead."""
+def batches_for(body: Json, profile: Profile, accepted: Json, may_lose: bool) -> list[FallbackBatch]:
+    """List the batches for a refused request in the order of sending. The first to pass is kept, so small ones lead."""
     sent = RequestInventory(body)
     forms = _lossless_forms(sent, profile)
     # Cache marks are the relay's own addition, so they are the first suspect.
     cache_forms = _cache_forms(body, profile)
-    trials = [
-        *(Trial((one,), LOSSLESS, Priority.OPTIONAL_FIELDS) for one in (*cache_forms, forms[0])),
-        *(Trial((one,), LOSSLESS, Priority.ONE_FORM) for one in forms[1:]),
-        Trial(forms, LOSSLESS, Priority.COMBINED),
-        *(Trial((*forms, unmarked), LOSSLESS, Priority.COMBINED) for unmarked in cache_forms[-1:]),
+    batches = [
+        *(FallbackBatch((one,), LOSSLESS, Priority.OPTIONAL_FIELDS) for one in (*cache_forms, forms[0])),
+        *(FallbackBatch((one,), LOSSLESS, Priority.ONE_FORM) for one in forms[1:]),
+        FallbackBatch(forms, LOSSLESS, Priority.COMBINED),
+        *(FallbackBatch((*forms, unmarked), LOSSLESS, Priority.COMBINED) for unmarked in cache_forms[-1:]),
     ]
     if not may_lose:
-        return trials
+        return batches
     losses, transcript = _lossy_fallbacks(sent, RequestInventory(accepted)), _transcript(body)
     keeping_the_cache = [one for one in forms if one.fallback != CACHE_KEY]
     # One message needs parts, into which a long text can be split.
     one_message = (*(one for one in forms if one.fallback != STRINGS), transcript, _AS_ONE_MESSAGE)
     return [
-        *trials,
-        *(Trial((one,), ON_A_GUESS, Priority.MILD_LOSS) for one in _mildly_lossy_fallbacks(sent)),
-        *(Trial((one,), ON_A_GUESS, Priority.ONE_LOSS) for one in losses),
-        Trial((*forms, transcript), LOSSLESS, Priority.TRANSCRIPT),
-        Trial(one_message, ON_A_GUESS, Priority.COMBINED),
-        *(Trial((*keeping_the_cache, one), ON_A_GUESS, Priority.COMBINED) for one in losses),
-        *(Trial((*one_message, one), ON_A_GUESS, Priority.LAST_RESORT) for one in reversed(losses)),
+        *batches,
+        *(FallbackBatch((one,), ON_A_GUESS, Priority.MILD_LOSS) for one in _mildly_lossy_fallbacks(sent)),
+        *(FallbackBatch((one,), ON_A_GUESS, Priority.ONE_LOSS) for one in losses),
+        FallbackBatch((*forms, transcript), LOSSLESS, Priority.TRANSCRIPT),
+        FallbackBatch(one_message, ON_A_GUESS, Priority.COMBINED),
+        *(FallbackBatch((*keeping_the_cache, one), ON_A_GUESS, Priority.COMBINED) for one in losses),
+        *(FallbackBatch((*one_message, one), ON_A_GUESS, Priority.LAST_RESORT) for one in reversed(losses)),
     ]
 
 

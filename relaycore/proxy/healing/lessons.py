@@ -13,7 +13,7 @@ from pydantic import BaseModel, model_validator
 
 from relaycore.config.models import RoutedModels
 from relaycore.config.routing.channels import Channel
-from relaycore.config.routing.credentials import Client
+from relaycore.config.routing.credentials import ClientIdentity
 from relaycore.config.routing.keys import Keys, expected_key_id
 from relaycore.config.routing.routes import Destination
 from relaycore.config.settings import Settings
@@ -415,10 +415,12 @@ def _values(overlay: Json, body: Json) -> dict[str, str]:
     }
 
 
-def models_with_lessons(settings: Settings, client: Client | None = None, keys: Keys | None = None) -> RoutedModels:
+def models_with_lessons(
+    settings: Settings, client: ClientIdentity | None = None, keys: Keys | None = None
+) -> RoutedModels:
     """Describe the routed models with what has been learned under each channel's key, or else the client's."""
     store = LessonStore(settings.home, settings.options.lesson_seconds)
-    own_keys, owner = keys or Keys(settings.router.channels.values()), (client or Client()).owner
+    own_keys, owner = keys or Keys(settings.router.channels.values()), (client or ClientIdentity()).owner
 
     def learned(destination: Destination) -> Json:
         if not (settings.options.repair and settings.options.heal and store.about(destination, None, "")):

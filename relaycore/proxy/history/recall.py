@@ -9,6 +9,7 @@ from relaycore.core.repair.compaction import may_open_compaction
 from relaycore.core.repair.rules.recalled import RecalledCompaction, RecalledHistory, RecalledItem, RecalledReasoning
 from relaycore.core.wire.ciphertext import ciphertext_of, ciphertexts_and_ids_in, ciphertexts_in, is_envelope
 from relaycore.core.wire.codex import is_from_codex
+from relaycore.core.wire.incremental import HistoryIndex, extend_index, is_prefix
 from relaycore.core.wire.items import (
     COMPACTION_TYPES,
     OUTPUT_TYPES,
@@ -19,11 +20,10 @@ from relaycore.core.wire.items import (
     type_of,
     without,
 )
-from relaycore.core.wire.outline import Outline, extend_outline, is_prefix
 from relaycore.profiles import Profile
 from relaycore.proxy.history import compaction
-from relaycore.proxy.history.record import Anchors, item_key, maker_key, refusal_key, replaced_by
-from relaycore.proxy.history.tools import LastTurn, LateToolNames
+from relaycore.proxy.history.record import ItemFingerprints, item_key, maker_key, refusal_key, replaced_by
+from relaycore.proxy.history.tools import LateToolNames, PreviousRequest
 from storage import Header, SessionLog
 
 
@@ -33,7 +33,7 @@ class HistoryScan:
 
     with_ids: bool = False
     """Whether `marks` has the ids of readable reasoning, which only some upstreams are sent."""
-    outline: Outline = field(default_factory=Outline)
+    history_index: HistoryIndex = field(default_factory=HistoryIndex)
     marks: frozenset[str] = frozenset()
     """The ciphertexts and ids by which the makers of items can be looked up."""
     gaps: tuple[tuple[int, int], ...] = ()
@@ -44,15 +44,15 @@ class HistoryScan:
 
     @property
     def encrypted_compactions(self) -> list[str]:
-        items = self.outline.items
-        found = (ciphertext_of(items[position]) for position in self.outline.positions_of(*COMPACTION_TYPES))
+        items = self.history_index.items
+        found = (ciphertext_of(items[position]) for position in self.history_index.positions_of(*COMPACTION_TYPES))
         return [ciphertext for ciphertext in found if not is_envelope(ciphertext)]
 
 
 def scan_history(items: list[Json], with_ids: bool, earlier: HistoryScan | None = None) -> HistoryScan:
-    if not (earlier and earlier.with_ids == with_ids and is_prefix(earlier.outline.items, items)):
+    if not (earlier and earlier.with_ids == with_ids and is_prefix(earlier.history_index.items, items)):
         earlier = HistoryScan()
-    first_new, gaps = len(earlier.outline.items), []
+    first_new, gaps = len(earlier.history_index.items), []
     start, is_settled = earlier.round_start, earlier.round_is_settled
     for index in range(first_new, len(items)):
         item = items[index]
@@ -69,7 +69,7 @@ def scan_history(items: list[Json], with_ids: bool, earlier: HistoryScan | None 
     found = list((ciphertexts_and_ids_in if with_ids else ciphertexts_in)(items[first_new:]))
     marks = earlier.marks.union(found) if found else earlier.marks
     return HistoryScan(
-        with_ids, extend_outline(earlier.outline, items), marks, (*earlier.gaps, *gaps), start, is_settled
+        with_ids, extend_index(earlier.history_index, items), marks, (*earlier.gaps, *gaps), start, is_settled
     )
 
 
@@ -178,11 +178,11 @@ class RecallCache:
     """Each response's output items, by its id."""
     is_own: dict[str, dict[str, bool | None]] = field(default_factory=dict)
     """By account and ciphertext, whether the account can decrypt it; None if the log does not know."""
-    last: LastTurn | None = None
+    last: PreviousRequest | None = None
 
     def rescanned(self, body: Json, scan: HistoryScan) -> HistoryScan:
         """Return a scan of the body's history, which recall may have changed since `scan` was made."""
-        if (items := input_items(body)) is scan.outline.items:
+        if (items := input_items(body)) is scan.history_index.items:
             return scan
         self.rescan = scan_history(items, scan.with_ids, self.rescan)
         return self.rescan
@@ -252,10 +252,10 @@ class Recall:
         return is_own
 
     def find_reasoning(self, scan: HistoryScan) -> None:
-        items, owner, thread, cache = scan.outline.items, self.context.owner, self.result.thread, self.cache
+        items, owner, thread, cache = scan.history_index.items, self.context.owner, self.result.thread, self.cache
         known = cache.dropped.still_known(items)
-        anchors = Anchors(items)
-        gaps = [(start, first, anchors.keys(first)) for start, first in scan.gaps[known.gaps :]]
+        fingerprints = ItemFingerprints(items)
+        gaps = [(start, first, fingerprints.keys(first)) for start, first in scan.gaps[known.gaps :]]
         made_by = self.log.marks((key for _, _, keys in gaps for key in keys), owner, thread)
         found = known.found.copy()
         for start, first, keys in gaps if made_by else ():

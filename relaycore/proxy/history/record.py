@@ -15,11 +15,11 @@ from relaycore.core.wire.ciphertext import ciphertext_of, ciphertexts_made
 from relaycore.core.wire.events import Answer
 from relaycore.core.wire.items import CALL_TYPES, COMPACTION_TYPES, Json, input_items, text_of, without
 from relaycore.profiles.library import stored_form
-from relaycore.proxy.history.tools import LastTurn, LateToolNames
+from relaycore.proxy.history.tools import LateToolNames, PreviousRequest
 from storage import Header, LoggedTurn, SessionLog
 
 # A cut-off turn can leave a few items that the log never saw.
-_ANCHORS_TRIED = 16
+_FINGERPRINTS_TRIED = 16
 
 
 def _key(*parts: object) -> bytes:
@@ -50,7 +50,7 @@ def _normalized_arguments(arguments: object) -> object:
         return arguments
 
 
-class Anchors:
+class ItemFingerprints:
     """Computes keys for the model's items that stay the same when a client re-serialises them or drops reasoning."""
 
     def __init__(self, items: list[Json]) -> None:
@@ -115,7 +115,7 @@ class HistoryRecord:
 def save(log: SessionLog, record: HistoryRecord) -> None:
     answer, given = record.answer, input_items(record.body)
     items = given + answer.items
-    anchors = Anchors(items)
+    fingerprints = ItemFingerprints(items)
     details: Json = {
         **stored_form(record.destination.channel.profile, whole=False),
         "model": record.destination.model,
@@ -140,11 +140,11 @@ def save(log: SessionLog, record: HistoryRecord) -> None:
 
     marks = dict.fromkeys(map(maker_key, ciphertexts_made(answer.items)), record.account)
     marks |= {refusal_key(record.account, ciphertext): "" for ciphertext in record.refused}
-    marks |= {key: answer.id for index in range(len(given), len(items)) if (key := anchors.key(index))}
+    marks |= {key: answer.id for index in range(len(given), len(items)) if (key := fingerprints.key(index))}
     if record.uses_ids:
         marks |= {item_key(item["id"]): answer.id for item in answer.items if item.get("id")}
-    latest = (key for index in reversed(range(len(given))) for key in anchors.keys(index))
-    parent_id = record.parent_id or _find_parent(log, record, list(islice(latest, _ANCHORS_TRIED)))
+    latest = (key for index in reversed(range(len(given))) for key in fingerprints.keys(index))
+    parent_id = record.parent_id or _find_parent(log, record, list(islice(latest, _FINGERPRINTS_TRIED)))
     header = Header(record.owner, record.thread, answer.id, parent_id, record.destination.channel.name, details)
     pending = [
         {name: item.get(name) for name in ("type", "call_id", "name")}
@@ -156,11 +156,11 @@ def save(log: SessionLog, record: HistoryRecord) -> None:
     log.save(LoggedTurn(header, items, settings, pending), marks, record.redactor)
 
 
-def read_last_turn(log: SessionLog, owner: str, thread: str) -> LastTurn | None:
+def read_last_turn(log: SessionLog, owner: str, thread: str) -> PreviousRequest | None:
     header = log.head(owner, thread)
     if not header or not (turn := log.load(owner, header.response_id, thread)):
         return None
-    return LastTurn(request_of(turn), header.details.get("late_tools", []))
+    return PreviousRequest(request_of(turn), header.details.get("late_tools", []))
 
 
 def request_of(turn: LoggedTurn) -> Json:
@@ -169,17 +169,17 @@ def request_of(turn: LoggedTurn) -> Json:
 
 def replaced_by(log: SessionLog, owner: str | None, compaction: Json) -> list[Json]:
     """Return the history that a compaction replaced, or an empty list unless the log has all of it."""
-    made_by = log.marks(Anchors([compaction]).keys(0), owner)
+    made_by = log.marks(ItemFingerprints([compaction]).keys(0), owner)
     turn = next((log.load(owner, response_id) for response_id in made_by.values()), None)
     if turn is None or turn.header.details.get("partial"):
         return []
     return input_items(request_of(turn))
 
 
-def _find_parent(log: SessionLog, record: HistoryRecord, anchors: list[bytes]) -> str | None:
+def _find_parent(log: SessionLog, record: HistoryRecord, fingerprints: list[bytes]) -> str | None:
     """Return the turn that produced the request's last model item: in this thread or, for a fork, in another."""
     for thread in (record.thread, None):
-        made_by = log.marks(anchors, record.owner, thread)
-        if parent := next((made_by[anchor] for anchor in anchors if anchor in made_by), None):
+        made_by = log.marks(fingerprints, record.owner, thread)
+        if parent := next((made_by[one] for one in fingerprints if one in made_by), None):
             return parent
     return None

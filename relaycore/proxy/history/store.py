@@ -32,7 +32,7 @@ from relaycore.proxy.history.recall import (
     recall_previous_response,
     scan_history,
 )
-from relaycore.proxy.history.tools import LastTurn, late_names, with_late_tools
+from relaycore.proxy.history.tools import PreviousRequest, late_names, with_late_tools
 from storage import Header, LoggedTurn, SessionLog, StorageError, upkeep
 
 logger = logging.getLogger(__name__)
@@ -86,7 +86,7 @@ class HistoryStore:
         """Recall references, compactions, reasoning and tools, and scan the result. Most turns need no disk read."""
         profile, account = context.profile, context.account
         scan = cache.scan = scan_history(input_items(result.body), profile.takes_own_reasoning, cache.scan)
-        has_references = RecalledItem.is_on(profile) and scan.outline.positions_of("item_reference", None)
+        has_references = RecalledItem.is_on(profile) and scan.history_index.positions_of("item_reference", None)
         is_own = cache.is_own.setdefault(account, {})
         compactions = scan.encrypted_compactions
         unreadable = [one for one in compactions if not is_own.get(one) or one in result.foreign]
@@ -94,7 +94,7 @@ class HistoryStore:
         to_open = unreadable if profile.accepts("items", "compaction") else compactions
         has_compactions = RecalledCompaction.is_on(profile) and bool(to_open)
         wants_reasoning = RecalledReasoning.is_on(profile) and not profile.reads_ciphertext
-        cache.dropped = cache.dropped.still_known(scan.outline.items)
+        cache.dropped = cache.dropped.still_known(scan.history_index.items)
         has_gaps = wants_reasoning and len(scan.gaps) > cache.dropped.gaps
 
         def look_up(log: SessionLog) -> None:
@@ -122,8 +122,8 @@ class HistoryStore:
         if False in is_own.values():
             result.foreign |= {one for one in scan.marks if is_own.get(one) is False}
         if has_references and not profile.stores_responses:
-            for position in scan.outline.positions_of("item_reference", None):
-                item_id = scan.outline.items[position].get("id")
+            for position in scan.history_index.positions_of("item_reference", None):
+                item_id = scan.history_index.items[position].get("id")
                 message = f"Item with id '{item_id}' not found. This upstream stores none; send the item."
                 raise RelayError(message, "item_not_found", param="input")
         return scan
@@ -160,7 +160,7 @@ class HistoryStore:
 
     def record(self, record: recording.HistoryRecord, cache: RecallCache) -> Future[None] | None:
         """Queue a turn for writing, and return the write for a caller that must wait for it."""
-        cache.last = LastTurn(record.body, record.late_tools)
+        cache.last = PreviousRequest(record.body, record.late_tools)
         made = dict.fromkeys(ciphertexts_made(record.answer.items), True)
         cache.is_own.setdefault(record.account, {}).update(made)
         if not (log := self.log):

@@ -2,14 +2,14 @@
 
 from typing import NamedTuple
 
-from relaycore.core.repair.tools import Declaration, declarations, map_tools
+from relaycore.core.repair.tools import ToolDeclaration, declarations, map_tools
 from relaycore.core.wire.items import Json, input_items
 
 type LateToolNames = list[tuple[int, list[str]]]
 """The tools that were added to `tools` in mid-thread, each group with the history's length at the time."""
 
 
-class LastTurn(NamedTuple):
+class PreviousRequest(NamedTuple):
     """What the next turn needs to know of the last recorded one."""
 
     request: Json
@@ -20,7 +20,7 @@ def _tool_names(tools: list[Json] | None) -> list[str]:
     return [_full_name(declared) for declared in declarations(tools, None)]
 
 
-def late_names(whole: Json, body: Json, last: LastTurn) -> LateToolNames:
+def late_names(whole: Json, body: Json, last: PreviousRequest) -> LateToolNames:
     """Return the tools added in mid-thread. A rewritten history has none, since its cache is lost anyway.
 
     `whole` is the request as the log keeps it, and `body` has what was recalled for it too.
@@ -58,5 +58,5 @@ def _selected(tools: list[Json], names: set[str], wanted: bool) -> list[Json]:
     return map_tools(tools, select)
 
 
-def _full_name(declared: Declaration) -> str:
+def _full_name(declared: ToolDeclaration) -> str:
     return f"{declared.tool.namespace} {declared.tool.name}"

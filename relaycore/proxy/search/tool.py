@@ -13,7 +13,7 @@ from cachetools import TTLCache
 from pydantic import ValidationError
 
 from relaycore.config.routing.channels import Channel
-from relaycore.config.routing.credentials import KEY_HEADERS, Client
+from relaycore.config.routing.credentials import KEY_HEADERS, ClientIdentity
 from relaycore.config.routing.keys import Keys
 from relaycore.core.wire.errors import RelayError, read_error
 from relaycore.core.wire.items import Json, json_or_none
@@ -268,7 +268,7 @@ class SearchContext(NamedTuple):
 
 
 @dataclass
-class SearchCall:
+class SearchRequestHandler:
     """Answers one `POST /alpha/search`, which Codex sends when a model calls its web tool, and reports each request."""
 
     context: SearchContext
@@ -281,7 +281,7 @@ class SearchCall:
     body: Json
 
     def __post_init__(self) -> None:
-        self._client = Client.from_headers(self.headers)
+        self._client = ClientIdentity.from_headers(self.headers)
         self._redactor = self.keys.redactor(self._client.key, self._client.chatgpt_account)
 
     async def answer(self, own: Post | None) -> ClientReply:
@@ -308,7 +308,7 @@ class SearchCall:
         channel = self.channel
         given, addressed = (self.headers, self.addressed) if channel in self.addressed else ({}, ())
         try:
-            credential = await self.keys.credential_when_ready(channel, Client.from_headers(given), addressed)
+            credential = await self.keys.credential_when_ready(channel, ClientIdentity.from_headers(given), addressed)
         except RelayError as error:
             self.context.report(self._entry(kind, channel, "refused", str(error)))
             raise SearchError(str(error)) from None

@@ -13,7 +13,7 @@ import zstandard
 
 from relaycore.config.routing.channels import Pairs
 from relaycore.core.answer.client_stream import ClientEvent, ClientStream
-from relaycore.core.answer.outcome import EndingsSeen
+from relaycore.core.answer.outcome import FinishReasonTracker
 from relaycore.core.answer.reader import AnswerReader
 from relaycore.core.dialects import DIALECTS
 from relaycore.core.wire.errors import ApiError, read_error
@@ -154,7 +154,7 @@ class Attempt:
         post: Post | None = None,
         recovers_dsml: bool = True,
         full_from: int | None = None,
-        endings_seen: EndingsSeen | None = None,
+        finish_reasons: FinishReasonTracker | None = None,
     ) -> Self:
         """Build the request for a plan, and the reader of its answer.
 
@@ -169,7 +169,7 @@ class Attempt:
             recovers_dsml,
             full_from,
             holds_written_calls=purpose in (Purpose.ANSWER, Purpose.CONFIRMATION),
-            endings_seen=endings_seen,
+            finish_reasons=finish_reasons,
         )
         is_same_model = (plan.cache.accepted or {}).get("model") == plan.target.model
         likely_cached = plan.cache.input_tokens if is_same_model else 0

@@ -13,7 +13,7 @@ from relaycore.proxy.history.store import HistoryStore
 from relaycore.proxy.turn.planner import ClientRequest, Plan
 from relaycore.proxy.turn.threads import SeenTurn, ThreadStore
 from relaycore.proxy.turn.turn import Turn
-from relaycore.records.routes import Routing, check_logged_route
+from relaycore.records.routes import RouteSnapshot, check_logged_route
 
 # Codex starts a title or a consolidation at the same moment as the turn that causes it, and either can arrive first.
 _WAIT_SECONDS = 4
@@ -43,24 +43,24 @@ class DestinationChooser:
         """
         if request.side_job and self._settings.router.is_codex_model(request.body["model"], options):
             return await self._for_side_job(request, options[0])
-        client, owner, thread, labels = request.client, request.owner, request.thread, request.labels
+        client, owner, thread, metadata = request.client, request.owner, request.thread, request.metadata
         model, typed = request.body["model"], side_jobs.typed_texts(request.body)
-        threads = [thread, labels.parent or client.parent_thread]
+        threads = [thread, metadata.parent or client.parent_thread]
         if not client.thread and (previous := request.body.get("previous_response_id")):
             threads = [await self._history.thread_of(owner, previous)]
         try:
             await self._check_route(request, threads, options)
         except RelayError:
             # The job that makes a title quotes this turn, and must be refused with it.
-            gone = ThreadRoute(model, _GONE, model, thread=labels.forked_from or thread)
+            gone = ThreadRoute(model, _GONE, model, thread=metadata.forked_from or thread)
             self._affinity.record_turn(owner, thread, gone, typed, is_users=False)
             raise
         last = await self._binding_route(request, threads) if len(options) > 1 else None
         kept = (one for one in options if last and (one.channel.name, one.model) == (last.channel, last.upstream_model))
         chosen = next(kept, options[0])
-        if client.thread and not request.side_job and not labels.parent:
+        if client.thread and not request.side_job and not metadata.parent:
             route = ThreadRoute(model, chosen.channel.name, chosen.model, thread=thread)
-            self._affinity.record_turn(owner, thread, route, typed, is_users=labels.source == "user")
+            self._affinity.record_turn(owner, thread, route, typed, is_users=metadata.source == "user")
         return chosen, last
 
     def keep(self, turn: Turn, plan: Plan) -> None:
@@ -68,13 +68,18 @@ class DestinationChooser:
         model, thread = turn.client_model, plan.recalled.thread
         channel, upstream_model = plan.destination
         self._affinity.routes[turn.owner, thread] = ThreadRoute(model, channel.name, upstream_model, turn.detour)
-        self._guard.keep(thread, Routing.of(self._settings.router, model, turn.options, plan.destination))
+        self._guard.keep(thread, RouteSnapshot.of(self._settings.router, model, turn.options, plan.destination))
 
     def thread_behind(self, plan: Plan) -> str:
         """Return the thread that a sub-agent or a side job works for, as far as that is known by now."""
-        body, thread, labels, job = plan.request.body, plan.recalled.thread, plan.request.labels, plan.request.side_job
-        if labels.parent or job in (None, "review"):
-            return labels.parent
+        body, thread, metadata, job = (
+            plan.request.body,
+            plan.recalled.thread,
+            plan.request.metadata,
+            plan.request.side_job,
+        )
+        if metadata.parent or job in (None, "review"):
+            return metadata.parent
         if job == "extraction":
             return thread.removesuffix(_OF_MEMORIES)
         seen = self._affinity.recent_turns(plan.request.owner)
@@ -100,7 +105,7 @@ class DestinationChooser:
 
     async def _check_route(self, request: ClientRequest, threads: list[str], options: list[Destination]) -> None:
         settings, model = self._settings, request.body["model"]
-        is_known = await self._guard.check(settings, [*threads, request.labels.forked_from], model, options)
+        is_known = await self._guard.check(settings, [*threads, request.metadata.forked_from], model, options)
         if is_known or settings.router.route_for(model):
             return
         if last := await self._history.route_of(request.owner, threads[0]):
@@ -143,7 +148,7 @@ class DestinationChooser:
         owner, thread = request.owner, request.thread
         match request.side_job:
             case "review":
-                parent = request.labels.parent or request.client.parent_thread
+                parent = request.metadata.parent or request.client.parent_thread
                 return await self._last_route(owner, parent) or await self._last_route(owner, thread)
             case "extraction" if rollout := side_jobs.rollout_in(request.body):
                 if last := await self._last_route(owner, rollout[1]):

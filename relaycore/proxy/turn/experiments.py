@@ -22,7 +22,7 @@ from relaycore.proxy.healing.features import OWN_TOOLS, settings_of, tools_in
 from relaycore.proxy.healing.remedy import Remedy
 from relaycore.proxy.turn.attempt import Attempt, Completed, Cut, PassOn, Purpose, Refused
 from relaycore.proxy.turn.planner import Plan, Planner
-from relaycore.proxy.turn.policy import ControlResult, Sample
+from relaycore.proxy.turn.policy import ControlResult, ControlSample
 from relaycore.proxy.turn.ports import Transport
 from relaycore.proxy.turn.refused_images import is_plain
 from relaycore.proxy.turn.spending import BudgetGuard
@@ -50,14 +50,16 @@ _FILE: Json = {
 }
 
 
-class Controls:
+class ControlSender:
     """Sends controls, and remembers their results while they are fresh."""
 
     def __init__(self, planner: Planner, budgets: BudgetGuard) -> None:
         self._planner, self._budgets = planner, budgets
         self._fresh: TTLCache[ControlQuestion, ControlResult] = TTLCache(256, _FRESH_SECONDS)
 
-    async def send(self, turn: Turn, refused: Attempt, transport: Transport, sample: Sample | None = None) -> Control:
+    async def send(
+        self, turn: Turn, refused: Attempt, transport: Transport, sample: ControlSample | None = None
+    ) -> Control:
         """Find out whether a control gets the error that `refused` got, and keep the result on the turn."""
         question = ControlQuestion.about(refused, sample.kind if sample else "")
         if fresh := self._fresh.get(question):
@@ -91,7 +93,9 @@ class Controls:
             if question.target == target and not question.kind and result is not ControlResult.PASSED:
                 self._fresh.pop(question, None)
 
-    async def _prepare(self, turn: Turn, real: Plan, sample: Sample | None, limits_output: bool) -> Attempt | None:
+    async def _prepare(
+        self, turn: Turn, real: Plan, sample: ControlSample | None, limits_output: bool
+    ) -> Attempt | None:
         if turn.replay or sum(one.attempt is not None for one in turn.controls) >= MAX_CONTROLS:
             return None
         if await self._budgets.refusal(turn, real):
@@ -109,7 +113,7 @@ class Controls:
         return Attempt.of(plan, turn.incoming._replace(headers=headers), Purpose.CONTROL, recovers_dsml=False)
 
 
-def _control_body(real: Json, sample: Sample | None, limits_output: bool) -> Json:
+def _control_body(real: Json, sample: ControlSample | None, limits_output: bool) -> Json:
     """Build the plainest request, since whatever it shares with the real one may be what is refused."""
     content = [{"type": "input_text", "text": _PROMPT}, *sample.parts] if sample and sample.parts else _PROMPT
     body = {"model": real["model"], "input": [{"type": "message", "role": "user", "content": content}], "store": False}
@@ -121,7 +125,7 @@ def _control_body(real: Json, sample: Sample | None, limits_output: bool) -> Jso
 
 
 async def _run_control(
-    control: Attempt, refused: Attempt, transport: Transport, sample: Sample | None
+    control: Attempt, refused: Attempt, transport: Transport, sample: ControlSample | None
 ) -> ControlResult:
     with suppress(TimeoutError):
         await asyncio.wait_for(control.make_until_output(transport), _TIMEOUT_SECONDS)
@@ -139,16 +143,16 @@ def _may_refuse_the_limit(control: Attempt) -> bool:
     return control.status in (400, 422) and bool(control.plan.request.body.get("stream"))
 
 
-def sample_for(remedy: Remedy, refused: Plan) -> Sample | None:
+def sample_for(remedy: Remedy, refused: Plan) -> ControlSample | None:
     """Return a sample of the hosted tools, files or settings that a remedy takes from a refused request."""
     body, overlay, lost = refused.repaired.body, remedy.overlay, {kind for kind, _ in remedy.loses}
     refuses = overlay.get("refuses", {})
     if "file" in lost and "input_file" in refuses.get("parts", ()):
-        return Sample("file", (_FILE,))
+        return ControlSample("file", (_FILE,))
     hosted = [one for one in tools_in(body) if one["type"] in {*refuses.get("tools", ())} - {*OWN_TOOLS}]
     if "tool" in lost and hosted:
         tools = [{name: value for name, value in one.items() if is_plain(value)} for one in hosted]
-        return Sample(f"tool {', '.join(one['type'] for one in hosted)}", fields=_beside_a_function(body, tools))
+        return ControlSample(f"tool {', '.join(one['type'] for one in hosted)}", fields=_beside_a_function(body, tools))
     edited = {path for edit in ("drop", "clamp", "set") for path in overlay.get(edit, ())}
     fields: Json = {}
     for path, value in settings_of(body):
@@ -156,7 +160,7 @@ def sample_for(remedy: Remedy, refused: Plan) -> Sample | None:
         if edited & {path, group} and is_plain(value):
             fields[group] = fields.get(group, {}) | {name: value} if name else value
     if fields and lost & {"effort", "setting"}:
-        return Sample(f"setting {json_text(fields)}", fields=fields | _beside_a_function(body, []))
+        return ControlSample(f"setting {json_text(fields)}", fields=fields | _beside_a_function(body, []))
     return None
 
 

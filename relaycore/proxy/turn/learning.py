@@ -4,7 +4,7 @@ import time
 from concurrent.futures import Future
 
 from relaycore.config.routing.keys import Keys
-from relaycore.core.wire.outline import first_difference
+from relaycore.core.wire.incremental import first_difference
 from relaycore.core.wire.safe_words import safe_error
 from relaycore.proxy.healing.classify import Cause
 from relaycore.proxy.healing.lessons import AcceptedRequest, LessonStore, LessonUpdater

@@ -7,17 +7,17 @@ from pathlib import Path
 from relaycore import shell
 from relaycore.config.settings import home_flags
 from relaycore.core.repair import Change, LossKind
-from relaycore.core.repair.notices import is_own_notice
+from relaycore.core.repair.placeholders import is_own_notice
 from relaycore.core.repair.rules.images import RefusedImage
 from relaycore.core.wire.items import Json, input_items, json_text, text_of
 from relaycore.core.wire.text import printable
 from relaycore.core.wire.websocket import REASONING_INCLUDED
 from relaycore.proxy.healing.classify import Cause
-from relaycore.proxy.healing.search import TryRemedies
+from relaycore.proxy.healing.remedy_search import TryRemedies
 from relaycore.proxy.turn.attempt import Attempt
 from relaycore.proxy.turn.planner import Plan
 from relaycore.proxy.turn.policy import ControlResult, GiveUp, Move, SendControl, Step
-from relaycore.proxy.turn.threads import ThreadNotes, ThreadStore
+from relaycore.proxy.turn.threads import ThreadState, ThreadStore
 from relaycore.proxy.turn.turn import Turn
 
 _LONGEST_HEADER, _LONGEST_STATUS, _LONGEST_CAUSE = 1000, 160, 600
@@ -39,9 +39,9 @@ class Notices:
 
         It shows above the answer, even one that has begun. If this answer cannot hold it, the next one does.
         """
-        notes = self._notes(turn)
-        if turn.client.is_codex and not turn.replay and topic not in notes.told:
-            notes.untold[topic] = printable(turn.redactor.text(text))
+        state = self._thread_state(turn)
+        if turn.client.is_codex and not turn.replay and topic not in state.told:
+            state.untold[topic] = printable(turn.redactor.text(text))
 
     def watch(self, turn: Turn, attempt: Attempt) -> None:
         """Have the turn's stream show what there is to tell, if this attempt is the one that answers."""
@@ -52,9 +52,9 @@ class Notices:
             lines = [] if has_begun else _failover(turn, attempt.plan)
             has_begun = True
             self.note_answer(turn, attempt)
-            notes = self._notes(turn)
-            if untold := notes.untold:
-                notes.told, notes.untold = notes.told.union(untold), {}
+            state = self._thread_state(turn)
+            if untold := state.untold:
+                state.told, state.untold = state.told.union(untold), {}
             return [*lines, *untold.values()]
 
         stream.holds_messages = can_show = _can_show(turn, attempt.plan)
@@ -66,20 +66,20 @@ class Notices:
 
     def note_answer(self, turn: Turn, attempt: Attempt) -> None:
         """Tell of what the model has missed of the request, and of what the client misses of the answer."""
-        plan, notes = attempt.plan, self._notes(turn)
+        plan, state = attempt.plan, self._thread_state(turn)
         items = input_items(plan.request.body)
-        if new := {_topic(change): change for change in plan.users_losses if _topic(change) not in notes.told}:
+        if new := {_topic(change): change for change in plan.users_losses if _topic(change) not in state.told}:
             # Codex keeps notices in its history, so they outlast a restart.
             said = "".join(text_of(item.get("content")) for item in items if is_own_notice(item))
-            notes.told |= {topic for topic, change in new.items() if change.loss_phrase in said}
+            state.told |= {topic for topic, change in new.items() if change.loss_phrase in said}
             for topic, change in new.items():
                 self.tell(turn, topic, self._line(change, plan))
         for line in attempt.reader.notices if _can_show(turn, plan) else ():
             # These are told again after each thing that the user says.
             self.tell(turn, f"{sum(item.get('role') == 'user' for item in items)} {line}", line)
 
-    def _notes(self, turn: Turn) -> ThreadNotes:
-        return self._threads.notes_of(turn.owner, turn.thread)
+    def _thread_state(self, turn: Turn) -> ThreadState:
+        return self._threads.state_of(turn.owner, turn.thread)
 
     def _line(self, change: Change, plan: Plan) -> str:
         lost = f"For {printable(plan.destination, 120)}, {change.loss_phrase}."

@@ -8,9 +8,9 @@ from collections.abc import Iterable
 
 from cachetools import LRUCache
 
-from relaycore.config.routing.side_jobs import Labels
+from relaycore.config.routing.side_jobs import CodexMetadata
 from relaycore.core.answer.outcome import FULL_CONTEXT_TOKENS
-from relaycore.core.repair.notices import is_own_notice
+from relaycore.core.repair.placeholders import is_own_notice
 from relaycore.core.wire.codex import turn_metadata
 from relaycore.core.wire.items import COMPACTION_TYPES, Json, input_items, is_from_model, parts_of, text_of
 from relaycore.proxy.healing.lessons import Lesson, is_stale
@@ -21,7 +21,7 @@ _KEPT_BYTES = 80_000
 """How much of the user's messages Codex's own compaction keeps. It keeps none of their images."""
 
 
-class Overflows:
+class ForcedCompactions:
     """Remembers which of Codex's turns were asked to compact, so that none is asked for ever."""
 
     def __init__(self) -> None:
@@ -76,11 +76,11 @@ def _turn_and_window(body: Json) -> tuple[str, str] | None:
 
     Every Codex that sends these ids also reads `end_turn`.
     """
-    metadata = body.get("client_metadata") or {}
-    labels = Labels.read(metadata)
-    if labels.request_kind != "turn" or labels.side_job(body["model"]):
+    fields = body.get("client_metadata") or {}
+    metadata = CodexMetadata.read(fields)
+    if metadata.request_kind != "turn" or metadata.side_job(body["model"]):
         return None
-    described = turn_metadata(metadata)
+    described = turn_metadata(fields)
     turn, window = described.get("turn_id"), described.get("window_id")
     return (turn, window) if turn and isinstance(turn, str) and isinstance(window, str) else None
 

@@ -8,22 +8,22 @@ from functools import cached_property, partial
 from itertools import takewhile
 
 from relaycore.config.models import default_effort, is_named_as_codex_does
-from relaycore.config.price_list import ListedSizes
+from relaycore.config.price_list import ContextWindowCache
 from relaycore.config.routing.channels import Channel
-from relaycore.config.routing.credentials import Client, Credential, account_of
+from relaycore.config.routing.credentials import ClientIdentity, Credential, account_of
 from relaycore.config.routing.keys import Keys, expected_key_id, key_id
 from relaycore.config.routing.routes import Destination
-from relaycore.config.routing.side_jobs import Labels, SideJobKind
+from relaycore.config.routing.side_jobs import CodexMetadata, SideJobKind
 from relaycore.config.settings import Settings
 from relaycore.core.dialects import DIALECTS, Encoded
 from relaycore.core.repair import Change, LossKind, Repaired, Target, repair
 from relaycore.core.repair.compaction import summary_wanted
 from relaycore.core.repair.images import url_of
 from relaycore.core.repair.rules.settings import ChatgptBackend
+from relaycore.core.wire.incremental import HistoryIndex, index_of
 from relaycore.core.wire.items import TRIGGER, Json, digest, input_items, is_from_model, json_text, without
 from relaycore.core.wire.limits import MIB, decode_body
-from relaycore.core.wire.outline import Outline, outline_of
-from relaycore.core.wire.request import RepairedBody, parse_request, parse_tail, prefix_of
+from relaycore.core.wire.request import SurrogateFreeBody, parse_request, parse_tail, prefix_of
 from relaycore.profiles import Profile
 from relaycore.profiles.layers import for_model, with_remedy
 from relaycore.proxy.healing.lessons import RECHECK_SECONDS, Lesson, LessonStore, TurnLessons, lessons_for_turn
@@ -47,7 +47,7 @@ _DEFAULT_SEARCH_FIELDS = {"type", "external_web_access", "search_content_types"}
 class ClientRequest:
     """A client's request, parsed."""
 
-    client: Client
+    client: ClientIdentity
     owner: str
     thread: str
     body: Json
@@ -60,12 +60,12 @@ class ClientRequest:
     """What follows `/responses/` in its path."""
 
     @cached_property
-    def labels(self) -> Labels:
-        return self.client.labels.merged_with(self.body)
+    def metadata(self) -> CodexMetadata:
+        return self.client.metadata.merged_with(self.body)
 
     @property
     def side_job(self) -> SideJobKind | None:
-        return self.labels.side_job(self.body["model"])
+        return self.metadata.side_job(self.body["model"])
 
     @property
     def is_users_turn(self) -> bool:
@@ -181,10 +181,10 @@ class Planner:
         self.keys = Keys(settings.router.channels.values(), environment)
         self.history = HistoryStore(SessionLog(settings.storage) if settings.options.session_log else None)
         self.lessons = LessonStore(settings.home, settings.options.lesson_seconds)
-        self._sizes = ListedSizes(settings.home)
+        self._sizes = ContextWindowCache(settings.home)
         self.threads = threads or ThreadStore(settings)
 
-    async def read(self, client: Client, owner: str, raw: bytes, encoding: str) -> ClientRequest:
+    async def read(self, client: ClientIdentity, owner: str, raw: bytes, encoding: str) -> ClientRequest:
         """Parse a request's body, or raise a `RelayError`."""
         is_packed = len(raw) > _INLINE_BYTES and encoding
         plain = await asyncio.to_thread(decode_body, raw, encoding) if is_packed else decode_body(raw, encoding)
@@ -197,7 +197,7 @@ class Planner:
         else:
             body = await asyncio.to_thread(lambda: parse_tail(plain, seen) or parse_request(plain))
         cache.parsed = prefix_of(body, plain)
-        usable = None if isinstance(body, RepairedBody) else encoding.strip().lower().replace("identity", "")
+        usable = None if isinstance(body, SurrogateFreeBody) else encoding.strip().lower().replace("identity", "")
         return ClientRequest(client, owner, client.thread or unnamed_thread(body), body, len(plain), usable)
 
     async def credential(
@@ -248,8 +248,8 @@ class Planner:
     async def with_body(self, plan: Plan, body: Json) -> Plan:
         """Plan a side request like `plan`, from a recalled `body`. The thread's caches stay as they are."""
         cache, target = replace(plan.cache, repair=plan.repaired.cache), plan.target
-        outline = outline_of(input_items(body), cache.repair.outline)
-        repaired = await self._repaired(body, target, cache, outline, is_amended=False)
+        history_index = index_of(input_items(body), cache.repair.history_index)
+        repaired = await self._repaired(body, target, cache, history_index, is_amended=False)
         request = replace(plan.request, body=body, encoding=None)
         return replace(plan, request=request, cache=cache, repaired=repaired, encoded=_encoded(repaired, target, cache))
 
@@ -297,7 +297,7 @@ class Planner:
         cache = self.threads.cache_of(request.owner, recalled.thread, request.size, adds=recalled.whole is not body)
         scan = await self.history.recall_remaining(recalled, context, cache.recall, self.repairs)
         target = replace(target, foreign=recalled.foreign)
-        repaired = await self._repaired(recalled.body, target, cache, scan.outline, is_amended=bool(remedies))
+        repaired = await self._repaired(recalled.body, target, cache, scan.history_index, is_amended=bool(remedies))
         encoded = Encoded(b"") if _is_as_given(request, repaired, target) else _encoded(repaired, target, cache)
         is_repaired = _needs_repair(target, self.repairs)
         return Plan(
@@ -305,19 +305,19 @@ class Planner:
         )
 
     async def _repaired(
-        self, body: Json, target: Target, cache: ThreadCache, outline: Outline, is_amended: bool
+        self, body: Json, target: Target, cache: ThreadCache, history_index: HistoryIndex, is_amended: bool
     ) -> Repaired:
         """Repair a request, in a worker thread if that may take long."""
         if not _needs_repair(target, self.repairs):
             return repaired_for(body, target, repairs=False)
-        reused, items = replace(cache.repair, outline=outline), outline.items
-        urls = (url_of(items[position][name][index]) for position, name, index in outline.images)
+        reused, items = replace(cache.repair, history_index=history_index), history_index.items
+        urls = (url_of(items[position][name][index]) for position, name, index in history_index.images)
         has_new_image = target.profile.reads_images and any(
             url[:5] == "data:" and url not in reused.pictures for url in urls
         )
         is_other_target = not (isinstance(reused.context, tuple) and reused.context[0] == target.profile)
         new_items = len(items) - (0 if is_other_target else len(reused.given))
-        if has_new_image or new_items > _INLINE_ITEMS or (outline.images and (is_amended or is_other_target)):
+        if has_new_image or new_items > _INLINE_ITEMS or (history_index.images and (is_amended or is_other_target)):
             repaired = await asyncio.to_thread(repair, body, target, reused)
         else:
             repaired = repair(body, target, reused)
@@ -351,7 +351,7 @@ def _is_worth_an_hour(request: ClientRequest) -> bool:
 
     It does in a thread that pauses for a person, unless the model searches for tools: each find empties the cache.
     """
-    is_helper = request.labels.subagent or request.labels.parent or request.side_job
+    is_helper = request.metadata.subagent or request.metadata.parent or request.side_job
     has_searched = any(item.get("type") == "tool_search_output" for item in input_items(request.body))
     return request.client.is_interactive and not (is_helper or has_searched)
 

@@ -15,7 +15,7 @@ from relaycore.proxy.healing import overflow
 from relaycore.proxy.healing.classify import Cause, Verdict
 from relaycore.proxy.healing.lessons import TurnLessons
 from relaycore.proxy.healing.remedy import WHEN_MEASURED, WHEN_NAMED, Remedies, Remedy
-from relaycore.proxy.healing.search import Refusal, RemedySearch, Resend, TryRemedies
+from relaycore.proxy.healing.remedy_search import Refusal, RemedySearch, Resend, TryRemedies
 from relaycore.proxy.turn.attempt import Completed, Cut, Outcome, Refused, Unreachable
 
 MAX_ATTEMPTS = 10
@@ -65,7 +65,7 @@ class ControlResult(Enum):
     INCONCLUSIVE = "inconclusive"
 
 
-class Sample(NamedTuple):
+class ControlSample(NamedTuple):
     """Harmless content of one kind, which shows whether the upstream refuses that whole kind."""
 
     kind: str
@@ -89,7 +89,7 @@ class SendControl(NamedTuple):
     """Send a control request, and decide again with its result."""
 
     wait: float = 0
-    sample: Sample | None = None
+    sample: ControlSample | None = None
 
 
 class Reconnect(NamedTuple):

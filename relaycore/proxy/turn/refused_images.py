@@ -9,16 +9,16 @@ from itertools import chain, combinations
 from math import ceil
 
 from relaycore.core.repair.images import image_id
+from relaycore.core.wire.incremental import index_of
 from relaycore.core.wire.items import Json, input_items, is_from_model
-from relaycore.core.wire.outline import outline_of
 from relaycore.proxy.healing import fallbacks
 from relaycore.proxy.healing.remedy import ON_A_GUESS, Remedies, Remedy
-from relaycore.proxy.healing.search import Resend, TryRemedies
+from relaycore.proxy.healing.remedy_search import Resend, TryRemedies
 from relaycore.proxy.turn.policy import (
     ControlResult,
+    ControlSample,
     PastAttempt,
     RetryContext,
-    Sample,
     SendControl,
     Step,
     at_last_target,
@@ -77,7 +77,7 @@ def with_image_trials(
     return [*steps[:position], *own, *rest]
 
 
-def image_sample(body: Json) -> Sample | None:
+def image_sample(body: Json) -> ControlSample | None:
     """Return harmless images like the request's in number and `detail`, since either may be what is refused."""
     if not (images := _images_in(input_items(body))):
         return None
@@ -85,7 +85,7 @@ def image_sample(body: Json) -> Sample | None:
     if is_plain(images[-1].get("detail")):
         part["detail"] = images[-1]["detail"]
     count = min(len(images), _MOST_SAMPLE_IMAGES)
-    return Sample("image" if count == 1 else f"{count} images", (part,) * count)
+    return ControlSample("image" if count == 1 else f"{count} images", (part,) * count)
 
 
 def is_plain(value: object) -> bool:
@@ -94,7 +94,7 @@ def is_plain(value: object) -> bool:
 
 
 def _images_in(items: list[Json]) -> list[Json]:
-    return [items[position][name][index] for position, name, index in outline_of(items).images]
+    return [items[position][name][index] for position, name, index in index_of(items).images]
 
 
 def _suspects(attempt: PastAttempt) -> tuple[list[str], list[str]]:

@@ -9,7 +9,7 @@ import orjson
 
 from relaycore.config.routing.channels import Pairs
 from relaycore.core.answer.client_stream import ClientEvent, as_sse
-from relaycore.core.answer.required import as_listed_item, complete_response, complete_usage
+from relaycore.core.answer.required_fields import as_listed_item, complete_response, complete_usage
 from relaycore.core.wire.errors import (
     OVERFLOW_CODE,
     PLAIN_CODE,
@@ -24,7 +24,7 @@ from relaycore.core.wire.usage import with_counts
 from relaycore.proxy.healing.classify import Cause
 from relaycore.proxy.turn.attempt import Attempt, Cut, Refused
 from relaycore.proxy.turn.notices import own_headers
-from relaycore.proxy.turn.overflow import Overflows, full_window
+from relaycore.proxy.turn.overflow import ForcedCompactions, full_window
 from relaycore.proxy.turn.policy import GiveUp
 from relaycore.proxy.turn.ports import EVENT_STREAM, JSON, ClientReply, Receiver, deliver, for_the_client
 from relaycore.proxy.turn.turn import Turn
@@ -105,7 +105,7 @@ class ResponseWriter:
         else:
             await self._reply(ClientReply(attempt.status, JSON, attempt.reader.document()))
 
-    async def end_in_error(self, step: GiveUp, overflows: Overflows, message: str) -> None:
+    async def end_in_error(self, step: GiveUp, compactions: ForcedCompactions, message: str) -> None:
         """End in an error that the client can act on, or make Codex compact after an overflow."""
         turn = self._turn
         shown, plan = turn.attempts[step.shown], turn.attempts[-1].plan
@@ -113,7 +113,7 @@ class ResponseWriter:
         assert given
         is_overflow = shown.cause is Cause.OVERFLOW
         can_compact = self._streams and plan.is_repaired and not (turn.replay or plan.request.endpoint)
-        if is_overflow and can_compact and (words := overflows.ask_to_compact(plan.recalled.whole)):
+        if is_overflow and can_compact and (words := compactions.ask_to_compact(plan.recalled.whole)):
             await self._end_stream(_completing_with_notice(turn, words, full_window()))
             return
         error = given._replace(message=message)

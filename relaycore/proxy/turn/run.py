@@ -12,17 +12,17 @@ from cachetools import LRUCache
 
 from relaycore import shell
 from relaycore.config.routing.channels import Channel
-from relaycore.config.routing.credentials import Client
+from relaycore.config.routing.credentials import ClientIdentity
 from relaycore.config.routing.routes import Router
 from relaycore.config.settings import Settings, home_flags
 from relaycore.core.answer.client_stream import ClientStream
-from relaycore.core.answer.outcome import EndingsSeen
+from relaycore.core.answer.outcome import FinishReasonTracker
 from relaycore.core.wire.errors import RelayError
 from relaycore.core.wire.text import printable
 from relaycore.proxy.history.store import wait_for_write
 from relaycore.proxy.turn.attempt import Attempt, Completed, Purpose, Unreachable
 from relaycore.proxy.turn.destinations import DestinationChooser, own_thread
-from relaycore.proxy.turn.experiments import Controls, settle_written_calls
+from relaycore.proxy.turn.experiments import ControlSender, settle_written_calls
 from relaycore.proxy.turn.learning import TurnLearner
 from relaycore.proxy.turn.notices import Notices, activity_of, error_message
 from relaycore.proxy.turn.overflow import full_from
@@ -30,7 +30,7 @@ from relaycore.proxy.turn.planner import ClientRequest, Plan, Planner
 from relaycore.proxy.turn.policy import Finish, GiveUp, Reconnect, SendControl
 from relaycore.proxy.turn.ports import IncomingRequest, Post, Receiver, Transport
 from relaycore.proxy.turn.response import ResponseWriter
-from relaycore.proxy.turn.spending import BudgetError, BudgetGuard
+from relaycore.proxy.turn.spending import BudgetGuard, BudgetRefusal
 from relaycore.proxy.turn.steps import StepChooser
 from relaycore.proxy.turn.threads import ThreadStore
 from relaycore.proxy.turn.turn import Ending, Replay, Turn, TurnRecord, Waiting, ending_of, record_of
@@ -53,10 +53,10 @@ class Engine:
             self.keys.take_over(earlier.keys)
         self.destinations = DestinationChooser(settings, self.threads, self.history)
         self.budgets = BudgetGuard(settings, self.destinations.thread_behind)
-        self.controls = Controls(planner, self.budgets)
+        self.controls = ControlSender(planner, self.budgets)
         self.notices = Notices(settings.home, self.threads)
         self.learner = TurnLearner(self.keys, self.history, self.threads, planner.lessons if planner.heals else None)
-        self.endings_seen: LRUCache[tuple[str, str, str], EndingsSeen] = LRUCache(1024)
+        self.finish_reasons: LRUCache[tuple[str, str, str], FinishReasonTracker] = LRUCache(1024)
         """By channel, URL and model."""
         self.running: dict[str, Turn] = {}
         """By id. Each `TurnRunner` adds its turn, and takes it out again."""
@@ -81,7 +81,7 @@ class TurnRunner:
         self, engine: Engine, incoming: IncomingRequest, replay: Replay = None, owner: str | None = None
     ) -> None:
         """`owner` is given for a saved request, which has lost its key."""
-        client = Client.from_headers(incoming.headers)
+        client = ClientIdentity.from_headers(incoming.headers)
         redactor = engine.keys.redactor(client.key, client.chatgpt_account)
         self.turn = turn = Turn(client, owner or client.owner, client.thread, incoming, redactor, replay)
         self.record: TurnRecord | None = None
@@ -118,7 +118,7 @@ class TurnRunner:
 
         turn.options = router.destinations(body["model"], router.default_channel(turn.client, request.addressed))
         destination, last = await self._engine.destinations.choose(request, turn.options)
-        turn.is_established = last is not None and not self._threads.notes_of(turn.owner, turn.thread).is_unreached
+        turn.is_established = last is not None and not self._threads.state_of(turn.owner, turn.thread).is_unreached
         if not turn.is_established and last and destination in turn.options:
             destination = turn.options[0]
         turn.destination = destination
@@ -126,7 +126,7 @@ class TurnRunner:
 
         plan = await self._steps.first_plan(request, destination)
         if not turn.is_established and len(turn.options) > 1:
-            self._threads.notes_of(turn.owner, plan.recalled.thread).is_unreached = True
+            self._threads.state_of(turn.owner, plan.recalled.thread).is_unreached = True
         self._begin_attempt(plan)
         turn.follows_a_failure = self._steps.follows_a_failure()
         is_codex_waiting = turn.client.is_codex and bool(body.get("stream")) and not turn.replay
@@ -152,12 +152,12 @@ class TurnRunner:
             await wait_for_write(self._learn(), _PATIENCE_FOR_THE_LOG_SECONDS)
         if isinstance(step, Finish):
             await writer.end_in_answer()
-        elif isinstance(step, BudgetError):
+        elif isinstance(step, BudgetRefusal):
             self.set_ending(Ending.REFUSED, str(step))
             await writer.end_in_refusal(step)
         else:
             message = error_message(self.turn, step, self.explain_command, self._engine.settings.home)
-            await writer.end_in_error(step, self._threads.overflows, message)
+            await writer.end_in_error(step, self._threads.compactions, message)
         self._status = writer.status
 
     def set_ending(self, ending: Ending, error: str = "") -> None:
@@ -178,7 +178,7 @@ class TurnRunner:
         """End without a record, for a request that has proved to be no turn."""
         del self._engine.running[self.turn.id]
 
-    async def _make_attempts(self, transport: Transport, writer: ResponseWriter) -> Finish | GiveUp | BudgetError:
+    async def _make_attempts(self, transport: Transport, writer: ResponseWriter) -> Finish | GiveUp | BudgetRefusal:
         turn, planner, controls = self.turn, self._engine.planner, self._engine.controls
         outage = OutageWait(turn, writer, planner, self._engine.newest)
         while True:
@@ -191,7 +191,7 @@ class TurnRunner:
 
             try:
                 step, plan = await self._steps.next_step()
-            except BudgetError as error:
+            except BudgetRefusal as error:
                 return error
             match step:
                 case Finish() | GiveUp():
@@ -212,7 +212,7 @@ class TurnRunner:
 
     def _begin_attempt(self, plan: Plan, waited: float = 0) -> None:
         turn, engine, body = self.turn, self._engine, plan.request.body
-        window = self._threads.overflows.trusted_window(body, plan.configured_profile.context, plan.lessons.applied)
+        window = self._threads.compactions.trusted_window(body, plan.configured_profile.context, plan.lessons.applied)
         server = plan.destination.channel.name, plan.url, plan.target.model
         attempt = Attempt.of(
             plan,
@@ -222,7 +222,7 @@ class TurnRunner:
             post=next((one.post for one in turn.attempts if one.plan is plan), None),
             recovers_dsml=self._options.recover_dsml,
             full_from=full_from(body, window) if plan.is_repaired else None,
-            endings_seen=engine.endings_seen.setdefault(server, EndingsSeen()),
+            finish_reasons=engine.finish_reasons.setdefault(server, FinishReasonTracker()),
         )
         attempt.timing.waited = waited
         turn.attempts.append(attempt)

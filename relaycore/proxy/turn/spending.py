@@ -12,13 +12,13 @@ from collections.abc import Callable, Sequence
 from decimal import Decimal
 
 from relaycore import shell
-from relaycore.config.costs import Budget, Price, Rates, charge_for, money, rates_of
+from relaycore.config.costs import Budget, ModelRates, Price, charge_for, money, rates_of
 from relaycore.config.routing.routes import Destination
 from relaycore.config.settings import Settings
 from relaycore.core.wire.errors import RelayError
 from relaycore.proxy.turn.planner import Plan
 from relaycore.proxy.turn.turn import RequestUsage, Turn
-from relaycore.records.journal import Journal, JournalEntry, Spending, local_day
+from relaycore.records.journal import Journal, JournalEntry, SpendingEntry, local_day
 from storage import StorageError
 
 logger = logging.getLogger("relaycore")
@@ -27,11 +27,11 @@ _WARNING_SHARE = Decimal("0.8")
 _PERIOD_WORDS = {"thread": "this thread", "day": "today", "month": "this month"}
 
 
-class BudgetError(RelayError):
+class BudgetRefusal(RelayError):
     """A budget forbids a request."""
 
 
-class BudgetSpent(BudgetError):
+class BudgetSpent(BudgetRefusal):
     """Unlike a fault in the settings, this lets the route's next target answer."""
 
 
@@ -42,10 +42,10 @@ class BudgetGuard:
         """`parent_of` gives the thread that a sub-agent or a side job works for."""
         self._settings, self._parent_of = settings, parent_of
         self._journal = Journal(settings.home)
-        self._unstored: list[Spending] = []
+        self._unstored: list[SpendingEntry] = []
         self._storing = threading.Lock()
 
-    async def refusal(self, turn: Turn, plan: Plan) -> BudgetError | None:
+    async def refusal(self, turn: Turn, plan: Plan) -> BudgetRefusal | None:
         """Return why no request may be sent to a plan's target now, if a budget forbids it."""
         if turn.replay == "server" or not (budgets := self._covering(turn, plan.destination)):
             return None
@@ -55,7 +55,7 @@ class BudgetGuard:
             return await asyncio.to_thread(self._refusal, budgets, plan.destination, *family)
         except StorageError as error:
             cause = f"Nothing was sent, because relay_budget cannot keep count: {error}."
-            return BudgetError(f"{cause}\nMake that file usable again, or remove the budget.", "budget_unknown")
+            return BudgetRefusal(f"{cause}\nMake that file usable again, or remove the budget.", "budget_unknown")
 
     async def settle(self, turn: Turn) -> dict[str, str]:
         """Count a turn before its client can send the next. Return the warnings that are due, by topic."""
@@ -97,12 +97,14 @@ class BudgetGuard:
         # A client that leaves must not take the count with it.
         await asyncio.shield(asyncio.to_thread(store))
 
-    def _refusal(self, budgets: list[Budget], destination: Destination, thread: str, parent: str) -> BudgetError | None:
+    def _refusal(
+        self, budgets: list[Budget], destination: Destination, thread: str, parent: str
+    ) -> BudgetRefusal | None:
         rates = rates_of(self._settings.prices, destination, time.time())
         if rates.is_free:
             return None
         if problem := price_problem(self._settings, budgets, destination, rates):
-            return BudgetError(f"Nothing was sent. {problem}", "budget_without_price")
+            return BudgetRefusal(f"Nothing was sent. {problem}", "budget_without_price")
         for budget in budgets:
             if (spent := self._spent(budget, thread, parent)) >= budget.limit:
                 cause = f"{_state_of(budget, spent)}, so nothing more is sent to {destination}."
@@ -132,7 +134,7 @@ class BudgetGuard:
         return f"To go on, raise that entry of relay_budget in {self._settings.conf}, and send again:\n  {raised}"
 
 
-def price_problem(settings: Settings, budgets: list[Budget], destination: Destination, rates: Rates) -> str:
+def price_problem(settings: Settings, budgets: list[Budget], destination: Destination, rates: ModelRates) -> str:
     """Say why one of the budgets that cover a model cannot count it, and what to add. Empty if all can."""
     if rates.is_free or not (budget := next((one for one in budgets if one.currency != rates.currency), None)):
         return ""
@@ -151,10 +153,10 @@ def price_problem(settings: Settings, budgets: list[Budget], destination: Destin
 
 def spending_of(
     prices: Sequence[Price], turn: Turn | JournalEntry, parent: str, requests: Sequence[RequestUsage]
-) -> list[Spending]:
+) -> list[SpendingEntry]:
     """Price those of a turn's requests that were billed. This is for a worker thread."""
     return [
-        Spending(
+        SpendingEntry(
             one.sent_at,
             turn.thread,
             parent,

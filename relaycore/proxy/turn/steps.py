@@ -13,7 +13,7 @@ from relaycore.config.settings import Options
 from relaycore.core.wire.errors import RelayError
 from relaycore.core.wire.items import without
 from relaycore.proxy.healing.remedy import added_losses, keeps_the_essentials, losses_in
-from relaycore.proxy.healing.search import Resend, TryRemedies
+from relaycore.proxy.healing.remedy_search import Resend, TryRemedies
 from relaycore.proxy.turn.attempt import Attempt, Completed, Refused, Unreachable
 from relaycore.proxy.turn.learning import TurnLearner
 from relaycore.proxy.turn.planner import ClientRequest, Plan, Planner
@@ -33,8 +33,8 @@ from relaycore.proxy.turn.policy import (
     next_steps,
 )
 from relaycore.proxy.turn.refused_images import image_sample, with_image_trials
-from relaycore.proxy.turn.spending import BudgetError, BudgetGuard, BudgetSpent
-from relaycore.proxy.turn.threads import FailedRequest, RetryState, ThreadNotes, ThreadStore
+from relaycore.proxy.turn.spending import BudgetGuard, BudgetRefusal, BudgetSpent
+from relaycore.proxy.turn.threads import FailedRequest, RetryState, ThreadState, ThreadStore
 from relaycore.proxy.turn.turn import Turn
 
 _FAILURE_REMEMBERED_SECONDS = 120
@@ -61,7 +61,7 @@ class StepChooser:
         """Plan the first attempt, at a later target if this one has no key or budget. Raises a `RelayError`."""
         try:
             return await self._plan_at(request, destination)
-        except BudgetError as error:
+        except BudgetRefusal as error:
             return (await self._move_for_a_budget(request, destination, error))[1]
         except RelayError as error:
             for other in self._untried(destination) if error.code.endswith("_key") else ():
@@ -70,10 +70,10 @@ class StepChooser:
             raise
 
     async def next_step(self) -> tuple[Step, Plan]:
-        """Return the first of the policy's steps that can be taken, and what it sends. Raises a `BudgetError`."""
+        """Return the first of the policy's steps that can be taken, and what it sends. Raises a `BudgetRefusal`."""
         turn, last = self._turn, self._turn.attempts[-1]
         if last.status:
-            self._threads.notes_of(turn.owner, last.plan.recalled.thread).is_unreached = False
+            self._threads.state_of(turn.owner, last.plan.recalled.thread).is_unreached = False
         if not isinstance(last.outcome, Unreachable):
             turn.waiting = None
         if isinstance(last.outcome, Completed):
@@ -101,20 +101,20 @@ class StepChooser:
 
     def follows_a_failure(self) -> bool:
         """Tell whether an earlier request of this same Codex turn has just failed."""
-        failure = self._notes().failure
-        return bool(failure and failure.codex_turn and failure.codex_turn == self._turn.labels.turn)
+        failure = self._thread_state().failure
+        return bool(failure and failure.codex_turn and failure.codex_turn == self._turn.metadata.turn)
 
     def forget_failure(self) -> None:
-        self._notes().failure = None
+        self._thread_state().failure = None
 
-    def _notes(self) -> ThreadNotes:
-        return self._threads.notes_of(self._turn.owner, self._turn.attempts[0].plan.request.thread)
+    def _thread_state(self) -> ThreadState:
+        return self._threads.state_of(self._turn.owner, self._turn.attempts[0].plan.request.thread)
 
     async def _retry_state(self) -> RetryState:
         """Return what had been tried before the last attempt, in this turn and in the client's earlier tries."""
         turn = self._turn
         extra = sum(one.may_be_billed for one in turn.attempts[:-1])
-        if not (failure := self._notes().failure):
+        if not (failure := self._thread_state().failure):
             return RetryState(extra)
         is_recent = turn.began_at - failure.time < _FAILURE_REMEMBERED_SECONDS
         is_same_request = is_recent and failure.fingerprint == await _fingerprint_of(turn)
@@ -134,7 +134,9 @@ class StepChooser:
             earlier.given_up_in or (turn.id if has_retried else ""),
             earlier.was_searched or any(one.plan.remedies for one in turn.attempts),
         )
-        self._notes().failure = FailedRequest(await _fingerprint_of(turn), turn.labels.turn, time.time(), state)
+        self._thread_state().failure = FailedRequest(
+            await _fingerprint_of(turn), turn.metadata.turn, time.time(), state
+        )
 
     def _retry_context(self, earlier: RetryState) -> RetryContext:
         turn, last, first = self._turn, self._turn.attempts[-1], self._here()[0].plan
@@ -196,7 +198,7 @@ class StepChooser:
         return None
 
     async def _move_for_a_budget(
-        self, request: ClientRequest, left: Destination, error: BudgetError
+        self, request: ClientRequest, left: Destination, error: BudgetRefusal
     ) -> tuple[Move, Plan]:
         """Move to a target that may still be paid for, or raise the error."""
         may_move = isinstance(error, BudgetSpent) and not self._turn.is_edited

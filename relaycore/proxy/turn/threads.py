@@ -15,13 +15,13 @@ from relaycore.config.settings import Settings
 from relaycore.core.answer.receipt import CacheMisses, ReceiptChecker
 from relaycore.core.dialects import Encoded
 from relaycore.core.repair import RepairCache
+from relaycore.core.wire.incremental import RequestChecksums
 from relaycore.core.wire.items import Json
-from relaycore.core.wire.outline import Checksums
 from relaycore.core.wire.request import ParsedPrefix
 from relaycore.core.wire.text import printable
 from relaycore.proxy.history.recall import RecallCache
-from relaycore.proxy.turn.overflow import Overflows
-from relaycore.records.routes import RouteGuard
+from relaycore.proxy.turn.overflow import ForcedCompactions
+from relaycore.records.routes import LostRouteGuard
 
 logger = logging.getLogger("relaycore")
 
@@ -48,7 +48,7 @@ class ThreadCache:
     """The last request's protocol, and what its dialect made of it."""
     suspected: frozenset[str] = frozenset()
     """Ciphertexts of the upstream's own that it refused in the last turn."""
-    checksums: Checksums = field(default_factory=Checksums)
+    checksums: RequestChecksums = field(default_factory=RequestChecksums)
     """Only the recorder's worker thread uses these."""
 
 
@@ -70,7 +70,7 @@ class FailedRequest(NamedTuple):
 
 
 @dataclass
-class ThreadNotes:
+class ThreadState:
     """The few facts that a thread's turns leave for each other."""
 
     is_unreached: bool = False
@@ -124,21 +124,23 @@ class ThreadStore:
         """`earlier` is the store from before a reload of the settings."""
         # These outlive a reload: without them a thread, or its side jobs, could go to another upstream.
         self.affinity: Affinity = earlier.affinity if earlier else Affinity()
-        self.route_guard: RouteGuard = (
-            earlier.route_guard if earlier and earlier.route_guard.home == settings.home else RouteGuard(settings.home)
+        self.route_guard: LostRouteGuard = (
+            earlier.route_guard
+            if earlier and earlier.route_guard.home == settings.home
+            else LostRouteGuard(settings.home)
         )
 
         # These are caches. They start empty, since new settings may change what they say.
-        self.overflows = Overflows()
+        self.compactions = ForcedCompactions()
         self.response_channels: LRUCache[tuple[str, str], Channel] = LRUCache(_MOST_THREADS)
         """Where each response was made, by owner and id, for when the session log is off or behind."""
         self._refused: LRUCache[tuple[str, str], frozenset[str]] = LRUCache(256)
-        self._notes: LRUCache[tuple[str, str], ThreadNotes] = LRUCache(_MOST_THREADS)
+        self._states: LRUCache[tuple[str, str], ThreadState] = LRUCache(_MOST_THREADS)
         budget = max(settings.options.cache_bytes, _MOST_CACHES)
         self._caches: LRUCache[tuple[str, str], ThreadCache] = LRUCache(budget, getsizeof=attrgetter("size"))
 
-    def notes_of(self, owner: str, thread: str) -> ThreadNotes:
-        return self._notes.setdefault((owner, thread), ThreadNotes())
+    def state_of(self, owner: str, thread: str) -> ThreadState:
+        return self._states.setdefault((owner, thread), ThreadState())
 
     def refused_ciphertexts(self, thread: str, account: str) -> frozenset[str]:
         return self._refused.get((thread, account), frozenset())

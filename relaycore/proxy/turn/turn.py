@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from enum import StrEnum, auto
 from typing import Literal, NamedTuple
 
-from relaycore.config.routing.credentials import Client, Redactor
+from relaycore.config.routing.credentials import ClientIdentity, Redactor
 from relaycore.config.routing.routes import Destination
-from relaycore.config.routing.side_jobs import Labels
+from relaycore.config.routing.side_jobs import CodexMetadata
 from relaycore.core.answer.client_stream import ClientStream
 from relaycore.core.wire.items import Json, input_items
 from relaycore.core.wire.usage import Usage
@@ -85,7 +85,7 @@ class RequestUsage(NamedTuple):
 class Turn:
     """One request of a client's, and all that has been done for it so far. A `TurnRunner` owns it."""
 
-    client: Client
+    client: ClientIdentity
     owner: str
     thread: str
     incoming: IncomingRequest
@@ -130,23 +130,23 @@ class Turn:
         return self.shown or (self.attempts[-1] if self.attempts else None)
 
     @property
-    def labels(self) -> Labels:
-        return self.attempts[0].plan.request.labels if self.attempts else self.client.labels
+    def metadata(self) -> CodexMetadata:
+        return self.attempts[0].plan.request.metadata if self.attempts else self.client.metadata
 
     @property
     def is_side_job(self) -> bool:
-        return bool(self.labels.side_job(self.client_model))
+        return bool(self.metadata.side_job(self.client_model))
 
     @property
     def label(self) -> str:
         """The kind of turn, as the journal names it."""
-        labels = self.labels
-        job = labels.side_job(self.client_model)
+        metadata = self.metadata
+        job = metadata.side_job(self.client_model)
         if self.attempt and self.attempt.plan.is_summary:
             return "compaction"
         if job in ("extraction", "consolidation"):
             return "memory"
-        return job or ("sub-agent" if labels.subagent or labels.parent else "")
+        return job or ("sub-agent" if metadata.subagent or metadata.parent else "")
 
     def release(self) -> None:
         """Drop the requests and answers, once the turn is recorded. Their callbacks refer back to the turn."""
@@ -232,7 +232,7 @@ def record_of(turn: Turn, status: int, ending: Ending, error: str, works_for: st
         id=turn.id,
         time=turn.began_at,
         thread=turn.thread,
-        parent_thread=turn.labels.parent or works_for,
+        parent_thread=turn.metadata.parent or works_for,
         label=turn.label,
         client_model=turn.client_model,
         channel=destination.channel.name if destination else "",

@@ -139,7 +139,7 @@ def _description(model: RoutedModel) -> str:
     return f"On {model.destinations[0]}; {'reads images' if model.profile.reads_images else 'text only'}."
 
 
-class CatalogSource(BaseModel):
+class CatalogInputs(BaseModel):
     """What an installed catalog is built from."""
 
     codex_home: Path
@@ -172,7 +172,7 @@ class CatalogUpdater:
                     logger.warning("warning: Codex's catalog is not brought up to date: %s", error, extra=FOR_THE_USER)
 
     def _rebuild_if_stale(self, path: Path) -> None:
-        source = CatalogSource.model_validate_json(path.read_bytes())
+        source = CatalogInputs.model_validate_json(path.read_bytes())
         programs = (Path(source.program), Path(shutil.which("codex") or source.program))
         stats = [program.stat() for program in programs if program.exists()]
         stamp = [(one.st_ino, one.st_size, one.st_ctime_ns) for one in stats], self._routed.listed()

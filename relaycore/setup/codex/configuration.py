@@ -22,7 +22,7 @@ _SYSTEM_FOLDER = Path(os.environ.get("PROGRAMDATA", ""), "OpenAI/Codex") if os.n
 SYSTEM_FILE = _SYSTEM_FOLDER / "config.toml"
 
 
-class FileChanges(BaseModel):
+class InstalledEdits(BaseModel):
     changes: list[ConfigChange] = []
     layout: Layout = Layout()
     existed: bool = True
@@ -39,7 +39,7 @@ class Installation(BaseModel):
     port: int
     login: str = ""
     """The kind of login that Codex had, on which the settings depend."""
-    files: dict[str, FileChanges] = {}
+    files: dict[str, InstalledEdits] = {}
     dotenv: DotenvBefore | None = None
     own_models: list[str] = []
     routed_models: list[str] = []
@@ -51,7 +51,7 @@ class Installation(BaseModel):
     def original_text(self, path: Path) -> str:
         """Return the file's text without these changes, but with the user's later ones."""
         names = (name for name in self.files if is_same_file(path.with_name(name), path))
-        done = self.files.get(next(names, path.name), FileChanges())
+        done = self.files.get(next(names, path.name), InstalledEdits())
         return done.layout.restored(undone(read_text(path), path, done.changes))
 
     @classmethod

@@ -10,10 +10,10 @@ from relaycore.config.routing import providers
 from relaycore.core.wire.errors import SettingError
 from relaycore.files import remove_drafts, replace_file
 from relaycore.setup.codex import catalog, toml_files
-from relaycore.setup.codex.configuration import CATALOG_NAME, FileChanges, Installation, configuration
+from relaycore.setup.codex.configuration import CATALOG_NAME, Installation, InstalledEdits, configuration
 from relaycore.setup.codex.no_proxy import Dotenv, proxy_problem
 from relaycore.setup.codex.program import CodexProgram
-from relaycore.setup.codex.relay_config import OWN_PROFILE, RelayConfig
+from relaycore.setup.codex.relay_config import OWN_PROFILE, CodexOverrides
 from relaycore.setup.codex.running import origin_of
 from relaycore.setup.codex.toml_files import ConfigChange, ConfigKey, ConfigValue, Layout
 
@@ -35,7 +35,12 @@ class InstallPlan:
     """Works out the changes and notes them in `record`. Nothing is changed until `write`."""
 
     def __init__(
-        self, home: Path, record: Installation, program: CodexProgram, relay_config: RelayConfig, has_own_threads: bool
+        self,
+        home: Path,
+        record: Installation,
+        program: CodexProgram,
+        relay_config: CodexOverrides,
+        has_own_threads: bool,
     ) -> None:
         self._home, self.record, self._earlier = home, record, Installation.load(home)
         self.edits: dict[Path, tuple[str, str]] = {}
@@ -78,8 +83,8 @@ class InstallPlan:
             replace_file(path, new)
         self.record.save(self._home)
 
-    def _catalog_files(self, program: CodexProgram, relay_config: RelayConfig) -> dict[str, str]:
-        source = catalog.CatalogSource(
+    def _catalog_files(self, program: CodexProgram, relay_config: CodexOverrides) -> dict[str, str]:
+        source = catalog.CatalogInputs(
             codex_home=self._home, program=program.path, as_default=not relay_config.has_gpt, port=self.record.port
         )
         models = catalog.read_models(program, relay_config.configuration, self._home)
@@ -99,7 +104,7 @@ class InstallPlan:
         new = toml_files.applied(original, path, changes)
         before = self._earlier.files.get(path.name) if self._earlier else None
         choice = {name: toml_files.written_at(document, (name,)) for name in (*MODEL_KEYS, EFFORT_KEY)}
-        self.record.files[path.name] = FileChanges(
+        self.record.files[path.name] = InstalledEdits(
             changes=changes,
             layout=Layout.between(toml_files.undone(new, path, changes), original),
             existed=before.existed if before else path.exists(),

@@ -31,7 +31,7 @@ type CommandResult = subprocess.CompletedProcess[str]
 type Login = Literal["chatgpt", "key", ""]
 
 
-class Workspace(NamedTuple):
+class ChatgptWorkspace(NamedTuple):
     """A ChatGPT workspace's backend and region. Codex applies them only to requests that it sends there directly."""
 
     account: str = ""
@@ -76,7 +76,7 @@ class CodexProgram:
             return from_variable
         return "chatgpt" if "using ChatGPT" in status.stdout + status.stderr else "key"
 
-    def workspace(self, settings: Sequence[str]) -> Workspace | None:
+    def workspace(self, settings: Sequence[str]) -> ChatgptWorkspace | None:
         """Ask Codex for the login's workspace. Return None if it cannot tell, as when it is offline."""
         hello = {"clientInfo": {"name": "relaycore", "version": "0"}, "capabilities": {"experimentalApi": True}}
         command = [self.path, *(word for one in (*settings, *_QUIET) for word in ("-c", one)), "app-server"]
@@ -98,7 +98,7 @@ class CodexProgram:
             if result is not None:
                 found = result.get("workspaceRouting") or {}
                 region = str(found.get("accountRoutingOverride") or "").replace("NO_CONSTRAINT", "")
-                return Workspace(found.get("chatgptAccountId", ""), found.get("backendOrigin", ""), region)
+                return ChatgptWorkspace(found.get("chatgptAccountId", ""), found.get("backendOrigin", ""), region)
         return None
 
     def _run(self, arguments: tuple[str, ...]) -> CommandResult:

@@ -9,14 +9,14 @@ from urllib.parse import urlsplit
 
 from relaycore.config.routing.channels import Channel, checked_url
 from relaycore.config.routing.environment import plain_codex_environment, relay_environment
-from relaycore.config.routing.providers import PREFIX, Provider
+from relaycore.config.routing.providers import PREFIX, CodexProvider
 from relaycore.config.routing.routes import is_same_address
 from relaycore.config.settings import Settings
 from relaycore.core.wire.errors import SettingError
 from relaycore.core.wire.items import Json, digest, without
 from relaycore.profiles.library import built_in
 from relaycore.setup.codex.configuration import BUILT_IN_PROVIDER, default_provider, provider_tables, provider_urls
-from relaycore.setup.codex.program import CodexProgram, Login, Workspace
+from relaycore.setup.codex.program import ChatgptWorkspace, CodexProgram, Login
 from relaycore.setup.codex.toml_files import ConfigKey, ConfigValue, as_toml
 
 OWN_PROVIDER = "relaycore"
@@ -29,13 +29,13 @@ _CHATGPT_PATH = "/backend-api/codex"
 
 
 @dataclass
-class RelayConfig:
+class CodexOverrides:
     """Works out the Codex settings that send each provider's requests through the relay."""
 
     settings: Settings
     configuration: Json
     login: Login
-    workspace: Workspace | None = None
+    workspace: ChatgptWorkspace | None = None
 
     @cached_property
     def tables(self) -> dict[str, Json]:
@@ -65,10 +65,10 @@ class RelayConfig:
         return {name: reason for name, reason in reasons.items() if reason}
 
     @cached_property
-    def providers(self) -> dict[str, Provider]:
+    def providers(self) -> dict[str, CodexProvider]:
         """The relayed providers that have their own address. The OpenAI channels serve the others."""
         found = {
-            name: Provider(name, url, self._kind(name, url), own_names=_own_names(self.tables.get(name, {})))
+            name: CodexProvider(name, url, self._kind(name, url), own_names=_own_names(self.tables.get(name, {})))
             for name, url in self._urls.items()
             if url and name not in self.unrelayed
         }
@@ -165,7 +165,7 @@ class RelayConfig:
         ]
         return next(iter(implied), "")
 
-    def _workspace_provider(self) -> Provider | None:
+    def _workspace_provider(self) -> CodexProvider | None:
         channel = self.settings.router.channels["chatgpt"]
         if not (self.workspace and self.workspace.origin) or channel.key_source:
             return None
@@ -175,7 +175,7 @@ class RelayConfig:
         url = self.workspace.origin + channel.path if is_usual else channel.url
         if url == channel.url and not self.workspace.region:
             return None
-        return Provider(BUILT_IN_PROVIDER, url, "chatgpt", digest(self.workspace.account), self.workspace.region)
+        return CodexProvider(BUILT_IN_PROVIDER, url, "chatgpt", digest(self.workspace.account), self.workspace.region)
 
 
 def as_flags(values: Mapping[ConfigKey, ConfigValue], users_settings: Sequence[str] = ()) -> list[str]:

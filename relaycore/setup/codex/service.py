@@ -26,7 +26,7 @@ from relaycore.config.routing.keys import Keys
 from relaycore.config.routing.network import proxy_setting, proxy_variable_for, without_login
 from relaycore.core.wire.errors import SettingError
 from relaycore.files import replace_file
-from relaycore.setup.codex.relay_config import RelayConfig
+from relaycore.setup.codex.relay_config import CodexOverrides
 from relaycore.setup.codex.toml_files import read_text
 
 _TIMEOUT_SECONDS = 60
@@ -197,7 +197,7 @@ def _run(*command: str) -> None:
         raise ServiceError(f"`{' '.join(command)}` failed: {reason}")
 
 
-def service_variables(relay_config: RelayConfig) -> dict[str, str]:
+def service_variables(relay_config: CodexOverrides) -> dict[str, str]:
     """Return the installing shell's variables that the service needs to reach upstreams, and no secret.
 
     Raise if a channel in use needs a proxy password that only the shell has.

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import orjson
 
 from relaycore.config.routing.channels import Channel
-from relaycore.config.routing.credentials import Client, Credential
+from relaycore.config.routing.credentials import ClientIdentity, Credential
 from relaycore.config.routing.keys import Keys
 from relaycore.config.routing.network import proxy_for
 from relaycore.core.dialects import DIALECTS
@@ -34,7 +34,9 @@ class MetadataClient(NamedTuple):
 
     def ask(self, channel: Channel, path: str, document: Json | None = None, api: str = "") -> WholeReply:
         """GET a path from the channel's host, or POST `document`. An unset key is left out. Raises `TransportError`."""
-        credential = Credential("", "") if self.keys.lacks_key(channel) else self.keys.credential(channel, Client())
+        credential = (
+            Credential("", "") if self.keys.lacks_key(channel) else self.keys.credential(channel, ClientIdentity())
+        )
         path, _, query = path.partition("?")
         method, body = ("GET", None) if document is None else ("POST", orjson.dumps(document))
         incoming = IncomingRequest({"user-agent": "relaycore"}, query=query, method=method)

@@ -12,7 +12,7 @@ from relaycore.core.wire.errors import SettingError
 from relaycore.core.wire.text import suggestion
 from relaycore.proxy.healing.lessons import LessonStore
 from relaycore.records.journal import Journal, JournalEntry
-from relaycore.records.routes import RouteGuard, is_only_target
+from relaycore.records.routes import LostRouteGuard, is_only_target
 from relaycore.setup.upstreams.editing import SettingsEdit, field_of
 
 
@@ -89,7 +89,7 @@ def drop_models(changes: SettingsEdit, name: str, patterns: Sequence[str]) -> No
 
 def hold_back_threads(changes: SettingsEdit, name: str) -> None:
     """Tell the relay that a wider route, which takes over under these edits, is not meant for the channel's threads."""
-    with closing(RouteGuard(changes.settings.home)) as guard:
+    with closing(LostRouteGuard(changes.settings.home)) as guard:
         guard.hold_back(name, changes.settings.router, changes.router())
 
 
@@ -105,7 +105,7 @@ def affected_threads(settings: Settings, router: Router, name: str) -> list[Affe
         turns = journal.entries(since=time.time() - settings.options.session_retention_seconds)
     latest = {turn.thread: turn for turn in turns if turn.thread and turn.channel and not turn.label}
     affected, url = [], settings.router.channels[name].url
-    with closing(RouteGuard(settings.home)) as guard:
+    with closing(LostRouteGuard(settings.home)) as guard:
         for turn in sorted(latest.values(), key=lambda turn: -turn.time):
             if turn.channel != name:
                 continue

@@ -23,7 +23,7 @@ from relaycore.debug.tools.sent import SentRequest
 from relaycore.profiles import Profile
 from relaycore.profiles.layers import merged
 from relaycore.profiles.library import built_in
-from relaycore.profiles.schema import Traits
+from relaycore.profiles.schema import ModelSettings
 from relaycore.proxy.healing.classify import Cause
 from relaycore.proxy.transport import ConnectionOptions
 from relaycore.setup.upstreams.metadata import NO_ENDPOINT
@@ -372,7 +372,7 @@ class _Trials:
 
 
 def _plain_form() -> Json:
-    return {key: value for key, value in built_in("plain").document.items() if key in Traits.model_fields}
+    return {key: value for key, value in built_in("plain").document.items() if key in ModelSettings.model_fields}
 
 
 def _new_code() -> str:

@@ -3,7 +3,7 @@
 from relaycore.core.repair.compaction import may_open_compaction
 from relaycore.core.repair.examples import THOUGHT, example
 from relaycore.core.repair.losses import LossKind, has_readable_reasoning
-from relaycore.core.repair.notices import left_out
+from relaycore.core.repair.placeholders import left_out
 from relaycore.core.repair.rule import NO_REASONING, SILENTLY_DROPPED, Rule, always
 from relaycore.core.wire.ciphertext import (
     ciphertext_of,

@@ -18,7 +18,7 @@ class DuplicateId(Rule, when=lambda profile: bool(profile.id_prefixes)):
     example = example(_TWIN, _TWIN, profile="openai")
 
     def repair_item(self, item: Json) -> Json | None:
-        item_id, position, first_with_id = item.get("id"), self.run.position, self.run.outline.first_with_id
+        item_id, position, first_with_id = item.get("id"), self.run.position, self.run.history_index.first_with_id
         if not item_id or position is None or (first := first_with_id.get(item_id, position)) == position:
             return item
         kind = type_of(item)

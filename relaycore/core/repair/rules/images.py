@@ -6,10 +6,10 @@ from functools import partial
 
 from relaycore.core.repair.examples import GIF, PIXEL, example, image, selected_example, user_with
 from relaycore.core.repair.images import InlineImage, image_id, inspect, url_of
-from relaycore.core.repair.notices import left_out
+from relaycore.core.repair.placeholders import left_out
 from relaycore.core.repair.rule import WRONG_SHAPE, RepairContext, Rule
+from relaycore.core.wire.incremental import PartPlace
 from relaycore.core.wire.items import Json, text_part
-from relaycore.core.wire.outline import PartPlace
 from relaycore.profiles import Profile
 
 _TOO_MANY = left_out("an earlier image", "the upstream takes no more images")
@@ -18,7 +18,7 @@ _REFUSED = left_out("an image", "the upstream refused it")
 
 
 def _images_in(items: list[Json], run: RepairContext) -> Iterator[tuple[PartPlace, Json]]:
-    for position, name, index in run.outline.images:
+    for position, name, index in run.history_index.images:
         if (part := items[position][name][index]).get("type") == "input_image":
             yield (position, name, index), part
 

@@ -2,7 +2,13 @@
 
 from relaycore.core.repair.examples import THOUGHT, example, selected_example
 from relaycore.core.repair.losses import LossKind
-from relaycore.core.repair.notices import NOTICE_HEADING, as_user_message, is_own_notice, left_out, output_as_message
+from relaycore.core.repair.placeholders import (
+    NOTICE_HEADING,
+    as_user_message,
+    is_own_notice,
+    left_out,
+    output_as_message,
+)
 from relaycore.core.repair.rule import NO_REASONING, NO_SUCH_ITEM, OMITTED, SILENTLY_DROPPED, Rule, always
 from relaycore.core.repair.tools import function_call
 from relaycore.core.wire.items import (
@@ -64,7 +70,7 @@ class UnreadItem(Rule, when=lambda profile: profile.restricts("items")):
         return not (kind in _WITH_RULES_OF_THEIR_OWN or profile.accepts("items", kind))
 
     def repair_request(self, body: Json) -> Json:
-        for position in self.run.outline.positions_of("configuration_update"):
+        for position in self.run.history_index.positions_of("configuration_update"):
             if "reasoning" in (item := self.run.items[position]) and not self.profile.accepts("items", item["type"]):
                 update = {name: value for name, value in (item["reasoning"] or {}).items() if value is not None}
                 body = {**body, "reasoning": (body.get("reasoning") or {}) | update}

@@ -9,10 +9,10 @@ from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from relaycore.core.repair.examples import example
-from relaycore.core.repair.notices import PLACEHOLDER, output_as_message, unknown_result
+from relaycore.core.repair.placeholders import PLACEHOLDER, output_as_message, unknown_result
 from relaycore.core.repair.rule import NO_REASONING, Change, RepairContext, RepairedItem, Rule, always
 from relaycore.core.repair.rules.reasoning import EmptyReasoning, is_sent_unchanged
-from relaycore.core.repair.segments import RepairedSegment, ToolLoop
+from relaycore.core.repair.segments import RepairedSegment, ToolLoopState
 from relaycore.core.wire.items import (
     CALL_TYPES,
     OUTPUT_TYPE_OF_CALL,
@@ -139,7 +139,7 @@ def _may_answer_stored_call(position: int, run: RepairContext) -> bool:
     """Whether an output at this position may answer a call that only the upstream has stored."""
     if run.given.get("previous_response_id") or run.given.get("conversation"):
         return True
-    return any(at < position for at in run.outline.positions_of("item_reference", None))
+    return any(at < position for at in run.history_index.positions_of("item_reference", None))
 
 
 def pair_calls(entries: Iterable[RepairedItem], before: RepairedSegment, run: RepairContext) -> RepairedSegment:
@@ -273,7 +273,7 @@ def arrange_in_rounds(entries: Iterable[RepairedItem], before: RepairedSegment, 
         follows_result = (follows_result or bool(round_.calls)) and not round_.user_replied
         follows_given_result = (follows_given_result or has_given_calls) and not round_.user_replied
         had_reasoning = bool(had_reasoning or round_.reasoning) and not (round_.calls or round_.was_interrupted)
-    loop = ToolLoop(follows_result, follows_given_result, had_reasoning)
+    loop = ToolLoopState(follows_result, follows_given_result, had_reasoning)
     return RepairedSegment(items, run.changes, frozenset(builder.used_ids), loop, builder.is_answered)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from relaycore.core.repair.content import TYPES_WITH_PARTS, content_field
 from relaycore.core.repair.examples import example, image, output, user_with
 from relaycore.core.repair.losses import loss_of_part
-from relaycore.core.repair.notices import left_out
+from relaycore.core.repair.placeholders import left_out
 from relaycore.core.repair.rule import SILENTLY_DROPPED, WRONG_SHAPE, Rule
 from relaycore.core.repair.rules.ciphertext import Sealed
 from relaycore.core.wire.items import Json, is_text_part, json_text, loads_exactly, text_of, text_part, without

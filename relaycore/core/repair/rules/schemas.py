@@ -14,7 +14,7 @@ from relaycore.core.repair.schema import (
     with_one_type_each,
     without_keywords,
 )
-from relaycore.core.repair.tools import Tool
+from relaycore.core.repair.tools import ClientTool
 from relaycore.core.wire.items import CALL_TYPES, TOOL_HOLDER_TYPES, Json, loads_exactly, message
 
 _CLOSED = {"type": "object", "properties": {"a": {"type": "string"}}, "required": ["a"], "additionalProperties": False}
@@ -70,7 +70,7 @@ class ManyTools(Rule, when=lambda profile: profile.limits.tools is not None):
         "U", tools=[SHELL, {**SHELL, "name": "clock"}], profile="generic", overlay={"limits": {"tools": 1}}
     )
 
-    def kept(self, tools: list[Tool], others: int) -> list[Tool]:
+    def kept(self, tools: list[ClientTool], others: int) -> list[ClientTool]:
         """Return the tools that fit beside a number of others."""
         room = max(1, (self.profile.limits.tools or len(tools) + others) - others)
         if len(tools) <= room or not self.run.is_on(ManyTools):

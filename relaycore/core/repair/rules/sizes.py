@@ -9,7 +9,7 @@ from relaycore.core.repair.compaction import summary_wanted
 from relaycore.core.repair.content import shortened, shortened_arguments, text_bytes
 from relaycore.core.repair.examples import SHELL, call, example, output
 from relaycore.core.repair.losses import LossKind
-from relaycore.core.repair.notices import left_out
+from relaycore.core.repair.placeholders import left_out
 from relaycore.core.repair.rule import OMITTED, Rule
 from relaycore.core.repair.rules.items import INSTRUCTING_ROLES
 from relaycore.core.wire.items import (

@@ -7,8 +7,8 @@ in the history and no tools it writes calls as text. A plain transcript invites 
 from relaycore.core.repair.compaction import TRANSCRIPT, summary_wanted
 from relaycore.core.repair.examples import example
 from relaycore.core.repair.rule import Rule
+from relaycore.core.wire.incremental import HistoryIndex
 from relaycore.core.wire.items import TRIGGER, Json, message, without
-from relaycore.core.wire.outline import Outline
 from relaycore.profiles import Profile
 from relaycore.profiles.layers import with_remedy
 
@@ -19,11 +19,11 @@ _PROMPT = (
 )
 
 
-def profile_for_summary(body: Json, outline: Outline, profile: Profile) -> Profile:
+def profile_for_summary(body: Json, history_index: HistoryIndex, profile: Profile) -> Profile:
     """Switch to a transcript for a summary request without tools, which cannot reuse the cached prompt anyway."""
-    if not SummaryRequest.is_on(profile) or body.get("tools") or not summary_wanted(body, outline.items):
+    if not SummaryRequest.is_on(profile) or body.get("tools") or not summary_wanted(body, history_index.items):
         return profile
-    return profile if outline.positions_of("additional_tools") else with_remedy(profile, TRANSCRIPT)
+    return profile if history_index.positions_of("additional_tools") else with_remedy(profile, TRANSCRIPT)
 
 
 class SummaryRequest(Rule, when=lambda profile: not profile.accepts("items", TRIGGER)):
@@ -70,7 +70,7 @@ class TriggerLast(Rule, when=lambda profile: profile.accepts("items", TRIGGER)):
             self.note()
 
     def repair_final_request(self, body: Json) -> Json:
-        triggers = self.run.outline.positions_of(TRIGGER)
+        triggers = self.run.history_index.positions_of(TRIGGER)
         if not triggers or body["input"] is self.run.items:
             return body
         return {**body, "input": [*body["input"], self.run.items[triggers[-1]]]}

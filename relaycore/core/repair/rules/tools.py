@@ -9,9 +9,9 @@ from relaycore.core.repair.tools import (
     DEFAULT_NAMESPACE,
     MAX_LENGTH,
     NAMED_TOOLS,
-    Declaration,
+    ClientTool,
     LateTools,
-    Tool,
+    ToolDeclaration,
     ToolNames,
     declarations,
     function_call,
@@ -180,7 +180,7 @@ def gather_tools(body: Json, run: RepairContext) -> None:
 def _repair_in_place(body: Json, run: RepairContext) -> None:
     namespaces: dict[str, set[str]] = {}
     keeps = UnreadTool(run).keeps
-    for tools, position in tool_lists(body, run.outline):
+    for tools, position in tool_lists(body, run.history_index):
         for declared in declarations(tools, position):
             namespaces.setdefault(declared.tool.name, set()).add(declared.tool.namespace or DEFAULT_NAMESPACE)
         run.position = position
@@ -200,8 +200,8 @@ def _repair_in_place(body: Json, run: RepairContext) -> None:
 def _flatten(body: Json, run: RepairContext) -> None:
     named, others = _collect(body, run)
     first_answer = next((at for at, item in enumerate(run.items) if is_from_model(item)), len(run.items))
-    opening: dict[tuple[str, str], Declaration] = {}
-    late: list[Declaration] = []
+    opening: dict[tuple[str, str], ToolDeclaration] = {}
+    late: list[ToolDeclaration] = []
     for declared in named:
         at = declared.position
         is_late = at is not None and (at > first_answer or run.items[at]["type"] == "tool_search_output")
@@ -228,14 +228,14 @@ def _flatten(body: Json, run: RepairContext) -> None:
     StrictMix(run).apply(body)
 
 
-def _collect(body: Json, run: RepairContext) -> tuple[list[Declaration], list[Json]]:
+def _collect(body: Json, run: RepairContext) -> tuple[list[ToolDeclaration], list[Json]]:
     """Return the tools that will get flat names, in order, and the definitions that are sent as they are."""
-    named: list[Declaration] = []
+    named: list[ToolDeclaration] = []
     others: dict[bytes, Json] = {}
-    latest: dict[tuple[str, str], Declaration] = {}
+    latest: dict[tuple[str, str], ToolDeclaration] = {}
     namespaces: set[str] = set()
     has_left_code_mode = _has_left_code_mode(body)
-    for tools, position in tool_lists(body, run.outline):
+    for tools, position in tool_lists(body, run.history_index):
         run.position = position
         holder = run.given_type
         if holder and not run.is_on(HiddenTools if holder == "additional_tools" else ToolSearch):
@@ -278,7 +278,7 @@ def _check_namespace(definition: Json, seen: set[str], run: RepairContext) -> No
     seen.add(name)
 
 
-def _check_declaration(declared: Declaration, earlier: Declaration | None, run: RepairContext) -> None:
+def _check_declaration(declared: ToolDeclaration, earlier: ToolDeclaration | None, run: RepairContext) -> None:
     tool, is_valid = declared.tool, is_valid_name(declared.tool.name, run.profile.limits.name or MAX_LENGTH)
     if (earlier and earlier.position == declared.position) or not is_valid:
         run.try_rule(ToolName, run.position, tool.name, "repeated" if is_valid else "invalid")
@@ -286,12 +286,12 @@ def _check_declaration(declared: Declaration, earlier: Declaration | None, run: 
         CustomTool(run).note(tool.name, "in a namespace" if tool.namespace else "")
 
 
-def _stays_custom(tool: Tool, run: RepairContext) -> bool:
+def _stays_custom(tool: ClientTool, run: RepairContext) -> bool:
     is_native = tool.is_apply_patch and run.profile.custom_apply_patch and run.profile.order == "rounds"
     return tool.kind == "custom" and (is_native or not run.is_on(CustomTool))
 
 
-def _lowered(declared: Declaration, run: RepairContext) -> Json:
+def _lowered(declared: ToolDeclaration, run: RepairContext) -> Json:
     tool, definition, group_description, run.position = declared
     name = run.names.flat(tool.namespace, tool.name)
     if _stays_custom(tool, run):

@@ -19,8 +19,8 @@ type PartPlace = tuple[int, str, int]
 
 
 @dataclass(frozen=True)
-class Outline:
-    """An index of a history's uncommon items, images and ids. Each turn extends the previous turn's outline."""
+class HistoryIndex:
+    """An index of a history's uncommon items, images and ids. Each turn extends the previous turn's index."""
 
     items: list[Json] = field(default_factory=list)
     rare: list[int] = field(default_factory=list)
@@ -45,16 +45,16 @@ def is_prefix(old: list[Json], new: list[Json]) -> bool:
     return old is new or shared_length(old, new) == len(old)
 
 
-def outline_of(items: list[Json], earlier: Outline | None = None) -> Outline:
+def index_of(items: list[Json], earlier: HistoryIndex | None = None) -> HistoryIndex:
     if earlier and earlier.items is items:
         return earlier
     if not (earlier and is_prefix(earlier.items, items)):
-        earlier = Outline()
-    return extend_outline(earlier, items)
+        earlier = HistoryIndex()
+    return extend_index(earlier, items)
 
 
-def extend_outline(earlier: Outline, items: list[Json]) -> Outline:
-    """Extend an outline to `items`, which must start with the items that it covers."""
+def extend_index(earlier: HistoryIndex, items: list[Json]) -> HistoryIndex:
+    """Extend an index to `items`, which must start with the items that it covers."""
     rare, images, first_with_id = earlier.rare.copy(), earlier.images.copy(), earlier.first_with_id.copy()
     for position in range(len(earlier.items), len(items)):
         item = items[position]
@@ -67,7 +67,7 @@ def extend_outline(earlier: Outline, items: list[Json]) -> Outline:
             for index, part in enumerate(parts):
                 if type(part) is dict and part.get("type") == "input_image":
                     images.append((position, name, index))
-    return Outline(items, rare, images, first_with_id)
+    return HistoryIndex(items, rare, images, first_with_id)
 
 
 class CacheBreak(NamedTuple):
@@ -114,7 +114,7 @@ def _prompt_content(item: Json) -> object:
     return type_of(item), *fields, text_of(content), list(filter(None, images))
 
 
-class Checksums:
+class RequestChecksums:
     """Checksums one thread's requests, to verify their rebuilds from the session log. Only new items are hashed."""
 
     def __init__(self) -> None:

@@ -8,7 +8,7 @@ from relaycore.core.repair import LossKind
 from relaycore.core.wire.items import Json, digest, json_text
 from relaycore.profiles import Profile
 from relaycore.proxy.healing.classify import Verdict
-from relaycore.proxy.healing.fallbacks import makes_a_transcript, trials_for
+from relaycore.proxy.healing.fallbacks import batches_for, makes_a_transcript
 from relaycore.proxy.healing.remedy import (
     LOSSLESS,
     ON_A_GUESS,
@@ -118,13 +118,13 @@ class RemedySearch:
         if len(self._same) < _MOST_REPEATS:
             yield from self._repeat(_MOST_REPEATS)
 
-        trials = trials_for(self._first.body, self._first.profile, self._accepted, may_lose)
-        last_tried = max((index for index, one in enumerate(trials) if self._was_tried(one.remedies)), default=-1)
-        left = trials[last_tried + 1 :]
-        # Priority picks the trials that there is room for. The rest follow, in case one of those cannot be sent.
+        batches = batches_for(self._first.body, self._first.profile, self._accepted, may_lose)
+        last_tried = max((index for index, one in enumerate(batches) if self._was_tried(one.remedies)), default=-1)
+        left = batches[last_tried + 1 :]
+        # Priority picks the batches that there is room for. The rest follow, in case one of those cannot be sent.
         picked = sorted(left, key=lambda one: one.priority)[: self._room]
-        for trial in sorted(left, key=lambda one: one not in picked):
-            yield from self._steps_for(trial.remedies, trial.may_lose)
+        for batch in sorted(left, key=lambda one: one not in picked):
+            yield from self._steps_for(batch.remedies, batch.may_lose)
 
     def _steps_for(self, remedies: Remedies, may_lose: frozenset[LossKind]) -> Iterator[TryRemedies]:
         """List the steps that add these remedies, if they are new: to the proven ones, then to all that are kept."""
