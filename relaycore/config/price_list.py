@@ -76,6 +76,7 @@ def _providers() -> "list[Provider]":
     return providers
 
 
+@functools.lru_cache(maxsize=1024)
 def _seller(named: str, url: str) -> "Provider | None":
     """Return the provider at this address, else the one that the profile names."""
     at_address = next((one for one in _providers() if re.match(one.api_pattern, url)), None)

@@ -115,9 +115,12 @@ class ReceiptChecker:
                 self._highest = 0
             self._opening, self._plateau = opening, None
             self._opening_words = count_words(text_of(sent.get("instructions"))) + _tool_words(sent.get("tools"))
-        items = input_items(sent)
-        known = shared_length(self._items, items)
-        if known < len(self._items) or self._is_behind:
+        items, counted = input_items(sent), len(self._items)
+        # `==` passes over identical items without reading them, which spares a long history milliseconds.
+        self._items += items[counted:]
+        known = counted if self._items == items else shared_length(self._items, items)
+        del self._items[known:]
+        if known < counted or self._is_behind:
             self._plateau = None
             del self._words[known + 1 :]
         most_words = self._words[-1] + _WORDS_PER_TURN
@@ -131,9 +134,8 @@ class ReceiptChecker:
                 self._plateau = None
             self._has_reasoning = _is_reasoning(item) or (self._has_reasoning and not drops_reasoning)
             self._words.append(0 if kind in COMPACTION_TYPES else self._words[-1] + _item_words(item))
-        counted = len(self._words) - 1
-        self._is_behind = counted < len(items)
-        self._items = items[:counted] if self._is_behind else items
+            self._items.append(item)
+        self._is_behind = len(self._items) < len(items)
         return self._opening_words + self._words[-1]
 
 

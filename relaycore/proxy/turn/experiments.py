@@ -88,9 +88,9 @@ class ControlSender:
 
     def note_answer(self, attempt: Attempt) -> None:
         """Forget that a target refused every request, now that it has answered one."""
-        target = ControlQuestion.about(attempt).target
         for question, result in list(self._fresh.items()):
-            if question.target == target and not question.kind and result is not ControlResult.PASSED:
+            is_refusal = not question.kind and result is not ControlResult.PASSED
+            if is_refusal and question.target == ControlQuestion.about(attempt).target:
                 self._fresh.pop(question, None)
 
     async def _prepare(
