@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 from relaycore.cli.processes import MAX_BYTES, LogFile
+from relaycore.codex.no_proxy import proxy_problem
 from relaycore.config.routing import network
 from relaycore.config.routing.keys import Keys, start_fetching
 from relaycore.config.routing.routes import Router
@@ -20,7 +21,6 @@ from relaycore.debug.tools.send import Sender
 from relaycore.debug.tools.sent import SentRequest
 from relaycore.files import remove_file, replace_file
 from relaycore.records.failures import FailureDumps
-from relaycore.setup.codex.no_proxy import proxy_problem
 from relaycore.sim import Server
 from relaycore.sim.script import Rejection
 from tests.build import request, target_for, user

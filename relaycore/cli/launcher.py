@@ -13,6 +13,10 @@ from relaycore import shell
 from relaycore.cli.common import CommandError, chosen_settings, settings_arguments, without_passwords
 from relaycore.cli.output import warn
 from relaycore.cli.processes import ChildRelay, run_in_foreground
+from relaycore.codex.catalog import read_models, with_routed_models
+from relaycore.codex.configuration import BUILT_IN_PROVIDER, configuration
+from relaycore.codex.no_proxy import direct_environment, proxy_problem
+from relaycore.codex.program import CodexArguments, CodexProgram
 from relaycore.config.costs import Bill
 from relaycore.config.models import RoutedModels
 from relaycore.config.routing import providers
@@ -22,10 +26,6 @@ from relaycore.config.routing.routes import DEFAULT_DEEPSEEK_MODEL
 from relaycore.config.settings import Settings
 from relaycore.core.wire.items import Json
 from relaycore.records.journal import RUN_VARIABLE, Journal
-from relaycore.setup.codex.catalog import read_models, with_routed_models
-from relaycore.setup.codex.configuration import BUILT_IN_PROVIDER, configuration
-from relaycore.setup.codex.no_proxy import direct_environment, proxy_problem
-from relaycore.setup.codex.program import CodexArguments, CodexProgram
 from relaycore.setup.codex.relay_config import OWN_PROFILE, OWN_PROVIDER, CodexOverrides, as_flags
 from storage import StorageError
 

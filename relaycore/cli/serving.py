@@ -7,10 +7,10 @@ from urllib.parse import urlsplit
 import click
 
 from relaycore import shell
+from relaycore.codex.no_proxy import direct_line
 from relaycore.config.settings import Settings
 from relaycore.core.wire.text import printable
 from relaycore.mitm import launch
-from relaycore.setup.codex.no_proxy import direct_line
 from relaycore.setup.codex.relay_config import OWN_PROVIDER
 from relaycore.setup.codex.running import origin_of, why_taken
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from mitmproxy import contentviews, ctx, exceptions
 from mitmproxy.addonmanager import Loader
 
+from relaycore.codex.catalog import CatalogUpdater
 from relaycore.config.models import RoutedModels
 from relaycore.config.routing.environment import relay_environment
 from relaycore.config.settings import Settings, load_settings
@@ -18,7 +19,6 @@ from relaycore.mitm import internals, options, process
 from relaycore.mitm.flows import Flows
 from relaycore.mitm.reload import Reloader, Runtime
 from relaycore.mitm.screen import ConversationView
-from relaycore.setup.codex.catalog import CatalogUpdater
 
 logger = logging.getLogger("relaycore")
 

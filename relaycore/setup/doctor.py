@@ -16,6 +16,10 @@ from typing import NamedTuple, Protocol
 import orjson
 
 from relaycore import shell
+from relaycore.codex.catalog import read_models, with_routed_models
+from relaycore.codex.configuration import BUILT_IN_PROVIDER, Installation, configuration
+from relaycore.codex.no_proxy import direct_environment, proxy_problem
+from relaycore.codex.program import CodexProgram, Login
 from relaycore.config.costs import rates_of
 from relaycore.config.models import RoutedModels
 from relaycore.config.routing.channels import Channel
@@ -30,10 +34,6 @@ from relaycore.proxy.turn.ports import TransportError
 from relaycore.proxy.turn.spending import price_problem
 from relaycore.records.journal import Journal
 from relaycore.setup.codex import acceptance_task
-from relaycore.setup.codex.catalog import read_models, with_routed_models
-from relaycore.setup.codex.configuration import BUILT_IN_PROVIDER, Installation, configuration
-from relaycore.setup.codex.no_proxy import direct_environment, proxy_problem
-from relaycore.setup.codex.program import CodexProgram, Login
 from relaycore.setup.codex.relay_config import OWN_PROVIDER, CodexOverrides, as_flags
 from relaycore.setup.codex.running import relay_at, why_taken
 from relaycore.setup.upstreams.metadata import MetadataClient, ask_balance

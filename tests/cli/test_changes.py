@@ -6,9 +6,9 @@ from pathlib import Path
 from hypothesis import given
 from hypothesis import strategies as st
 
-from relaycore.setup.codex import toml_files
-from relaycore.setup.codex.configuration import layered
-from relaycore.setup.codex.toml_files import BOM, ConfigChange, Layout, parse
+from relaycore.codex import toml_files
+from relaycore.codex.configuration import layered
+from relaycore.codex.toml_files import BOM, ConfigChange, Layout, parse
 
 PATH, SECRET = Path("config.toml"), "sk-0123456789abcdef"
 VALUES = {

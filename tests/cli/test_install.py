@@ -12,10 +12,10 @@ from pathlib import Path
 
 import pytest
 
+from relaycore.codex import configuration
+from relaycore.codex.catalog import CatalogUpdater
 from relaycore.config.models import RoutedModels
 from relaycore.config.routing.routes import Router
-from relaycore.setup.codex import configuration
-from relaycore.setup.codex.catalog import CatalogUpdater
 from relaycore.setup.codex.service import Launchd, Systemd
 from relaycore.sim import DeepSeek, OpenAI
 from relaycore.sim.script import Rejection

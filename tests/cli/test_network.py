@@ -13,12 +13,12 @@ from types import SimpleNamespace
 import httpx
 import pytest
 
+from relaycore.codex.program import CodexProgram
 from relaycore.config.routing.environment import with_dotenv
 from relaycore.config.routing.keys import Keys
 from relaycore.config.routing.network import proxy_for
 from relaycore.config.routing.routes import Router
 from relaycore.core.wire.errors import SettingError
-from relaycore.setup.codex.program import CodexProgram
 from relaycore.setup.codex.running import relay_at
 from relaycore.sim import DeepSeek, Server
 from tests.build import request

@@ -5,12 +5,12 @@ import subprocess
 
 import pytest
 
+from relaycore.codex.program import HELP, ChatgptWorkspace, CodexArguments, CodexProgram
 from relaycore.config.routing import providers
 from relaycore.config.routing.credentials import ClientIdentity
 from relaycore.config.routing.keys import Keys
 from relaycore.config.settings import load_settings
 from relaycore.core.wire.errors import RelayError
-from relaycore.setup.codex.program import HELP, ChatgptWorkspace, CodexArguments, CodexProgram
 from relaycore.setup.codex.relay_config import CodexOverrides
 from relaycore.sim import DeepSeek, OpenAI, Server
 from tests.cli.users import launcher, store_api_key

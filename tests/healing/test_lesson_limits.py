@@ -12,13 +12,13 @@ from click.testing import CliRunner
 from PIL import Image
 
 from relaycore.cli import main
+from relaycore.codex.catalog import with_routed_models
 from relaycore.config.models import RoutedModels
 from relaycore.core.repair.examples import SHELL, image, user_with
 from relaycore.debug.sources.exchange import Exchange
 from relaycore.debug.tools.sent import planned_for_destination
 from relaycore.files import replace_file
 from relaycore.proxy.healing.lessons import models_with_lessons
-from relaycore.setup.codex.catalog import with_routed_models
 from relaycore.sim import GenericSimulator, OpenAI, Reply
 from relaycore.sim.chat import ChatSimulator
 from tests.build import ROOT, call, message, output, request, user

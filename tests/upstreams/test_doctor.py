@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from relaycore.setup.codex.configuration import Installation
+from relaycore.codex.configuration import Installation
 from relaycore.sim import DeepSeek, Say
 from tests.harness import CODEX_ON_PATH, KEYS, Codex, as_flags, relaycore
 from tests.models import pelican

@@ -2,12 +2,12 @@
 
 import pytest
 
+from relaycore.codex.catalog import with_routed_models
 from relaycore.config import price_list
 from relaycore.config.models import RoutedModels
 from relaycore.config.price_list import ContextWindowCache
 from relaycore.config.settings import load_settings
 from relaycore.debug.rescue.upstream import ProviderResolver
-from relaycore.setup.codex.catalog import with_routed_models
 from tests.harness import DEAD_END
 
 GPT = {"slug": "gpt-5.5", "visibility": "list", "context_window": 272_000, "comp_hash": "1"}

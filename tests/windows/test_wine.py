@@ -139,6 +139,6 @@ def test_the_proxy_in_the_registry_is_read(python):
 
 
 def test_codex_keeps_the_systems_exceptions(python):
-    code = "from relaycore.setup.codex.no_proxy import direct_environment; print(direct_environment()['NO_PROXY'])"
+    code = "from relaycore.codex.no_proxy import direct_environment; print(direct_environment()['NO_PROXY'])"
     wine("reg", "add", INTERNET_KEY, "/f", "/v", "ProxyOverride", "/d", "localhost; *.corp;10.*;<local>")
     assert wine(python, "-c", code).strip() == "localhost,corp,127.0.0.1"

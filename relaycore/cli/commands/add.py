@@ -9,11 +9,11 @@ from relaycore.cli.common import CommandError, chosen_settings, settings_flags
 from relaycore.cli.output import warn
 from relaycore.cli.sending import connection_options_for
 from relaycore.cli.settings_diff import show_changes, show_threads
+from relaycore.codex.configuration import Installation
 from relaycore.config.models import RoutedModel, RoutedModels
 from relaycore.config.routing.environment import codex_home
 from relaycore.config.settings import Settings
 from relaycore.core.wire.text import printable
-from relaycore.setup.codex.configuration import Installation
 from relaycore.setup.upstreams.addition import AddArguments, Addition
 from relaycore.setup.upstreams.removal import hold_back_threads
 

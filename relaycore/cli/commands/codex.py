@@ -5,7 +5,7 @@ import click
 from relaycore.cli import imports
 from relaycore.cli.common import settings_arguments
 from relaycore.cli.processes import ChildRelay, run_in_foreground
-from relaycore.setup.codex.program import HELP, LOGIN, MODELS, CodexArguments, CodexProgram
+from relaycore.codex.program import HELP, LOGIN, MODELS, CodexArguments, CodexProgram
 
 
 class _PassThrough(click.Command):
@@ -35,8 +35,8 @@ def codex(arguments: list[str]) -> None:
 
 
 def _warn_unless_installed() -> None:
+    from relaycore.codex.configuration import Installation
     from relaycore.config.routing.environment import codex_home
-    from relaycore.setup.codex.configuration import Installation
 
     if not Installation.load(codex_home()):
         message = "relaycore: these turns run on a server of Codex's and are NOT relayed; see `relaycore install`."

@@ -8,14 +8,14 @@ from relaycore.cli.common import chosen_settings, json_flag, settings_flags, wit
 from relaycore.cli.output import print_json, write_json
 from relaycore.cli.serving import print_codex_setup, print_proxy_variables
 from relaycore.cli.table import print_table
+from relaycore.codex.catalog import read_models, with_routed_models
+from relaycore.codex.program import CodexProgram
 from relaycore.config.models import RoutedModels
 from relaycore.config.routing.channels import BUILT_IN_CHANNELS, parse_channel
 from relaycore.config.routing.routes import BUILT_IN_ROUTES
 from relaycore.config.settings import Settings
 from relaycore.mitm import launch
 from relaycore.profiles.library import BUILT_IN_FOLDER
-from relaycore.setup.codex.catalog import read_models, with_routed_models
-from relaycore.setup.codex.program import CodexProgram
 
 
 @click.command()

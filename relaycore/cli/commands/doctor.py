@@ -9,12 +9,12 @@ from relaycore.cli.common import chosen_settings, json_flag, settings_arguments,
 from relaycore.cli.output import print_field, print_json, warn
 from relaycore.cli.processes import attached_relay
 from relaycore.cli.sending import connection_options_for
+from relaycore.codex.configuration import configuration
+from relaycore.codex.program import CodexProgram
 from relaycore.config.routing.environment import codex_home
 from relaycore.config.routing.routes import DEFAULT_DEEPSEEK_MODEL
 from relaycore.core.wire.errors import RelayError, SettingError
 from relaycore.proxy.healing.lessons import models_with_lessons
-from relaycore.setup.codex.configuration import configuration
-from relaycore.setup.codex.program import CodexProgram
 from relaycore.setup.codex.relay_config import CodexOverrides
 from relaycore.setup.doctor import Check, check_balance, check_live, setup_checks
 from relaycore.setup.upstreams.probe import Probe

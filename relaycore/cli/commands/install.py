@@ -10,6 +10,10 @@ import click
 from relaycore import shell
 from relaycore.cli.common import CommandError, chosen_settings, settings_arguments, settings_flags, without_passwords
 from relaycore.cli.output import warn
+from relaycore.codex import no_proxy
+from relaycore.codex.configuration import RESTART_CODEX, Installation, configuration
+from relaycore.codex.program import CodexProgram
+from relaycore.codex.toml_files import as_toml
 from relaycore.config.routing.environment import codex_home, dotenv_path
 from relaycore.config.routing.keys import Keys
 from relaycore.config.settings import Settings
@@ -17,14 +21,10 @@ from relaycore.core.wire.text import printable
 from relaycore.debug.sources.threads import list_threads
 from relaycore.files import make_private_folder
 from relaycore.mitm import launch
-from relaycore.setup.codex import no_proxy
-from relaycore.setup.codex.configuration import RESTART_CODEX, Installation, configuration
 from relaycore.setup.codex.plan import InstallPlan
-from relaycore.setup.codex.program import CodexProgram
 from relaycore.setup.codex.relay_config import OWN_PROVIDER, CodexOverrides
 from relaycore.setup.codex.running import RunningRelay, relay_at, why_taken
 from relaycore.setup.codex.service import ServiceError, ServiceManager, service_manager, service_variables
-from relaycore.setup.codex.toml_files import as_toml
 
 _LOG = Path("logs/service.log")
 _START_SECONDS = 120 if sys.platform == "win32" else 30  # There a virus scanner reads each module on its first use.

@@ -18,6 +18,7 @@ from relaycore.cli.common import (
 )
 from relaycore.cli.output import print_field, print_json, warn
 from relaycore.cli.sources import saved_requests
+from relaycore.codex.configuration import configuration
 from relaycore.config.routing.environment import codex_home
 from relaycore.config.settings import Settings
 from relaycore.core.repair import Target
@@ -28,7 +29,6 @@ from relaycore.debug.rescue.writer import RescuedThread
 from relaycore.debug.sources.threads import list_threads
 from relaycore.proxy.healing.classify import Cause, cause_of
 from relaycore.records.routes import LostRouteGuard
-from relaycore.setup.codex.configuration import configuration
 from storage import SessionLog
 
 _PLACES_SHOWN = 8

@@ -9,6 +9,15 @@ import click
 
 from relaycore.cli.common import json_flag, settings_despite_errors, settings_flags
 from relaycore.cli.output import local_time, print_field, print_json
+from relaycore.codex.configuration import (
+    CATALOG_NAME,
+    Installation,
+    configuration_in_force,
+    default_provider,
+    provider_urls,
+)
+from relaycore.codex.no_proxy import proxy_problem
+from relaycore.codex.program import CodexProgram
 from relaycore.config.routing.environment import codex_home
 from relaycore.config.routing.keys import Keys
 from relaycore.config.routing.routes import is_same_address
@@ -19,15 +28,6 @@ from relaycore.mitm import launch
 from relaycore.proxy.healing.lessons import LessonStore
 from relaycore.records.in_flight import turns_in_flight
 from relaycore.records.journal import Journal
-from relaycore.setup.codex.configuration import (
-    CATALOG_NAME,
-    Installation,
-    configuration_in_force,
-    default_provider,
-    provider_urls,
-)
-from relaycore.setup.codex.no_proxy import proxy_problem
-from relaycore.setup.codex.program import CodexProgram
 from relaycore.setup.codex.running import RunningRelay, origin_of, relay_at
 from relaycore.setup.codex.service import service_manager
 

@@ -10,14 +10,8 @@ import tomlkit
 from relaycore.cli.common import settings_despite_errors, settings_flags
 from relaycore.cli.output import warn
 from relaycore.cli.table import print_table
-from relaycore.config.routing import providers
-from relaycore.config.routing.environment import codex_home
-from relaycore.config.settings import Settings
-from relaycore.core.wire.text import printable
-from relaycore.debug.rescue.upstream import judged_threads
-from relaycore.files import remove_drafts, remove_file, replace_file
-from relaycore.setup.codex import toml_files
-from relaycore.setup.codex.configuration import (
+from relaycore.codex import toml_files
+from relaycore.codex.configuration import (
     BUILT_IN_PROVIDER,
     RECORD_NAME,
     RESTART_CODEX,
@@ -26,7 +20,13 @@ from relaycore.setup.codex.configuration import (
     configuration,
     folder_for,
 )
-from relaycore.setup.codex.no_proxy import Dotenv, DotenvBefore
+from relaycore.codex.no_proxy import Dotenv, DotenvBefore
+from relaycore.config.routing import providers
+from relaycore.config.routing.environment import codex_home
+from relaycore.config.settings import Settings
+from relaycore.core.wire.text import printable
+from relaycore.debug.rescue.upstream import judged_threads
+from relaycore.files import remove_drafts, remove_file, replace_file
 from relaycore.setup.codex.plan import EFFORT_KEY, MODEL_KEYS, config_files
 from relaycore.setup.codex.relay_config import OWN_PROVIDER, CodexOverrides
 from relaycore.setup.codex.service import ServiceError, service_manager

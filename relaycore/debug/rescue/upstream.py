@@ -9,6 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from relaycore.codex.catalog import read_models
+from relaycore.codex.configuration import BUILT_IN_PROVIDER, configuration, default_provider, provider_urls
+from relaycore.codex.program import CodexProgram
 from relaycore.config.models import RoutedModels, is_named_as_codex_does
 from relaycore.config.price_list import ContextWindowCache
 from relaycore.config.routing.channels import Channel, address_of
@@ -27,9 +30,6 @@ from relaycore.debug.sources.threads import CodexThread, list_threads
 from relaycore.profiles import Profile
 from relaycore.profiles.layers import with_remedy
 from relaycore.proxy.healing.classify import Cause, cause_of
-from relaycore.setup.codex.catalog import read_models
-from relaycore.setup.codex.configuration import BUILT_IN_PROVIDER, configuration, default_provider, provider_urls
-from relaycore.setup.codex.program import CodexProgram
 
 _NEED_NO_TABLE = ("ollama", "lmstudio", "amazon-bedrock")
 _THIS_MACHINE = ("127.0.0.1", "localhost", "::1", "")

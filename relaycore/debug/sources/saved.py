@@ -8,6 +8,7 @@ from typing import BinaryIO, NamedTuple
 
 import orjson
 
+from relaycore.codex.configuration import configuration, provider_urls
 from relaycore.config.routing.environment import codex_home
 from relaycore.config.settings import Settings
 from relaycore.core.repair import Target
@@ -25,7 +26,6 @@ from relaycore.proxy.history.record import request_of
 from relaycore.records.failures import FailureDumps
 from relaycore.records.in_flight import TurnInFlight, turns_in_flight
 from relaycore.records.journal import Journal, JournalEntry
-from relaycore.setup.codex.configuration import configuration, provider_urls
 from storage import LoggedTurn, SessionLog, upkeep
 
 _MAX_JSON_FILE_BYTES = 1024 * MIB

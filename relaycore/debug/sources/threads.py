@@ -14,6 +14,7 @@ from typing import IO
 
 import zstandard
 
+from relaycore.codex.configuration import configuration
 from relaycore.config.routing.environment import codex_home
 from relaycore.core.wire.codex import typed_text
 from relaycore.core.wire.errors import SettingError
@@ -28,7 +29,6 @@ from relaycore.debug.sources.rollout_files import (
     rollout_files,
     shown_message,
 )
-from relaycore.setup.codex.configuration import configuration
 
 _COLUMNS = ("id", "rollout_path", "name", "title", "preview", "cwd", "model", "model_provider")
 _TITLE_LENGTH = 200

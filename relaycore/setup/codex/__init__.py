@@ -1,1 +1,1 @@
-"""Working with the user's own Codex: finding it, its catalog, and pointing it at a relay."""
+"""Pointing the user's Codex at a relay, and keeping that relay running."""

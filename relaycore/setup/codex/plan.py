@@ -5,17 +5,17 @@ from dataclasses import replace
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from relaycore.codex import catalog, toml_files
+from relaycore.codex.configuration import CATALOG_NAME, Installation, InstalledEdits, configuration
+from relaycore.codex.no_proxy import Dotenv, proxy_problem
+from relaycore.codex.program import CodexProgram
+from relaycore.codex.toml_files import ConfigChange, ConfigKey, ConfigValue, Layout
 from relaycore.config.models import RoutedModels
 from relaycore.config.routing import providers
 from relaycore.core.wire.errors import SettingError
 from relaycore.files import remove_drafts, replace_file
-from relaycore.setup.codex import catalog, toml_files
-from relaycore.setup.codex.configuration import CATALOG_NAME, Installation, InstalledEdits, configuration
-from relaycore.setup.codex.no_proxy import Dotenv, proxy_problem
-from relaycore.setup.codex.program import CodexProgram
 from relaycore.setup.codex.relay_config import OWN_PROFILE, CodexOverrides
 from relaycore.setup.codex.running import origin_of
-from relaycore.setup.codex.toml_files import ConfigChange, ConfigKey, ConfigValue, Layout
 
 MODEL_KEYS = ("model", "review_model")
 EFFORT_KEY = "model_reasoning_effort"

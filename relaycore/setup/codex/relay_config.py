@@ -7,6 +7,9 @@ from functools import cached_property
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from relaycore.codex.configuration import BUILT_IN_PROVIDER, default_provider, provider_tables, provider_urls
+from relaycore.codex.program import ChatgptWorkspace, CodexProgram, Login
+from relaycore.codex.toml_files import ConfigKey, ConfigValue, as_toml
 from relaycore.config.routing.channels import Channel, checked_url
 from relaycore.config.routing.environment import plain_codex_environment, relay_environment
 from relaycore.config.routing.providers import PREFIX, CodexProvider
@@ -15,9 +18,6 @@ from relaycore.config.settings import Settings
 from relaycore.core.wire.errors import SettingError
 from relaycore.core.wire.items import Json, digest, without
 from relaycore.profiles.library import built_in
-from relaycore.setup.codex.configuration import BUILT_IN_PROVIDER, default_provider, provider_tables, provider_urls
-from relaycore.setup.codex.program import ChatgptWorkspace, CodexProgram, Login
-from relaycore.setup.codex.toml_files import ConfigKey, ConfigValue, as_toml
 
 OWN_PROVIDER = "relaycore"
 """The provider for a user with no login, for whom the built-in one would show the sign-in screen."""

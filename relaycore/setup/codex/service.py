@@ -14,6 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from xml.sax.saxutils import escape
 
+from relaycore.codex.toml_files import read_text
 from relaycore.config.routing.environment import (
     AUTHORITY_VARIABLES,
     PROXY_VARIABLES,
@@ -27,7 +28,6 @@ from relaycore.config.routing.network import proxy_setting, proxy_variable_for, 
 from relaycore.core.wire.errors import SettingError
 from relaycore.files import replace_file
 from relaycore.setup.codex.relay_config import CodexOverrides
-from relaycore.setup.codex.toml_files import read_text
 
 _TIMEOUT_SECONDS = 60
 

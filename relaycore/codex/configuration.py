@@ -7,12 +7,12 @@ from typing import Self
 
 from pydantic import BaseModel, ValidationError
 
+from relaycore.codex.no_proxy import DotenvBefore
+from relaycore.codex.toml_files import ConfigChange, Layout, is_same_file, parse, read_text, undone
 from relaycore.config.routing import providers
 from relaycore.core.wire.errors import SettingError
 from relaycore.core.wire.items import Json, digest
 from relaycore.files import replace_file
-from relaycore.setup.codex.no_proxy import DotenvBefore
-from relaycore.setup.codex.toml_files import ConfigChange, Layout, is_same_file, parse, read_text, undone
 
 RECORD_NAME = "relaycore-install.json"
 CATALOG_NAME = "catalog.json"

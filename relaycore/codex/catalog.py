@@ -11,15 +11,15 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from relaycore.codex.configuration import CATALOG_NAME, configuration
+from relaycore.codex.program import MODELS, CodexProgram
+from relaycore.codex.toml_files import BOM, read_text
 from relaycore.config.models import CAUTIOUS_CONTEXT, RoutedModel, RoutedModels, default_effort
 from relaycore.config.routing import providers
 from relaycore.config.routing.environment import codex_home
 from relaycore.core.wire.errors import FOR_THE_USER, SettingError
 from relaycore.core.wire.items import Json, json_or_none, without
 from relaycore.files import replace_file
-from relaycore.setup.codex.configuration import CATALOG_NAME, configuration
-from relaycore.setup.codex.program import MODELS, CodexProgram
-from relaycore.setup.codex.toml_files import BOM, read_text
 
 logger = logging.getLogger("relaycore")
 
