@@ -1,6 +1,8 @@
 import pytest
 
+from relaycore.config.settings import load_settings
 from relaycore.core.wire.errors import SettingError
+from relaycore.setup.upstreams.editing import SettingsEdit
 from relaycore.setup.upstreams.yaml_file import YamlFile
 
 NEW = ["a=gw", "b:8b=gw:b: #8"]
@@ -71,3 +73,19 @@ def test_an_edit_that_an_anchor_would_spread_is_refused(tmp_path):
     path.write_text("models:\n  a: &same {context: 1}\n  b: *same\n")
     with pytest.raises(SettingError, match="edited by hand"):
         YamlFile(path).update({"models": {"a": {"context": 2}}})
+
+
+def test_an_edit_that_makes_a_profile_invalid_names_the_users_file(home):
+    edit = SettingsEdit(load_settings(None, [f"relay_home={home}"]), "gw")
+    edit.profile.update({"extends": "no-such-profile"})
+    with pytest.raises(SettingError) as raised:
+        edit.router()
+    assert str(raised.value).startswith(f"{home / 'profiles' / 'gw.yaml'}, line 1: extends: unknown profile")
+
+
+def test_an_edit_that_makes_the_settings_invalid_names_the_users_file(home):
+    edit = SettingsEdit(load_settings(None, [f"relay_home={home}"]), "gw")
+    edit.conf.update({"relay_heal": "perhaps"})
+    with pytest.raises(SettingError) as raised:
+        edit.router()
+    assert str(raised.value) == f"relay_heal in {home / 'mitm.conf'} must be true or false"

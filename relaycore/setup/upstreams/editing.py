@@ -81,7 +81,11 @@ class SettingsEdit:
             elif self.profile.data:
                 (profiles / self.profile.path.name).write_bytes(self.profile.data)
             conf.write_bytes(self.conf.data)
-            return load_settings(conf, [f"relay_home={folder}"]).router
+            try:
+                return load_settings(conf, [f"relay_home={folder}"]).router
+            except SettingError as error:  # It names the copies, which the user has never seen.
+                problem = str(error).replace(str(conf), str(self.conf.path))
+                raise SettingError(problem.replace(str(profiles), str(self._folder))) from None
 
     def write(self) -> None:
         files, profile = self.files, self.profile
