@@ -94,7 +94,7 @@ def _missing_key(relay_config: CodexOverrides, routed: RoutedModels, environment
     if relay_config.chosen != OWN_PROVIDER or relay_config.login:
         return []
     channel = next(iter(routed.listed()), routed.get(DEFAULT_DEEPSEEK_MODEL)).destinations[0].channel
-    if channel.key_source and not Keys([channel], relay_environment() | environment).has_key(channel):
+    if Keys([channel], relay_environment() | environment).lacks_key(channel):
         return [f"relaycore: {channel.key_source} is not set, and Codex has no login; no model will answer."]
     return []
 

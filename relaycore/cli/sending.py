@@ -4,7 +4,6 @@ import click
 
 from relaycore.cli.common import CommandError
 from relaycore.cli.output import warn
-from relaycore.config.routing.keys import Keys
 from relaycore.config.settings import Settings
 from relaycore.debug.tools.send import Sender
 from relaycore.debug.tools.sent import ReplayTarget, lacks_own_key
@@ -30,9 +29,7 @@ def sender_for(settings: Settings, chosen: ReplayTarget, offline: bool) -> Sende
         )
     if lacks_own_key(channel):
         raise CommandError(f"Channel {channel.name} has no key of its own: give it a key_env, or use --offline.")
-    # All senders share the keys, so that a password manager asks once.
-    keys = context.meta.setdefault("keys", Keys(settings.router.channels.values()))
-    return context.with_resource(Sender.to(channel, keys, connection_options_for(settings)))
+    return context.with_resource(Sender.to(channel, settings.keys, connection_options_for(settings)))
 
 
 def connection_options_for(settings: Settings) -> ConnectionOptions:

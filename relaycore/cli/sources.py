@@ -11,10 +11,10 @@ import click
 
 from relaycore.cli.common import CommandError, settings_arguments, settings_flags, without_passwords
 from relaycore.cli.output import warn
-from relaycore.config.routing.credentials import ClientIdentity
+from relaycore.config.routing.credentials import ClientIdentity, KeyRemover
 from relaycore.config.settings import Settings, home_flags
 from relaycore.core.wire.errors import SettingError
-from relaycore.debug.sources.exchange import Exchange, KeyRemover
+from relaycore.debug.sources.exchange import Exchange
 from relaycore.debug.sources.saved import SavedRequests
 from relaycore.debug.tools.advice import CommandLines
 from relaycore.debug.tools.sent import (
@@ -64,7 +64,7 @@ class LoadedRequest:
 
     @cached_property
     def remover(self) -> KeyRemover:
-        return KeyRemover.of(self.settings, ClientIdentity.from_headers(self.exchange.headers).key)
+        return self.settings.keys.remover(ClientIdentity.from_headers(self.exchange.headers).key)
 
     @cached_property
     def bodies(self) -> TurnBodies:

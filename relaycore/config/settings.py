@@ -2,9 +2,10 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ import platformdirs
 
 from relaycore.config.costs import parse_budget, parse_prices
 from relaycore.config.routing.channels import Channel
+from relaycore.config.routing.keys import Keys
 from relaycore.config.routing.routes import Router
 from relaycore.core.repair import RULE_NAMES
 from relaycore.core.wire.errors import SettingError
@@ -138,9 +140,14 @@ class Settings:
         except ValueError as error:
             raise SettingError(f"relay_session_storage_mode: {error}") from None
 
-    def channels_in_use(self, has_key: Callable[[Channel], bool]) -> list[Channel]:
+    @cached_property
+    def keys(self) -> Keys:
+        """The channels' keys, for a command. All of its parts share them, so that a password manager asks once."""
+        return Keys(self.router.channels.values())
+
+    def channels_in_use(self) -> list[Channel]:
         searcher = [self.router.channels[self.options.search]] if self.options.search else []
-        return list(dict.fromkeys([*self.router.channels_in_use(has_key), *searcher]))
+        return list(dict.fromkeys([*self.router.channels_in_use(self.keys.has_key), *searcher]))
 
     def _check_search(self, name: str) -> None:
         if not (channel := self.router.channels.get(name)):

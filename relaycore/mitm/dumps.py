@@ -35,7 +35,7 @@ from relaycore.core.wire.errors import ApiError, RelayError
 from relaycore.core.wire.incremental import shared_length
 from relaycore.core.wire.items import input_items, whole_characters
 from relaycore.core.wire.limits import decode_body
-from relaycore.debug.sources.exchange import Exchange, UnreadableSource
+from relaycore.debug.sources.exchange import FAILURE_CODES, Exchange, UnreadableSource
 from relaycore.mitm.gate import is_turn
 from relaycore.profiles.library import from_stored, stored_form
 from relaycore.proxy.turn.turn import Turn
@@ -138,8 +138,8 @@ def exchange_of(flow: http.HTTPFlow, label: str) -> Exchange:
 
 
 def _failure(flow: http.HTTPFlow, notes: dict[str, Any]) -> ApiError | None:
-    if notes.get("ending") in ("refused", "cut"):
-        return ApiError("relay_refused" if notes["ending"] == "refused" else "interrupted", notes["error"])
+    if code := FAILURE_CODES.get(notes.get("ending", "")):
+        return ApiError(code, notes["error"])
     return ApiError("interrupted", flow.error.msg) if flow.error and not notes and not flow.response else None
 
 

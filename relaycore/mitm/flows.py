@@ -183,7 +183,7 @@ class Flows:
 
     def _status(self, runtime: Runtime) -> dict[str, object]:
         """Tell `install`, `status` and `doctor` which relay this is, and what is wrong with it."""
-        keyless = [one for one in runtime.router.channels.values() if one.key_source and not runtime.keys.has_key(one)]
+        keyless = filter(runtime.keys.lacks_key, runtime.router.channels.values())
         return {
             "pid": os.getpid(),
             "home": str(runtime.settings.home),

@@ -24,7 +24,7 @@ from relaycore.config.costs import rates_of
 from relaycore.config.models import RoutedModels
 from relaycore.config.routing.channels import Channel
 from relaycore.config.routing.environment import codex_home
-from relaycore.config.routing.keys import Keys
+from relaycore.config.routing.keys import CODEX_KEY_VARIABLES
 from relaycore.config.routing.network import proxy_for
 from relaycore.config.settings import Settings, read_conf
 from relaycore.core.wire.errors import RelayError, SettingError
@@ -101,8 +101,7 @@ def check_routes(settings: Settings) -> Iterator[Check]:
     for route in router.routes:
         first = router.route_for(route.pattern)
         if first is route or first is None:
-            targets = ", ".join(f"{channel.name}:{model}".rstrip(":") for channel, model in route.targets)
-            yield Check("route", True, f"{route.pattern} -> {targets}")
+            yield Check("route", True, str(route))
         elif route in router.own_routes:
             yield Check("route", False, f"{route.pattern} is never reached: {first.pattern} comes first")
 
@@ -120,9 +119,9 @@ def check_budgets(settings: Settings) -> Iterator[Check]:
 def check_channels(relay_config: CodexOverrides, borrowed: Collection[str]) -> Iterator[Check]:
     """Check the key and the address of each channel in use. `borrowed` names keys taken from Codex's providers."""
     settings, router = relay_config.settings, relay_config.settings.router
-    keys = Keys(router.channels.values())
+    keys = settings.keys
     client = MetadataClient(keys, connection_options_of(settings))
-    in_use, chosen = settings.channels_in_use(keys.has_key), relay_config.chosen_channel
+    in_use, chosen = settings.channels_in_use(), relay_config.chosen_channel
     if chosen and chosen.profile.default_model:  # Codex's provider serves those models, with its own key.
         in_use = [one for one in in_use if keys.has_key(one) or one.profile != chosen.profile]
     # The value says whether the user depends on the channel. An old login or a spare provider may be unreachable.
@@ -230,9 +229,8 @@ def check_mitmproxy(settings: Settings) -> Iterator[Check]:
 
 
 def check_balance(settings: Settings, channel: Channel) -> Iterator[Check]:
-    keys = Keys([channel])
-    if channel.profile.balance and keys.has_key(channel):
-        balance = ask_balance(channel, MetadataClient(keys, connection_options_of(settings)))
+    if channel.profile.balance and settings.keys.has_key(channel):
+        balance = ask_balance(channel, MetadataClient(settings.keys, connection_options_of(settings)))
         yield Check("balance", balance.is_enough is not False, balance.text)
 
 
@@ -256,7 +254,7 @@ def _run_task(settings: Settings, probe: Probe, relay: AbstractContextManager[Te
         models = with_routed_models(read_models(codex, {}), RoutedModels.of(settings), as_default=True)
         catalog.write_bytes(orjson.dumps(models))
         # The model runs commands here, so it is not handed the keys.
-        hidden = {"CODEX_API_KEY", "OPENAI_API_KEY"}
+        hidden = set(CODEX_KEY_VARIABLES)
         hidden |= {name for channel in settings.router.channels.values() for name in channel.key_variables}
         environment = {name: value for name, value in direct_environment().items() if name not in hidden}
         environment |= {"CODEX_HOME": str(home), "RELAYCORE_THROW_AWAY_KEY": secrets.token_hex()}

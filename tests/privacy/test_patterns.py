@@ -5,8 +5,7 @@ import json
 
 import pytest
 
-from relaycore.config.routing.credentials import Redactor
-from relaycore.debug.sources.exchange import KeyRemover
+from relaycore.config.routing.credentials import KeyRemover
 from relaycore.profiles.library import built_in
 from relaycore.proxy.healing.error_text import redact_error
 from relaycore.proxy.search.request import SearchRequest
@@ -24,8 +23,8 @@ PRIVATE = """wiki.corp nas.home build.acmeinc WIKI.CORP. printer fritz.box pc.ta
 @pytest.mark.parametrize("before", ["", "KEY=", "line\n", "密钥是", "${KEY:-", "Bearer%20", "\x1b[1m"])
 def test_a_key_is_neither_printed_nor_stored(prefix, before):
     text = f"{before}{prefix}{RANDOM}."
-    assert RANDOM not in KeyRemover(Redactor()).text(text)
-    assert RANDOM not in json.loads(KeyRemover(Redactor())(json.dumps(text).encode()))
+    assert RANDOM not in KeyRemover().text(text)
+    assert RANDOM not in json.loads(KeyRemover()(json.dumps(text).encode()))
     assert RANDOM not in redact_error(text, "")
 
 
@@ -38,7 +37,7 @@ def test_a_key_is_neither_printed_nor_stored(prefix, before):
     ],
 )
 def test_names_and_base64_are_printed_as_they_are(text):
-    assert KeyRemover(Redactor()).text(text) == text
+    assert KeyRemover().text(text) == text
 
 
 def sent_for(**commands):

@@ -15,7 +15,6 @@ from relaycore.codex.configuration import RESTART_CODEX, Installation, configura
 from relaycore.codex.program import CodexProgram
 from relaycore.codex.toml_files import as_toml
 from relaycore.config.routing.environment import codex_home, dotenv_path
-from relaycore.config.routing.keys import Keys
 from relaycore.config.settings import Settings
 from relaycore.core.wire.text import printable
 from relaycore.debug.sources.threads import list_threads
@@ -115,7 +114,7 @@ def _shown(command: list[str]) -> str:
 
 def _service_text(manager: ServiceManager, command: list[str], relay_config: CodexOverrides) -> str:
     settings = relay_config.settings
-    redactor = Keys(settings.router.channels.values()).redactor()
+    redactor = settings.keys.redactor()
     if any(without_passwords(word) != word or redactor.text(word) != word for word in command):
         raise CommandError("A setting given with --set holds a password or a key. Move it to mitm.conf.")
     for channel in settings.router.channels.values():
@@ -173,9 +172,8 @@ def _start_service(manager: ServiceManager, unit: str, record: Installation) -> 
 
 
 def _warn_of_keys(running: RunningRelay, relay_config: CodexOverrides) -> None:
-    settings = relay_config.settings
-    for channel in settings.channels_in_use(Keys(settings.router.channels.values()).has_key):
-        own = relay_config.chosen_channel
+    own = relay_config.chosen_channel
+    for channel in relay_config.settings.channels_in_use():
         if channel.name in running.missing_keys and not (own and own.name == channel.name):
             warn(
                 f"The relay has no {running.missing_keys[channel.name]} for channel {channel.name}: a service has no "

@@ -35,8 +35,7 @@ def _other_routes(router: Router) -> list[str]:
     described = []
     for route in router.routes:
         if not is_literal_name(route.pattern):
-            targets = ", ".join(f"{channel.name}:{model}".rstrip(":") for channel, model in route.targets)
-            described.append(f"{route.pattern} -> {targets}")
+            described.append(str(route))
         if route.pattern == "*":
             return described
     return [*described, "* -> Codex's provider"]

@@ -10,7 +10,6 @@ from relaycore.cli.common import CommandError, chosen_settings, json_flag, setti
 from relaycore.cli.output import local_time, print_json
 from relaycore.cli.table import print_table
 from relaycore.core.wire.text import printable
-from relaycore.debug.sources.exchange import KeyRemover
 from relaycore.debug.sources.saved import IdMatch, look_up
 from relaycore.debug.tools.transcript import describe
 from relaycore.files import remove_file
@@ -81,7 +80,7 @@ def show(thread: str, as_json: bool) -> None:
     if not last or not (turn := log.load(last.owner, last.response_id, last.thread)):
         raise CommandError("This thread has expired, or its client has deleted every response.")
     turns = [{"response_id": one.response_id, "parent": one.parent_id, "channel": one.channel} for one in headers]
-    calls, items = KeyRemover.of(chosen_settings()).json([turn.pending_calls, turn.items])
+    calls, items = chosen_settings().keys.remover().json([turn.pending_calls, turn.items])
     if as_json:
         print_json({"thread": last.thread, "turns": turns, "pending_calls": calls, "items": items})
         return

@@ -13,7 +13,6 @@ from relaycore.config.costs import Bill, Price
 from relaycore.config.settings import CONF_NAME, Settings
 from relaycore.core.wire.items import Json
 from relaycore.core.wire.text import printable
-from relaycore.debug.sources.exchange import KeyRemover
 from relaycore.debug.sources.threads import short_thread, thread_titles
 from relaycore.debug.tools.report import misses
 from relaycore.records.journal import Journal, JournalEntry, group_retries, local_day
@@ -96,7 +95,7 @@ def _grouped(entries: list[JournalEntry], by: str, settings: Settings) -> dict[s
         members[keys[by](entry) or "-"].append(entry)
     summaries = {key: _summary(members[key], settings.prices) for key in sorted(members)}
     if by == "thread":
-        titles, remover = thread_titles(summaries), KeyRemover.of(settings)
+        titles, remover = thread_titles(summaries), settings.keys.remover()
         for thread, summary in summaries.items():
             children = {entry.thread for entry in members[thread] if entry.thread} - {thread}
             summary |= {"title": remover.text(titles.get(thread, "")) or None, "children": sorted(children)}

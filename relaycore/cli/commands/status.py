@@ -19,7 +19,6 @@ from relaycore.codex.configuration import (
 from relaycore.codex.no_proxy import proxy_problem
 from relaycore.codex.program import CodexProgram
 from relaycore.config.routing.environment import codex_home
-from relaycore.config.routing.keys import Keys
 from relaycore.config.routing.routes import is_same_address
 from relaycore.config.settings import Settings
 from relaycore.core.wire.errors import SettingError
@@ -98,8 +97,7 @@ def _settings_problems(running: RunningRelay | None, error: str) -> list[str]:
 
 def _balances(settings: Settings) -> Json:
     """Ask the channels in use for their balance, but not those whose key a password manager might prompt for."""
-    keys = Keys(settings.router.channels.values())
-    in_use = settings.channels_in_use(keys.has_key)
+    keys, in_use = settings.keys, settings.channels_in_use()
     if not (channels := [one for one in in_use if one.profile.balance and keys.has_key(one) and not one.key_command]):
         return {}
     from relaycore.cli.sending import connection_options_for  # The HTTP client is slow to import.

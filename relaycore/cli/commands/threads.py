@@ -6,12 +6,12 @@ from relaycore.cli.common import chosen_settings, json_flag, settings_flags
 from relaycore.cli.output import local_time, print_json, warn
 from relaycore.cli.sources import saved_requests
 from relaycore.cli.table import Column, print_table, terminal_width
+from relaycore.config.routing.credentials import KeyRemover
 from relaycore.config.routing.environment import codex_home
 from relaycore.core.wire.items import Json
 from relaycore.core.wire.text import printable
 from relaycore.debug.rescue.upstream import judged_threads
 from relaycore.debug.sources.codex_request import ThreadRequest
-from relaycore.debug.sources.exchange import KeyRemover
 from relaycore.debug.sources.threads import CodexThread, short_thread
 from relaycore.debug.tools.transcript import describe
 
@@ -39,11 +39,12 @@ def threads(thread: str | None, model: str | None, judge_all: bool, as_json: boo
     With THREAD (any id of it or of a turn, or a rollout), number its items, as `rescue --without` takes them.
     """
     settings, home = chosen_settings(), codex_home()
+    remover = settings.keys.remover()
     if thread:
-        _print_items(saved_requests(settings).thread(thread), KeyRemover.of(settings), as_json)
+        _print_items(saved_requests(settings).thread(thread), remover, as_json)
         return
-    (found, verdicts), hide_keys = judged_threads(settings, home, model, judge_all), KeyRemover.of(settings)
-    rows = [_row(one, verdicts.get(one.id, {}), hide_keys) for one in found]
+    found, verdicts = judged_threads(settings, home, model, judge_all)
+    rows = [_row(one, verdicts.get(one.id, {}), remover) for one in found]
     if as_json:
         click.echo("[" + ",\n ".join(map(json.dumps, rows)) + "]")  # Indenting thousands is slow.
     elif rows:
@@ -54,16 +55,16 @@ def threads(thread: str | None, model: str | None, judge_all: bool, as_json: boo
         warn(f"{len(found) - len(verdicts)} older or very large threads were not judged; --all judges them too.")
 
 
-def _row(thread: CodexThread, verdict: Json, hide_keys: KeyRemover) -> Json:
+def _row(thread: CodexThread, verdict: Json, remover: KeyRemover) -> Json:
     return {
         "id": thread.id,
-        "title": hide_keys.text(thread.title),
+        "title": remover.text(thread.title),
         "folder": thread.folder,
         "model": thread.model,
         "provider": thread.provider,
         "updated": thread.updated,
         "path": thread.file,
-        "error": hide_keys.text(thread.error) or None,
+        "error": remover.text(thread.error) or None,
         "refused": None,
         "reasons": [],
         "unreadable": None,
@@ -96,8 +97,8 @@ def _mark(row: Json) -> str:
     return "try again" if row["error"] else "ok"
 
 
-def _print_items(request: ThreadRequest, hide_keys: KeyRemover, as_json: bool) -> None:
-    items = hide_keys.json([item for item, _ in request.numbered])
+def _print_items(request: ThreadRequest, remover: KeyRemover, as_json: bool) -> None:
+    items = remover.json([item for item, _ in request.numbered])
     if as_json:
         print_json({"id": request.rollout.id, "model": request.rollout.state.model, "input": items})
     else:

@@ -63,6 +63,11 @@ class Channel:
         return " or ".join(self.key_variables) or self.key_file or command or ""
 
     @property
+    def other_variables(self) -> list[str]:
+        """The environment variables that the headers and the query name."""
+        return ["".join(name) for _, value in (*self.headers, *self.query) for name in VARIABLE.findall(value)]
+
+    @property
     def address(self) -> tuple[str, int]:
         return address_of(urlsplit(self.url))
 

@@ -3,11 +3,15 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
+from typing import Any
 from urllib.parse import quote, quote_plus
+
+import orjson
 
 from relaycore.config.routing.channels import Channel, Pairs
 from relaycore.config.routing.side_jobs import CodexMetadata
-from relaycore.core.wire.items import digest
+from relaycore.core.wire.items import digest, loads_exactly
+from relaycore.core.wire.text import replace_keys
 
 REDACTED = "[redacted]"
 KEY_HEADERS = ("authorization", "api-key", "x-api-key")
@@ -90,6 +94,17 @@ class Redactor:
 
     def text(self, text: str) -> str:
         return self(text.encode(errors="replace")).decode()
+
+
+class KeyRemover(Redactor):
+    """Also removes whatever looks like a key, from text that the relay did not write and will print."""
+
+    def __call__(self, data: bytes) -> bytes:
+        text = super().__call__(data).decode("latin-1")
+        return replace_keys(text, lambda prefix: f"{prefix}...").encode("latin-1")
+
+    def json(self, value: Any) -> Any:
+        return loads_exactly(self(orjson.dumps(value)))
 
 
 @lru_cache(maxsize=64)

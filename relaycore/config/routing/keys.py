@@ -13,12 +13,13 @@ from pathlib import Path
 from threading import Thread
 
 from relaycore.config.routing.channels import VARIABLE, Channel, Pairs
-from relaycore.config.routing.credentials import REDACTED, ClientIdentity, Credential, Redactor, account_of
+from relaycore.config.routing.credentials import REDACTED, ClientIdentity, Credential, KeyRemover, Redactor, account_of
 from relaycore.config.routing.environment import relay_environment
 from relaycore.config.routing.network import proxy_passwords
 from relaycore.core.wire.errors import RelayError
 from relaycore.core.wire.items import digest, json_text
 
+CODEX_KEY_VARIABLES = ("CODEX_API_KEY", "OPENAI_API_KEY")
 SECONDS = 60
 """How long a key's file or command may take. A password manager may be waiting for the user."""
 _TOO_SLOW = f"it did not end in {SECONDS} seconds"
@@ -94,6 +95,11 @@ class Keys:
         """Return a redactor for these secrets and all known keys, including those fetched later."""
         return Redactor(others, lambda: self._secrets)
 
+    def remover(self, *others: str) -> KeyRemover:
+        """Like `redactor`, for what a command prints. It also removes Codex's key, and whatever looks like a key."""
+        of_codex = (os.environ.get(name, "") for name in CODEX_KEY_VARIABLES)
+        return KeyRemover((*of_codex, *others), lambda: self._secrets)
+
     def _key_holder(self, channel: Channel, client: ClientIdentity, addressed: Sequence[Channel]) -> Channel:
         """Return the channel whose key to use: for a provider that sends none, the channel at its address."""
         if channel.provider and channel.provider.account not in ("", digest(client.chatgpt_account)):
@@ -146,8 +152,7 @@ class Keys:
         return tuple((name, VARIABLE.sub(lambda one: value_of(one[1] or one[2]), value)) for name, value in pairs)
 
     def _variables_of(self, channel: Channel) -> list[str]:
-        values = (value for _, value in (*channel.headers, *channel.query))
-        return [self._variable("".join(name)) for value in values for name in VARIABLE.findall(value)]
+        return list(map(self._variable, channel.other_variables))
 
     def _variable(self, name: str) -> str:
         return self._environment.get(name, "").strip()

@@ -51,6 +51,10 @@ class Route:
     targets: tuple[tuple[Channel, str], ...]
     """Channels with their upstream models. An empty model keeps the client's."""
 
+    def __str__(self) -> str:
+        targets = (f"{channel.name}:{model}".rstrip(":") for channel, model in self.targets)
+        return f"{self.pattern} -> {', '.join(targets)}"
+
 
 class Router:
     """Maps a model's name, and the address that the client asked for, to channels."""

@@ -3,53 +3,28 @@
 import base64
 import codecs
 import json
-import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import orjson
-
-from relaycore.config.routing.credentials import Redactor
-from relaycore.config.routing.keys import Keys
-from relaycore.config.settings import Settings
+from relaycore.config.routing.credentials import KeyRemover
 from relaycore.core.answer.reader import read_saved
 from relaycore.core.repair import Target
 from relaycore.core.wire.errors import ApiError, SettingError, error_body, read_error
-from relaycore.core.wire.items import Json, json_or_none, loads_exactly, without
+from relaycore.core.wire.items import Json, json_or_none, without
 from relaycore.core.wire.request import parse_request
-from relaycore.core.wire.text import replace_keys
 from relaycore.profiles.library import from_stored
 from relaycore.records.journal import JournalEntry, Recipe
 from storage import LoggedTurn
 
 SHARE_FORMAT = 2
+FAILURE_CODES = {"refused": "relay_refused", "cut": "interrupted"}
+"""The error's code for each ending of a turn that no answer of the upstream's explains."""
 
 _ATTEMPT_TEXTS = ("channel", "model", "remedy", "error")
 _NEXT_VALUE = re.compile(r"[\s,]*")
 _LIST_START = re.compile(r'\s*(\[|\{\s*"log"\s*:.*?"entries"\s*:\s*\[)', re.DOTALL)
-
-
-@dataclass
-class KeyRemover:
-    """Removes known keys, and whatever looks like a key, from text that the relay did not write and will print."""
-
-    known: Redactor = field(repr=False)
-
-    @classmethod
-    def of(cls, settings: Settings, *others: str) -> "KeyRemover":
-        own = (os.environ.get(name, "") for name in ("CODEX_API_KEY", "OPENAI_API_KEY"))
-        return cls(Keys(settings.router.channels.values()).redactor(*own, *others))
-
-    def __call__(self, data: bytes) -> bytes:
-        return replace_keys(self.known(data).decode("latin-1"), lambda prefix: f"{prefix}...").encode("latin-1")
-
-    def text(self, text: str) -> str:
-        return text and self(text.encode(errors="replace")).decode()
-
-    def json(self, value: Any) -> Any:
-        return loads_exactly(self(orjson.dumps(value)))
 
 
 class UnreadableSource(Exception):
@@ -99,8 +74,7 @@ class Exchange:
     @classmethod
     def of_record(cls, entry: JournalEntry) -> "Exchange":
         """Return the exchange of a journal entry, which has neither request nor answer."""
-        codes = {"refused": "relay_refused", "cut": "interrupted"}
-        failure = ApiError(codes.get(entry.ending, ""), entry.error) if entry.failed else None
+        failure = ApiError(FAILURE_CODES.get(entry.ending, ""), entry.error) if entry.failed else None
         return cls(entry.id, b"", status=entry.status, failure=failure, attempts=entry.attempts, entry=entry)
 
     @property

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from urllib.parse import unquote_plus, urlsplit
 
-from relaycore.config.routing.channels import VARIABLE, Channel, is_sensitive
+from relaycore.config.routing.channels import Channel, is_sensitive
 from relaycore.config.routing.credentials import REDACTED, ClientIdentity, Credential
 from relaycore.config.routing.environment import relay_environment
 from relaycore.config.routing.keys import Keys
@@ -56,8 +56,7 @@ def _credential(channel: Channel) -> Credential:
     if channel.key_file or channel.key_command:
         key_variables = [_ANY_KEY]
     channel = replace(channel, key_variables=tuple(key_variables), key_file=None, key_command=None, provider=None)
-    others = ("".join(name) for _, value in (*channel.headers, *channel.query) for name in VARIABLE.findall(value))
-    keys = Keys([channel], {name: _variable(name) for name in (*key_variables, *others)})
+    keys = Keys([channel], {name: _variable(name) for name in (*key_variables, *channel.other_variables)})
     credential = keys.credential(channel, ClientIdentity())
     return replace(credential, key=_variable(_ANY_KEY)) if credential.key is None else credential
 

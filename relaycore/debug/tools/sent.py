@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 import orjson
 
 from relaycore.config.routing.channels import Channel
-from relaycore.config.routing.credentials import ClientIdentity, Credential
+from relaycore.config.routing.credentials import ClientIdentity, Credential, KeyRemover
 from relaycore.config.routing.environment import relay_environment
 from relaycore.config.routing.keys import Keys
 from relaycore.config.routing.routes import Destination, Router
@@ -24,7 +24,7 @@ from relaycore.core.wire.incremental import RequestChecksums
 from relaycore.core.wire.items import Json, digest, input_items, json_or_none, loads_exactly, message, text_of, without
 from relaycore.core.wire.request import parse_request
 from relaycore.core.wire.text import suggestion
-from relaycore.debug.sources.exchange import Exchange, KeyRemover
+from relaycore.debug.sources.exchange import Exchange
 from relaycore.proxy.history.record import request_of
 from relaycore.proxy.history.tools import PreviousRequest
 from relaycore.proxy.turn.planner import ClientRequest, Plan, Planner, repaired_for, unnamed_thread

@@ -420,7 +420,7 @@ def models_with_lessons(
 ) -> RoutedModels:
     """Describe the routed models with what has been learned under each channel's key, or else the client's."""
     store = LessonStore(settings.home, settings.options.lesson_seconds)
-    own_keys, owner = keys or Keys(settings.router.channels.values()), (client or ClientIdentity()).owner
+    own_keys, owner = keys or settings.keys, (client or ClientIdentity()).owner
 
     def learned(destination: Destination) -> Json:
         if not (settings.options.repair and settings.options.heal and store.about(destination, None, "")):

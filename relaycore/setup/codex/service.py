@@ -23,7 +23,6 @@ from relaycore.config.routing.environment import (
     read_dotenv,
     with_dotenv,
 )
-from relaycore.config.routing.keys import Keys
 from relaycore.config.routing.network import proxy_setting, proxy_variable_for, without_login
 from relaycore.core.wire.errors import SettingError
 from relaycore.files import replace_file
@@ -209,8 +208,7 @@ def service_variables(relay_config: CodexOverrides) -> dict[str, str]:
         elif value and name in (*AUTHORITY_VARIABLES, "SSL_CERT_DIR", "CODEX_HOME"):
             variables[name] = str(Path(value).absolute())
     here, there = plain_codex_environment(), with_dotenv(variables, read_dotenv())
-    settings = relay_config.settings
-    used = settings.channels_in_use(Keys(settings.router.channels.values()).has_key)
+    used = relay_config.settings.channels_in_use()
     if relay_config.chosen_channel or relay_config.login:
         used.append(relay_config.chosen_channel or relay_config.login_channel)
     for channel in used:
