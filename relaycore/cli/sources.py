@@ -2,30 +2,20 @@
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cached_property, wraps
+from functools import wraps
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, Self
+from typing import Any, BinaryIO, NamedTuple
 
 import click
 
 from relaycore.cli.common import CommandError, settings_arguments, settings_flags, without_passwords
 from relaycore.cli.output import warn
-from relaycore.config.routing.credentials import ClientIdentity, KeyRemover
 from relaycore.config.settings import Settings, home_flags
 from relaycore.core.wire.errors import SettingError
 from relaycore.debug.sources.exchange import Exchange
 from relaycore.debug.sources.saved import SavedRequests
 from relaycore.debug.tools.advice import CommandLines
-from relaycore.debug.tools.sent import (
-    ReplayTarget,
-    SentRequest,
-    TurnBodies,
-    bodies_of,
-    lacks_own_key,
-    recorded_or_planned,
-    replay_target,
-)
+from relaycore.debug.tools.sent import LoadedRequest, lacks_own_key
 
 source_argument = click.argument("source", required=False, metavar="[FILE | TURN_ID | THREAD_ID]")
 channel_flag = click.option("--channel", help="Another channel.")
@@ -52,58 +42,29 @@ def source_flags(command: Callable[..., None]) -> Callable[..., None]:
     return source_argument(channel_flag(model_flag(flow_flag(settings_flags(selecting)))))
 
 
-@dataclass
-class LoadedRequest:
-    """A saved request, under the settings and the flags of the command that loaded it."""
+def commands_for(request: LoadedRequest, codex_threads: Collection[str] = ()) -> CommandLines:
+    """Return what writes further commands for a request, with the same settings and flags."""
+    exchange, source = request.exchange, request.source
+    arguments = list(map(request.remover.text, settings_arguments()))
+    pairs = zip(arguments[::2], map(without_passwords, arguments[1::2]), strict=True)
+    settings = [word for pair in pairs if not pair[1].startswith("relay_home=") for word in pair]
+    # A thread's id stands for another turn as soon as there is one.
+    name = source if source and (exchange.is_from_rollout or Path(source).exists()) else exchange.label
+    flags = {"--flow": exchange.number, "--channel": request.channel, "--model": request.model}
+    words = (name, *(str(word) for flag in flags.items() if flag[1] for word in flag))
+    thread = exchange.thread if exchange.thread in codex_threads else ""
+    if exchange.is_from_rollout:
+        thread = thread or name
+    return CommandLines((*home_flags(request.settings.home), *settings), words, thread, _needed_to_send(request))
 
-    settings: Settings
-    exchange: Exchange
-    source: str | None = None
-    channel: str | None = None
-    model: str | None = None
 
-    @cached_property
-    def remover(self) -> KeyRemover:
-        return self.settings.keys.remover(ClientIdentity.from_headers(self.exchange.headers).key)
-
-    @cached_property
-    def bodies(self) -> TurnBodies:
-        return bodies_of(self.settings, self.exchange, self.remover, self.channel, self.model)
-
-    def sent(self) -> SentRequest:
-        return recorded_or_planned(self.settings, self.exchange, self.channel, self.model)
-
-    def replay_target(self) -> ReplayTarget:
-        return replay_target(self.settings, self.exchange, self.channel, self.model)
-
-    def require_body(self) -> Self:
-        if not self.exchange.is_kept:
-            explain = f"`relaycore explain {self.exchange.label}`"
-            raise CommandError(f"The request of this turn is no longer kept; {explain} has its record.")
-        return self
-
-    def commands(self, codex_threads: Collection[str] = ()) -> CommandLines:
-        """Return what writes further commands for this request, with the same settings and flags."""
-        exchange, source = self.exchange, self.source
-        arguments = list(map(self.remover.text, settings_arguments()))
-        pairs = zip(arguments[::2], map(without_passwords, arguments[1::2]), strict=True)
-        settings = [word for pair in pairs if not pair[1].startswith("relay_home=") for word in pair]
-        # A thread's id stands for another turn as soon as there is one.
-        name = source if source and (exchange.is_from_rollout or Path(source).exists()) else exchange.label
-        flags = {"--flow": exchange.number, "--channel": self.channel, "--model": self.model}
-        words = (name, *(str(word) for flag in flags.items() if flag[1] for word in flag))
-        thread = exchange.thread if exchange.thread in codex_threads else ""
-        if exchange.is_from_rollout:
-            thread = thread or name
-        return CommandLines((*home_flags(self.settings.home), *settings), words, thread, self._needed_to_send())
-
-    def _needed_to_send(self) -> str:
-        with suppress(SettingError):
-            if (channel := self.replay_target().channel) is None:
-                return "its channel is in the settings again"
-            if lacks_own_key(channel):
-                return f"channel {channel.name} has a key_env"
-        return ""
+def _needed_to_send(request: LoadedRequest) -> str:
+    with suppress(SettingError):
+        if (channel := request.replay_target().channel) is None:
+            return "its channel is in the settings again"
+        if lacks_own_key(channel):
+            return f"channel {channel.name} has a key_env"
+    return ""
 
 
 def saved_requests(settings: Settings) -> SavedRequests:

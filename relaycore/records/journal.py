@@ -190,6 +190,10 @@ class JournalEntry:
         return self.label in _SEARCHES
 
     @property
+    def served_by(self) -> str:
+        return f"{self.channel}:{self.upstream_model}" if self.channel else "the relay"
+
+    @property
     def other_warnings(self) -> str:
         """The warnings without the losses at their end, which a row holds only once."""
         return self.warnings.removesuffix("; ".join(self.losses)).removesuffix("; ")
@@ -211,7 +215,7 @@ class JournalEntry:
         return any(search.lower() in str(getattr(self, name)).lower() for name in (*_IDS, *_TEXTS))
 
     def line(self) -> str:
-        route = f"{self.client_model} -> {self.channel}:{self.upstream_model} " if self.channel else ""
+        route = f"{self.client_model} -> {self.served_by} " if self.channel else ""
         cache = f" cache {self.cached_tokens}/{self.input_tokens}" if self.input_tokens else ""
         repairs = f" [{self.repairs_text}]" if self.repairs else ""
         attempts = f" {len(self.attempts)} attempts" if len(self.attempts) > 1 else ""

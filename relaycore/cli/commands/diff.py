@@ -13,7 +13,7 @@ from relaycore.core.wire.items import Json
 from relaycore.core.wire.text import printable
 from relaycore.debug.tools.differences import Difference, differences, lines_of_edit
 from relaycore.debug.tools.report import cache_break
-from relaycore.debug.tools.sent import DOUBTFUL, PROVENANCES, SentRequest
+from relaycore.debug.tools.sent import DOUBTFUL, PROVENANCES, LoadedRequest, SentRequest
 from relaycore.debug.tools.transcript import lines_of
 
 _MARKS = {"added": "+", "removed": "-", "changed": "~", "moved": ">"}
@@ -54,8 +54,8 @@ def diff(
         last = _load(settings, sources.Selection(second or first, numbers[1], channel, model))
         labels = label, last.exchange.label
         old, new = _compared(one, last, client), _compared(last, one, client)
-        before, after = (None, None) if client else (one.bodies.sent, last.bodies.sent)
-    elif (after := one.bodies.sent) and not client:
+        before, after = (None, None) if client else (one.shown_sent, last.shown_sent)
+    elif (after := one.shown_sent) and not client:
         labels = f"{label}, from the client", f"{label}, to {after.target}"
         old, new = after.client, after.body
         before = None if channel or model else _sent_before(one)
@@ -74,35 +74,35 @@ def diff(
     elif before and after:
         print_field("cache", "the earlier prompt is kept whole", indent=0)
     if after and after.translation and new is after.body:
-        show = last.commands().for_request("show", "--sent")
+        show = sources.commands_for(last).for_request("show", "--sent")
         print_field("note", f"It went as {after.target.profile.api}; {show} prints that form.", indent=0)
 
 
-def _load(settings: Settings, selection: sources.Selection) -> sources.LoadedRequest:
+def _load(settings: Settings, selection: sources.Selection) -> LoadedRequest:
     request = sources.load_one(settings, selection, prefers_turns=True).require_body()
-    if (sent := request.bodies.sent) and sent.proof in DOUBTFUL:
+    if (sent := request.shown_sent) and sent.proof in DOUBTFUL:
         warn(f"{request.exchange.label} is {PROVENANCES[sent.proof]}.")
     return request
 
 
-def _compared(request: sources.LoadedRequest, other: sources.LoadedRequest, client: bool) -> Json:
+def _compared(request: LoadedRequest, other: LoadedRequest, client: bool) -> Json:
     """Choose the body to compare: a turn as sent, in the Responses form if both have it; else as it stands."""
-    sides = request.bodies
-    has_happened = [one.sent is not None and one.sent.proof != "foreseen" for one in (sides, other.bodies)]
+    sent = request.shown_sent
+    has_happened = [one is not None and one.proof != "foreseen" for one in (sent, other.shown_sent)]
     if client:
-        body = sides.client
-    elif sides.sent and all(has_happened):
-        body = sides.sent.body
+        body = request.client_body()
+    elif sent and all(has_happened):
+        body = sent.body
     else:
-        body = sides.as_sent if has_happened[0] else sides.client or sides.as_sent
+        body = request.upstream_body() if has_happened[0] else request.client_body() or request.upstream_body()
     if body is None:
         raise CommandError(f"{request.exchange.label}: that side of it is not there as a JSON object.")
     return body
 
 
-def _sent_before(request: sources.LoadedRequest) -> SentRequest | None:
+def _sent_before(request: LoadedRequest) -> SentRequest | None:
     earlier = sources.saved_requests(request.settings).earlier(request.exchange)
-    sent = sources.LoadedRequest(request.settings, earlier).bodies.sent if earlier else None
+    sent = LoadedRequest(request.settings, earlier).shown_sent if earlier else None
     return sent if sent and sent.proof != "mismatch" else None
 
 

@@ -12,6 +12,7 @@ from relaycore.core.wire.errors import RelayError, SettingError
 from relaycore.debug.sources.threads import thread_ids
 from relaycore.debug.tools import explain as explaining
 from relaycore.debug.tools.advice import CommandLines
+from relaycore.debug.tools.sent import LoadedRequest
 
 
 @click.command()
@@ -24,7 +25,7 @@ def explain(selection: sources.Selection, as_json: bool) -> None:
     with none, the latest failure.
     """
     settings, threads = chosen_settings(), set(thread_ids())
-    explanations = [_explained(one, one.commands(threads)) for one in sources.load(settings, selection)]
+    explanations = [_explained(one, sources.commands_for(one, threads)) for one in sources.load(settings, selection)]
     if as_json:
         print_json([asdict(explanation) for explanation in explanations])
     else:
@@ -35,11 +36,10 @@ def explain(selection: sources.Selection, as_json: bool) -> None:
     sys.exit(any(explanation.has_problem for explanation in explanations))
 
 
-def _explained(request: sources.LoadedRequest, commands: CommandLines) -> explaining.Explanation:
+def _explained(request: LoadedRequest, commands: CommandLines) -> explaining.Explanation:
     saved, exchange, remover = sources.saved_requests(request.settings), request.exchange, request.remover
-    earlier_turn, shown = saved.earlier_entry(exchange), exchange.without_keys(remover)
-    has_other_target = request.channel or request.model
-    if exchange.entry and not (exchange.is_kept or has_other_target):
+    earlier_turn, shown = saved.earlier_entry(exchange), request.shown
+    if exchange.entry and not (exchange.is_kept or request.has_other_target):
         return explaining.explain_record(shown, exchange.entry, earlier_turn, commands)
     try:
         sent = request.require_body().sent().without_keys(remover)
@@ -50,7 +50,7 @@ def _explained(request: sources.LoadedRequest, commands: CommandLines) -> explai
         with suppress(RelayError, SettingError):
             earlier = replace(request, exchange=before).sent().without_keys(remover)
     explanation = explaining.explain(shown, sent, earlier, earlier_turn, commands)
-    if has_other_target and explanation.verdict:  # The recorded error is not that target's.
+    if request.has_other_target and explanation.verdict:  # The recorded error is not that target's.
         as_recorded = _explained(replace(request, channel=None, model=None), commands)
         explanation.cause, explanation.verdict = as_recorded.cause, as_recorded.verdict
         explanation.next_step = as_recorded.next_step

@@ -18,7 +18,7 @@ from relaycore.debug.sources.exchange import Exchange
 from relaycore.debug.sources.threads import thread_ids
 from relaycore.debug.tools.advice import CommandLines
 from relaycore.debug.tools.minimize import BUDGET_SPENT, Culprit, Minimizer, RequestBudget, SearchStopped
-from relaycore.debug.tools.sent import SentRequest, recorded_or_planned
+from relaycore.debug.tools.sent import LoadedRequest, SentRequest
 from relaycore.debug.tools.transcript import describe, heading_and_text, row
 
 _PLACES_SHOWN = 10
@@ -69,22 +69,14 @@ def minimize(
     smallest = shrinker.best
     write_json(output, {**smallest, "model": target.model})
 
-    commands, items = request.commands(thread_ids()), input_items(original)
+    commands, items = sources.commands_for(request, thread_ids()), input_items(original)
     where = ["--channel", chosen.channel.name, "--model", target.model] if chosen.channel else []
     raw_flag = ["--raw"] if raw else []
     culprit, curl = Culprit(), None
     if stopped in ("", BUDGET_SPENT):
         culprit = minimizer.culprit()
-        # `show` goes by today's profile and lessons, which may not be those of the turn.
-        with suppress(SearchStopped, RelayError):
-            saved = Exchange(str(output), output.read_bytes() if output.is_file() else b"")
-            if chosen.channel and (
-                raw
-                or minimizer.fails_alike(
-                    requests.send(recorded_or_planned(settings, saved, chosen.channel.name, target.model))
-                )
-            ):
-                curl = commands.plain("show", str(output), "--curl", *where, *raw_flag)
+        if chosen.channel and (raw or _fails_as_shown(settings, minimizer, output, chosen.channel.name)):
+            curl = commands.plain("show", str(output), "--curl", *where, *raw_flag)
     if stopped and not culprit.description:
         flags = [*where, *raw_flag, *(["--offline"] if offline else [])]
         next_step = f"{commands.plain('minimize', str(output), '-o', str(output), *flags)} goes on from here."
@@ -103,7 +95,7 @@ def minimize(
     print_field("written", f"{output}, after {requests.spent} requests" + (f"; {stopped}" if stopped else ""), indent=0)
     print_field("culprit", culprit.description or "not found: no change that was tried made it pass", indent=0)
     for place in culprit.places[:_PLACES_SHOWN]:
-        print_field("place", f"input[{place}] {describe(json.loads(remover.text(json_text(items[place]))))}", indent=0)
+        print_field("place", f"input[{place}] {describe(remover.json(items[place]))}", indent=0)
     if culprit.remedy and not culprit.is_known:
         for key, value in culprit.remedy.items():
             print_field("fix", f"{key}: {json.dumps(value)}", indent=0)
@@ -111,6 +103,15 @@ def minimize(
         print_field("curl", f"{curl} prints the request for the upstream's support.", indent=0)
     print_field("next", next_step, "cyan", indent=0)
     sys.exit(bool(stopped))
+
+
+def _fails_as_shown(settings: Settings, minimizer: Minimizer, output: Path, channel: str) -> bool:
+    """Whether the smallest request still fails as `show` plans it, by today's profile and lessons."""
+    saved = Exchange(str(output), output.read_bytes() if output.is_file() else b"")
+    with suppress(SearchStopped, RelayError):
+        sent = LoadedRequest(settings, saved, channel=channel, model=minimizer.target.model).sent()
+        return minimizer.fails_alike(minimizer.budget.send(sent))
+    return False
 
 
 def _next_step(

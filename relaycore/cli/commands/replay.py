@@ -13,17 +13,16 @@ from relaycore.cli import sending, sources
 from relaycore.cli.common import CommandError, chosen_settings, json_flag, settings_flags
 from relaycore.cli.explanation import readable_json
 from relaycore.cli.output import print_json, warn
-from relaycore.cli.sources import LoadedRequest
 from relaycore.cli.table import Column, print_table
 from relaycore.config.costs import money, price_of
 from relaycore.config.settings import Settings
 from relaycore.core.wire.errors import RelayError
-from relaycore.core.wire.items import Json, json_text, loads_exactly
+from relaycore.core.wire.items import Json, loads_exactly
 from relaycore.core.wire.text import printable
 from relaycore.debug.sources.exchange import Exchange, UnreadableSource, read_documents
 from relaycore.debug.tools.report import duration
 from relaycore.debug.tools.send import SendResult
-from relaycore.debug.tools.sent import ReplayTarget, SentRequest, planned_for_replay
+from relaycore.debug.tools.sent import LoadedRequest, ReplayTarget
 from relaycore.debug.tools.transcript import describe, heading_and_text, lines_of
 from relaycore.files import replace_file
 
@@ -76,7 +75,7 @@ def replay(
     else:
         requests = [request.require_body() for request in sources.load(settings, selection)]
     forms = ["raw", "repaired"] if compare else ["raw" if raw else "repaired"]
-    work = [(request, list(_trials(request, models, forms, offline))) for request in requests]
+    work = [(request, list(_cases(request, models, forms, offline))) for request in requests]
     if not (yes or offline) and sys.stdin.isatty():
         _confirm(settings, [case for _, cases in work for case in cases])
 
@@ -109,7 +108,7 @@ def _edit(request: LoadedRequest, output: Path | None, models: tuple[str, ...]) 
     flags = [word for model in models for word in ("--model", model)]
     if name := request.channel or (not models and changed.channel):
         flags += ["--channel", name]
-    warn(f"The edit is kept: {request.commands().plain('replay', str(path), *flags)} sends it again.")
+    warn(f"The edit is kept: {sources.commands_for(request).plain('replay', str(path), *flags)} sends it again.")
     return replace(request, exchange=changed)
 
 
@@ -132,7 +131,7 @@ def _from_editor(content: bytes, path: Path) -> Exchange:
     return found[0]
 
 
-def _trials(request: LoadedRequest, models: tuple[str, ...], forms: list[str], offline: bool) -> Iterator[_ReplayCase]:
+def _cases(request: LoadedRequest, models: tuple[str, ...], forms: list[str], offline: bool) -> Iterator[_ReplayCase]:
     names = dict.fromkeys(name.strip() for given in models for name in given.split(",") if name.strip())
     for model in list(names) or [""]:
         chosen = replace(request, model=model or None).replay_target()
@@ -153,11 +152,12 @@ def _confirm(settings: Settings, cases: list[_ReplayCase]) -> None:
 
 
 def _send(request: LoadedRequest, cases: list[_ReplayCase], offline: bool) -> list[_ReplayCase]:
-    """Send the trials that the relay does not refuse, and return them with their reports."""
+    """Send the cases that the relay does not refuse, and return them with their reports."""
     ready, settings, exchange = [], request.settings, request.exchange
     for case in cases:
+        is_raw = case.form == "raw" or exchange.is_translation
         try:
-            sent = _prepared(settings, exchange, case)
+            sent = request.unrepaired(case.chosen.target) if is_raw else request.planned(case.chosen)
         except RelayError as error:
             warn(f"{exchange.label} is not sent to {case.where}: {error}")
             continue
@@ -166,18 +166,9 @@ def _send(request: LoadedRequest, cases: list[_ReplayCase], offline: bool) -> li
     return [replace(case, report=_report(sender.send(sent), case, request)) for case, sent, sender in ready]
 
 
-def _prepared(settings: Settings, exchange: Exchange, case: _ReplayCase) -> SentRequest:
-    target = case.chosen.target
-    if exchange.is_translation:
-        return SentRequest.translated(exchange.request, target)
-    if case.form == "raw":
-        return SentRequest.foreseen(exchange.body(), target, repairs=False)
-    return planned_for_replay(settings, exchange, case.chosen)
-
-
 def _report(result: SendResult, case: _ReplayCase, request: LoadedRequest) -> Json:
     answer, channel, remover = result.answer, case.chosen.channel, request.remover
-    items = loads_exactly(remover(json_text(answer.items).encode()))
+    items = remover.json(answer.items)
     is_billed, model = answer.ending and not case.where.startswith("simulator:"), case.chosen.target.model
     price = price_of(request.settings.prices, channel.name, model) if channel and is_billed else None
     return {

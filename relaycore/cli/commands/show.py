@@ -9,12 +9,11 @@ import click
 from relaycore.cli.common import CommandError, json_flag, settings_for_reading
 from relaycore.cli.explanation import full_flag, most_lines, print_body, print_facts, print_title
 from relaycore.cli.output import print_field, warn
-from relaycore.cli.sources import LoadedRequest, Selection, load_one, saved_requests, source_flags
+from relaycore.cli.sources import Selection, load_one, saved_requests, source_flags
 from relaycore.config.routing.credentials import REDACTED
-from relaycore.debug.sources.exchange import Exchange
 from relaycore.debug.tools.curl import curl_command
 from relaycore.debug.tools.report import attempts_report, turn_report
-from relaycore.debug.tools.sent import DOUBTFUL, PROVENANCES, SentRequest, TurnBodies
+from relaycore.debug.tools.sent import DOUBTFUL, PROVENANCES, LoadedRequest, SentRequest
 from relaycore.debug.tools.transcript import StyledLine, item_lines, request_lines
 
 _STYLES: dict[str, dict[str, Any]] = {"heading": {"fg": "cyan", "bold": True}, "note": {"fg": "yellow"}}
@@ -49,22 +48,20 @@ def show(
     elif chosen:
         _show_side(request.require_body(), chosen[0], most, as_json)
     elif as_json:
-        print_body(_report(request.exchange, request.bodies))
+        print_body(_report(request))
     else:
         _show_whole(request, most)
 
 
 def _show_curl(request: LoadedRequest, raw: bool) -> None:
     exchange = request.exchange
-    if exchange.failure and exchange.failure.code == "relay_refused" and not (request.channel or request.model):
+    if request.was_refused:
         raise CommandError(f"{exchange.label}: The relay refused it, so nothing was sent.")
     chosen = request.replay_target()
     if chosen.channel is None:
         raise CommandError("The channel of this request is not in the settings; pick one with --channel.")
-    if exchange.is_translation:
-        sent = SentRequest.translated(exchange.request, chosen.target)
-    elif raw:
-        sent = SentRequest.foreseen(exchange.body(), chosen.target, repairs=False)
+    if raw or exchange.is_translation:
+        sent = request.unrepaired(chosen.target)
     else:
         sent = request.sent()
         if sent.proof != "saved":
@@ -82,35 +79,34 @@ def _show_curl(request: LoadedRequest, raw: bool) -> None:
 
 
 def _show_side(request: LoadedRequest, side: str, most: int | None, as_json: bool) -> None:
-    sides = request.bodies
+    sent = request.shown_sent
     body, if_missing = {
-        "sent": (sides.as_sent, "The relay refused it, so nothing was sent"),
-        "client": (sides.client, "The client's request is not there as a JSON object"),
-        "answer": (sides.answer, "No answer is saved"),
+        "sent": (request.upstream_body(), "The relay refused it, so nothing was sent"),
+        "client": (request.client_body(), "The client's request is not there as a JSON object"),
+        "answer": (request.answer_body(), "No answer is saved"),
     }[side]
     if body is None:
         raise CommandError(f"{request.exchange.label}: {if_missing}.")
-    if side == "sent" and sides.sent and sides.sent.proof != "saved":
-        warn(f"This is {PROVENANCES[sides.sent.proof]}.")
+    if side == "sent" and sent and sent.proof != "saved":
+        warn(f"This is {PROVENANCES[sent.proof]}.")
     if as_json:
         print_body(body)
     elif side == "answer":
-        _print_answer(sides, most)
+        _print_answer(request, most)
     else:
         _print_lines(request_lines(body, {}, most))
 
 
 def _show_whole(request: LoadedRequest, most: int | None) -> None:
-    settings, exchange, sides = request.settings, request.exchange, request.bodies
-    entry, sent = exchange.entry, sides.sent
+    settings, exchange = request.settings, request.exchange
+    entry, sent = exchange.entry, request.shown_sent
     if entry:
-        route = f"{entry.channel}:{entry.upstream_model}" if entry.channel else "the relay"
-        print_title(exchange.label, f"{entry.client_model or '?'} -> {route}", entry)
+        print_title(exchange.label, f"{entry.client_model or '?'} -> {entry.served_by}", entry)
     else:
         print_title(exchange.label, f"{sent.client['model']} -> {sent.target}" if sent else "a request", None)
-    if body := sides.client or sides.as_sent:
+    if body := request.client_body() or request.upstream_body():
         _print_lines(request_lines(body, _notes(sent) if sent else {}, most))
-    _print_answer(sides, most)
+    _print_answer(request, most)
     click.echo()
     if repairs := entry.repairs if entry else Counter(one.rule.name for one in (sent.changes if sent else ())):
         print_field("repairs", ", ".join(f"{rule} ({count})" for rule, count in repairs.items()))
@@ -132,26 +128,27 @@ def _notes(sent: SentRequest) -> dict[int | None, list[str]]:
     return notes
 
 
-def _report(exchange: Exchange, sides: TurnBodies) -> dict[str, Any]:
-    changes = sides.sent.changes if sides.sent else []
+def _report(request: LoadedRequest) -> dict[str, Any]:
+    exchange, sent = request.exchange, request.shown_sent
+    changes = sent.changes if sent else []
     return {
         "label": exchange.label,
         "turn": asdict(exchange.entry) if exchange.entry else None,
-        "proof": sides.sent.proof if sides.sent else None,
+        "proof": sent.proof if sent else None,
         "changes": [
             {"rule": one.rule.name, "position": one.position, "effect": one.effect, "loss": one.loss_phrase or None}
             for one in changes
         ],
-        "client": sides.client,
-        "sent": sides.as_sent,
-        "answer": sides.answer,
+        "client": request.client_body(),
+        "sent": request.upstream_body(),
+        "answer": request.answer_body(),
     }
 
 
-def _print_answer(sides: TurnBodies, most: int | None) -> None:
-    _print_lines(item_lines("output", (sides.answer or {}).get("output", []), {}, most))
-    if sides.error:
-        print_field("error", sides.error, "red", indent=0)
+def _print_answer(request: LoadedRequest, most: int | None) -> None:
+    _print_lines(item_lines("output", (request.answer_body() or {}).get("output", []), {}, most))
+    if (error := request.shown.recorded_error()) and error.message:
+        print_field("error", error.message, "red", indent=0)
 
 
 def _print_lines(lines: Iterable[StyledLine]) -> None:

@@ -56,7 +56,7 @@ def _flows_of(settings: Settings, source: str) -> list[mitmweb.Flow]:
         return mitmweb.read_flows(kept, warn)
     flows: list[mitmweb.Flow] = []
     for request in requests:
-        exchange = request.require_body().exchange.without_keys(request.remover)
+        exchange = request.require_body().shown
         sent = request.sent().without_keys(request.remover)
         if sent.proof in DOUBTFUL:
             warn(f"{exchange.label} is {PROVENANCES[sent.proof]}.")

@@ -81,6 +81,12 @@ class Router:
                 if not self.route_for(model):
                     self.routes.append(Route(model, ((channel, ""),)))
 
+    def channel_named(self, name: str) -> Channel:
+        """Return the channel that a command's flag names. Raises `SettingError` if there is none."""
+        if name not in self.channels:
+            raise SettingError(f"Unknown channel {name!r}; {suggestion(name, self.channels)}")
+        return self.channels[name]
+
     def route_for(self, model: str) -> Route | None:
         return next((route for route in self.routes if fnmatchcase(model, route.pattern)), None)
 

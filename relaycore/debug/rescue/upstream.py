@@ -22,7 +22,6 @@ from relaycore.core.repair import Target, repair
 from relaycore.core.wire.errors import RelayError, SettingError
 from relaycore.core.wire.items import Json, message
 from relaycore.core.wire.limits import MIB
-from relaycore.core.wire.text import suggestion
 from relaycore.debug.sources.codex_request import ThreadRequest
 from relaycore.debug.sources.exchange import UnreadableSource
 from relaycore.debug.sources.rollout import Rollout
@@ -94,11 +93,9 @@ class ProviderResolver:
     def _destination(self, model: str, provider: str, channel: str | None) -> Destination:
         """Return where a model goes: by the channel if given, else by the routes, the provider's address, or OpenAI."""
         router = self._settings.router
-        if channel and channel not in router.channels:
-            raise SettingError(f"Unknown channel {channel!r}; {suggestion(channel, router.channels)}")
         destination = router.destinations(model)[0]
         if channel:
-            return destination._replace(channel=router.channels[channel])
+            return destination._replace(channel=router.channel_named(channel))
         profile = None if router.route_for(model) else self._profile_at(provider)
         # If a profile lists all of its models, an unlisted one is not served there.
         if profile and not (profile.default_model and profile.entry_for(model) is None):

@@ -130,8 +130,8 @@ def explain_record(
     exchange: Exchange, entry: JournalEntry, earlier_turn: JournalEntry | None, commands: CommandLines
 ) -> Explanation:
     """Explain a turn of which only the journal's row is left."""
-    target, changes = f"{entry.channel}:{entry.upstream_model}", recorded_changes(entry, [])
-    explanation = Explanation(entry.id, entry.client_model, target if entry.channel else "the relay")
+    changes = recorded_changes(entry, [])
+    explanation = Explanation(entry.id, entry.client_model, entry.served_by)
     explanation.status, explanation.turn, explanation.earlier_turn = entry.status, entry, earlier_turn
     explanation.findings = [_without_quotation(_finding(one, [], True)) for one in dict.fromkeys(problems_in(changes))]
     explanation.adapted = _adapted(changes)

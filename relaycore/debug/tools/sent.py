@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from functools import cached_property
+from typing import Literal, Self
 from urllib.parse import urlsplit
 
 import orjson
@@ -23,7 +24,6 @@ from relaycore.core.wire.errors import ApiError, RelayError, SettingError
 from relaycore.core.wire.incremental import RequestChecksums
 from relaycore.core.wire.items import Json, digest, input_items, json_or_none, loads_exactly, message, text_of, without
 from relaycore.core.wire.request import parse_request
-from relaycore.core.wire.text import suggestion
 from relaycore.debug.sources.exchange import Exchange
 from relaycore.proxy.history.record import request_of
 from relaycore.proxy.history.tools import PreviousRequest
@@ -219,103 +219,129 @@ def lacks_own_key(channel: Channel) -> bool:
     return bool(not channel.key_source and channel.profile.takes_client_key and channel.profile.url)
 
 
-def replay_target(settings: Settings, exchange: Exchange, channel_name: str | None, model: str | None) -> ReplayTarget:
-    """Choose a target: by the flags, else where the request went, else by the routes.
+@dataclass
+class LoadedRequest:
+    """A saved request, under the settings and the flags of the command that loaded it."""
 
-    A host named in a file only selects among the configured channels, so no key goes to it.
-    """
-    router, recorded = settings.router, exchange.target
-    if channel_name and channel_name not in router.channels:
-        raise SettingError(f"Unknown channel {channel_name!r}; {suggestion(channel_name, router.channels)}")
-    if recorded and not (channel_name or model):
-        if exchange.channel:
-            channel = router.channels.get(exchange.channel)
+    settings: Settings
+    exchange: Exchange
+    source: str | None = None
+    channel: str | None = None
+    model: str | None = None
+
+    @property
+    def has_other_target(self) -> bool:
+        return bool(self.channel or self.model)
+
+    @property
+    def was_refused(self) -> bool:
+        """Whether the relay itself refused the request for this target, and so sent nothing."""
+        failure = self.exchange.failure
+        return failure is not None and failure.code == "relay_refused" and not self.has_other_target
+
+    def require_body(self) -> Self:
+        if not self.exchange.is_kept:
+            explain = f"`relaycore explain {self.exchange.label}`"
+            raise SettingError(f"The request of this turn is no longer kept; {explain} has its record.")
+        return self
+
+    def replay_target(self) -> ReplayTarget:
+        """Choose a target: by the flags, else where the request went, else by the routes.
+
+        A host named in a file only selects among the configured channels, so no key goes to it.
+        """
+        router, exchange = self.settings.router, self.exchange
+        if (recorded := exchange.target) and not self.has_other_target:
+            if exchange.channel:
+                channel = router.channels.get(exchange.channel)
+            else:
+                channel = router.destinations(recorded.model)[0].channel
+            is_same = channel and channel.profile.name == recorded.profile.name
+            return ReplayTarget(recorded, channel if is_same else None)
+
+        asked = self.model or exchange.text_field("model")
+        default = _serving(router, asked) or router.default_channel(ClientIdentity.from_headers(exchange.headers), ())
+        options = router.destinations(asked, default)
+        if self.channel:
+            channel = router.channel_named(self.channel)
+        elif self.model:
+            channel = options[0].channel
         else:
-            channel = router.destinations(recorded.model)[0].channel
-        return ReplayTarget(recorded, channel if channel and channel.profile.name == recorded.profile.name else None)
+            host = exchange.url.partition("://")[2].partition("/")[0]
+            at_url = (one for one in router.channels.values() if urlsplit(one.url).netloc == host)
+            channel = next(at_url, options[0].channel)
+        upstream_model = next((option.model for option in options if option.channel == channel), asked)
+        is_routed = any(option.channel == channel for option in options)
+        if self.channel and not (self.model or is_routed or channel.profile.entry_for(upstream_model)):
+            upstream_model = channel.profile.default_model or upstream_model
+        target = Destination(channel, upstream_model).target(asked)
+        return ReplayTarget(replace(target, origin=digest(channel.url, 8)), channel)
 
-    asked = model or exchange.text_field("model")
-    default = _serving(router, asked) or router.default_channel(ClientIdentity.from_headers(exchange.headers), ())
-    options = router.destinations(asked, default)
-    if channel_name:
-        channel = router.channels[channel_name]
-    elif model:
-        channel = options[0].channel
-    else:
-        host = exchange.url.partition("://")[2].partition("/")[0]
-        at_url = (one for one in router.channels.values() if urlsplit(one.url).netloc == host)
-        channel = next(at_url, options[0].channel)
-    upstream_model = next((option.model for option in options if option.channel == channel), asked)
-    is_routed = any(option.channel == channel for option in options)
-    if channel_name and not (model or is_routed or channel.profile.entry_for(upstream_model)):
-        upstream_model = channel.profile.default_model or upstream_model
-    target = Destination(channel, upstream_model).target(asked)
-    return ReplayTarget(replace(target, origin=digest(channel.url, 8)), channel)
+    def unrepaired(self, target: Target) -> SentRequest:
+        """Return the request as it was saved, ready to be sent to a target."""
+        if self.exchange.is_translation:
+            return SentRequest.translated(self.exchange.request, target)
+        return SentRequest.foreseen(self.exchange.body(), target, repairs=False)
+
+    def planned(self, chosen: ReplayTarget) -> SentRequest:
+        """Return what a live turn would send now. Raises `RelayError` if the relay would refuse the request."""
+        if chosen.channel is None:
+            return SentRequest.foreseen(self.exchange.body(), chosen.target)
+        return planned_for_destination(self.settings, self.exchange, Destination(chosen.channel, chosen.target.model))
+
+    def sent(self) -> SentRequest:
+        """Return what the relay sent, or what it would send if that is unknown or another target is asked for."""
+        if not self.has_other_target and (sent := as_saved(self.exchange) or rebuilt(self.settings, self.exchange)):
+            return sent
+        chosen = self.replay_target()
+        # A shared file has the profile that it was made with.
+        if self.exchange.target != chosen.target:
+            with suppress(RelayError):
+                return self.planned(chosen)
+        return SentRequest.foreseen(self.exchange.body(), chosen.target)
+
+    @cached_property
+    def remover(self) -> KeyRemover:
+        return self.settings.keys.remover(ClientIdentity.from_headers(self.exchange.headers).key)
+
+    @cached_property
+    def shown(self) -> Exchange:
+        """The exchange without keys."""
+        return self.exchange.without_keys(self.remover)
+
+    @cached_property
+    def shown_sent(self) -> SentRequest | None:
+        """What `sent` returns, without keys. None if nothing was sent, or it is not known."""
+        if self.exchange.is_kept and not (self.exchange.is_translation or self.was_refused):
+            with suppress(RelayError):
+                return self.sent().without_keys(self.remover)
+        return None
+
+    def client_body(self) -> Json | None:
+        """Return the client's request without keys, if it is known."""
+        if self.shown_sent:
+            return self.shown_sent.client
+        return None if self.exchange.is_translation else _document(self.shown.request)
+
+    def upstream_body(self) -> Json | None:
+        """Return the request in the upstream's protocol and without keys, if it is known."""
+        if sent := self.shown_sent:
+            return _document(sent.translation) if sent.translation else sent.body
+        return _document(self.shown.request) if self.exchange.is_translation else None
+
+    def answer_body(self) -> Json | None:
+        """Return the response without keys, if it is known. A stream's is assembled from its events."""
+        content = self.shown.reply or self.shown.answer
+        if isinstance(document := json_or_none(content), dict):
+            return document
+        answer = read_saved(content).answer
+        return answer.whole() if answer.items or answer.id else None
 
 
 def _serving(router: Router, upstream_model: str) -> Channel | None:
     """Find the channel whose route has this upstream model, which a saved request may name instead of the alias."""
     channels = (channel for route in router.own_routes for channel, name in route.targets if name == upstream_model)
     return next((channel for channel in channels if not channel.profile.serves_codex_models), None)
-
-
-def planned_for_replay(settings: Settings, exchange: Exchange, chosen: ReplayTarget) -> SentRequest:
-    """Return what a live turn would send now. Raises `RelayError` if the relay would refuse the request."""
-    if chosen.channel is None:
-        return SentRequest.foreseen(exchange.body(), chosen.target)
-    return planned_for_destination(settings, exchange, Destination(chosen.channel, chosen.target.model))
-
-
-def recorded_or_planned(
-    settings: Settings, exchange: Exchange, channel: str | None = None, model: str | None = None
-) -> SentRequest:
-    """Return what the relay sent, or what it would send if that is unknown or another target is asked for."""
-    if not (channel or model) and (sent := as_saved(exchange) or rebuilt(settings, exchange)):
-        return sent
-    chosen = replay_target(settings, exchange, channel, model)
-    # A shared file has the profile that it was made with.
-    if exchange.target != chosen.target:
-        with suppress(RelayError):
-            return planned_for_replay(settings, exchange, chosen)
-    return SentRequest.foreseen(exchange.body(), chosen.target)
-
-
-class TurnBodies(NamedTuple):
-    """The client's request, the upstream's request and the answer, without keys. Each is None if it is not known."""
-
-    client: Json | None
-    as_sent: Json | None
-    """The request in the upstream's protocol."""
-    answer: Json | None
-    error: str
-    sent: SentRequest | None
-
-
-def bodies_of(
-    settings: Settings, exchange: Exchange, remover: KeyRemover, channel: str | None = None, model: str | None = None
-) -> TurnBodies:
-    shown, sent = exchange.without_keys(remover), None
-    is_refused = exchange.failure and exchange.failure.code == "relay_refused" and not (channel or model)
-    if exchange.is_kept and not (exchange.is_translation or is_refused):
-        with suppress(RelayError):
-            sent = recorded_or_planned(settings, exchange, channel, model).without_keys(remover)
-    client = as_sent = None
-    if sent:
-        client, as_sent = sent.client, _document(sent.translation) if sent.translation else sent.body
-    elif exchange.is_translation:
-        as_sent = _document(shown.request)
-    else:
-        client = _document(shown.request)
-    error = shown.recorded_error()
-    return TurnBodies(client, as_sent, answer_in(shown.reply or shown.answer), error.message if error else "", sent)
-
-
-def answer_in(content: bytes) -> Json | None:
-    """Return the response in a body, assembled from its events if it is a stream."""
-    if isinstance(document := json_or_none(content), dict):
-        return document
-    answer = read_saved(content).answer
-    return answer.whole() if answer.items or answer.id else None
 
 
 def _document(content: bytes) -> Json | None:
