@@ -58,6 +58,11 @@ def settings_arguments(*more_flags: str) -> list[str]:
     return conf + [word for flag in (*meta.get("flags", ()), *more_flags) for word in ("--set", flag)]
 
 
+def shown_settings_arguments() -> list[str]:
+    """Return `settings_arguments` for a command that is printed."""
+    return list(map(without_passwords, settings_arguments()))
+
+
 def without_passwords(text: str) -> str:
     return re.sub(r"(?<=://)\S*@(?!\d+$)", "***@", re.sub(r"^(\w*(?:auth|pass)\w*=).*", r"\1***", text))
 

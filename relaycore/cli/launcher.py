@@ -10,7 +10,7 @@ from pathlib import Path
 import orjson
 
 from relaycore import shell
-from relaycore.cli.common import CommandError, chosen_settings, settings_arguments, without_passwords
+from relaycore.cli.common import CommandError, chosen_settings, shown_settings_arguments
 from relaycore.cli.output import warn
 from relaycore.cli.processes import ChildRelay, run_in_foreground
 from relaycore.codex.catalog import read_models, with_routed_models
@@ -50,8 +50,7 @@ def run_relayed(program: CodexProgram, given: CodexArguments, relay: ChildRelay,
     }
     routed = RoutedModels.of(settings)
     warnings += _missing_key(relay_config, routed, environment)
-    for line in warnings:
-        warn(line)
+    warn(*warnings)
 
     run, began_at = secrets.token_hex(4), time.time()
     relay.begin(settings.home, environment | {RUN_VARIABLE: run})
@@ -71,11 +70,9 @@ def run_relayed(program: CodexProgram, given: CodexArguments, relay: ChildRelay,
     relay.check_started()
 
     covered_by_codex = warnings if given.is_interactive else []
-    for line in (*covered_by_codex, *_last_warnings(relay)):
-        warn(line)
+    warn(*covered_by_codex, *_last_warnings(relay))
     if given.is_interactive and (hint := _resume_command(given, relay.thread)):
-        warn("To continue through the relay, run:")
-        warn(f"  {hint}")
+        warn("To continue through the relay, run:", f"  {hint}")
     with suppress(StorageError):  # The relay has warned of that.
         _print_cost(settings, run, began_at)
     return status
@@ -141,6 +138,4 @@ def _resume_command(given: CodexArguments, thread: str) -> str:
         target = ["--last"]
     else:
         target = given.positional[1:2] if given.command == "resume" else []
-    return shell.join(
-        ["relaycore", *map(without_passwords, settings_arguments()), "codex", *profile, "resume", *target]
-    )
+    return shell.join(["relaycore", *shown_settings_arguments(), "codex", *profile, "resume", *target])

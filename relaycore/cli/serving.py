@@ -7,9 +7,9 @@ from urllib.parse import urlsplit
 import click
 
 from relaycore import shell
+from relaycore.cli.output import print_line
 from relaycore.codex.no_proxy import direct_line
 from relaycore.config.settings import Settings
-from relaycore.core.wire.text import printable
 from relaycore.mitm import launch
 from relaycore.setup.codex.relay_config import OWN_PROVIDER
 from relaycore.setup.codex.running import origin_of, why_taken
@@ -31,7 +31,7 @@ def print_codex_setup(settings: Settings, listeners: list[launch.Listener], cata
         click.echo("# `relaycore install` sets Codex up for this relay. By hand, at the top of Codex's config.toml:")
         click.echo(f'openai_base_url = "{url}/v1"')
         if catalog:
-            click.echo(printable(f"model_catalog_json = {json.dumps(str(catalog.absolute()), ensure_ascii=False)}"))
+            print_line(f"model_catalog_json = {json.dumps(str(catalog.absolute()), ensure_ascii=False)}")
         else:
             click.echo("# `relaycore config --catalog FILE` adds the routed models to /model.")
         click.echo("# With no OpenAI login, also:")
@@ -43,4 +43,4 @@ def print_codex_setup(settings: Settings, listeners: list[launch.Listener], cata
 
 def print_proxy_variables(settings: Settings, url: str) -> None:
     certificate = launch.certificate_folder(settings) / "mitmproxy-ca-cert.pem"
-    click.echo(printable(shell.set_variables({"HTTPS_PROXY": url, "CODEX_CA_CERTIFICATE": str(certificate)})))
+    print_line(shell.set_variables({"HTTPS_PROXY": url, "CODEX_CA_CERTIFICATE": str(certificate)}))

@@ -2,11 +2,8 @@
 
 import re
 
-import click
-
 from relaycore.cli.common import without_passwords
-from relaycore.cli.output import local_time
-from relaycore.core.wire.text import printable
+from relaycore.cli.output import local_time, print_line
 from relaycore.setup.upstreams.editing import SettingsEdit
 from relaycore.setup.upstreams.removal import AffectedThread
 
@@ -19,11 +16,11 @@ def show_changes(changes: SettingsEdit, err: bool = False) -> None:
     for file in changes.files:
         for heading, lines in (("Out of", file.old_lines()), ("In", file.new_lines())):
             if lines:
-                click.echo(printable(f"{heading} {file.path}:"), err=err)
+                print_line(f"{heading} {file.path}:", err=err)
             for line in lines:
-                click.echo(printable(f"  {_without_secrets(line, file.original_text)}"), err=err)
+                print_line(f"  {_without_secrets(line, file.original_text)}", err=err)
     if changes.deletes_profile:
-        click.echo(printable(f"{changes.profile.path} is deleted."), err=err)
+        print_line(f"{changes.profile.path} is deleted.", err=err)
 
 
 def show_threads(threads: list[AffectedThread]) -> None:
@@ -34,12 +31,12 @@ def show_threads(threads: list[AffectedThread]) -> None:
         ("These threads go on where their model is also routed:", [one for one in threads if one.goes_to]),
     ):
         if group:
-            click.echo(heading)
+            print_line(heading)
         for turn, goes_to in group[:_MOST_THREADS]:
             onward = f" -> {goes_to}" if goes_to else ""
-            click.echo(printable(f"  {turn.thread}  {local_time(turn.time)}  {turn.client_model}{onward}"))
+            print_line(f"  {turn.thread}  {local_time(turn.time)}  {turn.client_model}{onward}")
         if older := group[_MOST_THREADS:]:
-            click.echo(f"  and {len(older)} older")
+            print_line(f"  and {len(older)} older")
 
 
 def _without_secrets(line: str, earlier: str) -> str:

@@ -6,14 +6,13 @@ import click
 from relaycore import shell
 from relaycore.cli.commands.models import print_models
 from relaycore.cli.common import CommandError, chosen_settings, settings_flags
-from relaycore.cli.output import warn
+from relaycore.cli.output import print_line, warn
 from relaycore.cli.sending import connection_options_for
 from relaycore.cli.settings_diff import show_changes, show_threads
 from relaycore.codex.configuration import Installation
 from relaycore.config.models import RoutedModel, RoutedModels
 from relaycore.config.routing.environment import codex_home
 from relaycore.config.settings import Settings
-from relaycore.core.wire.text import printable
 from relaycore.setup.upstreams.addition import AddArguments, Addition
 from relaycore.setup.upstreams.removal import hold_back_threads
 
@@ -56,8 +55,7 @@ def add(
     print_models(added, settings.prices)
     show_changes(changes)
     show_threads(addition.threads)
-    for note in (*addition.notes, *_notes(settings, added)):
-        warn(note)
+    warn(*addition.notes, *_notes(settings, added))
     if not changes.files:
         click.echo("These are routed already, so nothing is written.")
     elif not dry_run:
@@ -72,7 +70,7 @@ def add(
             return
         how = "Restart Codex" if Installation.load(codex_home()) else "Run `relaycore codex`"
         probe = f"relaycore probe {shell.quote(added[0].slug)}"
-        click.echo(printable(f"Added. {how} to find them under /model. `{probe}` tests one."))
+        print_line(f"Added. {how} to find them under /model. `{probe}` tests one.")
 
 
 def _fields(name: str, given: dict[str, str | None]) -> dict[str, str]:

@@ -6,8 +6,8 @@ import click
 
 from relaycore.cli import sources
 from relaycore.cli.common import CommandError, chosen_settings, json_flag, settings_flags
-from relaycore.cli.explanation import full_flag, most_lines, print_body
-from relaycore.cli.output import print_field, warn
+from relaycore.cli.explanation import full_flag, most_lines
+from relaycore.cli.output import print_body, print_field, warn
 from relaycore.config.settings import Settings
 from relaycore.core.wire.items import Json
 from relaycore.core.wire.text import printable

@@ -14,7 +14,6 @@ from relaycore.codex.program import CodexProgram
 from relaycore.config.routing.environment import codex_home
 from relaycore.config.routing.routes import DEFAULT_DEEPSEEK_MODEL
 from relaycore.core.wire.errors import RelayError, SettingError
-from relaycore.proxy.healing.lessons import models_with_lessons
 from relaycore.setup.codex.relay_config import CodexOverrides
 from relaycore.setup.doctor import Check, check_balance, check_live, setup_checks
 from relaycore.setup.upstreams.probe import Probe
@@ -55,7 +54,7 @@ def doctor(live: bool, model: str, as_json: bool) -> None:
     for name, group in setup_checks(relay_config, borrowed).items():
         run(name, group)
     if live:
-        probe = Probe(models_with_lessons(settings).get(model), connection_options_for(settings))
+        probe = Probe(settings, model, connection_options_for(settings))
         warn(f"--live now spends tokens on {probe.destination}: one small task, then {probe.cost_ahead(())}.")
         run("balance", check_balance(settings, probe.destination.channel))
         run("live", check_live(settings, probe, attached_relay(settings.home, settings_arguments())))

@@ -9,7 +9,7 @@ import click
 
 from relaycore import shell
 from relaycore.cli.common import CommandError, chosen_settings, settings_arguments, settings_flags, without_passwords
-from relaycore.cli.output import warn
+from relaycore.cli.output import print_line, warn
 from relaycore.codex import no_proxy
 from relaycore.codex.configuration import RESTART_CODEX, Installation, configuration
 from relaycore.codex.program import CodexProgram
@@ -58,8 +58,7 @@ def install(yes: bool, dry_run: bool, no_service: bool, port: int | None) -> Non
     unit = _service_text(manager, command, relay_config) if manager else ""
 
     is_new = _show(plan, manager, unit, command)
-    for line in warnings:
-        warn(line)
+    warn(*warnings)
     if dry_run:
         return
     if is_new and not yes:
@@ -129,20 +128,20 @@ def _service_text(manager: ServiceManager, command: list[str], relay_config: Cod
 def _show(plan: InstallPlan, manager: ServiceManager | None, unit: str, command: list[str]) -> bool:
     """Print what would change, and return whether anything would. Other lines may hold secrets, and are left out."""
     for path in plan.edits:
-        click.echo(printable(f"In {path}:"))
+        print_line(f"In {path}:")
         for change in plan.record.files[path.name].changes:
             was = f"   (was {change.old})" if change.old else ""
-            click.echo(printable(f"  {'.'.join(change.key)} = {as_toml(change.new)}{was}"))
+            print_line(f"  {'.'.join(change.key)} = {as_toml(change.new)}{was}")
     if plan.adds_direct_line:
-        click.echo(printable(f"In {dotenv_path()}, so that no proxy comes between Codex and the relay:"))
-        click.echo(printable(f"  {no_proxy.direct_line(plan.direct_host)}"))
+        print_line(f"In {dotenv_path()}, so that no proxy comes between Codex and the relay:")
+        print_line(f"  {no_proxy.direct_line(plan.direct_host)}")
     has_new_unit = bool(manager and manager.read() != unit)
     if manager and has_new_unit:
-        click.echo(printable(f"{manager.path} has {manager.name} run this at log-in:"))
+        print_line(f"{manager.path} has {manager.name} run this at log-in:")
     elif not manager:
         click.echo("No service is set up, so keep this running yourself:")
     if has_new_unit or not manager:
-        click.echo(printable(f"  {_shown(command)}"))
+        print_line(f"  {_shown(command)}")
     if not (is_new := has_new_unit or plan.adds_direct_line or bool(plan.edits)):
         click.echo("Codex's configuration needs no change.")
     return is_new

@@ -1,7 +1,7 @@
 import click
 
 from relaycore.cli.common import CommandError, chosen_settings, json_flag, settings_flags
-from relaycore.cli.output import local_time, print_field, print_json, print_yaml
+from relaycore.cli.output import local_time, print_field, print_heading, print_json, print_yaml
 from relaycore.config.settings import Settings
 from relaycore.core.wire.items import json_text
 from relaycore.core.wire.text import printable
@@ -26,7 +26,7 @@ def lessons(context: click.Context, as_json: bool) -> None:
         return
     for one in found:
         scope = f"thread {one.thread}" if one.thread else "every thread"
-        click.secho(printable(f"{one.id}  {one.channel}:{one.model}, {scope}"), bold=True)
+        print_heading(f"{one.id}  {one.channel}:{one.model}, {scope}")
         print_field("key", f"the one with the hash {one.key}" if one.key else "not recorded by an earlier release")
         print_field("error", one.error or "(it said nothing)")
         print_field("remedy", printable(json_text(one.remedy), 300))

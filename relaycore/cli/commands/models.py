@@ -6,14 +6,13 @@ from collections.abc import Sequence
 import click
 
 from relaycore.cli.common import chosen_settings, json_flag, settings_flags
-from relaycore.cli.output import print_json
+from relaycore.cli.output import print_json, print_line
 from relaycore.cli.table import print_table
 from relaycore.config.costs import Price, rates_of
 from relaycore.config.models import RoutedModel
 from relaycore.config.routing.keys import Keys
 from relaycore.config.routing.routes import Router, is_literal_name
 from relaycore.core.wire.items import Json
-from relaycore.core.wire.text import printable
 from relaycore.proxy.healing.lessons import models_with_lessons
 
 
@@ -28,7 +27,7 @@ def models(as_json: bool) -> None:
         print_json(_rows(routed.listed(), settings.prices))
     else:
         print_models(routed.listed(), settings.prices)
-        click.echo(printable(f"Other names: {'; '.join(_other_routes(routed.router))}"))
+        print_line(f"Other names: {'; '.join(_other_routes(routed.router))}")
 
 
 def _other_routes(router: Router) -> list[str]:
@@ -58,7 +57,7 @@ def print_models(models: list[RoutedModel], prices: Sequence[Price]) -> None:
         ("A reasoning effort", [row["model"] for row in rows if not row["efforts"]]),
     ):
         if lacking:
-            click.echo(printable(f"{what} is left out for: {', '.join(lacking)}"))
+            print_line(f"{what} is left out for: {', '.join(lacking)}")
 
 
 def _row(model: RoutedModel, keys: Keys, prices: Sequence[Price]) -> Json:

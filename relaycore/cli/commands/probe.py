@@ -3,11 +3,10 @@ import sys
 import click
 
 from relaycore.cli.common import chosen_settings, json_flag, settings_flags
-from relaycore.cli.output import print_json, print_yaml, warn
+from relaycore.cli.output import print_json, print_line, print_yaml, warn
 from relaycore.cli.sending import connection_options_for
 from relaycore.cli.settings_diff import show_changes
 from relaycore.core.wire.text import printable
-from relaycore.proxy.healing.lessons import models_with_lessons
 from relaycore.setup.upstreams.probe import Probe
 from relaycore.setup.upstreams.trials import TrialResult
 
@@ -21,7 +20,7 @@ from relaycore.setup.upstreams.trials import TrialResult
 def probe(model: str, save: bool, dry_run: bool, as_json: bool) -> None:
     """Try on MODEL what Codex needs, in a few small requests. This spends tokens; --json is safe to publish."""
     settings = chosen_settings()
-    run = Probe(models_with_lessons(settings).get(model), connection_options_for(settings))
+    run = Probe(settings, model, connection_options_for(settings))
     run.check_key()
     warn(f"The probe spends tokens on {run.destination}: {run.cost_ahead(settings.prices)}.")
     if dry_run:
@@ -30,15 +29,15 @@ def probe(model: str, save: bool, dry_run: bool, as_json: bool) -> None:
         if not as_json:
             _print_row(result)
     if as_json:
-        print_json(run.report(settings.profiles))
+        print_json(run.report())
     warn("It took {requests} requests, {input_tokens:,} input and {output_tokens:,} output tokens.".format(**run.spent))
     if run.change and save:
-        changes = run.as_changes(settings)
+        changes = run.as_changes()
         changes.write()
         show_changes(changes, err=as_json)
     elif run.change and not as_json:
         print_yaml(run.change, "With --save, the model's profile gets these lines:")
-    click.echo(printable(run.conclusion(save)), err=as_json)
+    print_line(run.conclusion(save), err=as_json)
     sys.exit(any(result.is_problem for result in run.results))
 
 

@@ -18,8 +18,7 @@ def remove(name: str, yes: bool, dry_run: bool) -> None:
     if count := len(removal.lessons):
         click.echo("Its lesson is forgotten." if count == 1 else f"Its {count} lessons are forgotten.")
     show_threads(removal.threads)
-    for note in removal.notes:
-        warn(note)
+    warn(*removal.notes)
     if dry_run:
         return
     if not yes:

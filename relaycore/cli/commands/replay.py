@@ -11,8 +11,7 @@ import click
 
 from relaycore.cli import sending, sources
 from relaycore.cli.common import CommandError, chosen_settings, json_flag, settings_flags
-from relaycore.cli.explanation import readable_json
-from relaycore.cli.output import print_json, warn
+from relaycore.cli.output import print_heading, print_json, readable_json, warn
 from relaycore.cli.table import Column, print_table
 from relaycore.config.costs import money, price_of
 from relaycore.config.settings import Settings
@@ -191,7 +190,7 @@ def _print_side_by_side(label: str, cases: list[_ReplayCase]) -> None:
     else:
         has_both_forms = len({case.form for case in cases}) > 1
         headings = [f"{case.where}, {case.form}" if has_both_forms else case.where for case in cases]
-    click.secho(printable(label), bold=True)
+    print_heading(label)
     columns = list(map(_cells, cases))
     rows = [(name, *(lines_of(column[name]) for column in columns)) for name in columns[0]]
     print_table((Column(""), *headings), [row for row in rows if any(row[1:])])

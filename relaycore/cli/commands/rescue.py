@@ -8,21 +8,13 @@ from pathlib import Path
 import click
 
 from relaycore import shell
-from relaycore.cli.common import (
-    CommandError,
-    chosen_settings,
-    json_flag,
-    settings_arguments,
-    settings_flags,
-    without_passwords,
-)
-from relaycore.cli.output import print_field, print_json, warn
+from relaycore.cli.common import CommandError, chosen_settings, json_flag, settings_flags, shown_settings_arguments
+from relaycore.cli.output import print_field, print_heading, print_json, print_line, warn
 from relaycore.cli.sources import saved_requests
 from relaycore.codex.configuration import configuration
 from relaycore.config.routing.environment import codex_home
 from relaycore.config.settings import Settings
 from relaycore.core.repair import Target
-from relaycore.core.wire.text import printable
 from relaycore.debug.rescue.history import CopyChange, copied_history
 from relaycore.debug.rescue.upstream import ProviderResolver, is_misspelling, nearest_model
 from relaycore.debug.rescue.writer import RescuedThread
@@ -115,7 +107,7 @@ def rescue(
     if needs_relay:
         new_route = f"relay_route={glob.escape(model)}={channel}:{target.model}"
         flags = [] if routed_to == relays_to else ["--set", new_route]
-        words = ["relaycore", *flags, *map(without_passwords, settings_arguments()), *words]
+        words = ["relaycore", *flags, *shown_settings_arguments(), *words]
     if provider != upstreams.default_provider:
         words += ["-c", f"model_provider={provider if provider.isidentifier() else json.dumps(provider)}"]
 
@@ -127,10 +119,10 @@ def rescue(
         changes = {"changes": list(map(asdict, history.changes)), "warnings": rollout.warnings + warnings}
         print_json((made if written else dict.fromkeys(made)) | about | changes)
         return
-    click.secho(printable(f"{copy.title} -> {target}, provider {provider}"), bold=True)
+    print_heading(f"{copy.title} -> {target}, provider {provider}")
     _print_changes(history.changes)
     if written:
-        click.echo(printable(f"Wrote {written}. Continue it with:"))
+        print_line(f"Wrote {written}. Continue it with:")
         click.echo(f"  {shell.join(words)}")
     else:
         click.echo(f"The copy would have {len(history.items)} items. Nothing was written.")

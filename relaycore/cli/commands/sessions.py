@@ -7,9 +7,8 @@ from rich.console import Console
 from rich.progress import track
 
 from relaycore.cli.common import CommandError, chosen_settings, json_flag, settings_flags
-from relaycore.cli.output import local_time, print_json
+from relaycore.cli.output import local_time, print_json, print_line
 from relaycore.cli.table import print_table
-from relaycore.core.wire.text import printable
 from relaycore.debug.sources.saved import IdMatch, look_up
 from relaycore.debug.tools.transcript import describe
 from relaycore.files import remove_file
@@ -109,7 +108,7 @@ def verify(as_json: bool) -> None:
         print_json({"checked": len(results) - 1, "problems": problems})
     else:
         for line in (*problems, f"{len(results) - 1} turns checked, {len(problems)} problems."):
-            click.echo(printable(line))
+            print_line(line)
     sys.exit(bool(problems))
 
 

@@ -5,8 +5,7 @@ import click
 
 from relaycore.cli import sources
 from relaycore.cli.common import chosen_settings
-from relaycore.cli.output import warn, write_json
-from relaycore.core.wire.text import printable
+from relaycore.cli.output import print_line, warn, write_json
 from relaycore.debug.tools import share as sharing
 
 
@@ -19,9 +18,9 @@ def share(selection: sources.Selection, output: Path, keep: tuple[str, ...]) -> 
     request = sources.load_one(chosen_settings(), selection).require_body()
     document, is_faithful = sharing.share(request.exchange, request.replay_target().target, keep)
     write_json(output, document)
-    click.echo(printable(f"Wrote {output}. It keeps the request's structure and the API's own words: read it first."))
+    print_line(f"Wrote {output}. It keeps the request's structure and the API's own words: read it first.")
     if error := document["relaycore"].get("error"):
-        click.echo(printable(f"The error reads: {error['message']}"))
+        print_line(f"The error reads: {error['message']}")
         click.echo("If a name that matters was replaced, and is not private, add --keep NAME.")
     if not is_faithful:
         warn("The copy does not have the same findings as the original: some depend on what was replaced.")

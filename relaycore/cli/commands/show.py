@@ -7,8 +7,8 @@ from typing import Any
 import click
 
 from relaycore.cli.common import CommandError, json_flag, settings_for_reading
-from relaycore.cli.explanation import full_flag, most_lines, print_body, print_facts, print_title
-from relaycore.cli.output import print_field, warn
+from relaycore.cli.explanation import full_flag, most_lines, print_facts, print_title
+from relaycore.cli.output import print_body, print_field, warn
 from relaycore.cli.sources import Selection, load_one, saved_requests, source_flags
 from relaycore.config.routing.credentials import REDACTED
 from relaycore.debug.tools.curl import curl_command

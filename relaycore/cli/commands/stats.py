@@ -7,12 +7,11 @@ from heapq import nlargest
 import click
 
 from relaycore.cli.common import json_flag, settings_flags, settings_for_reading
-from relaycore.cli.output import local_time, print_json
+from relaycore.cli.output import local_time, print_json, print_line
 from relaycore.cli.table import Column, print_table
 from relaycore.config.costs import Bill, Price
 from relaycore.config.settings import CONF_NAME, Settings
 from relaycore.core.wire.items import Json
-from relaycore.core.wire.text import printable
 from relaycore.debug.sources.threads import short_thread, thread_titles
 from relaycore.debug.tools.report import misses
 from relaycore.records.journal import Journal, JournalEntry, group_retries, local_day
@@ -78,8 +77,8 @@ def stats(by: tuple[str, ...], days: int, as_json: bool) -> None:
     _print_section((Column("cache misses, because"), Column("tokens lost", is_number=True)), lost)
     charges = (charge for entry in reversed(entries) for charge in entry.priced(prices))
     if unpriced := next((one for one in charges if one.source == "unknown"), None):
-        click.echo(printable(f"For a cost, add the price of a million tokens to {settings.home / CONF_NAME}:"))
-        click.echo(printable(f'relay_price: ["model={unpriced.model} input=N cached=N output=N currency=USD"]'))
+        print_line(f"For a cost, add the price of a million tokens to {settings.home / CONF_NAME}:")
+        print_line(f'relay_price: ["model={unpriced.model} input=N cached=N output=N currency=USD"]')
 
 
 def _grouped(entries: list[JournalEntry], by: str, settings: Settings) -> dict[str, Json]:

@@ -3,13 +3,12 @@ import json
 import click
 
 from relaycore.cli.common import chosen_settings, json_flag, settings_flags
-from relaycore.cli.output import local_time, print_json, warn
+from relaycore.cli.output import local_time, print_json, print_line, warn
 from relaycore.cli.sources import saved_requests
 from relaycore.cli.table import Column, print_table, terminal_width
 from relaycore.config.routing.credentials import KeyRemover
 from relaycore.config.routing.environment import codex_home
 from relaycore.core.wire.items import Json
-from relaycore.core.wire.text import printable
 from relaycore.debug.rescue.upstream import judged_threads
 from relaycore.debug.sources.codex_request import ThreadRequest
 from relaycore.debug.sources.threads import CodexThread, short_thread
@@ -50,7 +49,7 @@ def threads(thread: str | None, model: str | None, judge_all: bool, as_json: boo
     elif rows:
         _print_rows(rows)
     else:
-        click.echo(printable(f"Codex has no threads in {home}."))
+        print_line(f"Codex has no threads in {home}.")
     if len(verdicts) < len(found):
         warn(f"{len(found) - len(verdicts)} older or very large threads were not judged; --all judges them too.")
 

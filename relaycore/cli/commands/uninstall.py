@@ -8,7 +8,7 @@ import click
 import tomlkit
 
 from relaycore.cli.common import settings_despite_errors, settings_flags
-from relaycore.cli.output import warn
+from relaycore.cli.output import print_line, warn
 from relaycore.cli.table import print_table
 from relaycore.codex import toml_files
 from relaycore.codex.configuration import (
@@ -24,7 +24,6 @@ from relaycore.codex.no_proxy import Dotenv, DotenvBefore
 from relaycore.config.routing import providers
 from relaycore.config.routing.environment import codex_home
 from relaycore.config.settings import Settings
-from relaycore.core.wire.text import printable
 from relaycore.debug.rescue.upstream import judged_threads
 from relaycore.files import remove_drafts, remove_file, replace_file
 from relaycore.setup.codex.plan import EFFORT_KEY, MODEL_KEYS, config_files
@@ -52,7 +51,7 @@ def uninstall(dry_run: bool) -> None:
             _put_back(dotenv.path, text, before.existed, dry_run)
         _list_threads(home, record, settings)
     else:
-        click.echo(printable(f"relaycore is not installed in {home}."))
+        print_line(f"relaycore is not installed in {home}.")
 
     folder = folder_for(state, home)
     others = [one for one in providers.folder_in(state).glob("*") if one != folder]
@@ -61,7 +60,7 @@ def uninstall(dry_run: bool) -> None:
     if manager and is_ours and others:
         click.echo("The service stays, since another Codex home uses it.")
     elif manager and is_ours:
-        click.echo(printable(f"{'Would remove' if dry_run else 'Removing'} {manager.path}."))
+        print_line(f"{'Would remove' if dry_run else 'Removing'} {manager.path}.")
         try:
             if not dry_run:
                 manager.remove()
@@ -89,7 +88,7 @@ def _restore(path: Path, record: Installation, settings: Settings, dry_run: bool
 
 
 def _put_back(path: Path, text: str, existed: bool, dry_run: bool) -> None:
-    click.echo(printable(f"{'Would restore' if dry_run else 'Restoring'} {path}."))
+    print_line(f"{'Would restore' if dry_run else 'Restoring'} {path}.")
     if dry_run:
         return
     if text.strip() or existed:
@@ -110,7 +109,7 @@ def _reset_models(done: InstalledEdits, record: Installation, relay_config: Code
         is_usable = before and not _needs_relay(before, relay_config.chosen, record, relay_config)
         toml_files.put_back(document, name, written if is_usable else None)
         outcome = before if is_usable else "left to Codex"
-        click.echo(printable(f"{model} needs the relay, so {name} is {outcome} again."))
+        print_line(f"{model} needs the relay, so {name} is {outcome} again.")
         if name == "model" and EFFORT_KEY in document:  # Codex saves the two together.
             toml_files.put_back(document, EFFORT_KEY, done.model_choice.get(EFFORT_KEY))
 

@@ -6,7 +6,6 @@ from importlib.metadata import version
 from typing import Literal
 
 from relaycore.config.costs import Price, price_of
-from relaycore.config.models import RoutedModel
 from relaycore.config.settings import Settings
 from relaycore.core.wire.errors import SettingError
 from relaycore.core.wire.items import Json
@@ -15,6 +14,7 @@ from relaycore.debug.tools.share import Pseudonyms
 from relaycore.profiles import Profile
 from relaycore.profiles.layers import merged
 from relaycore.profiles.library import BUILT_IN_NAMES, ProfileLibrary, built_in
+from relaycore.proxy.healing.lessons import models_with_lessons
 from relaycore.proxy.transport import ConnectionOptions
 from relaycore.setup.upstreams.editing import SettingsEdit, entry_with
 from relaycore.setup.upstreams.trials import (
@@ -31,10 +31,11 @@ from relaycore.setup.upstreams.trials import (
 class Probe:
     """One run of the trials on a routed model."""
 
-    def __init__(self, model: RoutedModel, connection: ConnectionOptions) -> None:
-        self.model, self.destination = model, model.destinations[0]
+    def __init__(self, settings: Settings, slug: str, connection: ConnectionOptions) -> None:
+        self._settings, self.model = settings, models_with_lessons(settings).get(slug)
+        self.destination = self.model.destinations[0]
         self.results: list[TrialResult] = []
-        self._prober = Prober(self.destination, model.profile, connection)
+        self._prober = Prober(self.destination, self.model.profile, connection)
 
     def check_key(self) -> None:
         channel = self.destination.channel
@@ -95,7 +96,7 @@ class Probe:
                 text += f". {label}: {names}"
         return f"{text}."
 
-    def report(self, library: ProfileLibrary) -> Json:
+    def report(self) -> Json:
         """Return a report that is safe to publish: no address, key or private name, and only harmless error words."""
         checks = [
             {
@@ -106,7 +107,8 @@ class Probe:
             }
             for one in self.results
         ]
-        model, ancestor = self.destination.model, _built_in_ancestor(self.destination.channel.profile, library)
+        channel, model = self.destination
+        ancestor = _built_in_ancestor(channel.profile, self._settings.profiles)
         is_public = model in built_in(ancestor).models
         return {
             "relaycore": version("relaycore"),
@@ -119,9 +121,9 @@ class Probe:
             "spent": self.spent,
         }
 
-    def as_changes(self, settings: Settings) -> SettingsEdit:
+    def as_changes(self) -> SettingsEdit:
         """Return the edits that save the result in this channel's own profile, which is created if need be."""
-        channel, model = self.destination
+        settings, (channel, model) = self._settings, self.destination
         kind, name = channel.profile.name, channel.name.lower()
         sharing = [one for one in settings.router.channels.values() if one.profile.name == kind]
         has_own = kind == name or (settings.profiles.is_own(kind) and kind not in BUILT_IN_NAMES and len(sharing) == 1)
