@@ -111,16 +111,14 @@ def _with_remedy(profile: Profile, remedy: bytes) -> Profile:
     return Profile.model_validate(narrowed(profile.document, orjson.loads(remedy)))
 
 
+@functools.lru_cache(maxsize=512)
 def fitted(profile: Profile) -> Profile:
     """Narrow one model's profile to its protocol, so that repair leaves a dialect nothing to drop.
 
     This is idempotent.
     """
-    return profile if profile.api == "responses" else _fitted(profile)
-
-
-@functools.lru_cache(maxsize=512)
-def _fitted(profile: Profile) -> Profile:
+    if profile.api == "responses":
+        return profile
     document: Json = narrowed(profile.document, _WITHOUT_RESPONSES) | {"id_prefixes": {}}
     if profile.reasoning != "none":
         document["reasoning"] = "content"

@@ -11,6 +11,9 @@ from relaycore.core.wire.ciphertext import Vendor
 from relaycore.core.wire.items import Json
 from relaycore.profiles.paths import parse_path
 
+Count = Annotated[int, Field(ge=0, strict=True)]
+Size = Annotated[int, Field(ge=1, strict=True)]
+
 
 class Section(BaseModel):
     """The base class of every part of a profile: immutable, with no unknown keys."""
@@ -29,7 +32,7 @@ class ChatOptions(Section):
 
 class MessagesOptions(Section):
     url: str | None = None
-    max_tokens: Annotated[int, Field(ge=1, strict=True)] = 32_000
+    max_tokens: Size = 32_000
     cache: Literal["5m", "1h", "none"] | None = None
 
 
@@ -37,7 +40,7 @@ class SearchEndpoints(Section):
     path: str
     query: str = "query"
     set: dict[str, JsonValue] = {}
-    longest_query: Annotated[int, Field(ge=1, strict=True)] | None = None
+    longest_query: Size | None = None
     operators: bool = False
 
     results: str = "results"
@@ -109,8 +112,6 @@ def _as_bounds(value: object) -> object:
 Names = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
 Path = Annotated[str, AfterValidator(_checked_path)]
 Patterns = Annotated[tuple[Annotated[str, AfterValidator(_checked_pattern)], ...], BeforeValidator(_as_list)]
-Count = Annotated[int, Field(ge=0, strict=True)]
-Size = Annotated[int, Field(ge=1, strict=True)]
 
 
 class CacheOptions(Section):

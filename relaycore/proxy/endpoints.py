@@ -17,7 +17,7 @@ from relaycore.core.answer.required_fields import as_listed_item, complete_respo
 from relaycore.core.wire.codex import turn_metadata
 from relaycore.core.wire.errors import RelayError
 from relaycore.core.wire.events import response_events
-from relaycore.core.wire.items import Json, exact_json_or_none, input_items, json_or_none
+from relaycore.core.wire.items import Json, exact_json_or_none, input_items, json_or_none, value_at
 from relaycore.core.wire.limits import decode_body
 from relaycore.core.wire.request import leaves_model_to_prompt
 from relaycore.core.wire.sse import write_event
@@ -168,12 +168,11 @@ class EndpointHandler:
             return []
         try:
             post = self._post(await self._forward_to(self._channel_without_model()), "/models")
-            document = json_or_none((await fetch_whole(self._context.transport, post, _LISTING_SECONDS)).content)
+            reply = await fetch_whole(self._context.transport, post, _LISTING_SECONDS)
         except (RelayError, TransportError):
             return []
-        if not (isinstance(document, dict) and isinstance(document.get("data"), list)):
-            return []
-        return [one for one in document["data"] if isinstance(one, dict) and isinstance(one.get("id"), str)]
+        listed = value_at(json_or_none(reply.content), "data")
+        return [one for one in listed if isinstance(value_at(one, "id"), str)] if isinstance(listed, list) else []
 
     def _post(self, forward: Forward, path: str) -> Post:
         channel, credential, content = forward
@@ -263,8 +262,7 @@ def _response(turn: LoggedTurn) -> Json:
 def _as_stream(response: Json, starting_after: str) -> bytes:
     if not re.fullmatch(r"[0-9]{0,9}", starting_after):
         raise RelayError("'starting_after' must be a sequence number.", "invalid_value", param="starting_after")
-    events = [{**event, "sequence_number": number} for number, event in enumerate(response_events(response))]
-    return b"".join(map(write_event, events[int(starting_after or -1) + 1 :]))
+    return b"".join(map(write_event, response_events(response)[int(starting_after or -1) + 1 :]))
 
 
 def _page_of_input(turn: LoggedTurn, query: Mapping[str, str]) -> Json:

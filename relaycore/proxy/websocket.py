@@ -17,7 +17,7 @@ from relaycore.core.answer.client_stream import ClientEvent
 from relaycore.core.answer.required_fields import complete_response
 from relaycore.core.wire.errors import RelayError
 from relaycore.core.wire.events import ITEM_DONE, Answer, response_events
-from relaycore.core.wire.items import Json, input_items
+from relaycore.core.wire.items import Json, has_stored_history, input_items
 from relaycore.core.wire.limits import MAX_BODY_BYTES, MIB
 from relaycore.core.wire.sse import SseEvent, SseParser
 from relaycore.core.wire.usage import with_counts
@@ -72,7 +72,7 @@ class AssembledRequest(NamedTuple):
     input_size: int
 
     def answered(self, answer: Answer, size: int) -> ResponseHistory:
-        if self.body.get("previous_response_id") or self.body.get("conversation"):
+        if has_stored_history(self.body):
             return ResponseHistory(answer.id, [], 0, answer.id)  # The log or the upstream has it all.
         return ResponseHistory(answer.id, input_items(self.body) + answer.items, self.input_size + size)
 
@@ -245,8 +245,8 @@ class Lane:
         self._session.histories[self] = ResponseHistory(response_id, input_items(body), input_size, base_id)
         response = {"id": response_id, "created_at": now, "status": "completed", "usage": with_counts({})}
         response = complete_response(response, {**body, "model": body.get("model") or ""})
-        for number, event in enumerate(response_events(response)):
-            await self._session.send_event({**event, "sequence_number": number}, self._name)
+        for event in response_events(response):
+            await self._session.send_event(event, self._name)
 
 
 class FrameWriter:

@@ -24,7 +24,7 @@ from relaycore.core.repair.tools import (
     tool_lists,
 )
 from relaycore.core.wire.events import FIELD_OF_CALL, ITEM_ADDED, ITEM_DONE, payload_events
-from relaycore.core.wire.items import Json, exact_json_or_none, json_or_none, without
+from relaycore.core.wire.items import Json, exact_json_or_none, is_json_object, value_at, without
 
 
 class DeclaredTools:
@@ -53,8 +53,8 @@ class DeclaredTools:
     def typed_argument(self, called: str, name: str, text: str) -> Any:
         """Convert an argument that was written without a type to the type in its tool's schema."""
         tool = self.names.resolve(called)
-        properties = self._schema(tool.namespace, tool.name).get("properties") if tool else None
-        return _coerce_to_schema(text, properties.get(name) if isinstance(properties, dict) else None, name)
+        schema = self._schema(tool.namespace, tool.name) if tool else {}
+        return _coerce_to_schema(text, value_at(schema, "properties", name), name)
 
     def repair(self, call: Json, *, is_counted: bool, has_flat_name: bool = False) -> Json:
         """Return the call in the form in which the client can run it."""
@@ -212,7 +212,7 @@ def _unfenced(text: str) -> str:
 
 def _as_object(arguments: str) -> str:
     """Return the arguments as one JSON object, or unchanged if they cannot be read as one."""
-    if isinstance(json_or_none(arguments), dict):
+    if is_json_object(arguments):
         return arguments
     if not arguments.strip():
         return "{}"
@@ -349,9 +349,7 @@ def _with_patch_as_script(arguments: str, schema: Json) -> str:
     given = parse_arguments(arguments) if "apply_patch" in arguments else None
     if not isinstance(given, dict) or not (patch := _patch_in_array(given.get("cmd"))):
         return arguments
-    properties = schema.get("properties")
-    wanted = properties.get("cmd") if isinstance(properties, dict) else None
-    if not isinstance(wanted, dict) or wanted.get("type") != "string" or _DELIMITER in patch:
+    if value_at(schema, "properties", "cmd", "type") != "string" or _DELIMITER in patch:
         return arguments
     return serialize_arguments(given | {"cmd": f"apply_patch <<'{_DELIMITER}'\n{patch.strip()}\n{_DELIMITER}"})
 

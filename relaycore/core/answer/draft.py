@@ -8,7 +8,7 @@ from relaycore.core.answer.pipeline import AnswerContext
 from relaycore.core.answer.required_fields import complete_item, complete_part
 from relaycore.core.repair.rules.answers import FULLEST_ITEM, MISSING_EVENT, REPEATED_EVENT
 from relaycore.core.wire.events import FIELD_OF_CALL, FIELD_OF_PART, ITEM_ADDED, ITEM_DONE, TextField, item_events
-from relaycore.core.wire.items import Json, json_or_none, without
+from relaycore.core.wire.items import Json, is_json_object, json_or_none, without
 from relaycore.core.wire.sse import BrokenStream
 
 MAX_ITEMS = 1000
@@ -39,7 +39,7 @@ def most_complete_arguments(versions: list[str]) -> str:
     filled = [text for text in dict.fromkeys(versions) if text.strip() and json_or_none(text) != {}]
     if len(filled) < 2:
         return next((text for text in (*filled, *versions) if text.strip()), "")
-    objects = [text for text in filled if isinstance(json_or_none(text), dict)]
+    objects = [text for text in filled if is_json_object(text)]
     return objects[0] if objects else min(filled, key=is_truncated_json)
 
 

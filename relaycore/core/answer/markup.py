@@ -13,8 +13,17 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from relaycore.core.answer.calls import JSON_ERRORS, READER, parse_arguments, patch_in_command
+from relaycore.core.repair.content import parts_in
 from relaycore.core.wire.ciphertext import is_envelope
-from relaycore.core.wire.items import CALL_TYPES, COMPACTION_TYPES, OUTPUT_TYPES, Json, input_items, type_of
+from relaycore.core.wire.items import (
+    CALL_TYPES,
+    COMPACTION_TYPES,
+    OUTPUT_TYPES,
+    Json,
+    has_stored_history,
+    input_items,
+    type_of,
+)
 
 _FENCE = re.compile(r"^[ \t>*+\d.-]*+(`{3,}+(?!.*`)|~{3,}+)(.*)", re.MULTILINE)
 
@@ -232,7 +241,6 @@ def _block(text: str, position: int, form: CallSyntax) -> _ParseResult:
     return (calls, closer.end()) if calls and closer else None
 
 
-_HELD_UPSTREAM = ("previous_response_id", "conversation", "prompt")
 _READABLE_ITEMS = {"message", "agent_message", "reasoning", "additional_tools", "configuration_update"}
 _READABLE_ITEMS |= CALL_TYPES | OUTPUT_TYPES
 _PROMPT_FIELDS = ("instructions", "input", "tools", "text", "system", "messages")
@@ -263,7 +271,7 @@ def may_hold_markup(given: Json, sent: Json, bare_names: Collection[str] = ()) -
     `bare_names` are tools that the answer calls in bare JSON. Any data that names a tool can be rewritten as such a
     call, so there the name itself counts as markup, in a user's message or a tool's output.
     """
-    if any(sent.get(field) for field in _HELD_UPSTREAM):
+    if has_stored_history(sent) or sent.get("prompt"):
         return True
     for body in (given,) if sent is given else (given, sent):
         items = input_items(body)
@@ -282,8 +290,7 @@ def _is_readable(item: Json) -> bool:
     """Whether the relay can read the whole item, unlike images, files, hosted results and foreign compactions."""
     if type_of(item) in COMPACTION_TYPES:
         return is_envelope(item.get("encrypted_content") or "")
-    lists = (value for value in (item.get("content"), item.get("output")) if isinstance(value, list))
-    parts = (part for value in lists for part in value if isinstance(part, dict))
+    parts = parts_in([item])
     return type_of(item) in _READABLE_ITEMS and all(
         "text" in part and not part.get("image_url") and part.get("type") != "input_file" for part in parts
     )

@@ -1,7 +1,6 @@
 """Normalize the many spellings of events and items to those of the Responses protocol, and read that form."""
 
 import re
-from typing import Any
 
 from relaycore.core.wire.events import (
     ENDINGS,
@@ -12,7 +11,7 @@ from relaycore.core.wire.events import (
     OPENINGS,
     TEXT_FIELDS,
 )
-from relaycore.core.wire.items import Json, json_text, text_of, without
+from relaycore.core.wire.items import Json, as_text, text_of, without
 
 PART_EVENTS = {f"{field.part_prefix}.{step}" for field in TEXT_FIELDS for step in ("added", "done")}
 FIELD_OF_EVENT = {f"{field.event_prefix}.{step}": field for field in TEXT_FIELDS for step in ("delta", "done")}
@@ -112,11 +111,7 @@ def _with_text(event: Json) -> Json:
     text = next((event[other] for other in (key, field.key, "content") if event.get(other) is not None), "")
     if isinstance(text, dict) and field.part_type:
         text = text.get("text") or text.get("content") or text.get("value") or ""
-    return {**event, key: _as_text(text)}
-
-
-def _as_text(value: Any) -> str:
-    return value if isinstance(value, str) else json_text(value)
+    return {**event, key: as_text(text)}
 
 
 def _with_response(event: Json) -> Json:
@@ -150,7 +145,7 @@ def _normalize_item(given: Json) -> Json:
             item[key] = str(item[key])
     if field := FIELD_OF_CALL.get(kind):
         if item.get(field.name) is not None:
-            item[field.name] = _as_text(item[field.name])
+            item[field.name] = as_text(item[field.name])
     elif kind == "message":
         item |= _parts(item, "content", "output_text" if item.get("role") in (None, "assistant") else "input_text")
         if item.get("phase") not in _PHASES:

@@ -11,7 +11,16 @@ from relaycore.core.dialects import DecoderNotes
 from relaycore.core.repair.rules.answers import CHANGING_ID, ESTIMATED_USAGE, FINAL_OUTPUT
 from relaycore.core.wire.errors import ApiError
 from relaycore.core.wire.events import ENDINGS, Answer, failure_of
-from relaycore.core.wire.items import OUTPUT_TYPES, Json, digest, input_items, is_from_model, json_text
+from relaycore.core.wire.items import (
+    INSTRUCTING_ROLES,
+    OUTPUT_TYPES,
+    Json,
+    digest,
+    input_items,
+    is_from_model,
+    json_text,
+    object_at,
+)
 from relaycore.core.wire.usage import estimate_prompt_tokens, estimate_tokens, with_counts, with_extra
 
 FULL_CONTEXT_TOKENS = 10_000_000
@@ -136,7 +145,7 @@ class ResponseBuilder:
         response = {**self.answer.response, **given} if self._context.is_synthesized or not given.get("id") else given
         response = self._client.with_client_id({**response, "status": status})
         if response.get("usage") is not None:
-            response["usage"] = with_counts(response["usage"] if isinstance(response["usage"], dict) else {})
+            response["usage"] = with_counts(object_at(response, "usage"))
         return self._client.completed(response) if self._context.fills_defaults or not given else response
 
     def _may_be_empty(self) -> bool:
@@ -182,7 +191,7 @@ class ResponseBuilder:
 
 def _ends_in_result(request: Json) -> bool:
     """Whether the request ends in a tool's result, apart from instructions that Codex adds after it."""
-    items = (item for item in reversed(input_items(request)) if item.get("role") not in ("developer", "system"))
+    items = (item for item in reversed(input_items(request)) if item.get("role") not in INSTRUCTING_ROLES)
     return next(items, {}).get("type") in OUTPUT_TYPES
 
 

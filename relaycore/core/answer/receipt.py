@@ -9,7 +9,15 @@ from relaycore.core.repair import Target
 from relaycore.core.repair.rules.caching import CacheMarks
 from relaycore.core.wire.events import Answer, token_count
 from relaycore.core.wire.incremental import shared_length
-from relaycore.core.wire.items import COMPACTION_TYPES, Json, input_items, text_of, type_of
+from relaycore.core.wire.items import (
+    COMPACTION_TYPES,
+    Json,
+    has_stored_history,
+    input_items,
+    object_at,
+    text_of,
+    type_of,
+)
 from relaycore.core.wire.text import printable
 from relaycore.profiles import Profile
 
@@ -26,7 +34,6 @@ _WORDS_PER_TURN = 100_000
 """Counting more would hold up the answer. The next turns count the rest of a long history."""
 _CACHE_READS = ("input_tokens_details.cached_tokens", "cache_read_input_tokens", "prompt_cache_hit_tokens")
 _CACHE_WRITES = ("input_tokens_details.cache_write_tokens", "cache_creation_input_tokens")
-_SERVER_KEEPS_HISTORY = ("previous_response_id", "conversation")
 _LONG_TOKENS = 8192
 """Twice the longest prompt that any Claude leaves uncached."""
 _MISSES_IN_A_ROW = 3
@@ -99,7 +106,7 @@ class ReceiptChecker:
         if with_cache < _FAR_FEWER * words:
             return f"counted {tokens:,} tokens, but was sent at least {words:,}"
         plateau = self._plateau
-        if not (plateau and plateau.holds(tokens, with_cache, words)) or any(map(sent.get, _SERVER_KEEPS_HISTORY)):
+        if not (plateau and plateau.holds(tokens, with_cache, words)) or has_stored_history(sent):
             self._plateau = _Plateau(tokens, with_cache, words)
             return ""
         plateau.answers += 1
@@ -180,9 +187,7 @@ def _tool_words(tools: list[Json] | None) -> int:
     described = []
     for tool in tools or ():
         if tool.get("type") == "function" and not tool.get("defer_loading"):
-            schema = tool.get("parameters")
-            arguments = schema.get("properties") if isinstance(schema, dict) else None
-            described += [tool, *(arguments.values() if isinstance(arguments, dict) else ())]
+            described += [tool, *object_at(tool, "parameters", "properties").values()]
     return sum(2 + count_words(text_of(one.get("description"))) for one in described if isinstance(one, dict))
 
 

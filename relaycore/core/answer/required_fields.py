@@ -1,7 +1,7 @@
 """Fill in the fields that the protocol requires and small servers leave out, so that strict clients can read them."""
 
 from relaycore.core.wire.events import TEXT
-from relaycore.core.wire.items import Json, digest, parts_of, text_part, type_of
+from relaycore.core.wire.items import Json, digest, parts_of, type_of
 
 _NULLABLE = ["completed_at", "error", "incomplete_details", "instructions", "max_output_tokens", "max_tool_calls"]
 _NULLABLE += ["previous_response_id", "prompt_cache_key", "reasoning", "safety_identifier", "usage"]
@@ -87,8 +87,7 @@ def as_listed_item(item: Json, unique: str) -> Json:
     """Return an input item as the API lists it: with a type, an id and a status, and with content as parts."""
     kind = type_of(item)
     if kind == "message":
-        given = item.get("content")
-        parts = [text_part(given, item["role"])] if isinstance(given, str) else parts_of(given)
+        parts = parts_of(item.get("content"), item["role"])
         item = {"type": kind, **item, "content": [complete_part(part) for part in parts]}
     prefix = ID_PREFIXES.get(kind, "item")
     status = {"status": "completed"} if kind == "message" or "call" in kind else {}

@@ -10,7 +10,7 @@ from relaycore.core.answer.written_calls import RecoverCalls
 from relaycore.core.repair.rules.answers import CALL_IN_TEXT, LEAKED_DSML, THINKING_IN_TEXT
 from relaycore.core.wire.ciphertext import make_envelope
 from relaycore.core.wire.events import ITEM_DONE, OPENINGS, TEXT, item_events
-from relaycore.core.wire.items import CALL_TYPES, Json, text_of
+from relaycore.core.wire.items import CALL_TYPES, Json, asks_for_json, text_of
 
 
 class ExtractSummary(Stage):
@@ -57,7 +57,7 @@ def stages_for(
         return [*stages, ExtractSummary(context)]
     stages.append(RestoreCalls(tools))
     forms = markup.OTHER_FORMS if CALL_IN_TEXT.is_on(profile) else ()
-    if forms and not _asks_for_json(context.client.request):
+    if forms and not asks_for_json(context.client.request):
         forms = (*forms, markup.BARE_JSON)
     if recovers_dsml and LEAKED_DSML.is_on(profile):
         forms = (markup.DSML, *forms)
@@ -68,8 +68,3 @@ def stages_for(
     if forms or profile.leaks_dsml:
         stages.append(RecoverCalls(context, tools, forms, answer_of))
     return stages
-
-
-def _asks_for_json(request: Json) -> bool:
-    wanted = text.get("format") if isinstance(text := request.get("text"), dict) else None
-    return isinstance(wanted, dict) and wanted.get("type") != "text"

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from relaycore.core.wire.items import Json, json_or_none, json_text
+from relaycore.core.wire.items import Json, is_json_object
 
 _STRUCTURE = re.compile(r'\\.?|["{}]', re.DOTALL)
 
@@ -23,17 +23,6 @@ class CallPiece:
     arguments: str = ""
     extra: Json | None = None
     """Gemini's signature."""
-
-
-def is_json_object(arguments: str) -> bool:
-    return isinstance(json_or_none(arguments), dict)
-
-
-def arguments_text(given: object) -> str:
-    """Return arguments as text. Some servers send an object."""
-    if isinstance(given, str):
-        return given
-    return "" if given is None else json_text(given)
 
 
 class ArgumentBuffer:

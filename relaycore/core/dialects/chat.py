@@ -8,7 +8,16 @@ from relaycore.core.dialects.dialect import Encoded, PositionedMessage, RequestS
 from relaycore.core.repair import Repaired, Target
 from relaycore.core.repair.rules import protocols
 from relaycore.core.wire.ciphertext import ReasoningEnvelopes
-from relaycore.core.wire.items import Json, is_from_model, is_text_part, parts_of, text_of, type_of, without
+from relaycore.core.wire.items import (
+    Json,
+    content_or_summary,
+    is_from_model,
+    is_text_part,
+    parts_of,
+    text_of,
+    type_of,
+    without,
+)
 from relaycore.profiles import Profile
 
 _UNCHANGED_FIELDS = ("model", "stream", "temperature", "top_p", "moderation", "prompt_cache_options")
@@ -31,11 +40,8 @@ class ChatDialect(dialect.TranslatingDialect):
     def _locate(self, items: list[Json], steps: list[str]) -> tuple[int, list[str]]:
         kind, skipped = "message", 0
         if steps[:1] == ["tool_calls"]:
-            kind, skipped, steps = (
-                "function_call",
-                int(steps[1]) if steps[1:] and steps[1].isdecimal() else 0,
-                steps[2:],
-            )
+            skipped = int(steps[1]) if steps[1:] and steps[1].isdecimal() else 0
+            kind, steps = "function_call", steps[2:]
         elif steps and steps[0] in (*REASONING_FIELDS, *ENTRY_FIELDS):
             kind = "reasoning"
         found = [index for index, item in enumerate(items) if type_of(item) == kind]
@@ -120,7 +126,7 @@ class _ChatHistory(dialect.HistoryEncoder):
                 call = {"id": item.get("call_id"), "type": "function", "function": function}
                 calls.append(without_nulls(call | {"extra_content": signatures.pop(0) if signatures else None}))
             elif kind == "reasoning":
-                if thought := text_of(item.get("content")) or text_of(item.get("summary")):
+                if thought := content_or_summary(item):
                     thoughts.append(thought)
                 if (envelope := self._envelopes.open(item)) is not None:
                     field, signatures = envelope.get("field", "" if thought else field), envelope.get("calls", [])

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from relaycore.core.dialects import decoding
-from relaycore.core.dialects.calls import CallAssembler, CallPiece, StreamedCall, arguments_text
+from relaycore.core.dialects.calls import CallAssembler, CallPiece, StreamedCall
 from relaycore.core.dialects.decoding import REASONING_DELTA, AnswerDecoder, StopKind, StopReason
 from relaycore.core.wire.ciphertext import ReasoningEnvelopes
 from relaycore.core.wire.events import TEXT_DELTA, token_count
-from relaycore.core.wire.items import Json, json_text, parts_of, text_of
+from relaycore.core.wire.items import Json, as_text, json_text, parts_of, text_of
 from relaycore.core.wire.text import printable
 from relaycore.profiles import Profile
 
@@ -303,7 +303,7 @@ def _pieces_in(delta: Json) -> list[CallPiece]:
     for call in [calls] if isinstance(calls, dict) else calls:
         function = call.get("function") or call
         index = None if call.get("index") is None else str(call["index"])
-        arguments = arguments_text(function.get("arguments", function.get("input")))
+        arguments = as_text(function.get("arguments", function.get("input")))
         call_id, name = str(call.get("id") or ""), function.get("name") or ""
         pieces.append(CallPiece(index, call_id, name, arguments, call.get("extra_content")))
     return pieces

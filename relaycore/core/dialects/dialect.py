@@ -221,7 +221,7 @@ class TranslatingDialect(Dialect, ABC):
     """The Responses name for each setting that has another in this protocol."""
 
     def headers(self, given: Mapping[str, str], target: Target) -> dict[str, str]:
-        return without(dict(given), LITE_HEADER, "openai-beta", "x-codex-beta-features")
+        return without(given, LITE_HEADER, "openai-beta", "x-codex-beta-features")
 
     def translate_error(self, error: ApiError, encoded: Encoded) -> ApiError:
         if not (memory := encoded.memory):  # A saved Chat or Messages body was sent as it stood.

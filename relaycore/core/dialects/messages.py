@@ -9,14 +9,24 @@ from itertools import takewhile
 import orjson
 
 from relaycore.core.dialects import dialect
-from relaycore.core.dialects.calls import is_json_object
 from relaycore.core.dialects.dialect import Encoded, PositionedMessage, RequestSettings, cannot_carry, without_nulls
 from relaycore.core.dialects.messages_answer import MessagesDecoder
 from relaycore.core.repair import Repaired, Target
 from relaycore.core.repair.content import CACHE_MARK
 from relaycore.core.repair.rules.protocols import AdaptiveThinking, BoundThinking
 from relaycore.core.wire.ciphertext import ReasoningEnvelopes
-from relaycore.core.wire.items import Json, is_from_model, is_text_part, parts_of, text_of, type_of, without
+from relaycore.core.wire.items import (
+    INSTRUCTING_ROLES,
+    MEDIA_TYPES,
+    Json,
+    content_or_summary,
+    is_from_model,
+    is_json_object,
+    is_text_part,
+    parts_of,
+    type_of,
+    without,
+)
 from relaycore.profiles import Profile
 from relaycore.profiles.layers import SMALLEST_BUDGET
 
@@ -152,7 +162,7 @@ class _MessagesHistory(dialect.HistoryEncoder):
 
 
 def _is_instruction(item: Json) -> bool:
-    return type_of(item) == "message" and item["role"] in ("system", "developer")
+    return type_of(item) == "message" and item["role"] in INSTRUCTING_ROLES
 
 
 def _sourced_blocks(items: list[Json], envelopes: ReasoningEnvelopes) -> list[_SourcedBlock]:
@@ -187,8 +197,7 @@ def _sourced_blocks(items: list[Json], envelopes: ReasoningEnvelopes) -> list[_S
 def _thinking_block(item: Json, envelope: Json) -> Json:
     if "data" in envelope:
         return {"type": "redacted_thinking", "data": envelope["data"]}
-    text = text_of(item.get("content")) or text_of(item.get("summary"))
-    return {"type": "thinking", "thinking": text, "signature": envelope.get("signature", "")}
+    return {"type": "thinking", "thinking": content_or_summary(item), "signature": envelope.get("signature", "")}
 
 
 def _tool_use(call: Json) -> Json:
@@ -208,7 +217,7 @@ def _block(part: Json) -> Json:
         return {"type": "text", "text": part["text"]}
     kind = part.get("type")
     url = part.get("image_url") or part.get("file_url") or part.get("file_data")
-    if kind not in ("input_image", "input_file") or not isinstance(url, str):
+    if kind not in MEDIA_TYPES or not isinstance(url, str):
         raise cannot_carry("messages", f"this part of type {kind}", "input")
     if header := _DATA_URL.match(url):
         source = {"type": "base64", "media_type": header[1], "data": url[header.end() :]}

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field
 
 from relaycore.core.dialects import decoding
-from relaycore.core.dialects.calls import CallAssembler, CallPiece, StreamedCall, arguments_text
+from relaycore.core.dialects.calls import CallAssembler, CallPiece, StreamedCall
 from relaycore.core.dialects.decoding import REASONING_DELTA, AnswerDecoder, StopKind, StopReason
 from relaycore.core.wire.ciphertext import ReasoningEnvelopes
 from relaycore.core.wire.events import TEXT_DELTA, token_count
-from relaycore.core.wire.items import Json
+from relaycore.core.wire.items import Json, as_text
 from relaycore.core.wire.sse import BrokenStream
 
 _THINKING = ("thinking", "redacted_thinking")
@@ -75,7 +75,7 @@ class MessagesDecoder(AnswerDecoder):
         for block in self._call_blocks:
             may_be_cut = block is self._last and self._reason.stop is StopKind.LIMIT
             if block.call and not block.call.arguments.pieces and not may_be_cut:
-                block.call.arguments.add(arguments_text(block.opening.get("input") or None))
+                block.call.arguments.add(as_text(block.opening.get("input") or None))
         return self._calls.finished()
 
     def _record_stop_and_usage(self, stop: Json, usage: Json | None) -> None:
@@ -118,7 +118,7 @@ class MessagesDecoder(AnswerDecoder):
         elif delta.get("partial_json"):
             block = self._block_at(index)
             if block.call:
-                block.call = self._calls.extend(block.call, CallPiece(arguments=arguments_text(delta["partial_json"])))
+                block.call = self._calls.extend(block.call, CallPiece(arguments=as_text(delta["partial_json"])))
             elif block.opening.get("type") in ("text", *_THINKING):
                 raise BrokenStream("it has the arguments of a call that never began")
         elif kind not in ("thinking_delta", "signature_delta", "input_json_delta"):

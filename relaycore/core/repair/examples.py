@@ -56,7 +56,7 @@ def output(call_id: str = "c1", result: Any = "Done.") -> Json:
 
 
 def user_with(*parts: Json) -> Json:
-    return {"type": "message", "role": "user", "content": list(parts)}
+    return message("user", *parts)
 
 
 def image(url: Any = f"data:image/png;base64,{PIXEL}") -> Json:

@@ -15,7 +15,7 @@ from relaycore.core.repair.segments import RepairCache, RepairedSegment, repair_
 from relaycore.core.repair.tools import ToolNames
 from relaycore.core.wire.codex import is_from_codex
 from relaycore.core.wire.incremental import index_of
-from relaycore.core.wire.items import CALL_TYPES, Json, input_items, text_of, type_of
+from relaycore.core.wire.items import CALL_TYPES, Json, has_stored_history, input_items, text_of, type_of
 from relaycore.profiles import Profile
 from relaycore.profiles.layers import fitted, for_model, with_remedy
 
@@ -135,8 +135,8 @@ def _repair_history(items: list[Json], run: RepairContext, cache: RepairCache) -
             return False
         return run.profile.accepts("roles", "assistant") and bool(text_of(item.get("content")).strip())
 
-    settings = [bool(run.given.get(name)) for name in ("previous_response_id", "conversation")]
-    settings += [run.given.get("store") is False, is_from_codex(run.given), run.thinking, bool(run.tools)]
+    is_stateless = run.given.get("store") is False
+    settings = has_stored_history(run.given), is_stateless, is_from_codex(run.given), run.thinking, bool(run.tools)
     addressee = run.foreign, run.origin, run.given["model"]
     context = (run.profile, addressee, run.names.declared, run.late_tools, run.namespace_of, run.opening, settings)
     return repair_in_segments(items, context, repair_segment, cache, opens_round)

@@ -1,6 +1,6 @@
 """The text that the relay puts into a history. Changing one costs every open thread a cache miss."""
 
-from relaycore.core.wire.items import OUTPUT_TYPE_OF_CALL, Json, is_text_part, parts_of, text_of, text_part
+from relaycore.core.wire.items import OUTPUT_TYPE_OF_CALL, Json, is_text_part, message, parts_of, text_of
 
 NOTICE_ID_PREFIX = "msg_relaycore_"
 NOTICE_HEADING = "[relaycore notice] "
@@ -21,14 +21,14 @@ def unknown_result(call: Json) -> Json:
 
 def output_as_message(output: Json) -> Json:
     source = " ".join(str(output[field]) for field in ("name", "call_id") if output.get(field))
-    heading = text_part(f"[Tool output{f' from {source}' if source else ''}]")
-    return {"type": "message", "role": "user", "content": [heading, *parts_of(output.get("output"))]}
+    heading = f"[Tool output from {source}]" if source else "[Tool output]"
+    return message("user", heading, *parts_of(output.get("output")))
 
 
 def as_user_message(item: Json) -> Json:
     """Turn a message whose role the upstream rejects into a user message, with the role as its heading."""
     parts = [{**part, "type": "input_text"} if is_text_part(part) else part for part in parts_of(item.get("content"))]
-    return {"type": "message", "role": "user", "content": [text_part(f"[{item['role'].title()} message]"), *parts]}
+    return message("user", f"[{item['role'].title()} message]", *parts)
 
 
 def is_own_notice(item: Json) -> bool:

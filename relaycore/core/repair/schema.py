@@ -11,7 +11,7 @@ from urllib.parse import unquote
 
 from orjson import Fragment
 
-from relaycore.core.wire.items import Json, json_text, without
+from relaycore.core.wire.items import Json, json_text, object_at, without
 
 _TYPES = {"object", "array", "string", "number", "integer", "boolean", "null"}
 _TYPE_ALIASES = {"dict": "object", "list": "array", "str": "string", "float": "number", "int": "integer"}
@@ -146,7 +146,7 @@ def _properties_of(objects: list[Json]) -> Json:
     """Merge the objects' properties. One that they define differently, such as a discriminator, becomes a union."""
     forms: dict[str, list[Any]] = {}
     for one in objects:
-        for name, form in one["properties"].items() if isinstance(one.get("properties"), dict) else ():
+        for name, form in object_at(one, "properties").items():
             if form not in forms.setdefault(name, []):
                 forms[name].append(form)
     return {name: found[0] if len(found) == 1 else _any_of(found) for name, found in forms.items()}

@@ -5,10 +5,17 @@ from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple
 
 from relaycore.core.wire.incremental import HistoryIndex
-from relaycore.core.wire.items import TOOL_HOLDER_TYPES, Json, digest, json_text, walk_tools
+from relaycore.core.wire.items import (
+    CLIENT_TOOL_TYPES,
+    TOOL_HOLDER_TYPES,
+    Json,
+    digest,
+    json_text,
+    object_at,
+    walk_tools,
+)
 
 DEFAULT_NAMESPACE = "functions"
-NAMED_TOOLS = ("function", "custom", "tool_search")
 MAX_LENGTH = 128
 _INVALID = re.compile(r"[^a-zA-Z0-9_-]")
 _SEPARATORS = re.compile(r"[^a-z0-9]+")
@@ -110,7 +117,7 @@ class ToolDeclaration(NamedTuple):
 def declarations(tools: list[Json] | None, position: int | None) -> Iterator[ToolDeclaration]:
     """Yield the tools that a model calls by name."""
     for definition, groups in walk_tools(tools):
-        if (kind := definition["type"]) in NAMED_TOOLS:
+        if (kind := definition["type"]) in CLIENT_TOOL_TYPES:
             namespace = ".".join([group["name"] for group in groups if group["name"]])
             name = kind if kind == "tool_search" else definition["name"]
             about = (groups[-1].get("description") or "") if groups else ""
@@ -136,11 +143,8 @@ def map_tools(tools: list[Json], change: Callable[[Json], Json | None]) -> list[
 
 
 def _has_encrypted_argument(definition: Json) -> bool:
-    schema = definition.get("parameters")
-    properties = schema.get("properties") if isinstance(schema, dict) else None
-    return isinstance(properties, dict) and any(
-        isinstance(argument, dict) and argument.get("encrypted") for argument in properties.values()
-    )
+    arguments = object_at(definition, "parameters", "properties").values()
+    return any(isinstance(argument, dict) and argument.get("encrypted") for argument in arguments)
 
 
 def function_call(item: Json, name: str, arguments: object) -> Json:

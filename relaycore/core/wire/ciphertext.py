@@ -14,7 +14,7 @@ from typing import Literal
 
 import orjson
 
-from relaycore.core.wire.items import COMPACTION_TYPES, OPENAI_CIPHERTEXT_PREFIX, Json, parts_of
+from relaycore.core.wire.items import COMPACTION_TYPES, OPENAI_CIPHERTEXT_PREFIX, Json, parts_of, value_at
 
 ENVELOPE_PREFIX = "relaycore."
 _SUMMARY_V1 = f"{ENVELOPE_PREFIX}1."
@@ -47,7 +47,7 @@ def open_envelope(content: str) -> str | None:
     """Return the summary, or None if this is not an envelope, is damaged or comes from a later release."""
     if not content.startswith(ENVELOPE_PREFIX):
         return content if is_envelope(content) else None
-    summary = (_unwrap(_SUMMARY_V1, content) or {}).get("summary")
+    summary = value_at(_unwrap(_SUMMARY_V1, content), "summary")
     return summary if isinstance(summary, str) else None
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from relaycore.core.wire.items import Json, json_or_none, json_text, parts_of
+from relaycore.core.wire.items import Json, json_or_none, json_text, object_at, parts_of, value_at
 
 TURN_METADATA = "x-codex-turn-metadata"
 COMPACTION_METADATA = {TURN_METADATA: json_text({"request_kind": "compaction"})}
@@ -23,8 +23,7 @@ _ROUTING_FIELD = re.compile(
 def turn_metadata(fields: Mapping[str, object]) -> Json:
     """Parse the turn metadata in headers or in a body's `client_metadata`. It is empty if missing or unreadable."""
     text = fields.get(TURN_METADATA)
-    parsed = json_or_none(text) if isinstance(text, str) else None
-    return parsed if isinstance(parsed, dict) else {}
+    return object_at(json_or_none(text)) if isinstance(text, str) else {}
 
 
 def request_kind(body: Json) -> object:
@@ -100,8 +99,7 @@ def typed_text(item: Json) -> str | None:
 
 
 def _labelled(item: Json) -> list[tuple[Json, str]]:
-    parts, metadata = parts_of(item.get("content")), item.get(METADATA)
-    labels = metadata.get("content_item_kinds") if isinstance(metadata, dict) else None
+    parts, labels = parts_of(item.get("content")), value_at(item, METADATA, "content_item_kinds")
     if not isinstance(labels, list) or len(labels) != len(parts):
         return [(part, "") for part in parts]
     return [(part, "" if label == "unknown" else str(label)) for part, label in zip(parts, labels, strict=True)]

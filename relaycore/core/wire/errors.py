@@ -6,13 +6,15 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from relaycore.core.wire.items import json_or_none, json_text
+from relaycore.core.wire.items import Json, json_or_none, json_text, value_at
 
 OVERFLOW_CODE = "context_length_exceeded"
 REDIRECT_CODE = "upstream_redirect"
 PLAIN_CODE = "invalid_prompt"
 """Codex shows only the message of an error with this code, and does not retry. It shows another 400 as raw JSON."""
 
+NO_ENDPOINT_STATUSES = (404, 405, 501)
+"""The statuses with which a server says that it lacks a path."""
 _CODEX_ACTS_ON = {
     *(OVERFLOW_CODE, "previous_response_not_found", "websocket_connection_limit_reached", "flex_unavailable"),
     *("usage_limit_reached", "usage_not_included", "insufficient_quota", "server_is_overloaded", "slow_down"),
@@ -60,9 +62,13 @@ def codex_acts_on(error: ApiError) -> bool:
     return not _CODEX_ACTS_ON.isdisjoint((error.code, error.kind)) or _BAD_IMAGE in error.message
 
 
-def error_body(message: str, code: str, param: str | None = None, status: int = 400) -> bytes:
+def error_object(message: str, code: str, param: str | None, status: int) -> Json:
     kind = "server_error" if status >= 500 else "invalid_request_error"
-    return orjson.dumps({"error": {"message": message, "type": kind, "param": param, "code": code}})
+    return {"message": message, "type": kind, "param": param, "code": code}
+
+
+def error_body(message: str, code: str, param: str | None = None, status: int = 400) -> bytes:
+    return orjson.dumps({"error": error_object(message, code, param, status)})
 
 
 def error_in(document: Any) -> ApiError:
@@ -85,8 +91,8 @@ def error_in(document: Any) -> ApiError:
     message = str(error.get("message") or error.get("msg") or error.get("status_msg") or error)
     if isinstance(place, list):
         message = f"{'.'.join(map(str, place))}: {message}"
-    if isinstance(details := error.get("metadata"), dict) and isinstance(details.get("raw"), str):
-        quoted = read_error(details["raw"].encode())  # A gateway quotes its provider.
+    if isinstance(raw := value_at(error, "metadata", "raw"), str):
+        quoted = read_error(raw.encode())  # A gateway quotes its provider.
         message = f"{message}: {quoted.message}"
         if error.get("code") not in (None, 429):  # A quota that the provider names is the gateway's, not the user's.
             kind = kind or quoted.code

@@ -5,7 +5,7 @@ import math
 from typing import NamedTuple
 
 from relaycore.core.wire.errors import ApiError, error_in
-from relaycore.core.wire.items import Json, is_from_model
+from relaycore.core.wire.items import Json, is_from_model, value_at
 from relaycore.core.wire.request import check_item
 
 OPENINGS = ("response.created", "response.in_progress", "response.queued")
@@ -117,9 +117,7 @@ class Answer:
 def token_count(usage: object, *paths: str) -> int:
     """Return the first non-zero count at one of these dotted paths, or 0."""
     for path in paths:
-        value = usage
-        for name in path.split("."):
-            value = value.get(name) if isinstance(value, dict) else None
+        value = value_at(usage, *path.split("."))
         if value and (isinstance(value, int) or (isinstance(value, float) and math.isfinite(value))):
             return int(value)
     return 0
@@ -169,9 +167,11 @@ def item_events(item: Json, index: int) -> list[Json]:
 
 
 def response_events(response: Json) -> list[Json]:
-    """Return the shortest stream that carries a whole response."""
+    """Return the shortest stream that carries a whole response, with sequence numbers."""
     events = [{"type": "response.created", "response": {**response, "status": "in_progress", "output": []}}]
     for index, item in enumerate(response["output"]):
         events += item_events(item, index)
     ending = f"response.{response.get('status') or 'completed'}"
-    return [*events, {"type": ending, "response": response}] if ending in ENDINGS else events
+    if ending in ENDINGS:
+        events.append({"type": ending, "response": response})
+    return [{**event, "sequence_number": number} for number, event in enumerate(events)]

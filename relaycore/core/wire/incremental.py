@@ -8,7 +8,16 @@ from typing import Literal, NamedTuple
 
 import orjson
 
-from relaycore.core.wire.items import COMPACTION_TYPES, Json, input_items, json_text, text_of, type_of, without
+from relaycore.core.wire.items import (
+    COMPACTION_TYPES,
+    Json,
+    effort_of,
+    input_items,
+    json_text,
+    text_of,
+    type_of,
+    without,
+)
 
 _OUTPUTS = ("function_call_output", "custom_tool_call_output")
 _COMMON_TYPES = {"message", "reasoning", "function_call", "custom_tool_call", *_OUTPUTS}
@@ -30,6 +39,9 @@ class HistoryIndex:
 
     def positions_of(self, *types: str | None) -> list[int]:
         return [position for position in self.rare if self.items[position].get("type") in types]
+
+    def image_parts(self) -> list[Json]:
+        return [self.items[position][name][index] for position, name, index in self.images]
 
 
 def shared_length(old: list[Json], new: list[Json]) -> int:
@@ -95,11 +107,6 @@ def first_difference(earlier: Json, later: Json) -> CacheBreak | None:
             is_compacted = any(type_of(one) in COMPACTION_TYPES for one in new[index:]) or len(new) < len(old)
             return CacheBreak("compaction" if is_compacted else "rewrite", index)
     return None
-
-
-def effort_of(body: Json) -> object:
-    reasoning = body.get("reasoning")
-    return reasoning.get("effort") if isinstance(reasoning, dict) else None
 
 
 def tools_of(body: Json) -> dict[object, str]:

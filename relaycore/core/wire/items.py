@@ -1,9 +1,9 @@
-"""Helpers for Responses items, and for reading and writing their JSON exactly."""
+"""Helpers for Responses requests and their items, and for reading and writing their JSON exactly."""
 
 import hashlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import orjson
@@ -54,12 +54,15 @@ COMPACTION_TYPES = frozenset({"compaction", "context_compaction"})
 OPENAI_CIPHERTEXT_PREFIX = "gAAAA"
 
 TOOL_HOLDER_TYPES = ("additional_tools", "tool_search_output")
+CLIENT_TOOL_TYPES = ("function", "custom", "tool_search")
+"""The tools that a model calls by name and the client runs. The upstream runs the rest."""
+INSTRUCTING_ROLES = ("system", "developer")
 TRIGGER = "compaction_trigger"
 LITE_HEADER = "x-openai-internal-codex-responses-lite"
 """The header that Codex sends when its tools are in `additional_tools`."""
 
 _TEXT_TYPES = ("input_text", "output_text", "text", None)
-_MEDIA_TYPES = ("input_image", "input_file")
+MEDIA_TYPES = ("input_image", "input_file")
 _WRITTEN_BY_MODEL = CALL_TYPES | {"reasoning", "web_search_call", "local_shell_call", "image_generation_call"}
 _WRITTEN_BY_CLIENT = OUTPUT_TYPES | {"message", "agent_message", "additional_tools", "configuration_update", TRIGGER}
 
@@ -83,6 +86,20 @@ def input_items(body: Json) -> list[Json]:
     return [message("user", given)] if isinstance(given, str) else given or []
 
 
+def has_stored_history(body: Json) -> bool:
+    """Whether the request continues a history that it does not hold itself."""
+    return bool(body.get("previous_response_id") or body.get("conversation"))
+
+
+def effort_of(body: Json) -> object:
+    return value_at(body, "reasoning", "effort")
+
+
+def asks_for_json(body: Json) -> bool:
+    wanted = value_at(body, "text", "format")
+    return isinstance(wanted, dict) and wanted.get("type") != "text"
+
+
 def walk_tools(tools: object, groups: tuple[Json, ...] = ()) -> Iterator[tuple[Json, tuple[Json, ...]]]:
     """Yield every tool and namespace in order, each with the namespaces around it, outermost first."""
     for tool in tools if isinstance(tools, list) else ():
@@ -95,20 +112,22 @@ def text_part(text: str, role: str = "user") -> Json:
     return {"type": "output_text" if role == "assistant" else "input_text", "text": text}
 
 
-def message(role: str, text: str) -> Json:
-    return {"type": "message", "role": role, "content": [text_part(text, role)]}
+def message(role: str, *content: str | Json) -> Json:
+    """Build a message from parts. A string stands for a text part."""
+    parts = [text_part(one, role) if isinstance(one, str) else one for one in content]
+    return {"type": "message", "role": role, "content": parts}
 
 
-def parts_of(content: str | list[Json | None] | None) -> list[Json]:
+def parts_of(content: str | list[Json | None] | None, role: str = "user") -> list[Json]:
     if isinstance(content, str):
-        return [text_part(content)]
+        return [text_part(content, role)]
     return [part for part in content or () if part]
 
 
 def is_text_part(part: Json) -> bool:
     """Whether a part is text. Some clients give an image or a file a `text` too, null or empty."""
     kind = part.get("type")
-    return "text" in part and (kind in _TEXT_TYPES or (bool(part["text"]) and kind not in _MEDIA_TYPES))
+    return "text" in part and (kind in _TEXT_TYPES or (bool(part["text"]) and kind not in MEDIA_TYPES))
 
 
 def text_of(content: Any) -> str:
@@ -119,12 +138,40 @@ def text_of(content: Any) -> str:
     return content if isinstance(content, str) else ""
 
 
-def without(mapping: Json, *keys: str) -> Json:
+def content_or_summary(item: Json) -> str:
+    return text_of(item.get("content")) or text_of(item.get("summary"))
+
+
+def value_at(value: Any, *names: str) -> Any:
+    """Follow these keys into nested objects. Return None if one is missing, or something else is in the way."""
+    for name in names:
+        value = value.get(name) if isinstance(value, dict) else None
+    return value
+
+
+def object_at(value: Any, *names: str) -> Json:
+    """Return the object under these keys, or an empty one if there is none."""
+    found = value_at(value, *names)
+    return found if isinstance(found, dict) else {}
+
+
+def without(mapping: Mapping[str, Any], *keys: str) -> Json:
     return {key: value for key, value in mapping.items() if key not in keys}
 
 
 def json_text(value: Any) -> str:
     return orjson.dumps(value).decode()
+
+
+def as_text(value: Any) -> str:
+    """Return a string as it is, None as an empty one, and anything else as JSON."""
+    if value is None:
+        return ""
+    return value if isinstance(value, str) else json_text(value)
+
+
+def is_json_object(text: str | bytes) -> bool:
+    return isinstance(json_or_none(text), dict)
 
 
 def json_or_none(text: str | bytes) -> Any:

@@ -7,14 +7,16 @@ from decimal import Decimal, InvalidOperation
 from typing import Any, NamedTuple
 
 from relaycore.core.wire.events import token_count
-from relaycore.core.wire.items import Json
+from relaycore.core.wire.items import Json, object_at
 
 _DETAILS = {"input_tokens_details": "cached_tokens", "output_tokens_details": "reasoning_tokens"}
 _CHAT_NAMES = {"input_tokens": "prompt_tokens", "output_tokens": "completion_tokens"}
 _CHAT_NAMES |= {f"{name}_details": f"{other}_details" for name, other in _CHAT_NAMES.items()}
 _NO_TEXT = (b";base64,", b'"encrypted_content":"')
 """These begin data that runs to the end of its string, and that does not count as text."""
-_BYTES_PER_TOKEN, _TOKENS_PER_IMAGE = 4, 1500
+BYTES_PER_TOKEN = 4
+"""A rough count, and the one that Codex uses."""
+_TOKENS_PER_IMAGE = 1500
 COST_HEADER = "x-litellm-response-cost"
 _WRITES = (
     "input_tokens_details.cache_write_tokens",
@@ -70,7 +72,7 @@ def read_usage(usage: Json, cost_header: str = "", request: bytes = b"") -> Usag
 
 def streamed_tokens(received: bytes) -> int:
     """Estimate the model's output in a stream that ended before its usage."""
-    return sum(map(len, _DELTA.findall(received) or _PIECE.findall(received))) // _BYTES_PER_TOKEN
+    return sum(map(len, _DELTA.findall(received) or _PIECE.findall(received))) // BYTES_PER_TOKEN
 
 
 def _dollars(usage: Json, cost_header: str) -> Decimal | None:
@@ -98,9 +100,10 @@ def with_counts(usage: Json) -> Json:
     usage = _with_integers(usage, "input_tokens", "output_tokens", "total_tokens")
     usage["total_tokens"] = max(usage["total_tokens"], usage["input_tokens"] + usage["output_tokens"])
     for group, name in _DETAILS.items():
-        if (details := usage.get(group)) is not None:
-            extra = ["cache_write_tokens"] if isinstance(details, dict) and "cache_write_tokens" in details else []
-            usage[group] = _with_integers(details if isinstance(details, dict) else {}, name, *extra)
+        if usage.get(group) is not None:
+            details = object_at(usage, group)
+            extra = ["cache_write_tokens"] if "cache_write_tokens" in details else []
+            usage[group] = _with_integers(details, name, *extra)
     return usage
 
 
@@ -129,7 +132,7 @@ def _size_after(opening: bytes, request: bytes) -> int:
 
 
 def estimate_tokens(size: int) -> int:
-    return math.ceil(size / _BYTES_PER_TOKEN)
+    return math.ceil(size / BYTES_PER_TOKEN)
 
 
 def _with_integers(counts: Json, *names: str) -> Json:

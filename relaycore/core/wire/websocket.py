@@ -8,8 +8,8 @@ from typing import NamedTuple
 import orjson
 
 from relaycore.core.wire.codex import TURN_METADATA
-from relaycore.core.wire.errors import RelayError, error_body, read_error
-from relaycore.core.wire.items import LITE_HEADER, Json, json_or_none, loads_exactly, without
+from relaycore.core.wire.errors import RelayError, error_object, read_error
+from relaycore.core.wire.items import LITE_HEADER, Json, json_or_none, loads_exactly, object_at, without
 from relaycore.core.wire.request import check_request, leaves_model_to_prompt, parse_request
 
 CREATE, INTERRUPT, STEER = "response.create", "response.interrupt", "response.steer"
@@ -58,7 +58,7 @@ def read_frame(raw: bytes) -> ClientFrame:
     with suppress(RelayError):
         if leaves_model_to_prompt(fields) and check_request({**fields, "model": ""}):
             return ClientFrame(fields, len(raw))
-    return ClientFrame(fields if isinstance(fields, dict) else {}, len(raw), raw)
+    return ClientFrame(object_at(fields), len(raw), raw)
 
 
 def in_lane(event: bytes, lane: str | None) -> bytes:
@@ -68,11 +68,9 @@ def in_lane(event: bytes, lane: str | None) -> bytes:
 
 def error_event(status: int, body: bytes, headers: Mapping[str, str]) -> Json:
     """Convert an HTTP error to an event. Headers and extra fields stay, as clients read waiting times from them."""
-    found, document = read_error(body), json_or_none(body)
-    code = found.code or f"http_{status}"
-    error = orjson.loads(error_body(found.message, code, found.param or None, status))["error"]
-    if isinstance(document, dict) and isinstance(given := document.get("error"), dict):
-        error |= {name: value for name, value in given.items() if name not in error or isinstance(value, str)}
+    found, given = read_error(body), object_at(json_or_none(body), "error")
+    error = error_object(found.message, found.code or f"http_{status}", found.param or None, status)
+    error |= {name: value for name, value in given.items() if name not in error or isinstance(value, str)}
     event = {"type": "error", "status": status, "error": error}
     kept = {name: value for name, value in headers.items() if not name.startswith(_HTTP_ONLY_HEADERS)}
     return event | {"headers": kept} if kept else event

@@ -14,8 +14,9 @@ from relaycore.core.repair.placeholders import left_out
 from relaycore.core.wire.codex import METADATA, typed_text
 from relaycore.core.wire.items import CALL_TYPES, OUTPUT_TYPES, Json, text_of, text_part, without
 from relaycore.core.wire.limits import MIB
+from relaycore.core.wire.usage import BYTES_PER_TOKEN
 from relaycore.debug.rescue.history import NOTICE, ORIGIN, CopiedHistory
-from relaycore.debug.sources.rollout import BYTES_PER_TOKEN, OUTPUT_LIMIT, Rollout, last_that_fit
+from relaycore.debug.sources.rollout import OUTPUT_LIMIT, Rollout, last_that_fit
 from relaycore.debug.sources.rollout_files import shown_message
 from relaycore.debug.sources.threads import as_title, title_of
 from relaycore.files import replacing

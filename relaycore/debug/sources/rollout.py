@@ -25,11 +25,11 @@ from relaycore.core.wire.items import (
 )
 from relaycore.core.wire.limits import MIB
 from relaycore.core.wire.request import check_item
+from relaycore.core.wire.usage import BYTES_PER_TOKEN
 from relaycore.debug.sources.rollout_files import RolloutLine, RolloutLines
 
 OUTPUT_LIMIT = "fallback_token_limit_override"
 """The key in a line's metadata that says how many tokens of its output the model gets."""
-BYTES_PER_TOKEN = 4
 
 _TYPES = {*CALL_TYPES, *OUTPUT_TYPES, *COMPACTION_TYPES, "message", "agent_message", "reasoning", "additional_tools"}
 _TYPES |= {"web_search_call", "local_shell_call", "image_generation_call", "configuration_update", "compaction_trigger"}

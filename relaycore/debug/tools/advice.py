@@ -5,12 +5,11 @@ from typing import NamedTuple
 from relaycore import shell
 from relaycore.core.answer.receipt import advice_on_context
 from relaycore.core.wire.errors import ApiError
-from relaycore.core.wire.items import Json, input_items, json_text, may_be_from_model
+from relaycore.core.wire.items import INSTRUCTING_ROLES, Json, input_items, json_text, may_be_from_model
+from relaycore.core.wire.usage import BYTES_PER_TOKEN
 from relaycore.profiles import Profile
 from relaycore.proxy.healing.classify import Cause
 from relaycore.proxy.healing.overflow import TokenCounts
-
-_BYTES_PER_TOKEN = 4
 
 
 class CommandLines(NamedTuple):
@@ -52,11 +51,11 @@ def advice_on_overflow(
     """Return the advice for a prompt that is too large. Compaction helps only if it can remove enough."""
     sizes = f" of {counts.window:,} tokens" if counts.window else ""
     sizes += f" (it has {counts.prompt:,})" if counts.window and counts.prompt else ""
-    enlarge = advice_on_context(profile, counts.prompt or len(json_text(request).encode()) // _BYTES_PER_TOKEN)
+    enlarge = advice_on_context(profile, counts.prompt or len(json_text(request).encode()) // BYTES_PER_TOKEN)
     items = input_items(request)
     if not (request.get("previous_response_id") or any(map(may_be_from_model, items))):
         return f"The first message, with its instructions and tools, exceeds the model's context{sizes}.", enlarge
-    fixed = {**request, "input": [item for item in items if item.get("role") in ("system", "developer")]}
+    fixed = {**request, "input": [item for item in items if item.get("role") in INSTRUCTING_ROLES]}
     fixed["input"] += [item for item in items if item.get("type") == "additional_tools"]
     share = len(json_text(fixed)) / len(json_text(request))
     if counts.window and counts.prompt and counts.prompt * share > counts.window:

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 import orjson
 
 from relaycore.core.wire.items import CALL_TYPES, OUTPUT_TYPES, TOOL_HOLDER_TYPES, Json, json_text, without
-from relaycore.debug.tools.transcript import heading_and_text, history_of, tools_in
+from relaycore.debug.tools.transcript import heading_and_text, history_of, named_tools
 from relaycore.profiles.paths import ABSENT
 
 type MatchKey[T] = Callable[[T], Hashable | None]
@@ -173,7 +173,7 @@ def _around(line: str, head: int, tail: int) -> str:
 def _by_name(tools: Any, prefix: str = "") -> Json:
     seen: Counter[str] = Counter()
     named = {}
-    for name, tool in tools_in(tools):
+    for name, tool in named_tools(tools):
         seen[name] += 1
         named[f"{prefix}{name} ({seen[name]})" if seen[name] > 1 else prefix + name] = tool
     return named

@@ -5,8 +5,8 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from relaycore.config.costs import Bill, Price
-from relaycore.core.wire.incremental import effort_of, first_difference, tools_of
-from relaycore.core.wire.items import Json, input_items, json_text
+from relaycore.core.wire.incremental import first_difference, tools_of
+from relaycore.core.wire.items import Json, effort_of, input_items, json_text
 from relaycore.core.wire.text import printable
 from relaycore.debug.tools.transcript import describe
 from relaycore.records.journal import UNCACHED_TOKENS, JournalEntry

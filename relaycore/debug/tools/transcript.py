@@ -14,10 +14,13 @@ from relaycore.core.wire.items import (
     OUTPUT_TYPES,
     TOOL_HOLDER_TYPES,
     Json,
+    as_text,
     input_items,
     json_text,
+    object_at,
     text_of,
     type_of,
+    value_at,
     walk_tools,
     without,
 )
@@ -41,15 +44,15 @@ def history_of(body: Json) -> tuple[str, list[Any]]:
     return name, items if isinstance(items, list) else [items]
 
 
-def tools_in(tools: Any) -> Iterator[tuple[str, Any]]:
+def named_tools(tools: Any) -> Iterator[tuple[str, Any]]:
     """Yield each tool, of any protocol, with its full name."""
     for tool, groups in walk_tools(tools):
-        if not (_object(tool).get("type") == "namespace" and tool.get("tools")):
-            yield ".".join(map(_tool_name, (*groups, _object(tool)))), tool
+        if not (value_at(tool, "type") == "namespace" and tool.get("tools")):
+            yield ".".join(map(_tool_name, (*groups, object_at(tool)))), tool
 
 
 def _tool_name(tool: Json) -> str:
-    return str(tool.get("name") or _object(tool.get("function")).get("name") or tool.get("type"))
+    return str(tool.get("name") or value_at(tool, "function", "name") or tool.get("type"))
 
 
 def heading_and_text(item: Any) -> ItemText:
@@ -58,9 +61,9 @@ def heading_and_text(item: Any) -> ItemText:
     kind = str(type_of(item))
     if kind in CALL_TYPES:
         name = ".".join(str(item[field]) for field in ("namespace", "name") if item.get(field)) or "tool_search"
-        return ItemText(f"call {name} ({item.get('call_id')})", _as_text(item.get("input") or item.get("arguments")))
+        return ItemText(f"call {name} ({item.get('call_id')})", as_text(item.get("input") or item.get("arguments")))
     if kind in TOOL_HOLDER_TYPES:
-        return ItemText(kind, ", ".join(name.removeprefix("functions.") for name, _ in tools_in(item.get("tools"))))
+        return ItemText(kind, ", ".join(name.removeprefix("functions.") for name, _ in named_tools(item.get("tools"))))
     if kind in OUTPUT_TYPES:
         return ItemText(f"output ({item.get('call_id')})", _content_text(item.get("output")))
     if kind == "message":
@@ -77,7 +80,7 @@ def _content_text(content: Any) -> str:
     """Return the text of some content, with a note in brackets for each part that is not text."""
     if isinstance(content, list):
         return "\n".join(filter(None, map(_part_text, content)))
-    return _as_text(content)
+    return as_text(content)
 
 
 def lines_of(text: str, most: int | None = None) -> list[str]:
@@ -94,17 +97,17 @@ def _message_texts(message: Json) -> Iterator[str]:
     """Yield a message's texts, including the reasoning and calls that Chat keeps in it."""
     for name in _REASONING_FIELDS:
         if message.get(name):
-            yield f"[{name}] {_as_text(message[name])}"
+            yield f"[{name}] {as_text(message[name])}"
     yield _content_text(message.get("content"))
     calls = message.get("tool_calls")
-    for call in map(_object, calls if isinstance(calls, list) else ()):
-        function = _object(call.get("function"))
-        yield f"[call {function.get('name')} ({call.get('id')})] {_as_text(function.get('arguments'))}"
+    for call in map(object_at, calls if isinstance(calls, list) else ()):
+        function = object_at(call, "function")
+        yield f"[call {function.get('name')} ({call.get('id')})] {as_text(function.get('arguments'))}"
 
 
 def _part_text(part: Any) -> str:
     if not isinstance(part, dict):
-        return _as_text(part)
+        return as_text(part)
     match kind := part.get("type"):
         case _ if isinstance(part.get("text"), str):
             return str(part["text"])
@@ -116,7 +119,7 @@ def _part_text(part: Any) -> str:
         case "thinking":
             return f"[thinking] {_content_text(part.get('thinking'))}"
         case "tool_use":
-            return f"[call {part.get('name')} ({part.get('id')})] {_as_text(part.get('input'))}"
+            return f"[call {part.get('name')} ({part.get('id')})] {as_text(part.get('input'))}"
         case "tool_result":
             return f"[output ({part.get('tool_use_id')})] {_content_text(part.get('content'))}"
         case "encrypted_content" | "redacted_thinking":
@@ -138,16 +141,6 @@ def _encrypted_text(text: str) -> str:
     """Return the text of an `encrypted_content` that is readable: a sub-agent's task, or a summary of the relay's."""
     summary = open_envelope(text)
     return f"[encrypted, {len(text):,} characters]" if summary is None else summary
-
-
-def _as_text(value: Any) -> str:
-    if value is None:
-        return ""
-    return value if isinstance(value, str) else json_text(value)
-
-
-def _object(value: Any) -> Json:
-    return value if isinstance(value, dict) else {}
 
 
 LEGEND = "U user, D developer, A assistant, R reasoning, r without text, ph placeholder, C call, O output, T tools"
@@ -224,7 +217,7 @@ def request_lines(body: Json, notes: Notes, most: int | None) -> Iterator[Styled
     fields = without(body, name, "tools", "client_metadata", *_PROMPT_FIELDS)
     settings = "\n".join(f"{key}: {json_text(value)}" for key, value in fields.items())
     yield from _section("settings", settings, most, notes.get(None, ()))
-    if tools := [tool for tool, _ in tools_in(body.get("tools"))]:
+    if tools := [tool for tool, _ in named_tools(body.get("tools"))]:
         yield from _section(f"tools ({len(tools)})", ", ".join(tools), most)
     for field in _PROMPT_FIELDS:
         if body.get(field):

@@ -8,14 +8,14 @@ from functools import cached_property
 from typing import Any
 
 from relaycore.core.repair import Rule
+from relaycore.core.repair.rule import PLAIN_FUNCTIONS
 from relaycore.core.repair.rules import rules_for
-from relaycore.core.wire.items import Json, input_items, json_text, type_of
+from relaycore.core.wire.items import CLIENT_TOOL_TYPES, Json, input_items, json_text, type_of
 from relaycore.profiles import Profile
 from relaycore.profiles.paths import ABSENT, is_field_name
 from relaycore.proxy.healing.error_text import ParsedError, Place
 from relaycore.proxy.healing.features import (
     CORE_ITEMS,
-    OWN_TOOLS,
     PLAIN_KEYWORDS,
     Feature,
     RequestInventory,
@@ -25,11 +25,10 @@ from relaycore.proxy.healing.features import (
 )
 from relaycore.proxy.healing.remedy import Remedy, combined, is_restriction
 
-_NO_NAMESPACES: Json = {"refuses": {"tools": ["namespace"]}}
 NO_IMAGES: Json = {"refuses": {"parts": ["input_image"], "output_parts": ["input_image"]}}
 USUAL_EFFORTS = ["low", "medium", "high"]
 PLAIN_SCHEMAS: Json = {"select": ["tool-schema", "simple-schema"], "reads": {"schema_keywords": PLAIN_KEYWORDS}}
-PLAIN_TOOLS: Json = _NO_NAMESPACES | {"limits": {"name": 64}}
+PLAIN_TOOLS: Json = PLAIN_FUNCTIONS | {"limits": {"name": 64}}
 
 _IMAGE = r"image|vision|multi-?modal|text[- ]only|picture|图片|图像"
 _LEAST_LENGTH = {"name": 16, "id": 8}
@@ -137,7 +136,7 @@ def _shorter(name: str, length: int, error: ParsedError) -> Iterator[Remedy]:
     if not stated and error.mentions("byte"):  # A character may take three bytes.
         stated = min((int(one) // 3 for one in error.limits if length <= one < length * 4), default=None)
     # A declared name can be shortened only where names are restored in the answer.
-    restores_names = _NO_NAMESPACES if name == "name" else {}
+    restores_names = PLAIN_FUNCTIONS if name == "name" else {}
     if stated and stated >= least:
         yield Remedy({"limits": {name: stated}} | restores_names, may_cut=True)
     elif name in _LOSSLESS_LENGTH:
@@ -148,7 +147,7 @@ def _shorter(name: str, length: int, error: ParsedError) -> Iterator[Remedy]:
 
 def _fewer(name: str, count: int, error: ParsedError) -> list[Remedy]:
     """List limits on the number of tools or items. Tools are counted outside their namespaces."""
-    flat = _NO_NAMESPACES if name == "tools" else {}
+    flat = PLAIN_FUNCTIONS if name == "tools" else {}
     return [Remedy(flat | {"limits": {name: fewer}}) for fewer in _counts_below(count, error.limit_below(count))]
 
 
@@ -277,7 +276,7 @@ class RemedyFinder:
 
     def _tools_like(self, word: str) -> list[Feature]:
         """Return the hosted tools that a word names by an older or newer name, such as `web_search_preview`."""
-        hosted = [one for one in self._sent.of("tools") if one.name not in OWN_TOOLS]
+        hosted = [one for one in self._sent.of("tools") if one.name not in CLIENT_TOOL_TYPES]
         return [one for one in hosted if "_" in word and (word.startswith(one.name) or one.name.startswith(word))]
 
     def _not_allowed(self, category: str) -> list[Feature]:
@@ -325,10 +324,11 @@ class RemedyFinder:
     def _for_field(self, fields: list[Feature]) -> Iterator[Json]:
         """List the overlay that drops these fields, or else the hosted tool that one of them restricts."""
         names = {field.word for field in fields if field.name.startswith("tools[].")}
+        hosted = (tool for tool in tools_in(self._sent.body) if tool["type"] not in CLIENT_TOOL_TYPES)
         restricted = [
             Feature("tools", tool["type"])
-            for tool in tools_in(self._sent.body)
-            if tool["type"] not in OWN_TOOLS and any(is_restriction(f"tools.{one}", tool.get(one)) for one in names)
+            for tool in hosted
+            if any(is_restriction(f"tools.{one}", tool.get(one)) for one in names)
         ]
         yield self._without(restricted or fields)
 

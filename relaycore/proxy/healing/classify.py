@@ -9,7 +9,7 @@ from enum import Enum, auto
 from functools import cache, cached_property
 from typing import NamedTuple
 
-from relaycore.core.wire.errors import REDIRECT_CODE, ApiError, inner_error
+from relaycore.core.wire.errors import NO_ENDPOINT_STATUSES, REDIRECT_CODE, ApiError, inner_error
 from relaycore.core.wire.items import Json
 from relaycore.profiles import Profile
 from relaycore.profiles.library import BUILT_IN_NAMES, built_in
@@ -23,7 +23,6 @@ from relaycore.proxy.healing.remedy import Remedies
 
 _REFUSALS = (400, 413, 415, 422)
 _TRANSIENT = (408, 409, 425, 499)
-_NO_PATH = (404, 405, 501)
 _SHORT_WAIT_SECONDS = 300
 # A tool may be called `content_filter`.
 _NAMES = re.compile(r"""\b(function|tool|parameter|field):? (['"`]).*?\2|\.\w+': '.*?'""")
@@ -255,7 +254,7 @@ class _Classifier:
             return Cause.KEY
         if self._overflow is OverflowEvidence.HINT:
             return Cause.OVERFLOW
-        if is_failure or self._says(phrases.TRY_AGAIN) or self._status in _NO_PATH:
+        if is_failure or self._says(phrases.TRY_AGAIN) or self._status in NO_ENDPOINT_STATUSES:
             return None
         # Neither waiting nor another target is the answer to a mistake in the channel.
         is_wrong_model = self._status >= 500 and self._says(phrases.WRONG_MODEL)
@@ -272,7 +271,7 @@ class _Classifier:
         is_refusing = self._finder.is_exact or phrases.REFUSING.is_in(self._message)
         if self._named_remedies and is_refusing and not is_failure and not self._parsed.mentions("<html"):
             return Cause.REQUEST
-        if status in _NO_PATH and phrases.NO_SUCH_PATH.is_in(self._error.message):
+        if status in NO_ENDPOINT_STATUSES and phrases.NO_SUCH_PATH.is_in(self._error.message):
             return Cause.NO_ENDPOINT
         if status < 300:
             is_labelled = phrases.FAULT_OF_THE_REQUEST.is_in(self._error.code, self._error.kind)

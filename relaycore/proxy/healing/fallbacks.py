@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 from relaycore.core.repair import LossKind
 from relaycore.core.repair.content import CACHE_MARK
 from relaycore.core.repair.rules.caching import CacheMarks, NoCacheControl, NoCacheTtl
-from relaycore.core.wire.items import Json, input_items
+from relaycore.core.wire.items import CLIENT_TOOL_TYPES, Json, input_items
 from relaycore.profiles import Profile
 from relaycore.profiles.paths import is_field_name
 from relaycore.proxy.healing.candidates import NO_IMAGES, PLAIN_SCHEMAS, PLAIN_TOOLS, USUAL_EFFORTS
 from relaycore.proxy.healing.features import (
     CORE_ITEMS,
-    OWN_TOOLS,
+    NO_REASONING_ITEMS,
     TEXT_AS_STRINGS,
     Feature,
     RequestInventory,
@@ -151,7 +151,7 @@ def _lossy_fallbacks(sent: RequestInventory, accepted: RequestInventory) -> list
     def is_as_accepted(*paths: str) -> bool:
         return all(accepted.settings.get(path) == sent.settings.get(path) for path in paths)
 
-    if hosted := sorted({tool["type"] for tool in tools_in(sent.body) if tool["type"] not in OWN_TOOLS}):
+    if hosted := sorted({tool["type"] for tool in tools_in(sent.body) if tool["type"] not in CLIENT_TOOL_TYPES}):
         add(WITHOUT_HOSTED, {"refuses": {"tools": hosted}}, set(hosted) <= set(accepted.tool_names))
     if tuning := [path for path, value in _editable_settings(sent.body) if _is_tuning(path, value)]:
         add(WITHOUT_TUNING, {"drop": tuning}, is_as_accepted(*tuning))
@@ -160,7 +160,7 @@ def _lossy_fallbacks(sent: RequestInventory, accepted: RequestInventory) -> list
     if sent.image_urls:
         add(WITHOUT_IMAGES, NO_IMAGES, set(sent.image_urls) <= set(accepted.image_urls))
     if _has_encrypted_reasoning(sent.body):
-        add(WITHOUT_ENCRYPTED, {"refuses": {"items": ["reasoning"]}}, was_accepted=False)
+        add(WITHOUT_ENCRYPTED, NO_REASONING_ITEMS, was_accepted=False)
     if (count := len(sent.tool_names)) > _FEW_TOOLS:
         limit = _COMMON_TOOL_LIMIT if count > _COMMON_TOOL_LIMIT else _FEW_TOOLS
         add(FEWER_TOOLS, combined([PLAIN_TOOLS, {"limits": {"tools": limit}}]), count <= len(accepted.tool_names))
@@ -194,7 +194,7 @@ def _is_strict(body: Json) -> bool:
 
 
 def _reasoning_as_text(body: Json) -> Json:
-    return {} if _has_encrypted_reasoning(body) else {"refuses": {"items": ["reasoning"]}}
+    return {} if _has_encrypted_reasoning(body) else NO_REASONING_ITEMS
 
 
 def _has_encrypted_reasoning(body: Json) -> bool:

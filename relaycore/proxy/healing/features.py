@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from relaycore.core.repair.rule import PLAIN_FUNCTIONS
 from relaycore.core.repair.schema import keywords_in
 from relaycore.core.wire.items import TOOL_HOLDER_TYPES, Json, input_items, type_of, walk_tools
 from relaycore.profiles import Profile
@@ -13,8 +14,7 @@ CORE_ITEMS = ("function_call", "function_call_output", "reasoning")
 PLAIN_KEYWORDS = ["type", "description", "properties", "required", "items", "enum"]
 TEXT_AS_STRINGS = {"parts": ["input_text"], "output_parts": ["input_text"]}
 """With these refused, messages and outputs both go as strings, and nothing is lost."""
-OWN_TOOLS = ("function", "custom", "tool_search")
-"""The types of tool that the client runs. The upstream runs the rest."""
+NO_REASONING_ITEMS: Json = {"refuses": {"items": ["reasoning"]}}
 
 _HOLD_THE_CONVERSATION = ("input", "instructions", "tools", "previous_response_id")
 _NEEDED = {"model", "input", "tools", "stream", "conversation", "prompt"}
@@ -95,7 +95,7 @@ class RequestInventory:
         if kind == "message":
             self._add("roles", item["role"])
         self._add_fields(item, "input[]")
-        for name, category, part in parts_in(item):
+        for name, category, part in categorized_parts(item):
             self._add("reasoning_parts" if kind == "reasoning" else category, str(part.get("type")))
             self._add_fields(part, f"input[].{name}[]")
             self._measure(name, part.get("text"))
@@ -115,7 +115,7 @@ class RequestInventory:
             self.longest[limit] = max(self.longest[limit], len(value))
 
 
-def parts_in(item: Json) -> Iterator[tuple[str, str, Json]]:
+def categorized_parts(item: Json) -> Iterator[tuple[str, str, Json]]:
     """List an item's parts, each after the field that holds it and its category in `refuses`."""
     for name, category in (("content", "parts"), ("output", "output_parts")):
         if isinstance(item.get(name), list):
@@ -153,7 +153,7 @@ def without_feature(feature: Feature, inventory: RequestInventory, profile: Prof
     if feature in _KINDS_THAT_STAY:
         return {}
     if category == "reasoning_parts":
-        return {"refuses": {"items": ["reasoning"]}}
+        return NO_REASONING_ITEMS
     refuses = dict(TEXT_AS_STRINGS) if name == "input_text" else {category: [name]}
     if category == "parts" and Feature("items", "agent_message") in inventory.features:
         refuses["items"] = ["agent_message"]  # Its parts are repaired once it is a message.
@@ -177,11 +177,11 @@ def _without_field(path: str, inventory: RequestInventory, profile: Profile) -> 
     if path == "tools[].format":
         return {"refuses": {"tools": ["custom"]}}
     if path in ("input[].namespace", "tools[].execution"):
-        return {"refuses": {"tools": ["namespace"]}}
+        return PLAIN_FUNCTIONS
     if path == "input[].encrypted_content" and profile.reasoning != "content":
         return {"refuses": {"items": ["reasoning", "compaction"]}}
     if path == "input[].summary" and profile.reasoning != "content":
-        return {"refuses": {"items": ["reasoning"]}}
+        return NO_REASONING_ITEMS
     if path.endswith("[].encrypted_content") and path != "input[].encrypted_content":
         return {"refuses": {"items": ["agent_message"]}}
     return {} if path in _NEEDED else {"drop": [path]}

@@ -22,8 +22,8 @@ from relaycore.core.repair.images import image_id
 from relaycore.core.wire.items import Json, digest, input_items, json_text
 from relaycore.files import remove_file, replace_file
 from relaycore.profiles import Profile
-from relaycore.proxy.healing.features import parts_in, settings_of, tools_in
-from relaycore.proxy.healing.remedy import Remedies, Remedy, combined
+from relaycore.proxy.healing.features import categorized_parts, tools_in
+from relaycore.proxy.healing.remedy import Remedies, Remedy, combined, edited_settings
 
 logger = logging.getLogger("relaycore")
 
@@ -287,7 +287,7 @@ class AcceptedRequest:
 
     @cached_property
     def _parts(self) -> list[tuple[str, Json]]:
-        return [(category, part) for item in input_items(self.body) for _, category, part in parts_in(item)]
+        return [(category, part) for item in input_items(self.body) for _, category, part in categorized_parts(item)]
 
     @cached_property
     def _kinds(self) -> set[tuple[str, str]]:
@@ -407,12 +407,8 @@ class LessonUpdater(NamedTuple):
 
 def _values(overlay: Json, body: Json) -> dict[str, str]:
     """Hash the settings that an overlay edits, since a refused value teaches nothing about other values."""
-    edited = {path for edit in ("drop", "clamp", "set") for path in overlay.get(edit, ())}
-    return {
-        path: digest(json_text(value), 8)
-        for path, value in settings_of(body)
-        if edited & {path, path.partition(".")[0]} and path not in _IDENTIFIERS
-    }
+    settings = edited_settings(overlay, body)
+    return {path: digest(json_text(value), 8) for path, value in settings.items() if path not in _IDENTIFIERS}
 
 
 def models_with_lessons(

@@ -8,11 +8,11 @@ from typing import Any, Literal, NamedTuple
 
 from relaycore.core.repair import Change, LossKind
 from relaycore.core.repair.losses import losses_of_edit
-from relaycore.core.wire.items import Json, json_text
+from relaycore.core.wire.items import CLIENT_TOOL_TYPES, Json, json_text
 from relaycore.core.wire.safe_words import FIELD_NAMES
 from relaycore.profiles.layers import narrowed
 from relaycore.profiles.paths import is_field_name
-from relaycore.proxy.healing.features import OWN_TOOLS, settings_of, tools_in
+from relaycore.proxy.healing.features import settings_of, tools_in
 
 type Loss = tuple[LossKind, object]
 """A kind of loss, and the item, tool or field that is lost."""
@@ -78,6 +78,16 @@ def combined(overlays: Iterable[Json]) -> Json:
     return reduce(narrowed, overlays, nothing)
 
 
+def edited_paths(overlay: Json) -> set[str]:
+    return {path for edit in ("drop", "clamp", "set") for path in overlay.get(edit, ())}
+
+
+def edited_settings(overlay: Json, body: Json) -> dict[str, Any]:
+    """Return the request's settings that an overlay edits, alone or with their group, by path."""
+    edited = edited_paths(overlay)
+    return {path: value for path, value in settings_of(body) if edited & {path, path.partition(".")[0]}}
+
+
 def is_inert(path: str, value: Any) -> bool:
     """Whether the answer is the same without this field."""
     return not losses_of_edit(path.split("."), value) and not is_restriction(path, value)
@@ -110,11 +120,11 @@ def keeps_the_essentials(given: Json, sent: Json, is_codex: bool = False) -> boo
         if now.get(path) != value and not is_tighter:
             return False
     old, new = list(tools_in(given)), list(tools_in(sent))
-    own_before, own_after = ([tool for tool in tools if tool["type"] in OWN_TOOLS] for tools in (old, new))
+    own_before, own_after = ([tool for tool in tools if tool["type"] in CLIENT_TOOL_TYPES] for tools in (old, new))
     withheld = max(0, len(own_before) - len(own_after))
     if (own_before and not own_after) or (_strict_schemas(old) - _strict_schemas(new)).total() > withheld:
         return False
-    hosted = [tool for tool in new if tool["type"] not in OWN_TOOLS]
+    hosted = [tool for tool in new if tool["type"] not in CLIENT_TOOL_TYPES]
     return all(_is_as_restricted(tool, old) for tool in hosted)
 
 

@@ -7,7 +7,7 @@ from itertools import takewhile
 import orjson
 
 from relaycore.core.wire.codex import without_context
-from relaycore.core.wire.items import Json, message, parts_of, split_rounds, text_of, type_of
+from relaycore.core.wire.items import INSTRUCTING_ROLES, Json, message, parts_of, split_rounds, text_of, type_of
 from relaycore.profiles import Profile
 
 MAX_NESTED = 8
@@ -15,7 +15,6 @@ MAX_NESTED = 8
 
 _MAX_BYTES, _BYTES_FOR_AN_UNKNOWN_CONTEXT = 1_500_000, 400_000
 _IMAGE = re.compile(rb"data:image/[^\"]+")
-_INSTRUCTING = ("developer", "system")
 _IMAGE_COST = 4000
 _TRIMMED = "[relaycore: the oldest {} items of this thread were left out to fit this model's context.]"
 
@@ -27,7 +26,7 @@ def budget_for(profile: Profile) -> int:
 
 def without_old_context(replaced: list[Json]) -> list[Json]:
     """Remove the old base prompt and context, which Codex writes anew after a compaction."""
-    opening = next((at for at, item in enumerate(replaced) if item.get("role") not in _INSTRUCTING), len(replaced))
+    opening = next((at for at, item in enumerate(replaced) if item.get("role") not in INSTRUCTING_ROLES), len(replaced))
     return [kept for item in replaced[opening:] if (kept := without_context(item))]
 
 
@@ -72,7 +71,7 @@ def merge(kept: list[Json], replaced: list[Json], budget: int) -> tuple[list[Jso
     """Merge the items `kept` before a compaction with those it `replaced`, and count those that do not fit."""
     context = {_identity(item) for item in kept if item.get("role") != "user"}
     items = [item for item in replaced if type_of(item) not in ("compaction_trigger", "additional_tools")]
-    items = [item for item in items if not (item.get("role") in _INSTRUCTING and _identity(item) in context)]
+    items = [item for item in items if not (item.get("role") in INSTRUCTING_ROLES and _identity(item) in context)]
     rounds = split_rounds(items)
     start = len(rounds)
     while start and (budget := budget - _size(rounds[start - 1])) >= 0:

@@ -12,8 +12,10 @@ from relaycore.core.wire.codex import is_from_codex
 from relaycore.core.wire.incremental import HistoryIndex, extend_index, is_prefix
 from relaycore.core.wire.items import (
     COMPACTION_TYPES,
+    INSTRUCTING_ROLES,
     OUTPUT_TYPES,
     Json,
+    content_or_summary,
     input_items,
     is_from_model,
     text_of,
@@ -100,8 +102,7 @@ def _identity(item: Json) -> tuple[object, ...]:
         return kind, item["id"]
     if item.get("call_id"):
         return kind, item["call_id"]
-    text = text_of(item.get("content")) or text_of(item.get("summary"))
-    return kind, item.get("role"), text or item.get("id")
+    return kind, item.get("role"), content_or_summary(item) or item.get("id")
 
 
 class RecallContext(NamedTuple):
@@ -326,7 +327,7 @@ def _continues_answer(items: list[Json], start: int, first: int, output: list[Js
     earlier_ids = set(filter(None, call_ids[: call_ids.index(own_id)] if own_id and own_id in call_ids else call_ids))
     said = {text_of(one.get("content")) for one in output if one.get("role")} if own_id else set()
     before = items[start - 1] if start else {}
-    if before.get("role") in ("developer", "system") and start > 1:
+    if before.get("role") in INSTRUCTING_ROLES and start > 1:
         before = items[start - 2]
     return before.get("call_id") in earlier_ids or (
         before.get("role") == "assistant" and text_of(before.get("content")) in said

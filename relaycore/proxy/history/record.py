@@ -13,7 +13,15 @@ from itertools import islice
 from relaycore.config.routing.routes import Destination
 from relaycore.core.wire.ciphertext import ciphertext_of, ciphertexts_made
 from relaycore.core.wire.events import Answer
-from relaycore.core.wire.items import CALL_TYPES, COMPACTION_TYPES, Json, input_items, text_of, without
+from relaycore.core.wire.items import (
+    CALL_TYPES,
+    COMPACTION_TYPES,
+    Json,
+    has_stored_history,
+    input_items,
+    text_of,
+    without,
+)
 from relaycore.profiles.library import stored_form
 from relaycore.proxy.history.tools import LateToolNames, PreviousRequest
 from storage import Header, LoggedTurn, SessionLog
@@ -127,7 +135,7 @@ def save(log: SessionLog, record: HistoryRecord) -> None:
     if record.is_resolvable:
         details["resolvable"] = True
     # A background response is recorded for where it went, before it has any output.
-    if record.body.get("previous_response_id") or record.body.get("conversation") or answer.is_in_background:
+    if has_stored_history(record.body) or answer.is_in_background:
         details["partial"] = True
     if record.detour:
         details["detour"] = record.detour

@@ -15,8 +15,8 @@ from pydantic import ValidationError
 from relaycore.config.routing.channels import Channel
 from relaycore.config.routing.credentials import KEY_HEADERS, ClientIdentity
 from relaycore.config.routing.keys import Keys
-from relaycore.core.wire.errors import RelayError, read_error
-from relaycore.core.wire.items import Json, json_or_none
+from relaycore.core.wire.errors import NO_ENDPOINT_STATUSES, RelayError, read_error
+from relaycore.core.wire.items import Json, is_json_object, json_or_none
 from relaycore.profiles.schema import Web
 from relaycore.proxy.search.request import (
     FindCommand,
@@ -45,7 +45,6 @@ _BYTES_PER_TOKEN = 3.5
 _MAX_DAYS = 36_500
 _HOW_TO_GO_LIVE = 'The user can allow that with web_search = "live" in Codex\'s config.toml.'
 _SEARCH_SECONDS, _SECONDS_FOR_OPENAI = 30, 300
-_NO_ENDPOINT = (404, 405, 501)
 
 
 class SearchResult(NamedTuple):
@@ -289,7 +288,7 @@ class SearchRequestHandler:
         try:
             if own:
                 reply = await self._send("search", own, _SECONDS_FOR_OPENAI, may_lack_it=True)
-                if reply.status not in _NO_ENDPOINT:
+                if reply.status not in NO_ENDPOINT_STATUSES:
                     return ClientReply(reply.status, JSON, self._redactor(reply.content))
             request, web = SearchRequest.model_validate(self.body), self.channel.profile.web
             assert web  # The settings have checked that.
@@ -338,9 +337,9 @@ class SearchRequestHandler:
             report(0, message := self._redactor.text(f"{post.channel.name} gave no answer: {error}"))
             raise SearchError(message) from None
         if reply.status < 300:
-            is_object = isinstance(json_or_none(reply.content), dict)
+            is_object = is_json_object(reply.content)
             report(reply.status, "" if is_object else f"the {kind} was not answered with a JSON object")
-        elif not (may_lack_it and reply.status in _NO_ENDPOINT):
+        elif not (may_lack_it and reply.status in NO_ENDPOINT_STATUSES):
             report(reply.status, f"the {kind} was answered with {reply.status}")
         return reply
 

@@ -17,9 +17,18 @@ from relaycore.core.answer.client_stream import ClientEvent
 from relaycore.core.answer.written_calls import ProposedCalls
 from relaycore.core.repair.rules.caching import NoCacheControl
 from relaycore.core.wire.errors import RelayError
-from relaycore.core.wire.items import LITE_HEADER, Json, input_items, json_or_none, json_text, message, without
-from relaycore.proxy.healing.features import OWN_TOOLS, settings_of, tools_in
-from relaycore.proxy.healing.remedy import Remedy
+from relaycore.core.wire.items import (
+    CLIENT_TOOL_TYPES,
+    LITE_HEADER,
+    Json,
+    input_items,
+    json_or_none,
+    json_text,
+    message,
+    without,
+)
+from relaycore.proxy.healing.features import tools_in
+from relaycore.proxy.healing.remedy import Remedy, edited_settings
 from relaycore.proxy.turn.attempt import Attempt, Completed, Cut, PassOn, Purpose, Refused
 from relaycore.proxy.turn.planner import Plan, Planner
 from relaycore.proxy.turn.policy import ControlResult, ControlSample
@@ -109,7 +118,7 @@ class ControlSender:
             return None
         if sample and plan.losses:
             return None
-        headers = {name: value for name, value in turn.incoming.headers.items() if name != LITE_HEADER}
+        headers = without(turn.incoming.headers, LITE_HEADER)
         return Attempt.of(plan, turn.incoming._replace(headers=headers), Purpose.CONTROL, recovers_dsml=False)
 
 
@@ -149,15 +158,14 @@ def sample_for(remedy: Remedy, refused: Plan) -> ControlSample | None:
     refuses = overlay.get("refuses", {})
     if "file" in lost and "input_file" in refuses.get("parts", ()):
         return ControlSample("file", (_FILE,))
-    hosted = [one for one in tools_in(body) if one["type"] in {*refuses.get("tools", ())} - {*OWN_TOOLS}]
+    hosted = [one for one in tools_in(body) if one["type"] in {*refuses.get("tools", ())} - {*CLIENT_TOOL_TYPES}]
     if "tool" in lost and hosted:
         tools = [{name: value for name, value in one.items() if is_plain(value)} for one in hosted]
         return ControlSample(f"tool {', '.join(one['type'] for one in hosted)}", fields=_beside_a_function(body, tools))
-    edited = {path for edit in ("drop", "clamp", "set") for path in overlay.get(edit, ())}
     fields: Json = {}
-    for path, value in settings_of(body):
+    for path, value in edited_settings(overlay, body).items():
         group, _, name = path.partition(".")
-        if edited & {path, group} and is_plain(value):
+        if is_plain(value):
             fields[group] = fields.get(group, {}) | {name: value} if name else value
     if fields and lost & {"effort", "setting"}:
         return ControlSample(f"setting {json_text(fields)}", fields=fields | _beside_a_function(body, []))
@@ -166,7 +174,7 @@ def sample_for(remedy: Remedy, refused: Plan) -> ControlSample | None:
 
 def _beside_a_function(body: Json, tools: list[Json]) -> Json:
     """Add a function if the request has one, since some models refuse a thing only together with functions."""
-    if any(one["type"] in OWN_TOOLS for one in tools_in(body)):
+    if any(one["type"] in CLIENT_TOOL_TYPES for one in tools_in(body)):
         tools = [*tools, _FUNCTION]
     return {"tools": tools} if tools else {}
 
@@ -214,7 +222,7 @@ async def _question(
     body["input"] = [*input_items(body), *proposal.answer, message("user", QUESTION)]
     plan = await planner.with_body(attempt.plan, _with_free_choice(body))
     # Under the same idempotency key, the first answer would come back and confirm itself.
-    incoming = turn.incoming._replace(headers=without(dict(turn.incoming.headers), "idempotency-key"))
+    incoming = turn.incoming._replace(headers=without(turn.incoming.headers, "idempotency-key"))
     return Attempt.of(plan, incoming, Purpose.CONFIRMATION, recovers_dsml=recovers_dsml)
 
 

@@ -13,6 +13,7 @@ from relaycore.core.wire.items import Json, input_items, json_text, text_of
 from relaycore.core.wire.text import printable
 from relaycore.core.wire.websocket import REASONING_INCLUDED
 from relaycore.proxy.healing.classify import Cause
+from relaycore.proxy.healing.remedy import edited_paths
 from relaycore.proxy.healing.remedy_search import TryRemedies
 from relaycore.proxy.turn.attempt import Attempt
 from relaycore.proxy.turn.planner import Plan
@@ -180,7 +181,7 @@ def own_headers(turn: Turn) -> dict[str, str]:
 
 def _is_due_to(change: Change, overlay: Json, kinds: Collection[LossKind]) -> bool:
     if change.loss == "setting":
-        return any(change.detail in overlay.get(edit, ()) for edit in ("drop", "clamp", "set"))
+        return change.detail in edited_paths(overlay)
     return change.loss in kinds
 
 

@@ -21,7 +21,7 @@ from relaycore.core.repair.compaction import summary_wanted
 from relaycore.core.repair.images import url_of
 from relaycore.core.repair.rules.settings import ChatgptBackend
 from relaycore.core.wire.incremental import HistoryIndex, index_of
-from relaycore.core.wire.items import TRIGGER, Json, digest, input_items, is_from_model, json_text, without
+from relaycore.core.wire.items import TRIGGER, Json, digest, effort_of, input_items, is_from_model, json_text, without
 from relaycore.core.wire.limits import MIB, decode_body
 from relaycore.core.wire.request import SurrogateFreeBody, parse_request, parse_tail, prefix_of
 from relaycore.profiles import Profile
@@ -160,7 +160,7 @@ def _is_as_given(request: ClientRequest, repaired: Repaired, target: Target) -> 
 def _is_codex_default(change: Change, body: Json, profile: Profile) -> bool:
     """Whether a change loses only what Codex sends unasked. A request does not mark what its user chose."""
     if change.loss == "effort":
-        effort = (body.get("reasoning") or {}).get("effort")
+        effort = effort_of(body)
         is_codex_own = is_named_as_codex_does(body["model"].rpartition("/")[2])
         return effort in _DEFAULT_EFFORTS if is_codex_own else effort == default_effort(profile)
     if change.loss == "tool" and change.detail in ("web_search", "tools[web_search]"):
@@ -311,7 +311,7 @@ class Planner:
         if not _needs_repair(target, self.repairs):
             return repaired_for(body, target, repairs=False)
         reused, items = replace(cache.repair, history_index=history_index), history_index.items
-        urls = (url_of(items[position][name][index]) for position, name, index in history_index.images)
+        urls = map(url_of, history_index.image_parts())
         has_new_image = target.profile.reads_images and any(
             url[:5] == "data:" and url not in reused.pictures for url in urls
         )

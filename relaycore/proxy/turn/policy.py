@@ -9,6 +9,7 @@ from relaycore.config.routing.routes import Destination
 from relaycore.core.repair.compaction import TRANSCRIPT
 from relaycore.core.repair.content import text_bytes
 from relaycore.core.wire.ciphertext import ciphertexts_and_ids_in
+from relaycore.core.wire.errors import NO_ENDPOINT_STATUSES
 from relaycore.core.wire.items import Json, input_items
 from relaycore.profiles import Profile
 from relaycore.proxy.healing import overflow
@@ -29,7 +30,6 @@ _REFUSALS_BEFORE_HEALING = 3
 """For an error that speaks of a server's failure, but not under a server error's status."""
 _LAST_CHANCE_SECONDS = 2
 """The wait before the request that decides whether an unexplained error lasts."""
-_NO_SUCH_PATH = (404, 405, 501)
 _RECONNECT_SECONDS = 0.5, 5
 """The shortest and the longest pause between two tries to connect."""
 _OUTAGE_SECONDS = 60
@@ -255,7 +255,7 @@ def _after_a_refusal(
         return
     elif cause is Cause.OVERFLOW:
         yield from _for_an_overflow(verdict, here, context)
-    elif cause is Cause.NO_ENDPOINT or (last.endpoint == "compact" and last.status in _NO_SUCH_PATH):
+    elif cause is Cause.NO_ENDPOINT or (last.endpoint == "compact" and last.status in NO_ENDPOINT_STATUSES):
         yield from _for_a_missing_endpoint(here, context)
     elif cause is Cause.CIPHERTEXT:
         yield from _without_ciphertext(here, context)
@@ -280,7 +280,7 @@ def _find_who_is_at_fault(here: list[PastAttempt], context: RetryContext) -> Ite
     last = here[-1]
     if context.is_retry or not (context.heals or context.others):
         return
-    if context.control is None and last.status not in _NO_SUCH_PATH:
+    if context.control is None and last.status not in NO_ENDPOINT_STATUSES:
         yield SendControl(_WAITS[0])
     if context.control is ControlResult.REFUSED_ALIKE:
         yield from _when_all_is_refused(here, context)
@@ -290,7 +290,7 @@ def _find_who_is_at_fault(here: list[PastAttempt], context: RetryContext) -> Ite
 
 def _when_all_is_refused(here: list[PastAttempt], context: RetryContext) -> Iterator[Step]:
     """List the steps after a control was refused alike, which shows that no remedy can help."""
-    if here[-1].status not in _NO_SUCH_PATH:  # A wrong address is for the user to correct.
+    if here[-1].status not in NO_ENDPOINT_STATUSES:  # A wrong address is for the user to correct.
         yield from (Move(other, _REFUSES_EVERYTHING) for other in context.others)
     if _times_seen(here) == 1 and not context.is_retry:
         yield Resend(here[-1].remedies, _LAST_CHANCE_SECONDS)

@@ -79,7 +79,7 @@ def with_image_trials(
 
 def image_sample(body: Json) -> ControlSample | None:
     """Return harmless images like the request's in number and `detail`, since either may be what is refused."""
-    if not (images := _images_in(input_items(body))):
+    if not (images := index_of(input_items(body)).image_parts()):
         return None
     part = {"type": "input_image", "image_url": f"data:image/png;base64,{_GREY_SQUARE}"}
     if is_plain(images[-1].get("detail")):
@@ -93,16 +93,12 @@ def is_plain(value: object) -> bool:
     return isinstance(value, bool | int | float) or (isinstance(value, str) and bool(re.fullmatch(r"\w{1,32}", value)))
 
 
-def _images_in(items: list[Json]) -> list[Json]:
-    return [items[position][name][index] for position, name, index in index_of(items).images]
-
-
 def _suspects(attempt: PastAttempt) -> tuple[list[str], list[str]]:
     """Return the ids of the request's images, the newest first, and of those that no answer has followed yet."""
     items, known = input_items(attempt.recalled), attempt.profile.refused_images
     last_answer = max((index for index, item in enumerate(items) if is_from_model(item)), default=0)
     images, new = (
-        [name for name in dict.fromkeys(map(image_id, reversed(_images_in(part)))) if name not in known]
+        [name for name in dict.fromkeys(map(image_id, reversed(index_of(part).image_parts()))) if name not in known]
         for part in (items, items[last_answer:])
     )
     return images, new

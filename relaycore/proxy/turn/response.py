@@ -17,9 +17,11 @@ from relaycore.core.wire.errors import (
     RelayError,
     codex_acts_on,
     error_body,
+    error_object,
     read_error,
 )
-from relaycore.core.wire.items import Json, input_items, json_or_none
+from relaycore.core.wire.events import failure_of
+from relaycore.core.wire.items import Json, input_items, json_or_none, value_at, without
 from relaycore.core.wire.usage import with_counts
 from relaycore.proxy.healing.classify import Cause
 from relaycore.proxy.turn.attempt import Attempt, Cut, Refused
@@ -139,8 +141,8 @@ class ResponseWriter:
         elif shown.status >= 300:
             await self._reply(_error_reply(shown, status, error, is_as_given))
         elif isinstance(shown.outcome, Refused) and shown.answer.id:
-            failed = {"status": "failed", "error": {"code": error.code or "server_error", "message": error.message}}
-            await self._reply(ClientReply(200, JSON, orjson.dumps(shown.answer.whole() | failed)))
+            failure = failure_of(shown.answer.whole(), error.message, error.code or "server_error")
+            await self._reply(ClientReply(200, JSON, orjson.dumps(failure["response"])))
         else:
             code = error.code if error.code.startswith("upstream_") or is_overflow else "bad_upstream_answer"
             status = 400 if is_overflow else 502
@@ -238,18 +240,15 @@ def _error_reply(shown: Attempt, status: int, error: ApiError, is_as_given: bool
     body = b"".join(shown.received)
     if is_as_given:
         return ClientReply(shown.status, dict(shown.headers).get("content-type", JSON), body)
-    document = json_or_none(body)
     # Clients read more of an error than its message: a plan's reset time, for one.
-    if isinstance(document, dict) and isinstance(document.get("error"), dict):
-        fields = {name: value for name, value in document["error"].items() if name != "message"}
-    else:
-        fields = orjson.loads(error_body("", error.code or f"http_{status}", error.param or None, status))["error"]
-        del fields["message"]
+    fields = value_at(json_or_none(body), "error")
+    if not isinstance(fields, dict):
+        fields = error_object("", error.code or f"http_{status}", error.param or None, status)
     if error.code == OVERFLOW_CODE:
         fields |= {"code": OVERFLOW_CODE, "param": error.param}
     elif error.code == PLAIN_CODE:
         fields["code"] = PLAIN_CODE
-    return ClientReply(status, JSON, orjson.dumps({"error": fields | {"message": error.message}}))
+    return ClientReply(status, JSON, orjson.dumps({"error": without(fields, "message") | {"message": error.message}}))
 
 
 def _ending_retries(turn: Turn, error: ApiError) -> list[ClientEvent]:

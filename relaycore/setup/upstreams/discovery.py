@@ -12,12 +12,12 @@ from relaycore.config.routing.channels import Channel
 from relaycore.config.routing.keys import Keys
 from relaycore.config.routing.routes import is_literal_name
 from relaycore.core.dialects import DIALECTS
-from relaycore.core.wire.errors import SettingError, read_error
-from relaycore.core.wire.items import json_or_none
+from relaycore.core.wire.errors import NO_ENDPOINT_STATUSES, SettingError, read_error
+from relaycore.core.wire.items import json_or_none, value_at
 from relaycore.core.wire.text import suggestion
 from relaycore.proxy.transport import ConnectionOptions
 from relaycore.proxy.turn.ports import TransportError
-from relaycore.setup.upstreams.metadata import NO_ENDPOINT, MetadataClient
+from relaycore.setup.upstreams.metadata import MetadataClient
 
 _MOST_PAGES = 50
 _MOST_UNASKED = 20
@@ -118,11 +118,11 @@ def _is_for_chat(entry: Any, name: str) -> bool:
 def _model(entry: Any) -> ListedModel:
     name = _first(entry, ("id", "slug", "name"), str) or ""
     owner = _first(entry, ("owned_by",), str) or ""
-    if owner == "google" or _at(entry, "supportedGenerationMethods"):
+    if owner == "google" or value_at(entry, "supportedGenerationMethods"):
         name = name.removeprefix("models/")  # Google's requests, and so its profile, name a model without this.
     inputs = _first(entry, _INPUTS, list)
     endpoints = _first(entry, _ENDPOINTS, list) or []
-    sizes = (str(_at(entry, path)) for path in _CONTEXT)
+    sizes = (str(value_at(entry, *path.split("."))) for path in _CONTEXT)
     numbers = (int(size) for size in sizes if re.fullmatch(r"[0-9]{1,9}", size))
     return ListedModel(
         name,
@@ -135,13 +135,7 @@ def _model(entry: Any) -> ListedModel:
 
 
 def _first[T](entry: Any, paths: tuple[str, ...], kind: type[T]) -> T | None:
-    return next((value for path in paths if isinstance(value := _at(entry, path), kind)), None)
-
-
-def _at(value: Any, path: str) -> Any:
-    for name in path.split("."):
-        value = value.get(name) if isinstance(value, dict) else None
-    return value
+    return next((value for path in paths if isinstance(value := value_at(entry, *path.split(".")), kind)), None)
 
 
 class ModelList(NamedTuple):
@@ -172,7 +166,7 @@ def _find_models(candidates: list[Channel], client: MetadataClient) -> ModelList
         message = read_error(reply.content).message[:200]
         if reply.status == 401 or (reply.status in (400, 403) and _BAD_KEY.search(message)):
             refusal = message
-        elif reply.status not in (200, *NO_ENDPOINT):
+        elif reply.status not in (200, *NO_ENDPOINT_STATUSES):
             problem = problem or f"{one.url}/models answers {reply.status}: {message}"
     if refusal is not None and client.keys.has_key(channel):
         raise SettingError(f"{channel.url} refuses the key from {channel.key_source}: {refusal}")
@@ -193,8 +187,8 @@ def _all_pages(channel: Channel, client: MetadataClient, page: bytes, api: str) 
         document = json_or_none(page)
         if token := _first(document, ("nextPageToken", "next_page_token"), str):
             cursor = {"pageToken": token}
-        elif new and _at(document, "has_more") is True:
-            name = "after" if _at(document, "object") == "list" and not api else "after_id"
+        elif new and value_at(document, "has_more") is True:
+            name = "after" if value_at(document, "object") == "list" and not api else "after_id"
             cursor = {name: _first(document, ("last_id",), str) or list(new)[-1]}
         else:
             return ModelList(channel, list(models.values()))
@@ -223,9 +217,9 @@ def _as_lm_studio_has_it(model: ListedModel, entries: list[Any]) -> ListedModel:
     """Take the size with which a model is loaded. Its `max_context_length` is only what it could be loaded with."""
     for entry in entries:
         loaded = _first(entry, ("loaded_instances",), list) or []
-        own = [one for one in loaded if _at(one, "id") == model.name]
-        if own or _at(entry, "key") == model.name:
-            size = next((_at(one, "config.context_length") for one in own or loaded), None)
+        own = [one for one in loaded if value_at(one, "id") == model.name]
+        if own or value_at(entry, "key") == model.name:
+            size = next((value_at(one, "config", "context_length") for one in own or loaded), None)
             said = _model({**entry, "id": model.name, "max_context_length": size})
             return said._replace(context=said.context or model.context, kind=model.kind)
     return model
@@ -327,7 +321,7 @@ def _has_endpoint(channel: Channel, client: MetadataClient, api: str, model: str
         return True  # Something there read the request, and failed on it.
     error = read_error(reply.content)
     words = f"{error.code} {error.message}"
-    if reply.status in NO_ENDPOINT:
+    if reply.status in NO_ENDPOINT_STATUSES:
         return reply.status == 404 and bool(_NO_SUCH_MODEL.search(words))
     is_page = reply.content.lstrip().startswith(b"<")  # Gateways answer an unknown path with their web page.
     return not (is_page or 300 <= reply.status < 400 or reply.status in _KEY_REFUSED or _NOT_SERVED.search(words))

@@ -21,9 +21,6 @@ from relaycore.core.wire.items import Json, json_or_none
 from relaycore.proxy.transport import ConnectionOptions, HttpTransport, WholeReply, fetch_whole
 from relaycore.proxy.turn.ports import IncomingRequest, Post, TransportError, post_to
 
-NO_ENDPOINT = (404, 405, 501)
-"""The statuses with which a server says that it lacks a path."""
-
 
 class MetadataClient(NamedTuple):
     """Makes the requests that spend no tokens, for a command that has no event loop."""

@@ -15,7 +15,7 @@ from relaycore.config.routing.keys import Keys
 from relaycore.config.routing.routes import Destination
 from relaycore.core.dialects import DIALECTS
 from relaycore.core.repair import Target
-from relaycore.core.wire.errors import ApiError
+from relaycore.core.wire.errors import NO_ENDPOINT_STATUSES, ApiError
 from relaycore.core.wire.events import Answer
 from relaycore.core.wire.items import Json, digest, json_or_none, message, text_of, text_part
 from relaycore.debug.tools.send import Sender
@@ -26,7 +26,6 @@ from relaycore.profiles.library import built_in
 from relaycore.profiles.schema import ModelSettings
 from relaycore.proxy.healing.classify import Cause
 from relaycore.proxy.transport import ConnectionOptions
-from relaycore.setup.upstreams.metadata import NO_ENDPOINT
 
 USUAL_REQUESTS, MOST_REQUESTS, INPUT_TOKENS, OUTPUT_TOKENS = 12, 26, 20_000, 2048
 _SECONDS = 180
@@ -96,7 +95,7 @@ class Prober:
         read, _, written = answer.tokens()
         self.spent.update(requests=1, input_tokens=read, output_tokens=written)
         if error:
-            if result.verdict and (status in NO_ENDPOINT or result.verdict.likeliest_cause is Cause.REQUEST):
+            if result.verdict and (status in NO_ENDPOINT_STATUSES or result.verdict.likeliest_cause is Cause.REQUEST):
                 raise NoAnswer(TrialResult("refused", f"status {status}", {}, status, error))
             raise NoAnswer(TrialResult("unknown", f"status {status}" if status else "no answer", {}, status, error))
         if answer.ending != "completed":
@@ -213,7 +212,7 @@ class _Trials:
         found = _run_trial(trial, {})
         if found.verdict == "yes" or (found.verdict == "unknown" and found.status != 500):
             return found
-        lacks_endpoint = found.status in (*NO_ENDPOINT, 500)
+        lacks_endpoint = found.status in (*NO_ENDPOINT_STATUSES, 500)
         others = [{"api": api} for api in DIALECTS] if lacks_endpoint else [_plain_form(), _NO_EFFORT, _NO_SYSTEM_ROLE]
         return self._prober.try_changed(trial, others) or found
 

@@ -13,7 +13,7 @@ from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 from ruamel.yaml.reader import Reader
 
 from relaycore.core.wire.errors import SettingError
-from relaycore.core.wire.items import Json, without
+from relaycore.core.wire.items import Json, value_at, without
 from relaycore.files import replace_file
 from relaycore.profiles.files import parse_yaml
 
@@ -62,7 +62,7 @@ class YamlFile:
     def update(self, values: Json, place: Sequence[str] = ()) -> None:
         """Set values. Mappings are merged, and any other value replaces the old one."""
         for key, value in values.items():
-            old = _at(self.document, (*place, key))
+            old = value_at(self.document, *place, key)
             if isinstance(value, dict) and isinstance(old, dict):
                 self.update(value, (*place, key))
             elif value != old:
@@ -123,7 +123,7 @@ class YamlFile:
         holder, pair, document = self._node(place[:-1]), self._pair(place), self.document
         if not (pair and isinstance(holder, MappingNode)):
             raise self._unsupported(place)
-        in_flow, rest = bool(holder.flow_style), without(_at(document, place[:-1]), place[-1])
+        in_flow, rest = bool(holder.flow_style), without(value_at(document, *place[:-1]), place[-1])
         expected = _with(document, place[:-1], rest if rest or in_flow else None) if place[:-1] else rest
         end = self._text_end(pair[1]) or self.text.index(":", pair[0].end_mark.index) + 1
         self._cut(pair[0].start_mark.index, end, in_flow, place, expected)
@@ -218,12 +218,6 @@ def _lines_only_in(text: str, other: str) -> list[str]:
                 shown.add(above)
                 indent = _indent_of(lines[above])
     return [lines[index] for index in sorted(shown)]
-
-
-def _at(document: Any, place: Sequence[str]) -> Any:
-    for key in place:
-        document = document.get(key) if isinstance(document, dict) else None
-    return document
 
 
 def _with(document: Json, place: Sequence[str], value: Any) -> Json:

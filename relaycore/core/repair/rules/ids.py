@@ -4,7 +4,7 @@ from relaycore.core.repair.examples import call, example
 from relaycore.core.repair.losses import has_readable_reasoning
 from relaycore.core.repair.rule import Rule
 from relaycore.core.repair.tools import MAX_LENGTH, ToolNames, is_valid_name
-from relaycore.core.wire.items import Json, digest, json_or_none, json_text, message, type_of, without
+from relaycore.core.wire.items import Json, digest, is_json_object, json_text, message, type_of, without
 
 _TWIN = {**message("user", "Tidy up."), "id": "msg_1"}
 _CHECKS_IDS: Json = {"id_prefixes": {"message": "msg", "function_call": "fc", "function_call_output": "fc"}}
@@ -83,7 +83,7 @@ class BadArguments(Rule, when=lambda profile: profile.json_arguments):
     item_types = ("function_call",)
 
     def repair_item(self, item: Json) -> Json:
-        if isinstance(json_or_none(text := item.get("arguments") or ""), dict):
+        if is_json_object(text := item.get("arguments") or ""):
             return item
         self.note(item["name"])
         return {**item, "arguments": json_text({"raw_arguments": text} if text.strip() else {})}

@@ -11,9 +11,11 @@ from relaycore.core.repair.placeholders import (
 )
 from relaycore.core.repair.rule import NO_REASONING, NO_SUCH_ITEM, OMITTED, SILENTLY_DROPPED, Rule, always
 from relaycore.core.repair.tools import function_call
+from relaycore.core.wire.codex import METADATA
 from relaycore.core.wire.items import (
     CALL_TYPES,
     COMPACTION_TYPES,
+    INSTRUCTING_ROLES,
     OUTPUT_TYPES,
     TRIGGER,
     Json,
@@ -28,10 +30,9 @@ from relaycore.core.wire.items import (
 )
 from relaycore.profiles import Profile
 
-INSTRUCTING_ROLES = ("system", "developer")
 _WITH_RULES_OF_THEIR_OWN = {"message", "reasoning", "additional_tools", TRIGGER, *COMPACTION_TYPES}
 _TEXT_FIELDS = ("content", "text", "input", "arguments", "action", "operation", "output")
-_BOOKKEEPING = ("type", "id", "call_id", "status", "internal_chat_message_metadata_passthrough")
+_BOOKKEEPING = ("type", "id", "call_id", "status", METADATA)
 _DRAWN_IMAGE = ("image_generation_call", "result")
 _PLAIN_CALLS = ("function_call", "custom_tool_call")
 
@@ -102,7 +103,7 @@ def _as_message(item: Json) -> Json:
             text_part(part.get("encrypted_content") or "") if part.get("type") == "encrypted_content" else part
             for part in parts_of(item.get("content"))
         ]
-        return {"type": "message", "role": "user", "content": parts}
+        return message("user", *parts)
     kept = "\n".join(filter(None, _texts_of(item)))
     return message("user", f"[{kind}]\n{kept}" if kept else left_out(f"an item of type {kind}"))
 

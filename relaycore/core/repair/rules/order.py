@@ -15,10 +15,12 @@ from relaycore.core.repair.rules.reasoning import EmptyReasoning, is_sent_unchan
 from relaycore.core.repair.segments import RepairedSegment, ToolLoopState
 from relaycore.core.wire.items import (
     CALL_TYPES,
+    INSTRUCTING_ROLES,
     OUTPUT_TYPE_OF_CALL,
     OUTPUT_TYPES,
     Json,
     digest,
+    has_stored_history,
     is_from_model,
     may_be_from_model,
     parts_of,
@@ -137,7 +139,7 @@ class ReusedCallId(Rule, when=always):
 
 def _may_answer_stored_call(position: int, run: RepairContext) -> bool:
     """Whether an output at this position may answer a call that only the upstream has stored."""
-    if run.given.get("previous_response_id") or run.given.get("conversation"):
+    if has_stored_history(run.given):
         return True
     return any(at < position for at in run.history_index.positions_of("item_reference", None))
 
@@ -340,7 +342,7 @@ class _RoundBuilder:
             return self._preamble
         if type_of(given) != "message" or given["role"] == "assistant":
             return self._inserted_message
-        return self._notice if given["role"] in ("developer", "system") else self._user
+        return self._notice if given["role"] in INSTRUCTING_ROLES else self._user
 
     def _may_move(self, rule: type[Rule], position: int) -> bool:
         """Whether the item may move. If not, it stands between a call and its result and the rule is off."""

@@ -11,14 +11,23 @@ from relaycore.core.repair.losses import loss_of_part
 from relaycore.core.repair.placeholders import left_out
 from relaycore.core.repair.rule import SILENTLY_DROPPED, WRONG_SHAPE, Rule
 from relaycore.core.repair.rules.ciphertext import Sealed
-from relaycore.core.wire.items import Json, is_text_part, json_text, loads_exactly, text_of, text_part, without
+from relaycore.core.wire.items import (
+    MEDIA_TYPES,
+    Json,
+    is_text_part,
+    json_text,
+    loads_exactly,
+    message,
+    text_of,
+    text_part,
+    without,
+)
 from relaycore.profiles import Profile
 
 _TEXT_FILE = re.compile(r"data:(text/[\w.+-]+|application/(json|xml))[^,]*;base64,")
 _DETAILS = (None, "low", "high", "original", "auto")
 _ROLES = ("user", "assistant", "developer", "system")
 _PAYLOADS: dict[object, str] = {"function_call": "arguments", "custom_tool_call": "input"}
-_MEDIA = ("input_image", "input_file")
 
 
 def _restricts_parts(profile: Profile) -> bool:
@@ -54,7 +63,7 @@ class UnreadPart(Rule, when=_restricts_parts):
         content = item.get(name)
         if type(content) is not list or _is_text_only(content):
             return item
-        parts = [self._part(part, role) if part and part.get("type") in _MEDIA else part for part in content]
+        parts = [self._part(part, role) if part and part.get("type") in MEDIA_TYPES else part for part in content]
         return item if parts == content else {**item, name: parts}
 
     def _part(self, part: Json, role: str) -> Json:
@@ -90,7 +99,9 @@ class BadPart(Rule, when=lambda profile: _restricts_parts(profile) or profile.re
         "file id": "<path>file_id is not supported",
         "from the assistant": "Image in assistant message is unsupported",
     }
-    implies = {"reads": {"parts": ["input_text", "output_text", *_MEDIA], "output_parts": ["input_text", *_MEDIA]}}
+    implies = {
+        "reads": {"parts": ["input_text", "output_text", *MEDIA_TYPES], "output_parts": ["input_text", *MEDIA_TYPES]}
+    }
     example = example(user_with({"type": "text", "text": "Tidy up."}))
     item_types = (*TYPES_WITH_PARTS, "function_call", "custom_tool_call")
 
@@ -182,8 +193,7 @@ class PlainContent(Rule, when=_refuses_some_parts):
         if role == "tool":
             moved = [part for part in others if not accepts("output_parts", part.get("type"))]
             if moved:
-                heading = text_part(f"[Attached to the tool output {item.get('call_id')}]")
-                self.run.extra.append({"type": "message", "role": "user", "content": [heading, *moved]})
+                self.run.extra.append(message("user", f"[Attached to the tool output {item.get('call_id')}]", *moved))
                 parts = [part for part in parts if part not in moved] + [text_part("[Attachments follow.]")]
             if accepts("output_parts", "input_text") or len(moved) < len(others):
                 if moved:
@@ -192,7 +202,7 @@ class PlainContent(Rule, when=_refuses_some_parts):
         elif accepts("parts", text_part("", role)["type"]) or (others and len(others) == len(parts)):
             return item
         elif others:
-            self.run.extra.append({"type": "message", "role": "user", "content": others})
+            self.run.extra.append(message("user", *others))
         self.note(role, "output" if role == "tool" else "message", is_precaution=role != "tool")
         return {**item, name: text_of(parts)}
 

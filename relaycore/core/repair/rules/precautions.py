@@ -6,7 +6,7 @@ from relaycore.core.repair.content import CONTROL_CHARACTER, TYPES_WITH_PARTS, c
 from relaycore.core.repair.examples import call, output, selected_example
 from relaycore.core.repair.rule import Rule
 from relaycore.core.repair.rules.order import MADE_WITHOUT_THINKING
-from relaycore.core.wire.items import Json, digest, is_text_part, message, parts_of, text_of, text_part, type_of
+from relaycore.core.wire.items import Json, digest, is_text_part, message, parts_of, text_of, type_of
 
 _ESCAPE = re.compile(r"\\(?:u00([01][0-9a-fA-F])|(.))")
 _FIRST_CONTROL_SYMBOL = 0x2400
@@ -116,5 +116,4 @@ def _joined(messages: list[Json]) -> Json:
     role, contents = messages[0]["role"], [one.get("content") for one in messages]
     if not any(isinstance(content, list) for content in contents):
         return {**message(role, ""), "content": "\n\n".join(map(text_of, contents))}
-    lists = ([text_part(content, role)] if isinstance(content, str) else parts_of(content) for content in contents)
-    return {**message(role, ""), "content": [part for parts in lists for part in parts]}
+    return message(role, *(part for content in contents for part in parts_of(content, role)))

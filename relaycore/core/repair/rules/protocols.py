@@ -7,7 +7,7 @@ from relaycore.core.repair.examples import THOUGHT, call, example, example_in, o
 from relaycore.core.repair.losses import LossKind, has_readable_reasoning, losses_of_edit
 from relaycore.core.repair.rule import RepairContext, Rule, always
 from relaycore.core.wire.ciphertext import ReasoningEnvelopes
-from relaycore.core.wire.items import Json, digest, input_items, is_from_model, message, without
+from relaycore.core.wire.items import Json, digest, effort_of, input_items, is_from_model, message, without
 from relaycore.profiles import Profile
 from relaycore.profiles.layers import SMALLEST_BUDGET, UNFIT_SETTINGS
 from relaycore.profiles.paths import ABSENT, edited, parse_path
@@ -146,8 +146,7 @@ def _loss_without(path: str, value: object) -> LossKind | None:
 
 def _has_no_room_to_think(body: Json, profile: Profile) -> bool:
     limit = body.get("max_output_tokens") or profile.messages.max_tokens
-    is_off = (body.get("reasoning") or {}).get("effort") == "none"
-    return limit <= SMALLEST_BUDGET and not is_off and not AdaptiveThinking.is_used(profile)
+    return limit <= SMALLEST_BUDGET and effort_of(body) != "none" and not AdaptiveThinking.is_used(profile)
 
 
 class OutputLimit(Rule, when=always):
@@ -294,7 +293,7 @@ class UnthoughtTurn(Rule):
                 break
             is_users = item.get("role") == "user"
             first = item if is_from_model(item) else first
-        effort = (body.get("reasoning") or {}).get("effort") or "none"
+        effort = effort_of(body) or "none"
         if first is None or first.get("type") == "reasoning" or effort == "none":
             return body
         self.note(loss="effort")

@@ -15,7 +15,16 @@ from relaycore.core.repair.schema import (
     without_keywords,
 )
 from relaycore.core.repair.tools import ClientTool
-from relaycore.core.wire.items import CALL_TYPES, TOOL_HOLDER_TYPES, Json, loads_exactly, message
+from relaycore.core.wire.items import (
+    CALL_TYPES,
+    TOOL_HOLDER_TYPES,
+    Json,
+    asks_for_json,
+    loads_exactly,
+    message,
+    object_at,
+    value_at,
+)
 
 _CLOSED = {"type": "object", "properties": {"a": {"type": "string"}}, "required": ["a"], "additionalProperties": False}
 _WITH_FORMAT = {"type": "object", "properties": {"page": {"type": "string", "format": "uri"}}}
@@ -75,8 +84,7 @@ class ManyTools(Rule, when=lambda profile: profile.limits.tools is not None):
         room = max(1, (self.profile.limits.tools or len(tools) + others) - others)
         if len(tools) <= room or not self.run.is_on(ManyTools):
             return tools
-        choice = self.run.given.get("tool_choice")
-        chosen = choice.get("name") if isinstance(choice, dict) else None
+        chosen = value_at(self.run.given, "tool_choice", "name")
         called = {item.get("name") for item in self.run.items if item.get("type") in CALL_TYPES} | {*_NEEDED_TO_WORK}
         ranked = sorted(tools, key=lambda tool: (tool.name != chosen, tool.name not in called))
         names = [".".join(filter(None, tool.key)) for tool in ranked[room:]]
@@ -189,8 +197,8 @@ class StrictSchema(Rule, when=lambda profile: profile.strict_tools != "any"):
     example = example("U", tools=[{**SHELL, "strict": True}])
 
     def repair_request(self, body: Json) -> Json:
-        wanted = (body.get("text") or {}).get("format")
-        if not (isinstance(wanted, dict) and wanted.get("strict")) or fits_strict_mode(wanted.get("schema")):
+        wanted = object_at(body, "text", "format")
+        if not wanted.get("strict") or fits_strict_mode(wanted.get("schema")):
             return body
         self.note("text.format.strict", loss="setting")
         return {**body, "text": {**body["text"], "format": {**wanted, "strict": False}}}
@@ -215,10 +223,8 @@ class StrictMix(Rule, when=lambda profile: profile.strict_tools == "all_or_none"
         """Apply the rule. It runs after tools are flattened, because that can itself create the mixture."""
         lists = [self.run.tools or [], *(late.added for late in self.run.late_tools.values())]
         strict = {bool(tool.get("strict")) for tools in lists for tool in tools if "name" in tool}
-        wanted = (body.get("text") or {}).get("format")
-        has_format = isinstance(wanted, dict) and wanted.get("type") != "text"
         is_mixed = len(strict) > 1
-        if True in strict and (is_mixed or has_format) and self.run.is_on(StrictMix):
+        if True in strict and (is_mixed or asks_for_json(body)) and self.run.is_on(StrictMix):
             self.note("tools[].strict", "mixed" if is_mixed else "with a format", loss="setting")
             for tools in lists:
                 tools[:] = [{**tool, "strict": False} if tool.get("strict") else tool for tool in tools]

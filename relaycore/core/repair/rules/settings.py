@@ -2,14 +2,14 @@
 
 from relaycore.core.repair.examples import example
 from relaycore.core.repair.rule import WRONG_SHAPE, RepairContext, Rule
-from relaycore.core.repair.tools import NAMED_TOOLS, ToolNames
-from relaycore.core.wire.items import Json, input_items, message
+from relaycore.core.repair.tools import ToolNames
+from relaycore.core.wire.items import CLIENT_TOOL_TYPES, Json, input_items, message, value_at
 from relaycore.profiles import Profile
 
 
 def is_thinking(body: Json, profile: Profile) -> bool:
     whole = profile.set.get("reasoning", body.get("reasoning"))
-    effort = profile.set.get("reasoning.effort", whole.get("effort") if isinstance(whole, dict) else None)
+    effort = profile.set.get("reasoning.effort", value_at(whole, "effort"))
     is_sent = profile.accepts("fields", "reasoning") and {"reasoning", "reasoning.effort"}.isdisjoint(profile.drop)
     return effort != "none" or not is_sent
 
@@ -55,7 +55,7 @@ class ForcedTool(Rule, when=lambda profile: profile.tool_choice != "any" or prof
 
 def _as_declared(choice: Json, run: RepairContext) -> Json:
     """Rewrite a choice of one tool with the name and type that the upstream knows it by."""
-    if choice.get("type") not in NAMED_TOOLS or not run.profile.lowers_tools:
+    if choice.get("type") not in CLIENT_TOOL_TYPES or not run.profile.lowers_tools:
         return choice
     name = _flat(choice, run.names)
     is_custom = any(tool.get("name") == name and tool["type"] == "custom" for tool in run.tools or ())
@@ -64,7 +64,7 @@ def _as_declared(choice: Json, run: RepairContext) -> Json:
 
 def _is_passed_on(kind: str, run: RepairContext) -> bool:
     """Whether a choice of this built-in tool means something to the upstream."""
-    if kind in ("function", "custom", "tool_search") or not run.profile.accepts("tools", kind):
+    if kind in CLIENT_TOOL_TYPES or not run.profile.accepts("tools", kind):
         return False
     return run.profile.tool_choice == "any" or kind in ("web_search", "web_search_2025_08_26")
 

@@ -11,8 +11,8 @@ from relaycore.core.repair.examples import SHELL, call, example, output
 from relaycore.core.repair.losses import LossKind
 from relaycore.core.repair.placeholders import left_out
 from relaycore.core.repair.rule import OMITTED, Rule
-from relaycore.core.repair.rules.items import INSTRUCTING_ROLES
 from relaycore.core.wire.items import (
+    INSTRUCTING_ROLES,
     Json,
     is_from_model,
     is_text_part,
@@ -21,7 +21,6 @@ from relaycore.core.wire.items import (
     parts_of,
     split_rounds,
     text_of,
-    text_part,
     type_of,
 )
 from relaycore.profiles import Profile
@@ -80,12 +79,10 @@ class LongString(Rule, when=_limits_strings):
             self.note(what, loss="text")
             return short
         self.note()
-        content = item["content"]
-        parts = parts_of(content) if isinstance(content, list) else [text_part(content, item["role"])]
-        pieces = [piece for part in parts for piece in _split(part, limit)]
+        pieces = [piece for part in parts_of(item["content"], item["role"]) for piece in _split(part, limit)]
         if self.profile.accepts("parts", pieces[0].get("type")):
             return {**item, "content": pieces}
-        self.run.extra += [{**message(item["role"], ""), "content": [piece]} for piece in pieces[1:]]
+        self.run.extra += [message(item["role"], piece) for piece in pieces[1:]]
         return {**item, "content": pieces[0].get("text") or pieces[:1]}
 
 
@@ -192,4 +189,4 @@ def _as_one_message(items: list[Json]) -> Json:
         texts.append(f"[{heading}]\n{said}")
         parts = content if isinstance(content, list) else []
         attached += [part for part in parts if isinstance(part, dict) and not is_text_part(part)]
-    return {"type": "message", "role": "user", "content": [text_part("\n\n".join(texts)), *attached]}
+    return message("user", "\n\n".join(texts), *attached)

@@ -8,7 +8,6 @@ from relaycore.core.repair.rules.schemas import ManyTools, StrictMix, UnreadTool
 from relaycore.core.repair.tools import (
     DEFAULT_NAMESPACE,
     MAX_LENGTH,
-    NAMED_TOOLS,
     ClientTool,
     LateTools,
     ToolDeclaration,
@@ -19,7 +18,7 @@ from relaycore.core.repair.tools import (
     map_tools,
     tool_lists,
 )
-from relaycore.core.wire.items import Json, is_from_model, json_text, message, without
+from relaycore.core.wire.items import CLIENT_TOOL_TYPES, Json, is_from_model, json_text, message, without
 
 _CODE_MODE_TOOLS = {("functions", "exec"), ("functions", "wait")}
 _RETIRED = {"description": "Used earlier in this thread, and no longer available. Do not call it.", "format": None}
@@ -249,7 +248,7 @@ def _collect(body: Json, run: RepairContext) -> tuple[list[ToolDeclaration], lis
                 continue
             if kind == "namespace" and is_read:
                 _check_namespace(definition, namespaces, run)
-            elif kind not in (*NAMED_TOOLS, "namespace") and UnreadTool(run).keeps(definition):
+            elif kind not in (*CLIENT_TOOL_TYPES, "namespace") and UnreadTool(run).keeps(definition):
                 others[orjson.dumps(definition)] = run.apply_hooks("repair_tool", definition)
             for declared in declarations([definition], position):
                 key = declared.tool.key
