@@ -10,7 +10,8 @@ from relaycore.core.answer.required_fields import complete_response
 from relaycore.core.repair.placeholders import NOTICE_HEADING, NOTICE_ID_PREFIX
 from relaycore.core.wire.errors import ApiError
 from relaycore.core.wire.events import ENDINGS, ITEM_ADDED, ITEM_DONE, OPENINGS, SUMMARY, TEXT, failure_of, item_events
-from relaycore.core.wire.items import CALL_TYPES, Json, digest
+from relaycore.core.wire.item_types import CALL_TYPES
+from relaycore.core.wire.items import Json, digest
 from relaycore.core.wire.sse import VerbatimEvent, write_event
 
 _ACCOUNT_EVENTS = ("response.metadata", "codex.rate_limits", "codex.response.metadata")

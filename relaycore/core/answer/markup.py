@@ -15,15 +15,8 @@ from urllib.parse import unquote
 from relaycore.core.answer.calls import JSON_ERRORS, READER, parse_arguments, patch_in_command
 from relaycore.core.repair.content import parts_in
 from relaycore.core.wire.ciphertext import is_envelope
-from relaycore.core.wire.items import (
-    CALL_TYPES,
-    COMPACTION_TYPES,
-    OUTPUT_TYPES,
-    Json,
-    has_stored_history,
-    input_items,
-    type_of,
-)
+from relaycore.core.wire.item_types import CALL_TYPES, COMPACTION_TYPES, OUTPUT_TYPES, type_of
+from relaycore.core.wire.items import Json, has_stored_history, input_items
 
 _FENCE = re.compile(r"^[ \t>*+\d.-]*+(`{3,}+(?!.*`)|~{3,}+)(.*)", re.MULTILINE)
 

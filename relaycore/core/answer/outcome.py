@@ -11,16 +11,8 @@ from relaycore.core.dialects import DecoderNotes
 from relaycore.core.repair.rules.answers import CHANGING_ID, ESTIMATED_USAGE, FINAL_OUTPUT
 from relaycore.core.wire.errors import ApiError
 from relaycore.core.wire.events import ENDINGS, Answer, failure_of
-from relaycore.core.wire.items import (
-    INSTRUCTING_ROLES,
-    OUTPUT_TYPES,
-    Json,
-    digest,
-    input_items,
-    is_from_model,
-    json_text,
-    object_at,
-)
+from relaycore.core.wire.item_types import INSTRUCTING_ROLES, OUTPUT_TYPES, is_from_model
+from relaycore.core.wire.items import Json, digest, input_items, json_text, object_at
 from relaycore.core.wire.usage import estimate_prompt_tokens, estimate_tokens, with_counts, with_extra
 
 FULL_CONTEXT_TOKENS = 10_000_000

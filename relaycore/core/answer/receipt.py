@@ -9,15 +9,8 @@ from relaycore.core.repair import Target
 from relaycore.core.repair.rules.caching import CacheMarks
 from relaycore.core.wire.events import Answer, token_count
 from relaycore.core.wire.incremental import shared_length
-from relaycore.core.wire.items import (
-    COMPACTION_TYPES,
-    Json,
-    has_stored_history,
-    input_items,
-    object_at,
-    text_of,
-    type_of,
-)
+from relaycore.core.wire.item_types import COMPACTION_TYPES, type_of
+from relaycore.core.wire.items import Json, has_stored_history, input_items, object_at, text_of
 from relaycore.core.wire.text import printable
 from relaycore.profiles import Profile
 

@@ -1,7 +1,8 @@
 """Fill in the fields that the protocol requires and small servers leave out, so that strict clients can read them."""
 
 from relaycore.core.wire.events import TEXT
-from relaycore.core.wire.items import Json, digest, parts_of, type_of
+from relaycore.core.wire.item_types import type_of
+from relaycore.core.wire.items import Json, digest, parts_of
 
 _NULLABLE = ["completed_at", "error", "incomplete_details", "instructions", "max_output_tokens", "max_tool_calls"]
 _NULLABLE += ["previous_response_id", "prompt_cache_key", "reasoning", "safety_identifier", "usage"]

@@ -10,7 +10,8 @@ from relaycore.core.answer.written_calls import RecoverCalls
 from relaycore.core.repair.rules.answers import CALL_IN_TEXT, LEAKED_DSML, THINKING_IN_TEXT
 from relaycore.core.wire.ciphertext import make_envelope
 from relaycore.core.wire.events import ITEM_DONE, OPENINGS, TEXT, item_events
-from relaycore.core.wire.items import CALL_TYPES, Json, asks_for_json, text_of
+from relaycore.core.wire.item_types import CALL_TYPES
+from relaycore.core.wire.items import Json, asks_for_json, text_of
 
 
 class ExtractSummary(Stage):

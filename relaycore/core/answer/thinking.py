@@ -8,7 +8,8 @@ from relaycore.core.answer.normalize import is_blank
 from relaycore.core.answer.pipeline import AnswerContext, Stage, with_text
 from relaycore.core.repair.rules.answers import THINKING_IN_TEXT
 from relaycore.core.wire.events import ITEM_ADDED, ITEM_DONE, TEXT, TEXT_DELTA, THOUGHT, TextField, item_events
-from relaycore.core.wire.items import Json, input_items, is_from_model, text_of
+from relaycore.core.wire.item_types import is_from_model
+from relaycore.core.wire.items import Json, input_items, text_of
 
 _TAGS = ("<think>", "<thinking>", "<mm:think>", "<seed:think>", "[THINK]", "◁think▷")
 _OPENER = re.compile(rf"\s*(<think{SUFFIX}>|{'|'.join(map(re.escape, _TAGS))})")

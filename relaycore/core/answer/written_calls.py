@@ -11,7 +11,8 @@ from relaycore.core.answer.pipeline import AnswerContext, Stage, with_text
 from relaycore.core.repair.rules.answers import CALL_IN_TEXT, LEAKED_DSML
 from relaycore.core.repair.tools import DEFAULT_NAMESPACE
 from relaycore.core.wire.events import ITEM_ADDED, ITEM_DONE, TEXT_DELTA, Answer, item_events
-from relaycore.core.wire.items import CALL_TYPES, Json, json_text
+from relaycore.core.wire.item_types import CALL_TYPES
+from relaycore.core.wire.items import Json, json_text
 from relaycore.core.wire.items import message as message_item
 
 

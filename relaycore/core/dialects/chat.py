@@ -8,16 +8,8 @@ from relaycore.core.dialects.dialect import Encoded, PositionedMessage, RequestS
 from relaycore.core.repair import Repaired, Target
 from relaycore.core.repair.rules import protocols
 from relaycore.core.wire.ciphertext import ReasoningEnvelopes
-from relaycore.core.wire.items import (
-    Json,
-    content_or_summary,
-    is_from_model,
-    is_text_part,
-    parts_of,
-    text_of,
-    type_of,
-    without,
-)
+from relaycore.core.wire.item_types import is_from_model, type_of
+from relaycore.core.wire.items import Json, content_or_summary, is_text_part, parts_of, text_of, without
 from relaycore.profiles import Profile
 
 _UNCHANGED_FIELDS = ("model", "stream", "temperature", "top_p", "moderation", "prompt_cache_options")

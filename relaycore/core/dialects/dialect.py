@@ -17,7 +17,8 @@ from relaycore.core.repair.rules.caching import CacheMarks
 from relaycore.core.wire.ciphertext import ReasoningEnvelopes
 from relaycore.core.wire.errors import ApiError, RelayError
 from relaycore.core.wire.incremental import shared_length
-from relaycore.core.wire.items import LITE_HEADER, Json, input_items, is_from_model, type_of, without
+from relaycore.core.wire.item_types import is_from_model, type_of
+from relaycore.core.wire.items import LITE_HEADER, Json, input_items, without
 from relaycore.profiles.layers import UNFIT_SETTINGS
 
 _TITLES = {"chat": "Chat Completions", "messages": "Messages"}

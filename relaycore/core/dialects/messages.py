@@ -15,16 +15,14 @@ from relaycore.core.repair import Repaired, Target
 from relaycore.core.repair.content import CACHE_MARK
 from relaycore.core.repair.rules.protocols import AdaptiveThinking, BoundThinking
 from relaycore.core.wire.ciphertext import ReasoningEnvelopes
+from relaycore.core.wire.item_types import INSTRUCTING_ROLES, is_from_model, type_of
 from relaycore.core.wire.items import (
-    INSTRUCTING_ROLES,
     MEDIA_TYPES,
     Json,
     content_or_summary,
-    is_from_model,
     is_json_object,
     is_text_part,
     parts_of,
-    type_of,
     without,
 )
 from relaycore.profiles import Profile

@@ -4,7 +4,8 @@ from typing import Literal
 
 from relaycore.core.wire.ciphertext import vendor_of
 from relaycore.core.wire.codex import is_from_codex, request_kind
-from relaycore.core.wire.items import TRIGGER, Json
+from relaycore.core.wire.item_types import TRIGGER
+from relaycore.core.wire.items import Json
 from relaycore.profiles import Profile
 
 type SummaryForm = Literal["message", "compaction"]

@@ -8,7 +8,8 @@ from typing import Any
 import orjson
 
 from relaycore.core.repair.images import url_of
-from relaycore.core.wire.items import OUTPUT_TYPES, Json, exact_json_or_none, json_text
+from relaycore.core.wire.item_types import OUTPUT_TYPES
+from relaycore.core.wire.items import Json, exact_json_or_none, json_text
 
 CACHE_MARK = "cache_control"
 CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f]")

@@ -2,7 +2,8 @@
 
 from typing import Any, Literal
 
-from relaycore.core.wire.items import Json, text_of, type_of
+from relaycore.core.wire.item_types import type_of
+from relaycore.core.wire.items import Json, text_of
 from relaycore.profiles.paths import ABSENT
 
 type LossKind = Literal["image", "file", "tool", "reasoning", "text", "history", "effort", "setting"]

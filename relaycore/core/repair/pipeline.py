@@ -15,7 +15,8 @@ from relaycore.core.repair.segments import RepairCache, RepairedSegment, repair_
 from relaycore.core.repair.tools import ToolNames
 from relaycore.core.wire.codex import is_from_codex
 from relaycore.core.wire.incremental import index_of
-from relaycore.core.wire.items import CALL_TYPES, Json, has_stored_history, input_items, text_of, type_of
+from relaycore.core.wire.item_types import CALL_TYPES, type_of
+from relaycore.core.wire.items import Json, has_stored_history, input_items, text_of
 from relaycore.profiles import Profile
 from relaycore.profiles.layers import fitted, for_model, with_remedy
 

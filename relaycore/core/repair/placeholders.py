@@ -1,6 +1,7 @@
 """The text that the relay puts into a history. Changing one costs every open thread a cache miss."""
 
-from relaycore.core.wire.items import OUTPUT_TYPE_OF_CALL, Json, is_text_part, message, parts_of, text_of
+from relaycore.core.wire.item_types import OUTPUT_TYPE_OF_CALL
+from relaycore.core.wire.items import Json, is_text_part, message, parts_of, text_of
 
 NOTICE_ID_PREFIX = "msg_relaycore_"
 NOTICE_HEADING = "[relaycore notice] "

@@ -12,7 +12,8 @@ from relaycore.core.repair.images import InlineImage
 from relaycore.core.repair.losses import PHRASES, LossKind
 from relaycore.core.repair.tools import LateTools, ToolNames
 from relaycore.core.wire.incremental import HistoryIndex
-from relaycore.core.wire.items import Json, type_of
+from relaycore.core.wire.item_types import type_of
+from relaycore.core.wire.items import Json
 from relaycore.core.wire.text import printable
 from relaycore.profiles import Profile
 

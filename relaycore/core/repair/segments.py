@@ -15,7 +15,8 @@ import orjson
 from relaycore.core.repair.images import InlineImage
 from relaycore.core.repair.rule import Change
 from relaycore.core.wire.incremental import HistoryIndex, is_prefix
-from relaycore.core.wire.items import OUTPUT_TYPES, Json, text_of, type_of
+from relaycore.core.wire.item_types import OUTPUT_TYPES, type_of
+from relaycore.core.wire.items import Json, text_of
 
 
 class ToolLoopState(NamedTuple):

@@ -5,15 +5,8 @@ from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple
 
 from relaycore.core.wire.incremental import HistoryIndex
-from relaycore.core.wire.items import (
-    CLIENT_TOOL_TYPES,
-    TOOL_HOLDER_TYPES,
-    Json,
-    digest,
-    json_text,
-    object_at,
-    walk_tools,
-)
+from relaycore.core.wire.item_types import CLIENT_TOOL_TYPES, TOOL_HOLDER_TYPES
+from relaycore.core.wire.items import Json, digest, json_text, object_at, walk_tools
 
 DEFAULT_NAMESPACE = "functions"
 MAX_LENGTH = 128

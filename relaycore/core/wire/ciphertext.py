@@ -14,7 +14,8 @@ from typing import Literal
 
 import orjson
 
-from relaycore.core.wire.items import COMPACTION_TYPES, OPENAI_CIPHERTEXT_PREFIX, Json, parts_of, value_at
+from relaycore.core.wire.item_types import COMPACTION_TYPES
+from relaycore.core.wire.items import OPENAI_CIPHERTEXT_PREFIX, Json, parts_of, value_at
 
 ENVELOPE_PREFIX = "relaycore."
 _SUMMARY_V1 = f"{ENVELOPE_PREFIX}1."

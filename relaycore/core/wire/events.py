@@ -5,7 +5,8 @@ import math
 from typing import NamedTuple
 
 from relaycore.core.wire.errors import ApiError, error_in
-from relaycore.core.wire.items import Json, is_from_model, value_at
+from relaycore.core.wire.item_types import is_from_model
+from relaycore.core.wire.items import Json, value_at
 from relaycore.core.wire.request import check_item
 
 OPENINGS = ("response.created", "response.in_progress", "response.queued")

@@ -8,16 +8,8 @@ from typing import Literal, NamedTuple
 
 import orjson
 
-from relaycore.core.wire.items import (
-    COMPACTION_TYPES,
-    Json,
-    effort_of,
-    input_items,
-    json_text,
-    text_of,
-    type_of,
-    without,
-)
+from relaycore.core.wire.item_types import COMPACTION_TYPES, type_of
+from relaycore.core.wire.items import Json, effort_of, input_items, json_text, text_of, without
 
 _OUTPUTS = ("function_call_output", "custom_tool_call_output")
 _COMMON_TYPES = {"message", "reasoning", "function_call", "custom_tool_call", *_OUTPUTS}

@@ -8,77 +8,17 @@ from typing import Any
 
 import orjson
 
-_LONG_INTEGER = re.compile(rb"[:,\[]\s*-?\d{19}")
-_DIGITS_AS_ZERO = bytes.maketrans(b"123456789", b"000000000")
-_INTEGERS = range(-(2**63), 2**64)
-
-
-def whole_characters(text: str) -> str:
-    """Join surrogate pairs, and replace each lone surrogate with U+FFFD."""
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-
-
-def without_lone_surrogates(raw: bytes) -> bytes:
-    """Return the document in a form that orjson and strict upstreams accept. Raise `ValueError` if it is not JSON."""
-    try:
-        return whole_characters(json.dumps(json.loads(raw), ensure_ascii=False, separators=(",", ":"))).encode()
-    except RecursionError:
-        raise ValueError("nested too deeply") from None
-
-
-def has_long_integer(raw: bytes) -> bool:
-    # The first test is several times as quick as the pattern, and nearly always enough.
-    return b"0" * 19 in raw.translate(_DIGITS_AS_ZERO) and bool(_LONG_INTEGER.search(raw))
-
-
-def loads_exactly(raw: bytes) -> Any:
-    """Parse JSON. An integer too large for orjson becomes a `Fragment`, which is written back digit for digit."""
-    value = orjson.loads(raw)
-    return json.loads(raw, parse_int=_integer) if has_long_integer(raw) else value
-
-
-def _integer(digits: str) -> int | orjson.Fragment:
-    return int(digits) if len(digits) <= 20 and int(digits) in _INTEGERS else orjson.Fragment(digits)
-
-
 type Json = dict[str, Any]
 
-OUTPUT_TYPE_OF_CALL = {
-    "function_call": "function_call_output",
-    "custom_tool_call": "custom_tool_call_output",
-    "tool_search_call": "tool_search_output",
-}
-CALL_TYPES = frozenset(OUTPUT_TYPE_OF_CALL)
-OUTPUT_TYPES = frozenset(OUTPUT_TYPE_OF_CALL.values())
-COMPACTION_TYPES = frozenset({"compaction", "context_compaction"})
 OPENAI_CIPHERTEXT_PREFIX = "gAAAA"
-
-TOOL_HOLDER_TYPES = ("additional_tools", "tool_search_output")
-CLIENT_TOOL_TYPES = ("function", "custom", "tool_search")
-"""The tools that a model calls by name and the client runs. The upstream runs the rest."""
-INSTRUCTING_ROLES = ("system", "developer")
-TRIGGER = "compaction_trigger"
 LITE_HEADER = "x-openai-internal-codex-responses-lite"
 """The header that Codex sends when its tools are in `additional_tools`."""
 
 _TEXT_TYPES = ("input_text", "output_text", "text", None)
 MEDIA_TYPES = ("input_image", "input_file")
-_WRITTEN_BY_MODEL = CALL_TYPES | {"reasoning", "web_search_call", "local_shell_call", "image_generation_call"}
-_WRITTEN_BY_CLIENT = OUTPUT_TYPES | {"message", "agent_message", "additional_tools", "configuration_update", TRIGGER}
-
-
-def type_of(item: Json) -> str:
-    """Return an item's type, which the API lets messages and references omit."""
-    return item.get("type") or ("message" if "role" in item else "item_reference")
-
-
-def is_from_model(item: Json) -> bool:
-    return item.get("type") in _WRITTEN_BY_MODEL or item.get("role") == "assistant"
-
-
-def may_be_from_model(item: Json) -> bool:
-    """Like `is_from_model`, but also true for references and for item types that the relay does not know."""
-    return is_from_model(item) or type_of(item) not in _WRITTEN_BY_CLIENT or item.get("execution") == "server"
+_LONG_INTEGER = re.compile(rb"[:,\[]\s*-?\d{19}")
+_DIGITS_AS_ZERO = bytes.maketrans(b"123456789", b"000000000")
+_INTEGERS = range(-(2**63), 2**64)
 
 
 def input_items(body: Json) -> list[Json]:
@@ -159,6 +99,34 @@ def without(mapping: Mapping[str, Any], *keys: str) -> Json:
     return {key: value for key, value in mapping.items() if key not in keys}
 
 
+def whole_characters(text: str) -> str:
+    """Join surrogate pairs, and replace each lone surrogate with U+FFFD."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def without_lone_surrogates(raw: bytes) -> bytes:
+    """Return the document in a form that orjson and strict upstreams accept. Raise `ValueError` if it is not JSON."""
+    try:
+        return whole_characters(json.dumps(json.loads(raw), ensure_ascii=False, separators=(",", ":"))).encode()
+    except RecursionError:
+        raise ValueError("nested too deeply") from None
+
+
+def has_long_integer(raw: bytes) -> bool:
+    # The first test is several times as quick as the pattern, and nearly always enough.
+    return b"0" * 19 in raw.translate(_DIGITS_AS_ZERO) and bool(_LONG_INTEGER.search(raw))
+
+
+def loads_exactly(raw: bytes) -> Any:
+    """Parse JSON. An integer too large for orjson becomes a `Fragment`, which is written back digit for digit."""
+    value = orjson.loads(raw)
+    return json.loads(raw, parse_int=_integer) if has_long_integer(raw) else value
+
+
+def _integer(digits: str) -> int | orjson.Fragment:
+    return int(digits) if len(digits) <= 20 and int(digits) in _INTEGERS else orjson.Fragment(digits)
+
+
 def json_text(value: Any) -> str:
     return orjson.dumps(value).decode()
 
@@ -191,23 +159,3 @@ def exact_json_or_none(text: str) -> Any:
 
 def digest(text: str, length: int = 16) -> str:
     return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:length]
-
-
-def split_rounds(items: list[Json]) -> list[list[Json]]:
-    """Split a history wherever that separates no call from its result, and no reasoning from what follows it."""
-    rounds: list[list[Json]] = []
-    waiting: set[str | None] = set()
-    model_is_speaking = False
-    for item in items:
-        kind, from_model = type_of(item), is_from_model(item)
-        if item.get("role") == "user" or (kind == "reasoning" and not model_is_speaking):
-            waiting.clear()
-        if not rounds or not (waiting or kind in OUTPUT_TYPES or (from_model and model_is_speaking)):
-            rounds.append([])
-        rounds[-1].append(item)
-        if kind in CALL_TYPES:
-            waiting.add(item.get("call_id"))
-        elif kind in OUTPUT_TYPES:
-            waiting.discard(item.get("call_id"))
-        model_is_speaking = from_model
-    return rounds

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import orjson
 
 from relaycore.core.wire.errors import RelayError
-from relaycore.core.wire.items import Json, has_long_integer, loads_exactly, type_of, without_lone_surrogates
+from relaycore.core.wire.item_types import type_of
+from relaycore.core.wire.items import Json, has_long_integer, loads_exactly, without_lone_surrogates
 from relaycore.core.wire.limits import MAX_DEPTH
 
 type _Fields = dict[str, tuple[type, ...]]

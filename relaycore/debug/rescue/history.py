@@ -15,7 +15,8 @@ from relaycore.core.repair.tools import declarations, function_call
 from relaycore.core.wire.ciphertext import ciphertexts_in
 from relaycore.core.wire.codex import METADATA, typed_text, without_context
 from relaycore.core.wire.errors import SettingError
-from relaycore.core.wire.items import Json, is_from_model, json_text, message, split_rounds, text_of, without
+from relaycore.core.wire.item_types import is_from_model, split_rounds
+from relaycore.core.wire.items import Json, json_text, message, text_of, without
 from relaycore.core.wire.limits import MIB
 from relaycore.debug.sources.codex_request import ThreadRequest
 from relaycore.debug.sources.rollout import Rollout, StoredItem, is_known, is_sealed, last_that_fit

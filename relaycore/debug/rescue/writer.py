@@ -12,7 +12,8 @@ import orjson
 
 from relaycore.core.repair.placeholders import left_out
 from relaycore.core.wire.codex import METADATA, typed_text
-from relaycore.core.wire.items import CALL_TYPES, OUTPUT_TYPES, Json, text_of, text_part, without
+from relaycore.core.wire.item_types import CALL_TYPES, OUTPUT_TYPES
+from relaycore.core.wire.items import Json, text_of, text_part, without
 from relaycore.core.wire.limits import MIB
 from relaycore.core.wire.usage import BYTES_PER_TOKEN
 from relaycore.debug.rescue.history import NOTICE, ORIGIN, CopiedHistory

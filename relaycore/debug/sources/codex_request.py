@@ -5,7 +5,8 @@ from contextlib import suppress
 
 from relaycore.core.repair.tools import DEFAULT_NAMESPACE, declarations, is_valid_name
 from relaycore.core.wire.codex import METADATA
-from relaycore.core.wire.items import OUTPUT_TYPE_OF_CALL, OUTPUT_TYPES, TOOL_HOLDER_TYPES, Json, message, without
+from relaycore.core.wire.item_types import OUTPUT_TYPE_OF_CALL, OUTPUT_TYPES, TOOL_HOLDER_TYPES
+from relaycore.core.wire.items import Json, message, without
 from relaycore.debug.sources.rollout import Rollout, StoredItem
 from storage import LoggedTurn, SessionLog, StorageError, upkeep
 

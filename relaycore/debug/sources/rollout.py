@@ -12,17 +12,8 @@ from typing import Any, NamedTuple
 from relaycore.core.wire.ciphertext import open_envelope
 from relaycore.core.wire.codex import typed_text, without_context
 from relaycore.core.wire.errors import ApiError, RelayError, error_in
-from relaycore.core.wire.items import (
-    CALL_TYPES,
-    COMPACTION_TYPES,
-    OUTPUT_TYPES,
-    Json,
-    is_from_model,
-    json_or_none,
-    message,
-    text_of,
-    text_part,
-)
+from relaycore.core.wire.item_types import CALL_TYPES, COMPACTION_TYPES, OUTPUT_TYPES, is_from_model
+from relaycore.core.wire.items import Json, json_or_none, message, text_of, text_part
 from relaycore.core.wire.limits import MIB
 from relaycore.core.wire.request import check_item
 from relaycore.core.wire.usage import BYTES_PER_TOKEN

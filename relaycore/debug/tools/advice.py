@@ -5,7 +5,8 @@ from typing import NamedTuple
 from relaycore import shell
 from relaycore.core.answer.receipt import advice_on_context
 from relaycore.core.wire.errors import ApiError
-from relaycore.core.wire.items import INSTRUCTING_ROLES, Json, input_items, json_text, may_be_from_model
+from relaycore.core.wire.item_types import INSTRUCTING_ROLES, may_be_from_model
+from relaycore.core.wire.items import Json, input_items, json_text
 from relaycore.core.wire.usage import BYTES_PER_TOKEN
 from relaycore.profiles import Profile
 from relaycore.proxy.healing.classify import Cause

@@ -10,7 +10,8 @@ from typing import Any, Literal, NamedTuple
 
 import orjson
 
-from relaycore.core.wire.items import CALL_TYPES, OUTPUT_TYPES, TOOL_HOLDER_TYPES, Json, json_text, without
+from relaycore.core.wire.item_types import CALL_TYPES, OUTPUT_TYPES, TOOL_HOLDER_TYPES
+from relaycore.core.wire.items import Json, json_text, without
 from relaycore.debug.tools.transcript import heading_and_text, history_of, named_tools
 from relaycore.profiles.paths import ABSENT
 

@@ -11,7 +11,8 @@ from relaycore.core.repair.compaction import summary_wanted
 from relaycore.core.repair.rules import fits
 from relaycore.core.repair.rules.order import MissingOutput
 from relaycore.core.wire.errors import ApiError, RelayError
-from relaycore.core.wire.items import Json, input_items, is_from_model, json_text
+from relaycore.core.wire.item_types import is_from_model
+from relaycore.core.wire.items import Json, input_items, json_text
 from relaycore.core.wire.text import printable
 from relaycore.debug.sources.exchange import Exchange
 from relaycore.debug.tools.advice import CommandLines, advice_on, advice_on_overflow

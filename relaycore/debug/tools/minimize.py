@@ -10,7 +10,8 @@ from relaycore.config.routing.credentials import KeyRemover
 from relaycore.core.repair import Rule, Target, repair
 from relaycore.core.repair.rules.order import MissingOutput, OrphanOutput
 from relaycore.core.wire.errors import ApiError, RelayError
-from relaycore.core.wire.items import Json, input_items, is_from_model, json_text, message
+from relaycore.core.wire.item_types import is_from_model
+from relaycore.core.wire.items import Json, input_items, json_text, message
 from relaycore.debug.tools.explain import change_matching, in_words, place_named_by, problems_in
 from relaycore.debug.tools.send import Sender, SendResult
 from relaycore.debug.tools.sent import SentRequest

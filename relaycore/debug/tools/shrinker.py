@@ -8,7 +8,8 @@ from typing import Any
 import orjson
 
 from relaycore.core.wire.errors import RelayError
-from relaycore.core.wire.items import Json, input_items, json_or_none, json_text, split_rounds, without
+from relaycore.core.wire.item_types import split_rounds
+from relaycore.core.wire.items import Json, input_items, json_or_none, json_text, without
 from relaycore.core.wire.request import check_request
 
 type _Path = tuple[str | int, ...]

@@ -9,17 +9,14 @@ from itertools import groupby
 from typing import Any, Literal, NamedTuple
 
 from relaycore.core.wire.ciphertext import open_envelope
+from relaycore.core.wire.item_types import CALL_TYPES, OUTPUT_TYPES, TOOL_HOLDER_TYPES, type_of
 from relaycore.core.wire.items import (
-    CALL_TYPES,
-    OUTPUT_TYPES,
-    TOOL_HOLDER_TYPES,
     Json,
     as_text,
     input_items,
     json_text,
     object_at,
     text_of,
-    type_of,
     value_at,
     walk_tools,
     without,

@@ -10,7 +10,8 @@ from typing import Any
 from relaycore.core.repair import Rule
 from relaycore.core.repair.rule import PLAIN_FUNCTIONS
 from relaycore.core.repair.rules import rules_for
-from relaycore.core.wire.items import CLIENT_TOOL_TYPES, Json, input_items, json_text, type_of
+from relaycore.core.wire.item_types import CLIENT_TOOL_TYPES, type_of
+from relaycore.core.wire.items import Json, input_items, json_text
 from relaycore.profiles import Profile
 from relaycore.profiles.paths import ABSENT, is_field_name
 from relaycore.proxy.healing.error_text import ParsedError, Place

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from relaycore.core.repair import LossKind
 from relaycore.core.repair.content import CACHE_MARK
 from relaycore.core.repair.rules.caching import CacheMarks, NoCacheControl, NoCacheTtl
-from relaycore.core.wire.items import CLIENT_TOOL_TYPES, Json, input_items
+from relaycore.core.wire.item_types import CLIENT_TOOL_TYPES
+from relaycore.core.wire.items import Json, input_items
 from relaycore.profiles import Profile
 from relaycore.profiles.paths import is_field_name
 from relaycore.proxy.healing.candidates import NO_IMAGES, PLAIN_SCHEMAS, PLAIN_TOOLS, USUAL_EFFORTS

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from relaycore.core.repair.rule import PLAIN_FUNCTIONS
 from relaycore.core.repair.schema import keywords_in
-from relaycore.core.wire.items import TOOL_HOLDER_TYPES, Json, input_items, type_of, walk_tools
+from relaycore.core.wire.item_types import TOOL_HOLDER_TYPES, type_of
+from relaycore.core.wire.items import Json, input_items, walk_tools
 from relaycore.profiles import Profile
 from relaycore.profiles.paths import is_field_name
 

@@ -8,7 +8,8 @@ from typing import Any, Literal, NamedTuple
 
 from relaycore.core.repair import Change, LossKind
 from relaycore.core.repair.losses import losses_of_edit
-from relaycore.core.wire.items import CLIENT_TOOL_TYPES, Json, json_text
+from relaycore.core.wire.item_types import CLIENT_TOOL_TYPES
+from relaycore.core.wire.items import Json, json_text
 from relaycore.core.wire.safe_words import FIELD_NAMES
 from relaycore.profiles.layers import narrowed
 from relaycore.profiles.paths import is_field_name

@@ -7,7 +7,8 @@ from itertools import takewhile
 import orjson
 
 from relaycore.core.wire.codex import without_context
-from relaycore.core.wire.items import INSTRUCTING_ROLES, Json, message, parts_of, split_rounds, text_of, type_of
+from relaycore.core.wire.item_types import INSTRUCTING_ROLES, split_rounds, type_of
+from relaycore.core.wire.items import Json, message, parts_of, text_of
 from relaycore.profiles import Profile
 
 MAX_NESTED = 8

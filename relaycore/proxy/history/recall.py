@@ -10,18 +10,8 @@ from relaycore.core.repair.rules.recalled import RecalledCompaction, RecalledHis
 from relaycore.core.wire.ciphertext import ciphertext_of, ciphertexts_and_ids_in, ciphertexts_in, is_envelope
 from relaycore.core.wire.codex import is_from_codex
 from relaycore.core.wire.incremental import HistoryIndex, extend_index, is_prefix
-from relaycore.core.wire.items import (
-    COMPACTION_TYPES,
-    INSTRUCTING_ROLES,
-    OUTPUT_TYPES,
-    Json,
-    content_or_summary,
-    input_items,
-    is_from_model,
-    text_of,
-    type_of,
-    without,
-)
+from relaycore.core.wire.item_types import COMPACTION_TYPES, INSTRUCTING_ROLES, OUTPUT_TYPES, is_from_model, type_of
+from relaycore.core.wire.items import Json, content_or_summary, input_items, text_of, without
 from relaycore.profiles import Profile
 from relaycore.proxy.history import compaction
 from relaycore.proxy.history.record import ItemFingerprints, item_key, maker_key, refusal_key, replaced_by

@@ -13,15 +13,8 @@ from itertools import islice
 from relaycore.config.routing.routes import Destination
 from relaycore.core.wire.ciphertext import ciphertext_of, ciphertexts_made
 from relaycore.core.wire.events import Answer
-from relaycore.core.wire.items import (
-    CALL_TYPES,
-    COMPACTION_TYPES,
-    Json,
-    has_stored_history,
-    input_items,
-    text_of,
-    without,
-)
+from relaycore.core.wire.item_types import CALL_TYPES, COMPACTION_TYPES
+from relaycore.core.wire.items import Json, has_stored_history, input_items, text_of, without
 from relaycore.profiles.library import stored_form
 from relaycore.proxy.history.tools import LateToolNames, PreviousRequest
 from storage import Header, LoggedTurn, SessionLog

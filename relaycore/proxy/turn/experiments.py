@@ -17,16 +17,8 @@ from relaycore.core.answer.client_stream import ClientEvent
 from relaycore.core.answer.written_calls import ProposedCalls
 from relaycore.core.repair.rules.caching import NoCacheControl
 from relaycore.core.wire.errors import RelayError
-from relaycore.core.wire.items import (
-    CLIENT_TOOL_TYPES,
-    LITE_HEADER,
-    Json,
-    input_items,
-    json_or_none,
-    json_text,
-    message,
-    without,
-)
+from relaycore.core.wire.item_types import CLIENT_TOOL_TYPES
+from relaycore.core.wire.items import LITE_HEADER, Json, input_items, json_or_none, json_text, message, without
 from relaycore.proxy.healing.features import tools_in
 from relaycore.proxy.healing.remedy import Remedy, edited_settings
 from relaycore.proxy.turn.attempt import Attempt, Completed, Cut, PassOn, Purpose, Refused

@@ -12,7 +12,8 @@ from relaycore.config.routing.side_jobs import CodexMetadata
 from relaycore.core.answer.outcome import FULL_CONTEXT_TOKENS
 from relaycore.core.repair.placeholders import is_own_notice
 from relaycore.core.wire.codex import turn_metadata
-from relaycore.core.wire.items import COMPACTION_TYPES, Json, input_items, is_from_model, parts_of, text_of
+from relaycore.core.wire.item_types import COMPACTION_TYPES, is_from_model
+from relaycore.core.wire.items import Json, input_items, parts_of, text_of
 from relaycore.proxy.healing.lessons import Lesson, is_stale
 
 _MOST_IN_A_TURN = 8

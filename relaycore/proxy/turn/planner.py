@@ -21,7 +21,8 @@ from relaycore.core.repair.compaction import summary_wanted
 from relaycore.core.repair.images import url_of
 from relaycore.core.repair.rules.settings import ChatgptBackend
 from relaycore.core.wire.incremental import HistoryIndex, index_of
-from relaycore.core.wire.items import TRIGGER, Json, digest, effort_of, input_items, is_from_model, json_text, without
+from relaycore.core.wire.item_types import TRIGGER, is_from_model
+from relaycore.core.wire.items import Json, digest, effort_of, input_items, json_text, without
 from relaycore.core.wire.limits import MIB, decode_body
 from relaycore.core.wire.request import SurrogateFreeBody, parse_request, parse_tail, prefix_of
 from relaycore.profiles import Profile

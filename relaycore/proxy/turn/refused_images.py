@@ -10,7 +10,8 @@ from math import ceil
 
 from relaycore.core.repair.images import image_id
 from relaycore.core.wire.incremental import index_of
-from relaycore.core.wire.items import Json, input_items, is_from_model
+from relaycore.core.wire.item_types import is_from_model
+from relaycore.core.wire.items import Json, input_items
 from relaycore.proxy.healing import fallbacks
 from relaycore.proxy.healing.remedy import ON_A_GUESS, Remedies, Remedy
 from relaycore.proxy.healing.remedy_search import Resend, TryRemedies

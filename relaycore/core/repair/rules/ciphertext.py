@@ -13,18 +13,8 @@ from relaycore.core.wire.ciphertext import (
     make_envelope,
     open_envelope,
 )
-from relaycore.core.wire.items import (
-    COMPACTION_TYPES,
-    OPENAI_CIPHERTEXT_PREFIX,
-    TRIGGER,
-    Json,
-    is_from_model,
-    may_be_from_model,
-    message,
-    parts_of,
-    text_part,
-    without,
-)
+from relaycore.core.wire.item_types import COMPACTION_TYPES, TRIGGER, is_from_model, may_be_from_model
+from relaycore.core.wire.items import OPENAI_CIPHERTEXT_PREFIX, Json, message, parts_of, text_part, without
 
 _UNVERIFIED = "The encrypted content<rest>"
 _ENCRYPTED = {"type": "reasoning", "id": "rs_1", "summary": [], "encrypted_content": "gAAAAAexample"}

@@ -4,7 +4,8 @@ from relaycore.core.repair.examples import call, example
 from relaycore.core.repair.losses import has_readable_reasoning
 from relaycore.core.repair.rule import Rule
 from relaycore.core.repair.tools import MAX_LENGTH, ToolNames, is_valid_name
-from relaycore.core.wire.items import Json, digest, is_json_object, json_text, message, type_of, without
+from relaycore.core.wire.item_types import type_of
+from relaycore.core.wire.items import Json, digest, is_json_object, json_text, message, without
 
 _TWIN = {**message("user", "Tidy up."), "id": "msg_1"}
 _CHECKS_IDS: Json = {"id_prefixes": {"message": "msg", "function_call": "fc", "function_call_output": "fc"}}

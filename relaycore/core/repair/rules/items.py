@@ -12,22 +12,15 @@ from relaycore.core.repair.placeholders import (
 from relaycore.core.repair.rule import NO_REASONING, NO_SUCH_ITEM, OMITTED, SILENTLY_DROPPED, Rule, always
 from relaycore.core.repair.tools import function_call
 from relaycore.core.wire.codex import METADATA
-from relaycore.core.wire.items import (
+from relaycore.core.wire.item_types import (
     CALL_TYPES,
     COMPACTION_TYPES,
     INSTRUCTING_ROLES,
     OUTPUT_TYPES,
     TRIGGER,
-    Json,
-    is_text_part,
-    json_text,
-    message,
-    parts_of,
-    text_of,
-    text_part,
     type_of,
-    without,
 )
+from relaycore.core.wire.items import Json, is_text_part, json_text, message, parts_of, text_of, text_part, without
 from relaycore.profiles import Profile
 
 _WITH_RULES_OF_THEIR_OWN = {"message", "reasoning", "additional_tools", TRIGGER, *COMPACTION_TYPES}

@@ -13,19 +13,16 @@ from relaycore.core.repair.placeholders import PLACEHOLDER, output_as_message, u
 from relaycore.core.repair.rule import NO_REASONING, Change, RepairContext, RepairedItem, Rule, always
 from relaycore.core.repair.rules.reasoning import EmptyReasoning, is_sent_unchanged
 from relaycore.core.repair.segments import RepairedSegment, ToolLoopState
-from relaycore.core.wire.items import (
+from relaycore.core.wire.item_types import (
     CALL_TYPES,
     INSTRUCTING_ROLES,
     OUTPUT_TYPE_OF_CALL,
     OUTPUT_TYPES,
-    Json,
-    digest,
-    has_stored_history,
     is_from_model,
     may_be_from_model,
-    parts_of,
     type_of,
 )
+from relaycore.core.wire.items import Json, digest, has_stored_history, parts_of
 
 MADE_WITHOUT_THINKING = "_ET_"
 _FOUND_TOOLS = "tool_search_output"

@@ -6,7 +6,8 @@ from relaycore.core.repair.content import CONTROL_CHARACTER, TYPES_WITH_PARTS, c
 from relaycore.core.repair.examples import call, output, selected_example
 from relaycore.core.repair.rule import Rule
 from relaycore.core.repair.rules.order import MADE_WITHOUT_THINKING
-from relaycore.core.wire.items import Json, digest, is_text_part, message, parts_of, text_of, type_of
+from relaycore.core.wire.item_types import type_of
+from relaycore.core.wire.items import Json, digest, is_text_part, message, parts_of, text_of
 
 _ESCAPE = re.compile(r"\\(?:u00([01][0-9a-fA-F])|(.))")
 _FIRST_CONTROL_SYMBOL = 0x2400

@@ -7,7 +7,8 @@ from relaycore.core.repair.examples import THOUGHT, call, example, example_in, o
 from relaycore.core.repair.losses import LossKind, has_readable_reasoning, losses_of_edit
 from relaycore.core.repair.rule import RepairContext, Rule, always
 from relaycore.core.wire.ciphertext import ReasoningEnvelopes
-from relaycore.core.wire.items import Json, digest, effort_of, input_items, is_from_model, message, without
+from relaycore.core.wire.item_types import is_from_model
+from relaycore.core.wire.items import Json, digest, effort_of, input_items, message, without
 from relaycore.profiles import Profile
 from relaycore.profiles.layers import SMALLEST_BUDGET, UNFIT_SETTINGS
 from relaycore.profiles.paths import ABSENT, edited, parse_path

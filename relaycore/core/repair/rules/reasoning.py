@@ -4,7 +4,8 @@ from relaycore.core.repair.examples import example, selected_example
 from relaycore.core.repair.losses import has_readable_reasoning
 from relaycore.core.repair.rule import NO_REASONING, SILENTLY_DROPPED, WRONG_SHAPE, Change, RepairContext, Rule
 from relaycore.core.wire.ciphertext import ciphertext_of, has_codex_id, is_opaque, is_signed, vendor_of
-from relaycore.core.wire.items import CALL_TYPES, OUTPUT_TYPES, Json, content_or_summary, message, text_of, without
+from relaycore.core.wire.item_types import CALL_TYPES, OUTPUT_TYPES
+from relaycore.core.wire.items import Json, content_or_summary, message, text_of, without
 from relaycore.profiles import Profile
 
 _SUMMARY = {"type": "reasoning", "summary": [{"type": "summary_text", "text": "Look first."}]}

@@ -15,16 +15,8 @@ from relaycore.core.repair.schema import (
     without_keywords,
 )
 from relaycore.core.repair.tools import ClientTool
-from relaycore.core.wire.items import (
-    CALL_TYPES,
-    TOOL_HOLDER_TYPES,
-    Json,
-    asks_for_json,
-    loads_exactly,
-    message,
-    object_at,
-    value_at,
-)
+from relaycore.core.wire.item_types import CALL_TYPES, TOOL_HOLDER_TYPES
+from relaycore.core.wire.items import Json, asks_for_json, loads_exactly, message, object_at, value_at
 
 _CLOSED = {"type": "object", "properties": {"a": {"type": "string"}}, "required": ["a"], "additionalProperties": False}
 _WITH_FORMAT = {"type": "object", "properties": {"page": {"type": "string", "format": "uri"}}}

@@ -3,7 +3,8 @@
 from relaycore.core.repair.examples import example
 from relaycore.core.repair.rule import WRONG_SHAPE, RepairContext, Rule
 from relaycore.core.repair.tools import ToolNames
-from relaycore.core.wire.items import CLIENT_TOOL_TYPES, Json, input_items, message, value_at
+from relaycore.core.wire.item_types import CLIENT_TOOL_TYPES
+from relaycore.core.wire.items import Json, input_items, message, value_at
 from relaycore.profiles import Profile
 
 

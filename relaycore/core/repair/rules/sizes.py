@@ -11,18 +11,8 @@ from relaycore.core.repair.examples import SHELL, call, example, output
 from relaycore.core.repair.losses import LossKind
 from relaycore.core.repair.placeholders import left_out
 from relaycore.core.repair.rule import OMITTED, Rule
-from relaycore.core.wire.items import (
-    INSTRUCTING_ROLES,
-    Json,
-    is_from_model,
-    is_text_part,
-    json_text,
-    message,
-    parts_of,
-    split_rounds,
-    text_of,
-    type_of,
-)
+from relaycore.core.wire.item_types import INSTRUCTING_ROLES, is_from_model, split_rounds, type_of
+from relaycore.core.wire.items import Json, is_text_part, json_text, message, parts_of, text_of
 from relaycore.profiles import Profile
 
 _TOO_LONG = "Invalid '<path>': string too long."

@@ -8,7 +8,8 @@ from relaycore.core.repair.compaction import TRANSCRIPT, summary_wanted
 from relaycore.core.repair.examples import example
 from relaycore.core.repair.rule import Rule
 from relaycore.core.wire.incremental import HistoryIndex
-from relaycore.core.wire.items import TRIGGER, Json, message, without
+from relaycore.core.wire.item_types import TRIGGER
+from relaycore.core.wire.items import Json, message, without
 from relaycore.profiles import Profile
 from relaycore.profiles.layers import with_remedy
 

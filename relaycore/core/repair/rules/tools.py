@@ -18,7 +18,8 @@ from relaycore.core.repair.tools import (
     map_tools,
     tool_lists,
 )
-from relaycore.core.wire.items import CLIENT_TOOL_TYPES, Json, is_from_model, json_text, message, without
+from relaycore.core.wire.item_types import CLIENT_TOOL_TYPES, is_from_model
+from relaycore.core.wire.items import Json, json_text, message, without
 
 _CODE_MODE_TOOLS = {("functions", "exec"), ("functions", "wait")}
 _RETIRED = {"description": "Used earlier in this thread, and no longer available. Do not call it.", "format": None}
