@@ -6,6 +6,7 @@ import re
 import secrets
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
 import orjson
@@ -292,7 +293,9 @@ class FrameWriter:
         await self._pass_on({"type": "response.incomplete", "response": response, "sequence_number": number}, b"")
 
     def _events_in(self, parsed: Iterable[SseEvent]) -> list[ClientEvent]:
-        return [(event, frame) for _, event, frame in parsed if event and not self._parser.is_document]
+        """Return the events to pass on. None follows an unreadable item, or the response would complete without it."""
+        readable = takewhile(lambda _: ITEM_DONE not in self._parser.skipped_types, parsed)
+        return [(event, frame) for _, event, frame in readable if event and not self._parser.is_document]
 
     async def _pass_on(self, event: Json, frame: bytes) -> None:
         """Send one event, in the very bytes that its `frame` has for it, if there is one."""
