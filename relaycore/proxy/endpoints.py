@@ -23,7 +23,7 @@ from relaycore.core.wire.request import leaves_model_to_prompt
 from relaycore.core.wire.sse import write_event
 from relaycore.core.wire.usage import with_counts
 from relaycore.proxy.healing.lessons import models_with_lessons
-from relaycore.proxy.history.record import request_of
+from relaycore.proxy.history.marks import request_of
 from relaycore.proxy.search.tool import SearchContext, SearchRequestHandler
 from relaycore.proxy.transport import fetch_whole
 from relaycore.proxy.turn.ports import EVENT_STREAM, JSON, ClientReply, IncomingRequest, Post, TransportError, post_to

@@ -4,7 +4,7 @@ import asyncio
 import time
 
 from relaycore.config.settings import load_settings
-from relaycore.proxy.history import record
+from relaycore.proxy.history import store
 from relaycore.proxy.turn import Engine
 from relaycore.proxy.turn.ports import Collector
 from relaycore.sim import GenericSimulator, Server
@@ -40,7 +40,7 @@ def test_the_last_event_waits_until_the_turn_is_in_the_log(tmp_path, monkeypatch
         if b"response.completed" in data:
             happened.append("last event")
 
-    monkeypatch.setattr(record, "save", slow_save)
+    monkeypatch.setattr(store, "save", slow_save)
     monkeypatch.setattr(Collector, "send", send)
     flags = [f"relay_home={tmp_path}", *channels(), f"relay_channel=name=c kind=generic url={DEAD_END}"]
     engine = Engine(load_settings(None, [*flags, "relay_route=*=c"]), {})

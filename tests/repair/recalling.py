@@ -7,9 +7,8 @@ from relaycore.config.routing.routes import Destination
 from relaycore.config.settings import load_settings
 from relaycore.core.repair import repair
 from relaycore.core.wire.events import Answer
-from relaycore.proxy.history.recall import RecallCache, RecallContext
-from relaycore.proxy.history.record import HistoryRecord
-from relaycore.proxy.history.store import HistoryStore, wait_for_write
+from relaycore.proxy.history.recall import RecallCache, RecallContext, Recalled
+from relaycore.proxy.history.store import HistoryRecord, HistoryStore, wait_for_write
 from storage import SessionLog
 from tests.build import FLASH, target_for
 
@@ -30,9 +29,8 @@ class Thread:
         self.answers += 1
         answer = Answer({"id": f"resp_{self.answers}"}, items, "completed")
         destination = Destination(self.settings.router.channels["deepseek"], FLASH)
-        record = HistoryRecord(
-            "me", "t", body, None, answer, destination, "maker", False, frozenset(), bytes, [], False
-        )
+        recalled = Recalled(body, body, "t")
+        record = HistoryRecord("me", recalled, answer, destination, "maker", False, frozenset(), bytes, False)
         asyncio.run(wait_for_write(self.store.record(record, RecallCache()), 10))
 
     def sent(self, body, profile="deepseek", account="maker"):

@@ -4,7 +4,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from relaycore.proxy.history import record
+from relaycore.proxy.history import marks
 from tests.build import PRO, call, history, message, output, reasoning, request, row_of, user
 from tests.repair.recalling import Thread
 
@@ -33,7 +33,7 @@ def test_reasoning_is_put_back_however_the_client_spells_the_same_arguments(thre
 
 def test_also_from_a_log_that_has_the_call_under_the_models_own_spelling(thread, monkeypatch):
     with monkeypatch.context() as earlier_release:
-        earlier_release.setattr(record, "_normalized_arguments", lambda arguments: arguments)
+        earlier_release.setattr(marks, "_normalized_arguments", lambda arguments: arguments)
         thread.answered(request("U"), [reasoning(), call(arguments=WRITTEN)])
     assert row_of(thread.sent(request([user(), call(arguments=WRITTEN), output()]))) == "U R C1 O1"
 

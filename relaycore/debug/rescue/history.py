@@ -24,7 +24,7 @@ from relaycore.profiles import Profile
 from relaycore.profiles.layers import with_remedy
 from relaycore.proxy.healing.classify import Cause, cause_of
 from relaycore.proxy.history.compaction import MAX_NESTED, budget_for, merge, without_old_context
-from relaycore.proxy.history.record import replaced_by
+from relaycore.proxy.history.marks import replaced_by
 from storage import SessionLog, StorageError
 
 NOTICE = left_out("an item", "the user asked for that")

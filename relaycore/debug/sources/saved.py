@@ -22,7 +22,7 @@ from relaycore.debug.sources.rollout import Rollout
 from relaycore.debug.sources.rollout_files import is_rollout
 from relaycore.debug.sources.threads import list_threads, short_thread, thread_ids
 from relaycore.profiles.library import from_stored
-from relaycore.proxy.history.record import request_of
+from relaycore.proxy.history.marks import request_of
 from relaycore.records.failures import FailureDumps
 from relaycore.records.in_flight import TurnInFlight, turns_in_flight
 from relaycore.records.journal import Journal, JournalEntry

@@ -16,9 +16,8 @@ from relaycore.core.wire.events import Answer
 from relaycore.core.wire.items import Json, input_items, json_text, without
 from relaycore.profiles.layers import for_model, with_remedy
 from relaycore.profiles.library import BUILT_IN_NAMES, built_in
-from relaycore.proxy.history.recall import RecallCache
-from relaycore.proxy.history.record import HistoryRecord
-from relaycore.proxy.history.store import wait_for_write
+from relaycore.proxy.history.recall import RecallCache, Recalled
+from relaycore.proxy.history.store import HistoryRecord, wait_for_write
 from relaycore.proxy.turn.planner import ClientRequest, Planner
 
 
@@ -50,9 +49,8 @@ async def _after_a_first_turn(example: Example, home: str) -> Repaired:
     destination = Destination(replace(settings.router.channels[example.profile], profile=target.profile), target.model)
     first = {**FIRST_TURN, "model": target.model}
     answer = Answer({"id": "resp_1"}, example.logged, "completed")
-    record = HistoryRecord(
-        client.owner, client.thread, first, None, answer, destination, "another", False, frozenset(), bytes, [], True
-    )
+    recalled = Recalled(first, first, client.thread)
+    record = HistoryRecord(client.owner, recalled, answer, destination, "another", False, frozenset(), bytes, True)
     await wait_for_write(planner.history.record(record, RecallCache()), 10)
     try:
         request = ClientRequest(client, client.owner, client.thread, example.body, 0, None)

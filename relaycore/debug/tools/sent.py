@@ -25,7 +25,7 @@ from relaycore.core.wire.incremental import RequestChecksums
 from relaycore.core.wire.items import Json, digest, input_items, json_or_none, loads_exactly, message, text_of, without
 from relaycore.core.wire.request import parse_request
 from relaycore.debug.sources.exchange import Exchange
-from relaycore.proxy.history.record import request_of
+from relaycore.proxy.history.marks import request_of
 from relaycore.proxy.history.tools import PreviousRequest
 from relaycore.proxy.turn.planner import ClientRequest, Plan, Planner, repaired_for, unnamed_thread
 from relaycore.records.journal import JournalEntry

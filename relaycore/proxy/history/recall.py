@@ -14,7 +14,7 @@ from relaycore.core.wire.item_types import COMPACTION_TYPES, INSTRUCTING_ROLES, 
 from relaycore.core.wire.items import Json, content_or_summary, input_items, text_of, without
 from relaycore.profiles import Profile
 from relaycore.proxy.history import compaction
-from relaycore.proxy.history.record import ItemFingerprints, item_key, maker_key, refusal_key, replaced_by
+from relaycore.proxy.history.marks import ItemFingerprints, item_key, maker_key, refusal_key, replaced_by
 from relaycore.proxy.history.tools import LateToolNames, PreviousRequest
 from storage import Header, SessionLog
 

@@ -6,9 +6,11 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 
-from relaycore.config.routing.routes import ThreadRoute
+from relaycore.config.routing.routes import Destination, ThreadRoute
 from relaycore.core.repair.compaction import summary_wanted
 from relaycore.core.repair.rules.recalled import (
     RecalledCompaction,
@@ -20,8 +22,11 @@ from relaycore.core.repair.rules.recalled import (
 from relaycore.core.repair.rules.tools import KeptTools
 from relaycore.core.wire.ciphertext import ciphertexts_made
 from relaycore.core.wire.errors import RelayError
-from relaycore.core.wire.items import Json, input_items
-from relaycore.proxy.history import record as recording
+from relaycore.core.wire.events import Answer
+from relaycore.core.wire.item_types import CALL_TYPES
+from relaycore.core.wire.items import Json, has_stored_history, input_items, without
+from relaycore.profiles.library import stored_form
+from relaycore.proxy.history.marks import ItemFingerprints, item_key, maker_key, refusal_key, request_of
 from relaycore.proxy.history.recall import (
     DroppedReasoning,
     HistoryScan,
@@ -43,8 +48,29 @@ _WRITE_TIMEOUT_SECONDS = 1
 _ID_TIMEOUT_SECONDS = 30
 _EXIT_TIMEOUT_SECONDS = 10
 _WAITS_FOR_ANOTHER_RELAY_SECONDS = (0.02, 0.08, 0.15)
+# A cut-off turn can leave a few items that the log never saw.
+_FINGERPRINTS_TRIED = 16
 
 type _Key = tuple[str, str]
+
+
+@dataclass(frozen=True)
+class HistoryRecord:
+    """A finished turn, as it goes into the session log."""
+
+    owner: str
+    recalled: Recalled
+    answer: Answer
+    destination: Destination
+    account: str
+    is_resolvable: bool
+    """Whether the upstream stores this response, and so can resolve its id."""
+    refused: frozenset[str]
+    redactor: Callable[[bytes], bytes]
+    uses_ids: bool
+    """Whether the client may later refer to this response or its items by id."""
+    detour: Json | None = None
+    """Why the thread left its first target, and until when."""
 
 
 class HistoryStore:
@@ -158,9 +184,9 @@ class HistoryStore:
         client_model = header.details.get("client_model") or model
         return ThreadRoute(client_model, header.channel, model, header.details.get("detour"))
 
-    def record(self, record: recording.HistoryRecord, cache: RecallCache) -> Future[None] | None:
+    def record(self, record: HistoryRecord, cache: RecallCache) -> Future[None] | None:
         """Queue a turn for writing, and return the write for a caller that must wait for it."""
-        cache.last = PreviousRequest(record.body, record.late_tools)
+        cache.last = PreviousRequest(record.recalled.whole, record.recalled.late_tools)
         made = dict.fromkeys(ciphertexts_made(record.answer.items), True)
         cache.is_own.setdefault(record.account, {}).update(made)
         if not (log := self.log):
@@ -173,9 +199,10 @@ class HistoryStore:
         failure = f"turn {record.answer.id!r} is not recorded"
         # If the answer does not wait for the write, delay the write so that they do not compete for the GIL.
         start = time.monotonic() + (0 if record.uses_ids else _HEAD_START_SECONDS)
-        write = self._writer.submit(_logging_failure, failure, partial(_save, log, record, start))
+        write = self._writer.submit(_logging_failure, failure, partial(_save_later, log, record, start))
         self._queue.append(write)
-        self._unwritten[record.owner, record.thread] = self._unwritten[record.owner, record.answer.id] = write
+        for name in (record.recalled.thread, record.answer.id):
+            self._unwritten[record.owner, name] = write
         return write
 
     def clean_up(self) -> None:
@@ -196,7 +223,7 @@ class HistoryStore:
             return
         if cache.last is None and self.log:
             await self._written((context.owner, result.thread), _WRITE_TIMEOUT_SECONDS)
-            cache.last = await self._read(lambda log: recording.read_last_turn(log, context.owner, result.thread))
+            cache.last = await self._read(lambda log: _read_last_turn(log, context.owner, result.thread))
         if not (last := cache.last):
             return
         if lacks_tools and last.request.get("tools") and last.request["model"] == body["model"]:
@@ -222,9 +249,70 @@ async def wait_for_write(write: Future[None] | None, seconds: float) -> None:
             await asyncio.wait_for(asyncio.shield(asyncio.wrap_future(write)), seconds)
 
 
-def _save(log: SessionLog, record: recording.HistoryRecord, not_before: float) -> None:
+def _save_later(log: SessionLog, record: HistoryRecord, not_before: float) -> None:
     time.sleep(max(0, not_before - time.monotonic()))
-    recording.save(log, record)
+    save(log, record)
+
+
+def save(log: SessionLog, record: HistoryRecord) -> None:
+    answer, recalled, body = record.answer, record.recalled, record.recalled.whole
+    given = input_items(body)
+    items = given + answer.items
+    fingerprints = ItemFingerprints(items)
+    details: Json = {
+        **stored_form(record.destination.channel.profile, whole=False),
+        "model": record.destination.model,
+        "account": record.account,
+        "outputs": len(answer.items),
+    }
+    if body["model"] != record.destination.model:
+        details["client_model"] = body["model"]
+    if record.is_resolvable:
+        details["resolvable"] = True
+    # A background response is recorded for where it went, before it has any output.
+    if has_stored_history(body) or answer.is_in_background:
+        details["partial"] = True
+    if record.detour:
+        details["detour"] = record.detour
+    if recalled.late_tools:
+        details["late_tools"] = recalled.late_tools
+    if record.uses_ids and not record.is_resolvable:
+        details["ending"], details["tokens"] = answer.ending, answer.tokens()
+        details["created_at"] = answer.response.get("created_at")
+        details |= {"names_parent": True} if recalled.parent_id else {}
+
+    marks = dict.fromkeys(map(maker_key, ciphertexts_made(answer.items)), record.account)
+    marks |= {refusal_key(record.account, ciphertext): "" for ciphertext in record.refused}
+    marks |= {key: answer.id for index in range(len(given), len(items)) if (key := fingerprints.key(index))}
+    if record.uses_ids:
+        marks |= {item_key(item["id"]): answer.id for item in answer.items if item.get("id")}
+    latest = (key for index in reversed(range(len(given))) for key in fingerprints.keys(index))
+    parent_id = recalled.parent_id or _find_parent(log, record, list(islice(latest, _FINGERPRINTS_TRIED)))
+    header = Header(record.owner, recalled.thread, answer.id, parent_id, record.destination.channel.name, details)
+    pending = [
+        {name: item.get(name) for name in ("type", "call_id", "name")}
+        for item in answer.items
+        if item.get("type") in CALL_TYPES
+    ]
+    # `client_metadata` changes every turn and says nothing to the model.
+    settings = without(body, "input", "client_metadata")
+    log.save(LoggedTurn(header, items, settings, pending), marks, record.redactor)
+
+
+def _find_parent(log: SessionLog, record: HistoryRecord, fingerprints: list[bytes]) -> str | None:
+    """Return the turn that produced the request's last model item: in this thread or, for a fork, in another."""
+    for thread in (record.recalled.thread, None):
+        made_by = log.marks(fingerprints, record.owner, thread)
+        if parent := next((made_by[one] for one in fingerprints if one in made_by), None):
+            return parent
+    return None
+
+
+def _read_last_turn(log: SessionLog, owner: str, thread: str) -> PreviousRequest | None:
+    header = log.head(owner, thread)
+    if not header or not (turn := log.load(owner, header.response_id, thread)):
+        return None
+    return PreviousRequest(request_of(turn), header.details.get("late_tools", []))
 
 
 def _logging_failure[T](failure: str, work: Callable[[], T]) -> T | None:

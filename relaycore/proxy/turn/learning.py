@@ -8,8 +8,7 @@ from relaycore.core.wire.incremental import first_difference
 from relaycore.core.wire.safe_words import safe_error
 from relaycore.proxy.healing.classify import Cause
 from relaycore.proxy.healing.lessons import AcceptedRequest, LessonStore, LessonUpdater
-from relaycore.proxy.history.record import HistoryRecord
-from relaycore.proxy.history.store import HistoryStore
+from relaycore.proxy.history.store import HistoryRecord, HistoryStore
 from relaycore.proxy.turn.attempt import Attempt
 from relaycore.proxy.turn.experiments import sample_for
 from relaycore.proxy.turn.planner import Plan
@@ -65,16 +64,13 @@ class TurnLearner:
         uses_ids = not (turn.client.thread and body.get("store") is False and not body.get("previous_response_id"))
         entry = HistoryRecord(
             owner=turn.owner,
-            thread=recalled.thread,
-            body=recalled.whole,
-            parent_id=recalled.parent_id,
+            recalled=recalled,
             answer=answer,
             destination=plan.destination,
             account=account,
             is_resolvable=is_kept and answer.response.get("store") is not False and attempt.reader.has_upstream_id,
             refused=self._threads.refused_ciphertexts(recalled.thread, account),
             redactor=turn.redactor,
-            late_tools=recalled.late_tools,
             uses_ids=uses_ids,
             detour=turn.detour,
         )
