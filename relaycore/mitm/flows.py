@@ -12,7 +12,7 @@ from mitmproxy.flow import Flow
 
 from relaycore.config.routing.channels import Channel
 from relaycore.config.routing.credentials import ClientIdentity, Redactor
-from relaycore.core.wire.errors import FOR_THE_USER, RelayError, SettingError
+from relaycore.core.wire.errors import FOR_THE_USER, RelayError, SettingError, internal_fault
 from relaycore.core.wire.text import printable
 from relaycore.mitm import dumps, fake_server, gate, internals, options, redact, replays, screen
 from relaycore.mitm.relayed import RelayedFlow, after_the_answer, headers_of, incoming_of
@@ -108,7 +108,7 @@ class Flows:
             self._refuse(flow, error)
         except Exception as error:
             logger.exception("relaycore failed on a request")
-            self._refuse(flow, RelayError(f"Internal fault: {type(error).__name__}: {error}", "relay_fault"))
+            self._refuse(flow, internal_fault(error))
 
     async def responseheaders(self, flow: http.HTTPFlow) -> None:
         # A replay is sent only now, so that the addons after this one have had their say.

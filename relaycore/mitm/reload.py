@@ -61,8 +61,7 @@ class Runtime:
         threading.Thread(target=self._close_stores, name="relaycore-close").start()
 
     def _close_stores(self) -> None:
-        self.engine.history.close()
-        self.engine.budgets.close()
+        self.engine.close()
         self.recorder.close()
 
 

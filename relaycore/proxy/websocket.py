@@ -16,7 +16,7 @@ from relaycore.config.routing.channels import Pairs
 from relaycore.config.routing.credentials import ClientIdentity
 from relaycore.core.answer.client_stream import ClientEvent
 from relaycore.core.answer.required_fields import complete_response
-from relaycore.core.wire.errors import RelayError
+from relaycore.core.wire.errors import RelayError, internal_fault
 from relaycore.core.wire.events import ITEM_DONE, Answer, response_events
 from relaycore.core.wire.items import Json, has_stored_history, input_items
 from relaycore.core.wire.limits import MAX_BODY_BYTES, MIB
@@ -206,8 +206,7 @@ class Lane:
                 await self._session.send_event(refusal_event(error), self._name)
             except Exception as error:
                 logger.exception("relaycore failed on a frame")
-                fault = RelayError(f"Internal fault: {type(error).__name__}: {error}", "relay_fault")
-                await self._session.send_event(refusal_event(fault), self._name)
+                await self._session.send_event(refusal_event(internal_fault(error)), self._name)
             self._writer = self._posting = None
 
     async def _handle_frame(self, frame: ClientFrame) -> None:

@@ -6,7 +6,8 @@ from contextlib import closing
 import pytest
 
 from relaycore import sim
-from relaycore.core.answer.receipt import ReceiptChecker, count_words, is_another_model
+from relaycore.core.answer.model_names import is_another_model
+from relaycore.core.answer.receipt import ReceiptChecker, count_words
 from relaycore.core.wire.events import Answer
 from relaycore.core.wire.items import message
 from relaycore.profiles.library import built_in
@@ -30,7 +31,7 @@ def output(words):
 
 def check(checker, body, usage, is_estimated=False):
     answer = Answer({"usage": {"input_tokens": usage} if isinstance(usage, int) else usage}, is_estimated=is_estimated)
-    return [one.text for one in checker.check({"model": "m", **body}, answer, "m", built_in("ollama"), "local:m")]
+    return list(checker.check({"model": "m", **body}, answer, "m", built_in("ollama"), "local:m").values())
 
 
 def alarms(*turns):

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from relaycore.core.answer.receipt import CacheMisses
+from relaycore.proxy.turn.threads import CacheMisses
 from relaycore.sim.script import chunk_stream
 from tests.build import history, request, target_for, user
 from tests.healing.in_process import InProcess, notices_in

@@ -32,6 +32,8 @@ class CodexMetadata(NamedTuple):
     turn: str = ""
     """Codex's id for everything that follows one user message."""
     forked_from: str = ""
+    window: str = ""
+    """Codex's id for the history since its last compaction."""
 
     @classmethod
     def read(cls, fields: Mapping[str, object]) -> "CodexMetadata":
@@ -39,7 +41,7 @@ class CodexMetadata(NamedTuple):
         turn = turn_metadata(fields)
         parent = fields.get("x-codex-parent-thread-id") or turn.get("parent_thread_id")
         given = fields.get("x-openai-subagent"), turn.get("thread_source"), turn.get("request_kind"), parent
-        ids = turn.get("turn_id"), turn.get("forked_from_thread_id")
+        ids = turn.get("turn_id"), turn.get("forked_from_thread_id"), turn.get("window_id")
         return cls(*(one if isinstance(one, str) else "" for one in (*given, *ids)))
 
     def merged_with(self, body: Json) -> "CodexMetadata":

@@ -1,12 +1,9 @@
-"""Compare an answer's usage and model with what was sent, to find what a server has lost or not cached."""
+"""Compare an answer's usage and model with what was sent, to find a prompt that was cut or a model that was swapped."""
 
 import re
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
-from typing import NamedTuple
 
-from relaycore.core.repair import Target
-from relaycore.core.repair.rules.caching import CacheMarks
+from relaycore.core.answer.model_names import is_another_model
 from relaycore.core.wire.events import Answer, token_count
 from relaycore.core.wire.incremental import shared_length
 from relaycore.core.wire.item_types import COMPACTION_TYPES, type_of
@@ -27,21 +24,12 @@ _WORDS_PER_TURN = 100_000
 """Counting more would hold up the answer. The next turns count the rest of a long history."""
 _CACHE_READS = ("input_tokens_details.cached_tokens", "cache_read_input_tokens", "prompt_cache_hit_tokens")
 _CACHE_WRITES = ("input_tokens_details.cache_write_tokens", "cache_creation_input_tokens")
-_LONG_TOKENS = 8192
-"""Twice the longest prompt that any Claude leaves uncached."""
-_MISSES_IN_A_ROW = 3
-_SHORTEST_LIFE_SECONDS = 300
 
 
 def advice_on_context(profile: Profile, prompt_tokens: int) -> str:
     """Say how to give a model a context with room for twice this prompt."""
     size = max(profile.context or 0, 2 ** (2 * prompt_tokens).bit_length())
     return profile.context_advice.replace("{tokens}", str(size)) or _USUAL_ADVICE
-
-
-class Discrepancy(NamedTuple):
-    topic: str
-    text: str
 
 
 @dataclass
@@ -73,15 +61,14 @@ class ReceiptChecker:
         self._highest = 0
         self._plateau: _Plateau | None = None
 
-    def check(self, sent: Json, answer: Answer, model: str, profile: Profile, server: str) -> list[Discrepancy]:
-        """Return what does not match. `model` is the name in the answer, and `server` names the target for the user."""
-        found = []
+    def check(self, sent: Json, answer: Answer, model: str, profile: Profile, server: str) -> dict[str, str]:
+        """Return warnings by topic. `model` is the name in the answer, and `server` names the target for the user."""
+        found = {}
         if evidence := self._evidence_of_a_cut(sent, answer, server):
             advice = advice_on_context(profile, self._opening_words + self._words[-1])
-            found.append(Discrepancy(f"cut by {server}", f"{PROMPT_CUT}: {server} {evidence}. {advice}"))
+            found[f"cut by {server}"] = f"{PROMPT_CUT}: {server} {evidence}. {advice}"
         if not profile.model_aliases and is_another_model(sent["model"], model):
-            text = f"{OTHER_MODEL}: {printable(model, 100)}, though {server} was asked for."
-            found.append(Discrepancy(f"{model} for {server}", text))
+            found[f"{model} for {server}"] = f"{OTHER_MODEL}: {printable(model, 100)}, though {server} was asked for."
         return found
 
     def _evidence_of_a_cut(self, sent: Json, answer: Answer, server: str) -> str:
@@ -192,101 +179,3 @@ def _is_reasoning(item: Json) -> bool:
 def _has_media(item: Json) -> bool:
     parts = item.get("content") or item.get("output")
     return isinstance(parts, list) and any(isinstance(part, dict) and not part.get("text") for part in parts)
-
-
-_FAMILIES = {
-    *("gpt", "claude", "gemini", "gemma", "grok", "deepseek", "qwen", "glm", "kimi", "llama", "minimax", "mimo"),
-    *("doubao", "mistral", "devstral", "codestral", "magistral", "ministral"),
-}
-_SMALL_TIERS = {"mini", "nano", "lite", "flash", "air", "haiku", "small"}
-_TIERS = _SMALL_TIERS | {"pro", "max", "plus", "sonnet", "opus", "medium", "large", "sol", "terra", "luna"}
-_ROUTERS = {"auto", "router", "default"}
-_NO_PART_OF_A_NAME = re.compile(
-    r"\d{4}-\d\d-\d\d|(?<![\d.])(\d{4,}|0\d\d|\d\d-\d{4}|\d\d-\d\d(?=$|:))(?![\db])"  # Dates and serial numbers.
-    r"|(?<![a-z])(i?q|b?fp?|mxfp|int)\d\w*|\d+bit|\d+[km]\b|(?<![a-z])a\d+b|\d+e\b"  # Quantisation, context, experts.
-    r"|-v\d:\d$|:\d+$"  # Bedrock's revision, and LM Studio's instance.
-)
-_SIZE = re.compile(r"\d+(?:\.\d+)?b(?![a-z])")
-
-
-class _ModelName(NamedTuple):
-    words: list[str]
-    version: str
-    sizes: set[str]
-
-    @classmethod
-    def of(cls, name: str) -> "_ModelName":
-        name = _NO_PART_OF_A_NAME.sub(" ", re.split(r"[/\\]", name.lower()[-200:])[-1])
-        rest = _SIZE.sub(" ", name)
-        version = re.search(r"\d+(?:[-._p]\d(?!\d))?", rest)
-        digits = re.sub(r"\D", "", version[0]).rstrip("0") if version else ""
-        return cls(re.findall(r"[a-z]+", rest), digits, set(_SIZE.findall(name)))
-
-    @property
-    def families(self) -> set[str]:
-        return {family for family in _FAMILIES for word in self.words if family in word}
-
-
-def is_another_model(asked: str, answered: str) -> bool:
-    """Whether two names contradict each other in family, version, size or tier.
-
-    A name that says less, such as an alias, a router or a file's name, contradicts nothing.
-    """
-    if not answered or asked == answered:
-        return False
-    ours, theirs = _ModelName.of(asked), _ModelName.of(answered)
-    if _ROUTERS.intersection(ours.words):
-        return False
-    if not (ours.families & theirs.families or ours.words[:1] == theirs.words[:1]):
-        is_opaque = {"gguf", "sha", "ep", "default", "local"}.intersection(theirs.words) or theirs.words == ["model"]
-        is_named = theirs.families or (len("".join(theirs.words)) > 2 and not is_opaque)
-        return bool(ours.families and is_named)
-    our_tiers, their_tiers = _TIERS.intersection(ours.words), _TIERS.intersection(theirs.words)
-    return bool(
-        (ours.version and theirs.version and ours.version != theirs.version)
-        or (ours.sizes and theirs.sizes and not ours.sizes & theirs.sizes)
-        or (our_tiers and their_tiers and not our_tiers & their_tiers)
-        or (ours.version and (their_tiers - our_tiers) & _SMALL_TIERS)
-    )
-
-
-@dataclass
-class CacheMisses:
-    """Counts the turns in a row whose unchanged prompt missed the cache of one model and account."""
-
-    addressee: object = None
-    sent_at: float = 0
-    input_tokens: int = 0
-    count: int = 0
-    has_hit: bool = False
-
-    def note(self, addressee: object, sent_at: float, input_tokens: int, cached_tokens: int, is_broken: bool) -> None:
-        """Take in one answer's usage. `is_broken` says that the request did not just add to the last one."""
-        if addressee != self.addressee:
-            self.count, self.has_hit = 0, False
-        elif is_broken or cached_tokens >= self.input_tokens / 2 or self.input_tokens < _LONG_TOKENS:
-            self.count = 0
-        elif sent_at - self.sent_at < _SHORTEST_LIFE_SECONDS:
-            self.count += 1
-        self.addressee, self.sent_at, self.input_tokens = addressee, sent_at, input_tokens
-        self.has_hit |= cached_tokens > 0
-
-    def warning(self, target: Target, name: str) -> str:
-        """Return what to tell the user, or nothing if the misses are few or the model may have no cache."""
-        if self.count < _MISSES_IN_A_ROW:
-            return ""
-        profile, model = target.profile, target.model
-        is_switched_off = "none" in (profile.cache.ttl, profile.messages.cache)
-        is_automatic = any(fnmatchcase(model, glob) for glob in profile.cache.automatic)
-        if is_switched_off or not (self.has_hit or is_automatic or profile.cache.needs_marks(model)):
-            return ""
-        if not profile.cache.needs_marks(model):
-            cause = "A gateway that spreads requests over several accounts or servers has this effect."
-        elif CacheMarks.mark_for(profile, model):
-            cause = "It is asked to cache, but a gateway may drop the marks, or their counts."
-        else:
-            cause = "It is not asked to cache, because of its profile or a lesson."
-        return (
-            f"By its own counts, {name} has missed its cache {self.count} times in a row on an unchanged prompt, "
-            f"now of {self.input_tokens:,} tokens. That costs several times as much as a hit. {cause}"
-        )

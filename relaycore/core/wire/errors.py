@@ -47,6 +47,10 @@ class RelayError(Exception):
         return error_body(f"relaycore: {self}", PLAIN_CODE if is_plain else self.code, self.param, self.status)
 
 
+def internal_fault(error: Exception) -> RelayError:
+    return RelayError(f"Internal fault: {type(error).__name__}: {error}", "relay_fault")
+
+
 class ApiError(NamedTuple):
     code: str
     message: str

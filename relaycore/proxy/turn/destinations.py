@@ -72,19 +72,14 @@ class DestinationChooser:
 
     def thread_behind(self, plan: Plan) -> str:
         """Return the thread that a sub-agent or a side job works for, as far as that is known by now."""
-        body, thread, metadata, job = (
-            plan.request.body,
-            plan.recalled.thread,
-            plan.request.metadata,
-            plan.request.side_job,
-        )
-        if metadata.parent or job in (None, "review"):
-            return metadata.parent
+        request, job = plan.request, plan.request.side_job
+        if request.metadata.parent or job in (None, "review"):
+            return request.metadata.parent
         if job == "extraction":
-            return thread.removesuffix(_OF_MEMORIES)
-        seen = self._affinity.recent_turns(plan.request.owner)
+            return plan.recalled.thread.removesuffix(_OF_MEMORIES)
+        seen = self._affinity.recent_turns(request.owner)
         if job == "title":
-            quotes = side_jobs.quotes_in(body)
+            quotes = side_jobs.quotes_in(request.body)
             seen = [one for one in seen if side_jobs.is_quoted(one.typed, quotes)]
         return seen[0].route.thread if seen else ""
 

@@ -11,7 +11,6 @@ from cachetools import LRUCache
 from relaycore.config.routing.side_jobs import CodexMetadata
 from relaycore.core.answer.outcome import FULL_CONTEXT_TOKENS
 from relaycore.core.repair.placeholders import is_own_notice
-from relaycore.core.wire.codex import turn_metadata
 from relaycore.core.wire.item_types import COMPACTION_TYPES, is_from_model
 from relaycore.core.wire.items import Json, input_items, parts_of, text_of
 from relaycore.proxy.healing.lessons import Lesson, is_stale
@@ -77,13 +76,10 @@ def _turn_and_window(body: Json) -> tuple[str, str] | None:
 
     Every Codex that sends these ids also reads `end_turn`.
     """
-    fields = body.get("client_metadata") or {}
-    metadata = CodexMetadata.read(fields)
+    metadata = CodexMetadata.read(body.get("client_metadata") or {})
     if metadata.request_kind != "turn" or metadata.side_job(body["model"]):
         return None
-    described = turn_metadata(fields)
-    turn, window = described.get("turn_id"), described.get("window_id")
-    return (turn, window) if turn and isinstance(turn, str) and isinstance(window, str) else None
+    return (metadata.turn, metadata.window) if metadata.turn and metadata.window else None
 
 
 def _has_rounds(items: list[Json]) -> bool:

@@ -339,11 +339,8 @@ def repaired_for(body: Json, target: Target, repairs: bool) -> Repaired:
 
 
 def _encoded(repaired: Repaired, target: Target, cache: ThreadCache) -> Encoded:
-    api = target.profile.api
-    encoded = DIALECTS[api].encode(
-        repaired, target, cache.encoded[1] if cache.encoded and cache.encoded[0] == api else None
-    )
-    cache.encoded = (api, encoded) if encoded.memory else None
+    encoded = DIALECTS[target.profile.api].encode(repaired, target, cache.encoded)
+    cache.encoded = encoded if encoded.memory else None
     return encoded
 
 

@@ -58,6 +58,11 @@ class PastAttempt(NamedTuple):
     is_summary: bool = False
     lessons: TurnLessons = TurnLessons()
 
+    @property
+    def cause(self) -> Cause | None:
+        """Why the upstream refused it, if it did."""
+        return self.outcome.verdict.cause if isinstance(self.outcome, Refused) else None
+
 
 class ControlResult(Enum):
     PASSED = "passed"
@@ -433,8 +438,7 @@ def _without_ciphertext(here: list[PastAttempt], context: RetryContext) -> Itera
 
 def _giving_up(attempts: Sequence[PastAttempt], here: list[PastAttempt], context: RetryContext) -> GiveUp:
     """Choose the client's error: the first, unless the last one tells it what to do (wait, compact or stop)."""
-    last, newest = attempts[-1], len(attempts) - 1
-    cause = last.outcome.verdict.cause if isinstance(last.outcome, Refused) else None
+    last, newest, cause = attempts[-1], len(attempts) - 1, attempts[-1].cause
     if context.has_output:
         return GiveUp(newest)
     if cause is Cause.REQUEST and (forbidden := _search(here, RetryBudget(0, 0), context).forbidden):
@@ -453,13 +457,11 @@ def is_refused_like(attempt: PastAttempt, last: PastAttempt) -> bool:
     """Tell whether a form was refused. A transient error does not count, unless that is what is being healed."""
     if not isinstance(attempt.outcome, Refused):
         return isinstance(last.outcome, Cut)
-    return not _is_transient(attempt) or (attempt.outcome.verdict.cause is Cause.SERVER_ERROR and _is_transient(last))
+    return not _is_transient(attempt) or (attempt.cause is Cause.SERVER_ERROR and _is_transient(last))
 
 
 def _is_transient(attempt: PastAttempt) -> bool:
-    if not isinstance(attempt.outcome, Refused):
-        return False
-    return attempt.outcome.verdict.cause in (Cause.BUSY, Cause.SERVER_ERROR)
+    return attempt.cause in (Cause.BUSY, Cause.SERVER_ERROR)
 
 
 def _may_be_transient(attempt: PastAttempt) -> bool:
@@ -470,6 +472,6 @@ def _search(here: list[PastAttempt], budget: RetryBudget, context: RetryContext)
     refusals = [
         Refusal(one.remedies, one.profile, one.sent, one.outcome.verdict, context.is_codex)
         for one in here
-        if isinstance(one.outcome, Refused) and (one is here[-1] or one.outcome.verdict.cause is not Cause.BUSY)
+        if isinstance(one.outcome, Refused) and (one is here[-1] or one.cause is not Cause.BUSY)
     ]
     return RemedySearch(refusals, here[0].lessons.as_remedies(), context.accepted, budget.attempts)

@@ -69,6 +69,11 @@ class Engine:
             engine = engine.successor
         return engine.router, engine.planner
 
+    def close(self) -> None:
+        """Close what no successor takes over. This waits for the session log's last writes."""
+        self.history.close()
+        self.budgets.close()
+
 
 class TurnRunner:
     """Owns one turn: making it begins the turn, and `prepare`, `run` and `end` follow.
@@ -145,9 +150,7 @@ class TurnRunner:
             step = await self._make_attempts(transport, writer)
             if isinstance(step, Finish):
                 await self._engine.controls.check_guesses(self.turn, transport)
-            for topic, warning in (await self._engine.budgets.settle(self.turn)).items():
-                self._engine.notices.tell(self.turn, topic, warning)
-                self.turn.warnings.append(warning)
+            self._warn(await self._engine.budgets.settle(self.turn))
             # This comes before the last event, so that the client's next request finds this turn.
             await wait_for_write(self._learn(), _PATIENCE_FOR_THE_LOG_SECONDS)
         if isinstance(step, Finish):
@@ -255,9 +258,13 @@ class TurnRunner:
         if turn.is_edited or plan.endpoint:  # Then the usage is not of the prompt that was planned.
             return
         sent, profile, server = plan.repaired.body, plan.target.profile, str(plan.destination)
-        for topic, text in plan.cache.receipts.check(sent, attempt.answer, attempt.reader.model, profile, server):
-            turn.warnings.append(text)
-            self._engine.notices.tell(turn, topic, text)
+        self._warn(plan.cache.receipts.check(sent, attempt.answer, attempt.reader.model, profile, server))
+
+    def _warn(self, warnings: Mapping[str, str]) -> None:
+        """Put warnings into the turn's record, and tell the user of each topic once."""
+        for topic, text in warnings.items():
+            self.turn.warnings.append(text)
+            self._engine.notices.tell(self.turn, topic, text)
 
 
 _SECONDS_BEFORE_A_NOTICE = 60
