@@ -359,6 +359,15 @@ def test_json_too_deep_to_write_fails_the_stream(at):
     assert through(events, "generic").failure.kind == "broken"
 
 
+@pytest.mark.parametrize("profile", ["openai", "generic"])
+@pytest.mark.parametrize("depth", range(249, 254))
+def test_an_item_near_the_limit_of_depth_fails_or_can_be_written(profile, depth):
+    events = json.loads(json.dumps(EVENTS))
+    events[-2]["item"]["deep"] = json.loads("[" * depth + "]" * depth)
+    reader = through(events, profile)
+    assert reader.failure or reader.document()
+
+
 @pytest.mark.parametrize("phase", ["commentary", "partial_answer", "final_answer"])
 def test_a_phase_that_codex_knows_is_kept(phase):
     (item,) = through(frames(sound(said("Done.") | {"phase": phase}))).answer.items

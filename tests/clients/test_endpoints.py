@@ -1,10 +1,12 @@
 """Every row of the table of endpoints."""
 
+import json
+
 import openai
 import pytest
 from openai.types.responses import CompactedResponse, Response, ResponseItemList
 
-from relaycore.sim import DeepSeek, OpenAI, Say, ScriptedCall
+from relaycore.sim import DeepSeek, OpenAI, Reply, Say, ScriptedCall
 from tests.build import FLASH, SHELL, history, output, user
 from tests.clients.kinds import KINDS, json_reply, model_of, sdk, simulator_of, strictly
 from tests.clients.sockets import socket_to
@@ -55,6 +57,14 @@ def test_compaction_goes_to_an_upstream_that_has_it_and_deepseek_can_go_on(world
     assert not seen.body.keys() & {"stream", "store"}
     world.relay.post({"model": FLASH, "input": [*document["output"], user("next")]}, headers=login)
     assert "<text 3>" in world.deepseek.requests[-1].prompt
+
+
+def test_a_compaction_too_deep_to_write_is_the_upstreams_fault(world, paths):
+    item = {"type": "compaction", "encrypted_content": "gAAAAAdeep", "deep": json.loads("[" * 300 + "]" * 300)}
+    document = json.dumps({"id": "resp_deep", "object": "response.compaction", "output": [item]})
+    paths["POST", "/responses/compact"] = lambda _: Reply(200, [f"data: {document}\n\n".encode()])
+    answer = world.relay.http.post("/v1/responses/compact", json={"model": "second/x", "input": "hi"}, headers=SIGNED)
+    assert answer.json()["error"]["code"] == "bad_upstream_answer"
 
 
 def test_compaction_takes_a_response_id_and_needs_a_model(world):

@@ -85,7 +85,8 @@ class ClientStream:
     def send(self, event: Json) -> list[ClientEvent]:
         """Return what to send for a well-formed event. Until the model's first output, events are held."""
         if not self.has_output or event["type"] == ITEM_DONE:
-            orjson.dumps(event)  # An unserializable event must fail before it is stored.
+            # An unserializable event must fail before it is stored. An item lies two levels deeper in the last event.
+            orjson.dumps([[event]] if event["type"] == ITEM_DONE else event)
         if event["type"] == ITEM_DONE:
             self.items.append(event["item"])
         if self.has_output:

@@ -212,6 +212,8 @@ class AnswerReader:
         if document.get("object") == "response.compaction":
             for item in document["output"]:
                 self._check(item)
+            if not original_body:
+                orjson.dumps(document)  # It will be written anew, and must fail here if it cannot be.
             self._outcome.note(document)
             self.answer.response, self.answer.items, self.answer.ending = document, document["output"], "completed"
         elif document.get("status") in ("queued", "in_progress"):
