@@ -93,8 +93,7 @@ class RoutedModels:
 
 def _efforts_of(profile: Profile) -> tuple[str, ...]:
     """Return the efforts to offer for a model: none if it takes none, so that Codex sends one only when told to."""
-    takes_effort = profile.accepts("fields", "reasoning") and {"reasoning", "reasoning.effort"}.isdisjoint(profile.drop)
-    return profile.efforts or (_USUAL_EFFORTS if takes_effort else ())
+    return profile.efforts or (_USUAL_EFFORTS if profile.takes_effort else ())
 
 
 def default_effort(profile: Profile) -> str | None:

@@ -11,7 +11,7 @@ from ruamel.yaml.error import YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from relaycore.core.wire.errors import SettingError
-from relaycore.core.wire.items import Json
+from relaycore.core.wire.items import Json, without_nulls
 from relaycore.core.wire.text import printable, suggestion
 from relaycore.profiles.schema import Bounds, Errors, Kinds, Limits, Model, ModelSettings, Profile
 
@@ -79,7 +79,7 @@ class ProfileFile:
         if not isinstance(document, dict):
             raise self.error((), "expected lines of the form `key: value`")
         try:
-            profile = Profile.model_validate({key: value for key, value in document.items() if value is not None})
+            profile = Profile.model_validate(without_nulls(document))
         except ValidationError as errors:
             raise self._explained(errors) from None
         holders: dict[tuple[str, ...], ModelSettings] = {

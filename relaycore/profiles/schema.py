@@ -301,6 +301,10 @@ class Profile(ModelSettings):
         return self.accepts("parts", "input_image") and self.limits.images != 0
 
     @property
+    def takes_effort(self) -> bool:
+        return self.accepts("fields", "reasoning") and {"reasoning", "reasoning.effort"}.isdisjoint(self.drop)
+
+    @property
     def reads_ciphertext(self) -> bool:
         return self.reasoning == "ciphertext"
 

@@ -2,7 +2,7 @@
 
 from relaycore.core.wire.events import TEXT
 from relaycore.core.wire.item_types import type_of
-from relaycore.core.wire.items import Json, digest, parts_of
+from relaycore.core.wire.items import Json, digest, parts_of, without_nulls
 
 _NULLABLE = ["completed_at", "error", "incomplete_details", "instructions", "max_output_tokens", "max_tool_calls"]
 _NULLABLE += ["previous_response_id", "prompt_cache_key", "reasoning", "safety_identifier", "usage"]
@@ -49,7 +49,7 @@ def complete_response(response: Json, request: Json) -> Json:
     echoed = {name: request[name] for name in _ECHOED if request.get(name) is not None}
     response = _with_defaults(response, defaults | echoed)
     # A null `verbosity` is no valid value.
-    text = {name: value for name, value in (response.get("text") or {}).items() if value is not None}
+    text = without_nulls(response.get("text") or {})
     text_format = (request.get("text") or {}).get("format") or {"type": "text"}
     own: Json = {"text": _with_defaults(text, {"format": text_format})}
     if request.get("previous_response_id"):

@@ -4,12 +4,12 @@ from itertools import islice, takewhile
 
 from relaycore.core.dialects import dialect
 from relaycore.core.dialects.chat_answer import ENTRY_FIELDS, REASONING_FIELDS, TEXT_KEY_OF_ENTRY, ChatDecoder
-from relaycore.core.dialects.dialect import Encoded, PositionedMessage, RequestSettings, cannot_carry, without_nulls
+from relaycore.core.dialects.dialect import Encoded, PositionedMessage, RequestSettings, cannot_carry
 from relaycore.core.repair import Repaired, Target
 from relaycore.core.repair.rules import protocols
 from relaycore.core.wire.ciphertext import ReasoningEnvelopes
 from relaycore.core.wire.item_types import is_from_model, type_of
-from relaycore.core.wire.items import Json, content_or_summary, is_text_part, parts_of, text_of, without
+from relaycore.core.wire.items import Json, content_or_summary, is_text_part, parts_of, text_of, without, without_nulls
 from relaycore.profiles import Profile
 
 _UNCHANGED_FIELDS = ("model", "stream", "temperature", "top_p", "moderation", "prompt_cache_options")

@@ -18,7 +18,7 @@ from relaycore.core.wire.ciphertext import ReasoningEnvelopes
 from relaycore.core.wire.errors import ApiError, RelayError
 from relaycore.core.wire.incremental import shared_length
 from relaycore.core.wire.item_types import is_from_model, type_of
-from relaycore.core.wire.items import LITE_HEADER, Json, input_items, without
+from relaycore.core.wire.items import LITE_HEADER, Json, input_items, without, without_nulls
 from relaycore.profiles.layers import UNFIT_SETTINGS
 
 _TITLES = {"chat": "Chat Completions", "messages": "Messages"}
@@ -120,10 +120,6 @@ class RequestSettings:
             elif value != {}:
                 fields[name] = value
         return without_nulls(fields)
-
-
-def without_nulls(fields: Json) -> Json:
-    return {name: value for name, value in fields.items() if value is not None}
 
 
 BEFORE_ITEMS = -1

@@ -9,13 +9,13 @@ from itertools import takewhile
 import orjson
 
 from relaycore.core.dialects import dialect
-from relaycore.core.dialects.dialect import Encoded, PositionedMessage, RequestSettings, cannot_carry, without_nulls
+from relaycore.core.dialects.dialect import Encoded, PositionedMessage, RequestSettings, cannot_carry
 from relaycore.core.dialects.messages_answer import MessagesDecoder
 from relaycore.core.repair import Repaired, Target
 from relaycore.core.repair.content import CACHE_MARK
 from relaycore.core.repair.rules.protocols import AdaptiveThinking, BoundThinking
 from relaycore.core.wire.ciphertext import ReasoningEnvelopes
-from relaycore.core.wire.item_types import INSTRUCTING_ROLES, is_from_model, type_of
+from relaycore.core.wire.item_types import is_from_model, is_instruction, type_of
 from relaycore.core.wire.items import (
     MEDIA_TYPES,
     Json,
@@ -24,6 +24,7 @@ from relaycore.core.wire.items import (
     is_text_part,
     parts_of,
     without,
+    without_nulls,
 )
 from relaycore.profiles import Profile
 from relaycore.profiles.layers import SMALLEST_BUDGET
@@ -143,7 +144,7 @@ class _MessagesHistory(dialect.HistoryEncoder):
     @cached_property
     def _opening(self) -> list[Json]:
         """The instructions with which the history begins. They go into `system`."""
-        return list(takewhile(_is_instruction, self._items))
+        return list(takewhile(is_instruction, self._items))
 
     def system_blocks(self, instructions: str | None) -> list[Json]:
         contents = [instructions, *(item.get("content") for item in self._opening)]
@@ -157,10 +158,6 @@ class _MessagesHistory(dialect.HistoryEncoder):
         for _, message in (messages[at] for at in dialect.request_ends(messages)):
             message["content"] = dialect.with_mark(message["content"], self._mark)
         return messages
-
-
-def _is_instruction(item: Json) -> bool:
-    return type_of(item) == "message" and item["role"] in INSTRUCTING_ROLES
 
 
 def _sourced_blocks(items: list[Json], envelopes: ReasoningEnvelopes) -> list[_SourcedBlock]:

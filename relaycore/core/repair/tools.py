@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from relaycore.core.wire.incremental import HistoryIndex
 from relaycore.core.wire.item_types import CLIENT_TOOL_TYPES, TOOL_HOLDER_TYPES
-from relaycore.core.wire.items import Json, digest, json_text, object_at, walk_tools
+from relaycore.core.wire.items import Json, digest, json_text, walk_tools
 
 DEFAULT_NAMESPACE = "functions"
 MAX_LENGTH = 128
@@ -136,8 +136,12 @@ def map_tools(tools: list[Json], change: Callable[[Json], Json | None]) -> list[
 
 
 def _has_encrypted_argument(definition: Json) -> bool:
-    arguments = object_at(definition, "parameters", "properties").values()
-    return any(isinstance(argument, dict) and argument.get("encrypted") for argument in arguments)
+    # This runs for every tool in every turn, where `object_at` would show.
+    schema = definition.get("parameters")
+    properties = schema.get("properties") if isinstance(schema, dict) else None
+    return isinstance(properties, dict) and any(
+        isinstance(argument, dict) and argument.get("encrypted") for argument in properties.values()
+    )
 
 
 def function_call(item: Json, name: str, arguments: object) -> Json:

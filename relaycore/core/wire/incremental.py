@@ -32,6 +32,10 @@ class HistoryIndex:
     def positions_of(self, *types: str | None) -> list[int]:
         return [position for position in self.rare if self.items[position].get("type") in types]
 
+    def references(self) -> list[int]:
+        """Return the positions of the item references, which may leave out their type."""
+        return self.positions_of("item_reference", None)
+
     def image_parts(self) -> list[Json]:
         return [self.items[position][name][index] for position, name, index in self.images]
 

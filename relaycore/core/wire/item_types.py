@@ -26,6 +26,10 @@ def type_of(item: Json) -> str:
     return item.get("type") or ("message" if "role" in item else "item_reference")
 
 
+def is_instruction(item: Json) -> bool:
+    return type_of(item) == "message" and item["role"] in INSTRUCTING_ROLES
+
+
 def is_from_model(item: Json) -> bool:
     return item.get("type") in _WRITTEN_BY_MODEL or item.get("role") == "assistant"
 

@@ -99,6 +99,10 @@ def without(mapping: Mapping[str, Any], *keys: str) -> Json:
     return {key: value for key, value in mapping.items() if key not in keys}
 
 
+def without_nulls(fields: Json) -> Json:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
 def whole_characters(text: str) -> str:
     """Join surrogate pairs, and replace each lone surrogate with U+FFFD."""
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

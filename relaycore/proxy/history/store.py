@@ -112,7 +112,7 @@ class HistoryStore:
         """Recall references, compactions, reasoning and tools, and scan the result. Most turns need no disk read."""
         profile, account = context.profile, context.account
         scan = cache.scan = scan_history(input_items(result.body), profile.takes_own_reasoning, cache.scan)
-        has_references = RecalledItem.is_on(profile) and scan.history_index.positions_of("item_reference", None)
+        has_references = RecalledItem.is_on(profile) and scan.history_index.references()
         is_own = cache.is_own.setdefault(account, {})
         compactions = scan.encrypted_compactions
         unreadable = [one for one in compactions if not is_own.get(one) or one in result.foreign]
@@ -148,7 +148,7 @@ class HistoryStore:
         if False in is_own.values():
             result.foreign |= {one for one in scan.marks if is_own.get(one) is False}
         if has_references and not profile.stores_responses:
-            for position in scan.history_index.positions_of("item_reference", None):
+            for position in scan.history_index.references():
                 item_id = scan.history_index.items[position].get("id")
                 message = f"Item with id '{item_id}' not found. This upstream stores none; send the item."
                 raise RelayError(message, "item_not_found", param="input")

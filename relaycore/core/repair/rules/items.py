@@ -18,6 +18,7 @@ from relaycore.core.wire.item_types import (
     INSTRUCTING_ROLES,
     OUTPUT_TYPES,
     TRIGGER,
+    is_instruction,
     type_of,
 )
 from relaycore.core.wire.items import Json, is_text_part, json_text, message, parts_of, text_of, text_part, without
@@ -192,7 +193,7 @@ class OneSystemMessage(Rule, when=lambda profile: profile.system_messages == "on
     def repair_history(self, items: list[Json]) -> list[Json]:
         leading = []
         for position, item in enumerate(items):
-            if _is_instruction(item):
+            if is_instruction(item) and all(map(is_text_part, parts_of(item.get("content")))):
                 leading.append(position)
             elif item.get("type") != "additional_tools":
                 break
@@ -216,11 +217,6 @@ class OneSystemMessage(Rule, when=lambda profile: profile.system_messages == "on
 
     def repair_final_request(self, body: Json) -> Json:
         return without(body, "instructions") if "instructions" in body else body
-
-
-def _is_instruction(item: Json) -> bool:
-    is_message = type_of(item) == "message" and item["role"] in INSTRUCTING_ROLES
-    return is_message and all(is_text_part(part) for part in parts_of(item.get("content")))
 
 
 class UnreadRole(Rule, when=lambda profile: profile.restricts("roles")):

@@ -138,7 +138,7 @@ def _may_answer_stored_call(position: int, run: RepairContext) -> bool:
     """Whether an output at this position may answer a call that only the upstream has stored."""
     if has_stored_history(run.given):
         return True
-    return any(at < position for at in run.history_index.positions_of("item_reference", None))
+    return any(at < position for at in run.history_index.references())
 
 
 def pair_calls(entries: Iterable[RepairedItem], before: RepairedSegment, run: RepairContext) -> RepairedSegment:

@@ -11,8 +11,7 @@ from relaycore.profiles import Profile
 def is_thinking(body: Json, profile: Profile) -> bool:
     whole = profile.set.get("reasoning", body.get("reasoning"))
     effort = profile.set.get("reasoning.effort", value_at(whole, "effort"))
-    is_sent = profile.accepts("fields", "reasoning") and {"reasoning", "reasoning.effort"}.isdisjoint(profile.drop)
-    return effort != "none" or not is_sent
+    return effort != "none" or not profile.takes_effort
 
 
 class ForcedTool(Rule, when=lambda profile: profile.tool_choice != "any" or profile.lowers_tools):
