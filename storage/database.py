@@ -18,7 +18,7 @@ from storage.model import NewerFormat, StorageError
 _BUSY_SECONDS = 3
 # SQLite's own busy handler sleeps for up to 100 ms, and so misses every short gap between two other transactions.
 _RETRY_SECONDS = 0.0005
-# After each step, upkeep leaves the lock free for several retries of a save, and it retries less often itself.
+# Upkeep pauses after each step, and retries less often than a save does, so that saves get the lock first.
 _PAUSE_SECONDS = 0.003
 _UPKEEP_RETRY_SECONDS = 0.01
 _ROWS_A_STEP = 500

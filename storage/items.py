@@ -8,7 +8,7 @@ from typing import NamedTuple
 from storage.compression import compress, decompress
 from storage.model import Corrupt
 
-# The last items of a long history are read, or serve as a dictionary, without the rest.
+# Packs are limited in size, so that a long history's last items can be read without the rest.
 _PACK_BYTES = 512 * 1024
 
 

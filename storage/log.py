@@ -47,7 +47,7 @@ class SessionLog:
         header, mode, limit, now = turn.header, self.config.storage_mode, self.config.max_bytes, self.clock()
         rows.check_size(len(orjson.dumps(turn.pending_calls)), limit)
         encoder = ItemEncoder(self.blobs, self.config.blob_threshold_bytes, self.counters, censor)
-        # Rebuilding a cold parent, hashing and compressing take a while, so they come before others are shut out.
+        # Do the slow work, which is rebuilding the parent, hashing and compressing, before taking the write lock.
         base_id, base = self._base_for(header) if mode != "legacy" else (None, None)
         draft = deltas.draft(turn, base, encoder, limit) if mode != "legacy" else None
         snapshot = snapshots.draft(turn, encoder, limit) if mode != "incremental" else None

@@ -107,7 +107,7 @@ def _remove_blobs(log: SessionLog, unused_since: float, unwanted: set[str]) -> i
                 if path.name in unwanted or path.stat().st_mtime <= unused_since:
                     doomed.append(path)
     for batch in batched(doomed, _BLOBS_A_STEP):
-        # A save makes sure of its blobs under the same lock, so none is caught between its file and its row.
+        # A save checks its blobs under this same lock, so no blob is deleted between that check and its row.
         with log.database.upkeep_step() as connection:
             for path in unneeded(connection, batch):
                 # Windows removes no open file. The next upkeep finds it again.

@@ -72,7 +72,7 @@ class _ChainVerifier:
         # The links that were applied, and the numbers that they gave.
         self._chain: list[bytes] = []
         self._numbers: list[int] = []
-        # What the digests, the size and the problems are up to date with.
+        # The item numbers that `_digests`, `_size` and `_problems` currently describe.
         self._counted: list[int] = []
         self._digests, self._size = Digests(), 0
         self._problems: dict[int, str] = {}

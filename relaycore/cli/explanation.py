@@ -103,7 +103,7 @@ def _print_findings(findings: list[Finding], has_failed: bool) -> None:
             print_field(finding.where, finding.item, "cyan", indent=4)
     if len(findings) > len(shown):
         print_field("", f"and {len(findings) - len(shown)} more; --json lists them", indent=4)
-    if not (has_failed and first.was_repaired):  # Beside a real error, one that never came only misleads.
+    if not (has_failed and first.was_repaired):  # Beside a real error, an averted one would mislead.
         for symptom in dict.fromkeys(finding.upstream for finding in shown):
             print_field("averted" if is_averted else "upstream", symptom, indent=4)
     print_field("fix", first.fix, indent=4)

@@ -1,4 +1,4 @@
-"""Run Codex once, pointed at an attached relay."""
+"""Run Codex once, pointed at a relay in a child process."""
 
 import re
 import secrets

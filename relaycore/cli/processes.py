@@ -59,15 +59,15 @@ class LogFile:
 
 
 class RelayReport(NamedTuple):
-    """What an attached relay tells the command that started it."""
+    """What a `ChildRelay`'s process tells the command that started it."""
 
     kind: Literal["process", "ready", "thread", "warning"]
-    """`process` gives the relay's id on Windows, and is answered with the listener, shared with that process."""
+    """On Windows, `process` reports the relay's process id. The command replies by sharing the listening socket."""
     value: str = ""
 
 
 class ChildRelay:
-    """A relay in a child process, which is started again if it dies. Nothing depends on its log being written."""
+    """A relay in a child process, which is restarted if it dies. It keeps running if its log cannot be written."""
 
     def __init__(self, arguments: Sequence[str]) -> None:
         """Start the process. It imports its code now, and reads its settings after `begin`."""
@@ -113,7 +113,7 @@ class ChildRelay:
     def stop(self) -> None:
         with self._spawning:
             self._stopping.set()
-        if self._was_ready and self._process.stdin:  # Before that, it has nothing to save.
+        if self._was_ready and self._process.stdin:  # A relay that was never ready has nothing to save.
             self._process.stdin.close()
             self._watcher.join(_STOP_SECONDS)
         self._process.kill()
@@ -154,7 +154,7 @@ class ChildRelay:
         reader = threading.Thread(target=self._read_reports, args=(process.stdout, process.stdin), daemon=True)
         reader.start()
         with suppress(OSError), process:
-            with suppress(OSError, ValueError):  # It has ended, and its output says why; or it is being stopped.
+            with suppress(OSError, ValueError):  # The process has exited, or is being stopped.
                 process.stdin.write(self._variables)
                 process.stdin.flush()
             for line in process.stderr:

@@ -40,5 +40,5 @@ def show_threads(threads: list[AffectedThread]) -> None:
 
 
 def _without_secrets(line: str, earlier: str) -> str:
-    """Hide passwords, and a key's command that was in the file before, since it may hold the key itself."""
+    """Hide passwords, and any key command that is already in the `earlier` text, since it may contain the key."""
     return without_passwords(_KEY_COMMAND.sub(lambda found: "***" if found[0] in earlier else found[0], line))

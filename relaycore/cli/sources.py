@@ -48,7 +48,7 @@ def commands_for(request: LoadedRequest, codex_threads: Collection[str] = ()) ->
     arguments = list(map(request.remover.text, settings_arguments()))
     pairs = zip(arguments[::2], map(without_passwords, arguments[1::2]), strict=True)
     settings = [word for pair in pairs if not pair[1].startswith("relay_home=") for word in pair]
-    # A thread's id stands for another turn as soon as there is one.
+    # Prefer the turn's label to a thread's id, which would mean another turn once the thread goes on.
     name = source if source and (exchange.is_from_rollout or Path(source).exists()) else exchange.label
     flags = {"--flow": exchange.number, "--channel": request.channel, "--model": request.model}
     words = (name, *(str(word) for flag in flags.items() if flag[1] for word in flag))

@@ -59,9 +59,9 @@ class Layout(NamedTuple):
 
     digest: str = ""
     pieces: Sequence[str | Sequence[int]] = ()
-    """Ranges of the undone text's tokens, and literal tokens.
+    """How to rebuild the original: ranges of tokens to copy from the undone text, and literal tokens.
 
-    A literal is missing from that text, so it is no secret.
+    Only tokens that the undone text lacks are stored as literals, so they hold no secret.
     """
 
     @classmethod

@@ -94,7 +94,7 @@ def parse_budget(spec: str, channels: Collection[str]) -> Budget:
     if (per := fields["per"].lower()) not in _PERIODS:
         raise SettingError(f"relay_budget: per={fields['per']} is not known; write per=thread, per=day or per=month")
     channel, model = fields.get("channel", "*"), fields.get("model", "*")
-    # A budget that covers nothing would look like one that holds.
+    # Refuse a budget that would match nothing, or the user would believe that it limits spending.
     if "," in channel + model:
         raise SettingError("relay_budget: channel= and model= take one name or glob; write an entry for each")
     if not any(fnmatchcase(name, channel) for name in channels):
@@ -216,7 +216,7 @@ class Bill:
     estimated: set[str] = field(default_factory=set)
     """The currencies whose sums hold an estimate."""
     unbilled: set[str] = field(default_factory=set)
-    """local, subscription or both."""
+    """Why some requests were not billed: "local", "subscription" or both."""
     turns: int = 0
     unpriced_turns: int = 0
 

@@ -26,7 +26,7 @@ class RoutedModel(NamedTuple):
     profile: Profile
     """The first destination's profile, with any lessons applied."""
     is_codex_own: bool
-    """Whether the upstream's model is one that Codex knows better than the profile does."""
+    """Whether the upstream's model is named like one of Codex's own, whose limits Codex already knows."""
     listed_context: int | None = None
 
     @property

@@ -78,7 +78,7 @@ def _providers() -> "list[Provider]":
 
 @functools.lru_cache(maxsize=1024)
 def _seller(named: str, url: str) -> "Provider | None":
-    """Return the provider at this address, else the one that the profile names."""
+    """Return the price list's provider for this URL, or else the one whose id is `named`."""
     at_address = next((one for one in _providers() if re.match(one.api_pattern, url)), None)
     return at_address or next((one for one in _providers() if one.id == named), None)
 

@@ -30,7 +30,7 @@ class Relay:
     """The addon that users load. It puts the settings in force, and its own `addons` handle the flows."""
 
     def __init__(self, started_with: Settings | None = None) -> None:
-        """As a script it reads the usual mitm.conf. A command gives the settings that it has read."""
+        """`started_with` has the settings that a command has loaded. Without it, the usual mitm.conf is read."""
         self._reloader = Reloader(self._apply_settings)
         self.flows = Flows(self._reloader)
         self.addons = [self._reloader, self.flows]
@@ -83,7 +83,7 @@ class Relay:
         try:
             self._reloader.watch(self._apply_settings())
         except SettingError as error:
-            self._problem = str(error)  # At start, an OptionsError would come with a traceback.
+            self._problem = str(error)  # Raising an OptionsError at start-up would print a traceback.
         self._listeners.check()
 
     def _apply_settings(self) -> Settings:

@@ -54,7 +54,7 @@ class Flows:
             self._finish(relayed.flow, "the relay stopped")
         self._sockets.close()
         for saved in internals.har_flows():
-            saved.set_state(saved.get_state())  # The HAR writer reads the flow itself.
+            saved.set_state(saved.get_state())  # The HAR writer bypasses `get_state`, so redact the flow itself.
 
     def load(self, loader: object) -> None:
         internals.watch_screen(self._note_change)
@@ -100,7 +100,7 @@ class Flows:
 
     async def request(self, flow: http.HTTPFlow) -> None:
         if not flow.live or replays.was_reverted(flow):
-            return  # Read from a file, or not to be sent after all.
+            return  # The flow was loaded from a file, or is a replay that the user reverted.
         try:
             redact.reveal(flow)
             await self._route(flow)
@@ -115,7 +115,7 @@ class Flows:
         if relayed := self._relayed.get(flow.id):
             await relayed.serve_replay()
         redact.redact_sent(flow)
-        if response := flow.response:  # mitmproxy would hold a stream back until it ends.
+        if response := flow.response:  # Stream events, or mitmproxy would buffer them until the end.
             response.stream = response.stream or "text/event-stream" in response.headers.get("content-type", "")
 
     def response(self, flow: http.HTTPFlow) -> None:
@@ -258,7 +258,7 @@ class Flows:
 
     def _retire(self, runtime: Runtime) -> None:
         if runtime is not self.runtime and all(one.runtime is not runtime for one in self._relayed.values()):
-            after_the_answer(runtime.close_in_background)  # After the reports that are waiting.
+            after_the_answer(runtime.close_in_background)  # Deferred, so that pending turn records come first.
 
 
 def _add_secret_names(flow: http.HTTPFlow, addressed: list[Channel]) -> None:

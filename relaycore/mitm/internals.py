@@ -97,7 +97,7 @@ def _save_or_stop_saving(save_flow: Callable[[flow.Flow], None], saved: flow.Flo
     try:
         save_flow(saved)
     except SystemExit:
-        # Whatever followed a flow that is cut off could not be read.
+        # Stop saving: after a half-written flow, the rest of the dump would be unreadable.
         save = ctx.master.addons.get("save")
         stream, save.stream = save.stream, None
         save.active_flows.clear()
@@ -117,7 +117,7 @@ class ListenerMover:
     def check(self) -> None:
         self._are_misplaced = self._opened not in (None, _listen_addresses())
         if self._are_misplaced:
-            # The first ports are not worth a line, and an error that one is taken would end mitmproxy.
+            # Drop log lines about the old ports: they are noise, and a "port in use" error would end mitmproxy.
             for logger in _SERVER_LOGGERS:
                 logger.addFilter(_drop_record)
 
@@ -128,7 +128,7 @@ class ListenerMover:
         for logger in _SERVER_LOGGERS:
             logger.removeFilter(_drop_record)
         if not await self._proxyserver.setup_servers():
-            sys.exit(1)  # It has said why.
+            sys.exit(1)  # mitmproxy has already logged the reason.
 
 
 def _listen_addresses() -> list[tuple[str, str, int | None]]:

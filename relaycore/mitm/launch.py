@@ -94,7 +94,7 @@ def serve(
 
 @contextmanager
 def _usable_certificate_folder(settings: Settings) -> Iterator[Path]:
-    """Make the certificates in one step: mitmproxy needs them, and a full disk would leave it half for good."""
+    """Yield a folder for mitmproxy's certificates. Create it atomically, or a full disk would leave it broken."""
     folder = certificate_folder(settings)
     if folder.exists() or "key_size" in settings.mitmproxy:
         yield folder

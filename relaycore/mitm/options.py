@@ -41,7 +41,7 @@ def declare(loader: Loader) -> None:
         try:
             default = default_of(option, os.environ)
         except ValueError:
-            default = option.default  # Loading the settings reports it, in one line.
+            default = option.default  # `load_settings` reports the invalid variable later, in one line.
         if isinstance(default, tuple):
             loader.add_option(option.name, Sequence[str], list(default), option.help)
         else:
@@ -95,7 +95,7 @@ def typed_options(known: options.Options, settings: Settings) -> dict[str, Any]:
 def harmful_options(values: Mapping[str, Any]) -> dict[str, str]:
     """Return the options that let traffic past the addon, each with its reason."""
     found = {name: reason for name, reason in HARMFUL.items() if values.get(name)}
-    if values.get("mode") and "reverse:" not in str(values["mode"]):  # With none, the commands use reverse mode.
+    if values.get("mode") and "reverse:" not in str(values["mode"]):  # No mode means reverse mode.
         found.pop("upstream_auth", None)
     if values.get("connection_strategy") == "eager":
         found["connection_strategy"] = "with eager, an unused upstream that is down fails every route"

@@ -86,7 +86,7 @@ class TurnRecorder:
     def _publish(self) -> None:
         turns = [_in_flight(turn) for turn in self._running.values() if not turn.replay]
         self._timer = asyncio.get_running_loop().call_later(REFRESH_SECONDS, self._publish) if turns else None
-        self._writer.submit(self._in_flight.write, turns)  # A full disk is logged for each turn, not every second.
+        self._writer.submit(self._in_flight.write, turns)  # Not `_write`, which would log a full disk every second.
 
     def _write(self, work: Callable[[], None]) -> None:
         def run() -> None:

@@ -58,7 +58,7 @@ class RelayedFlow:
     _proposed: tuple[object, ...] = ()
     """The state of the flow's request before other addons and the user could edit it."""
     _as_sent: http.Request | None = None
-    """On a screen, a copy of the request that is being answered: the user can edit the flow's own meanwhile."""
+    """In mitmweb or mitmproxy, a copy of the request being answered, since the user can edit the flow meanwhile."""
     _request: http.Request | None = None
     """The flow's own request at that time. Revert puts another object in its place."""
     _receiver: Receiver = field(init=False)
@@ -67,7 +67,7 @@ class RelayedFlow:
     _state_before_kill: tuple[http.Response | None, Error | None] | None = None
 
     def __post_init__(self) -> None:
-        self.is_replay = bool(self.flow.is_replay)  # Revert changes the flow's own.
+        self.is_replay = bool(self.flow.is_replay)  # Copied, because a revert resets `flow.is_replay`.
 
     @property
     def turn(self) -> Turn | None:
@@ -117,7 +117,7 @@ class RelayedFlow:
             answered_by = "" if entry.answered_by == model else entry.answered_by
             entry = replace(entry, upstream_model=model, answered_by=answered_by)
         is_shown, is_saved = internals.is_on_screen() or ctx.options.hardump, ctx.options.save_stream_file
-        if not (turn.replay and self.is_changed):  # Such a flow is no longer this turn's.
+        if not (turn.replay and self.is_changed):  # An edited or reverted flow no longer shows this turn.
             self._show_last_request()
             if is_shown or is_saved or entry.needs_dump:
                 dumps.annotate_request(flow, turn, self._as_sent or flow.request)
@@ -169,12 +169,12 @@ class RelayedFlow:
             flow.response = response_of(collected.status, collected.headers)
             flow.response.content = bytes(collected.content)
         else:
-            # Only a killed flow can end with no response, and until then later addons expect one.
+            # Kill the flow, the only way to end it with no response. Until then later addons need the placeholder.
             self._state_before_kill, flow.response = (flow.response, flow.error), placeholder
             flow.error = Error(Error.KILLED_MESSAGE)
 
     def stop_if_changed(self) -> None:
-        """Stop a running replay that was edited, reverted, aborted or deleted: its answer has no row to go to."""
+        """Cancel a running replay whose flow was edited, reverted, aborted or deleted, since its answer cannot show."""
         if self.task and self.is_replay and (self.is_changed or not self.flow.live):
             self.task.cancel()
 

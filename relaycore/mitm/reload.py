@@ -1,4 +1,4 @@
-"""What is built from the settings, and the watch that has it built anew before the next request is routed."""
+"""The objects built from the settings, and the watcher that rebuilds them when the settings' files change."""
 
 import asyncio
 import logging
@@ -49,7 +49,7 @@ class Runtime:
             logger.info("session log: %s", log.status_line())
 
     def close(self) -> None:
-        """Close at shut-down, with what would have outlived a reload."""
+        """Close everything at shut-down, including the parts that a reload keeps."""
         self.log_status()
         self.engine.threads.route_guard.close()
         self.recorder.stop_watching()
@@ -79,7 +79,7 @@ class Reloader:
         self.problem = ""
         """Why the files as they are now are not in force."""
         self.needs_restart: list[str] = []
-        """mitmproxy's own options that were edited. A port that moved would be lost to Codex."""
+        """The edited mitmproxy options, which apply only after a restart, since Codex could not follow a moved port."""
         self._apply, self._lock = apply, asyncio.Lock()
         self._first: Settings | None = None
         self._seen: object = None

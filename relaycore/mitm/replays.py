@@ -113,7 +113,7 @@ def make_readable(flow: http.HTTPFlow) -> None:
     if unsent := vars(flow).pop(_UNSENT, None):
         flow.request, flow.metadata[KEY] = unsent
         forget_answer(notes := flow.metadata[KEY])
-        notes |= {"edited": True, "checksums": [zlib.crc32(plain_body(flow.request))]}  # The refusal answers it.
+        notes |= {"edited": True, "checksums": [zlib.crc32(plain_body(flow.request))]}  # Marks the edit as answered.
     if KEY in flow.metadata and internals.is_on_screen():
         asyncio.get_running_loop().call_soon(_indent, flow)
 

@@ -49,7 +49,7 @@ class SocketServer:
         self._tickets: TTLCache[str, http.HTTPFlow] = TTLCache(1024, _TICKET_SECONDS)
         self._expired: TTLCache[str, bool] = TTLCache(1024, _EXPIRED_SECONDS)
         self._counts_reasoning: LRUCache[str, bool] = LRUCache(1024)
-        """By owner, whether its last answer said that the usage includes earlier reasoning."""
+        """For each owner, whether the upstream's last answer said that its usage includes earlier reasoning."""
         self._listener: asyncio.Server | None = None
         self._starting = asyncio.Lock()
         self._serving: set[asyncio.Task[object]] = set()
@@ -101,7 +101,7 @@ class SocketServer:
         await socket.prepare(request)
 
         async def send(event: bytes) -> None:
-            with suppress(ConnectionError):  # The loop below ends too.
+            with suppress(ConnectionError):  # The client has left, and the receive loop below will end.
                 await socket.send_frame(event, WSMsgType.TEXT)
 
         session = SocketSession(headers, send, partial(self._post, upgrade), self._histories)
@@ -179,7 +179,7 @@ async def _fire(hook: StartHook) -> None:
 
 
 async def _pass_on_frame(socket: "web.WebSocketResponse[bool]", session: SocketSession) -> bool:
-    """Pass on one frame. As a function of its own, it holds no large frame while the socket is idle."""
+    """Pass one frame to the session. A separate function, so that no large frame stays in memory while idle."""
     message = await socket.receive()
     if message.type not in (WSMsgType.TEXT, WSMsgType.BINARY):
         return False

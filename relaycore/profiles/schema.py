@@ -310,7 +310,7 @@ class Profile(ModelSettings):
 
     @cached_property
     def takes_own_reasoning(self) -> bool:
-        """Whether the upstream reads others' reasoning as text, and gets its own back with the id and ciphertext."""
+        """Whether the upstream takes its own reasoning with its id and ciphertext, and others' reasoning as text."""
         has_text_field = self.api == "responses" and self.reasoning in ("content", "summary")
         is_unlisted = self.reads.item_fields is not None and "encrypted_content" not in self.reads.item_fields
         return has_text_field and self.accepts("items", "reasoning") and not (self.needs_reasoning or is_unlisted)

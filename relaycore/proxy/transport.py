@@ -1,4 +1,7 @@
-"""The one client for upstreams, which serves turns, sockets and commands. It passes on no redirect and no key."""
+"""The one HTTP client for upstreams, used by turns, sockets and commands.
+
+Its replies are screened: no redirect and no channel's key reaches the relay's client.
+"""
 
 import asyncio
 import errno
@@ -238,7 +241,7 @@ class HttpTransport:
         if self._is_own(channel.url):
             raise SettingError("that is the relay's own address")
         proxy = None if channel.proxy else self._options.proxy
-        # The shell that set HTTPS_PROXY for Codex may have started the relay too.
+        # Skip a proxy that is this relay: the shell that set HTTPS_PROXY for Codex may have started the relay too.
         if not proxy and (found := proxy_for(channel)) and not self._is_own(found.geturl()):
             proxy = found.geturl()
         if not any(url.startswith("https:") for url in (channel.url, proxy or "")):
@@ -321,7 +324,7 @@ async def _drain(response: aiohttp.ClientResponse) -> None:
         response.close()  # A body that was read to its end has given its connection back already.
 
 
-# A model may write a shorter one by itself, such as a local server's `sk-no-key-required`.
+# Shorter keys are not redacted from answers: a model may write a dummy such as `sk-no-key-required` by itself.
 _SHORTEST_REAL_KEY = 20
 _CONDITIONS = ("if-none-match", "if-modified-since")
 
@@ -370,7 +373,7 @@ async def _once(content: bytes) -> AsyncIterator[bytes]:
 
 
 async def _redacted(chunks: AsyncIterator[bytes], secrets: Sequence[bytes], post: Post | None) -> AsyncIterator[bytes]:
-    """Remove secrets from a body. One that is in the prompt of `post` stays: the model may be writing it to a file."""
+    """Redact secrets in a body, except those in the prompt of `post`, which the model may be writing to a file."""
     held = b""
     try:
         async for chunk in chunks:

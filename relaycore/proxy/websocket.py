@@ -74,7 +74,7 @@ class AssembledRequest(NamedTuple):
 
     def answered(self, answer: Answer, size: int) -> ResponseHistory:
         if has_stored_history(self.body):
-            return ResponseHistory(answer.id, [], 0, answer.id)  # The log or the upstream has it all.
+            return ResponseHistory(answer.id, [], 0, answer.id)  # The log or the upstream has the history.
         return ResponseHistory(answer.id, input_items(self.body) + answer.items, self.input_size + size)
 
 
@@ -310,5 +310,5 @@ class FrameWriter:
         elif self.answer.ending and not self.answer.error:
             self._remember(self.answer, self._size)
         elif kind == "error":
-            return  # On a socket it ends a turn, so a `response.failed` after it would count for the next.
+            return  # On a socket `error` ends a turn, so the `response.failed` after it would hit the next turn.
         await self._send(payload)

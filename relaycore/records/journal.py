@@ -147,13 +147,13 @@ class JournalEntry:
     answered_by: str = ""
     """The model that the answer names, if that is not `upstream_model`."""
     first_byte_ms: int | None = None
-    """This and `last_event_ms` count from the client's request, and are of the attempt that the client got."""
+    """Milliseconds from the client's request to the first byte of the attempt that the client got."""
     longest_silence_ms: int | None = None
     last_event_ms: int | None = None
     effects: dict[str, str] = field(default_factory=dict)
     """For each of the `repairs` that did more than change a form: rejected, dropped or lost."""
     lessons: list[Json] = field(default_factory=list)
-    """The id and remedy of each that was applied."""
+    """The id and remedy of each lesson that was applied."""
     losses: list[str] = field(default_factory=list)
     """What the client gave or chose, and the model did not get."""
     charges: list[Json] = field(default_factory=list)
@@ -195,7 +195,7 @@ class JournalEntry:
 
     @property
     def other_warnings(self) -> str:
-        """The warnings without the losses at their end, which a row holds only once."""
+        """The warnings without the trailing losses, which are stored separately in `losses`."""
         return self.warnings.removesuffix("; ".join(self.losses)).removesuffix("; ")
 
     @property
@@ -211,7 +211,7 @@ class JournalEntry:
         return [one.at_own_price(prices) if one.source == "unknown" else one for one in charges]
 
     def mentions(self, search: str) -> bool:
-        """Whether `Journal.entries` would find it by this search."""
+        """Whether `Journal.entries(search)` would return this entry."""
         return any(search.lower() in str(getattr(self, name)).lower() for name in (*_IDS, *_TEXTS))
 
     def line(self) -> str:
@@ -252,7 +252,7 @@ class Journal:
         row |= {name: json_text(row[name]) for name in _AS_JSON}
         with self._database.writing() as connection:
             if recipe:
-                # Turns share a few profiles. A day's precision spares most of them a write to that table.
+                # Many turns share a profile row. Its `used_at` is rounded up to a day, so most turns need not write it.
                 row["profile"] = int(digest(recipe.origin + recipe.profile, 12), 16)
                 row |= {"checksum": recipe.checksum, "own_items": recipe.own_items}
                 connection.execute(

@@ -44,7 +44,7 @@ class RouteSnapshot(NamedTuple):
     later_routes: list[str]
     """The routes that matched too, and would take over if it vanished."""
     own_channels: list[str]
-    """The targets that the user had defined."""
+    """The names of the targets' channels that the user defined."""
 
     @classmethod
     def of(cls, router: Router, model: str, options: Sequence[Destination], chosen: Destination) -> "RouteSnapshot":
@@ -57,7 +57,7 @@ class RouteSnapshot(NamedTuple):
         return any(_address_of(one) not in self.addresses for one in options)
 
     def before_takeover(self, router: Router) -> "RouteSnapshot":
-        """Return a copy for which the model's route under these settings only takes over, and was not chosen."""
+        """Return a copy that lists the model's route in `router` among `later_routes`, so that it counts as lost."""
         route = router.route_for(self.model)
         return self._replace(later_routes=[*self.later_routes, _name_of(route)]) if route else self
 
@@ -91,7 +91,7 @@ class LostRouteGuard:
         for thread in filter(None, threads):
             if routing := self._recent.get((thread, model)) or await self._load(thread, model):
                 if routing.is_elsewhere(options):
-                    routing = await self._load(thread, model) or routing  # `relaycore remove` may have marked it.
+                    routing = await self._load(thread, model) or routing  # `relaycore remove` may have changed it.
                 if routing.is_elsewhere(options) and routing.is_lost(settings.router):
                     raise lost_route_error(settings, model, routing.channel, options[0])
                 return True
@@ -116,7 +116,10 @@ class LostRouteGuard:
         return RouteSnapshot(**json.loads(row[0])) if row else None
 
     def hold_back(self, channel: str, before: Router, after: Router) -> None:
-        """Keep the threads that only this channel served from the route that takes over. Raises `StorageError`."""
+        """Mark the threads that only this channel served, so that they are refused and not rerouted.
+
+        Raises `StorageError`.
+        """
         if not self._database.path.exists():
             return
         with self._database.writing() as connection:

@@ -124,7 +124,7 @@ def check_channels(relay_config: CodexOverrides, borrowed: Collection[str]) -> I
     in_use, chosen = settings.channels_in_use(), relay_config.chosen_channel
     if chosen and chosen.profile.default_model:  # Codex's provider serves those models, with its own key.
         in_use = [one for one in in_use if keys.has_key(one) or one.profile != chosen.profile]
-    # The value says whether the user depends on the channel. An old login or a spare provider may be unreachable.
+    # True marks a channel that the user depends on. Others, such as an old login's, may be unreachable.
     channels = dict.fromkeys(in_use, True)
     if relay_config.login and not router.catch_all() and BUILT_IN_PROVIDER not in relay_config.providers:
         default = relay_config.login_channel

@@ -35,7 +35,7 @@ class _Vendor(NamedTuple):
     reasoning: str
     """The field in which it writes reasoning, and the only one in which it takes it back."""
     also_reads: str | None
-    """Beyond the fields that all read. None passes over any that it does not know."""
+    """The request fields that it accepts besides the common ones. None means that it ignores unknown fields."""
     unknown: str = "property '{}' is unsupported"
 
 

@@ -267,5 +267,5 @@ def _check_images(body: Json, prompt: str) -> None:
         url = part.get("image_url") or ""
         if not url.startswith(("data:", "http://", "https://")):
             raise Rejection(f"{place}: Unsupported image_url format")
-        if url.startswith("data:") and not body["model"].endswith("pro") and not size_of(url):  # Pro reads none.
+        if url.startswith("data:") and not body["model"].endswith("pro") and not size_of(url):  # Pro ignores images.
             raise Rejection("You have uploaded an unsupported image.")

@@ -64,7 +64,7 @@ def add(
         if dropped:
             hold_back_threads(changes, name)
         changes.write()
-        RoutedModels(routed.router, home=settings.home).listed()  # This stores their sizes for the next start.
+        RoutedModels(routed.router, home=settings.home).listed()  # Caches the models' context sizes on disk.
         if not addition.is_new:
             click.echo("Changed. A running relay follows at once; Codex reads the models when it starts.")
             return

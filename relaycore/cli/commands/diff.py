@@ -86,7 +86,10 @@ def _load(settings: Settings, selection: sources.Selection) -> LoadedRequest:
 
 
 def _compared(request: LoadedRequest, other: LoadedRequest, client: bool) -> Json:
-    """Choose the body to compare: a turn as sent, in the Responses form if both have it; else as it stands."""
+    """Return the body of `request` to compare with `other`.
+
+    With `client`, that is the client's. Otherwise it is what was sent, in the Responses form if both were sent.
+    """
     sent = request.shown_sent
     has_happened = [one is not None and one.proof != "foreseen" for one in (sent, other.shown_sent)]
     if client:
@@ -107,7 +110,7 @@ def _sent_before(request: LoadedRequest) -> SentRequest | None:
 
 
 def _lines(found: list[Difference], most: int | None) -> Iterator[str]:
-    """Yield the diff's lines. If texts are cut, so is a repeated change, as when every item loses its id."""
+    """Yield the diff's lines. With `most`, shorten long texts, and sum up a change that repeats in many items."""
     alike: Counter[str] = Counter()
     for difference in found:
         paths = ", ".join(edit.path for edit in difference.edits if None in (edit.old, edit.new))

@@ -35,7 +35,7 @@ def doctor(live: bool, model: str, as_json: bool) -> None:
     with suppress(SettingError, OSError):  # `check_codex` reports it.
         relay_config.configuration = configuration(codex_home())
         relay_config.login = CodexProgram().login()
-    # As `relaycore codex` does, for the checks and for the relay that --live starts.
+    # Channels borrow the keys of Codex's providers, as in `relaycore codex`. The checks and --live both need them.
     os.environ.update(borrowed := relay_config.keys_for_channels())
 
     def run(name: str, group: Iterator[Check]) -> None:

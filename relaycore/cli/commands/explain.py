@@ -50,7 +50,7 @@ def _explained(request: LoadedRequest, commands: CommandLines) -> explaining.Exp
         with suppress(RelayError, SettingError):
             earlier = replace(request, exchange=before).sent().without_keys(remover)
     explanation = explaining.explain(shown, sent, earlier, earlier_turn, commands)
-    if request.has_other_target and explanation.verdict:  # The recorded error is not that target's.
+    if request.has_other_target and explanation.verdict:  # The recorded error came from the original target.
         as_recorded = _explained(replace(request, channel=None, model=None), commands)
         explanation.cause, explanation.verdict = as_recorded.cause, as_recorded.verdict
         explanation.next_step = as_recorded.next_step

@@ -26,7 +26,7 @@ from relaycore.setup.codex.running import RunningRelay, relay_at, why_taken
 from relaycore.setup.codex.service import ServiceError, ServiceManager, service_manager, service_variables
 
 _LOG = Path("logs/service.log")
-_START_SECONDS = 120 if sys.platform == "win32" else 30  # There a virus scanner reads each module on its first use.
+_START_SECONDS = 120 if sys.platform == "win32" else 30  # Windows scans each new module for viruses.
 
 
 @click.command()
@@ -153,7 +153,7 @@ def _start_service(manager: ServiceManager, unit: str, record: Installation) -> 
     make_private_folder(record.state / _LOG.parent)
     manager.write(unit)
     try:
-        manager.restart()  # Even an unchanged one, so that it reads the settings again.
+        manager.restart()  # Even if the service is unchanged, so that it reads the settings again.
         deadline = time.monotonic() + _START_SECONDS
         while time.monotonic() < deadline:
             if relay_at(record.host, record.port):

@@ -71,7 +71,7 @@ def profile(names: tuple[str, ...]) -> None:
             entry = base.entry_for(model) if base else None
             like = {"like": entry} if entry and entry != model else {}
             models[model] = like | combined(one.remedy for one in own if one.model == model)
-        # The channel may use the file that was printed last time, which the new one then extends.
+        # Pick an unused name, since the channel may already use the profile that an earlier run printed.
         stems = (f"{name}-learned{count or ''}".lower() for count in range(len(settings.profiles.names) + 1))
         where = settings.home / "profiles" / f"{next(one for one in stems if one not in settings.profiles.names)}.yaml"
         keys = sorted({one.key for one in own if one.key})

@@ -35,7 +35,7 @@ _COLUMNS = (
 _USUAL_START = ("00-00 00:00", "0" * 8, "0" * 8, "x" * 24)
 _USUAL_ROW = (*_USUAL_START, "200 completed", "00.0s", "100k/100k/1.0k", "~0.0000 USD", "", "x" * 40)
 _MAX_TRIES = 40
-"""By default, Codex tries one request fewer times than this."""
+"""More than the number of times that Codex, by default, sends one request."""
 _POLL_SECONDS = 0.2
 _ERASE_LINE_ABOVE = "\x1b[A\x1b[2K"
 

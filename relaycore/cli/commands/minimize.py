@@ -117,7 +117,7 @@ def _fails_as_shown(settings: Settings, minimizer: Minimizer, output: Path, chan
 def _next_step(
     settings: Settings, culprit: Culprit, items: list[Json], target: Target, commands: CommandLines
 ) -> str | None:
-    """Return the step that gets past the culprit, if one is known to."""
+    """Return advice on how to get past the culprit, or None if no way is known."""
     doubt = "" if culprit.is_only_fault else _NOT_PROVEN
     if culprit.is_known:
         return commands.through_the_relay() + doubt
@@ -135,7 +135,7 @@ def _next_step(
 
 
 def _rescue_numbers(settings: Settings, thread: str, items: list[Json], places: list[int]) -> list[int]:
-    """Convert positions in the request to the numbers for `rescue --without`; none, unless it takes them all."""
+    """Convert positions in the request to numbers for `rescue --without`. Return [] unless all can be converted."""
     if not thread:
         return []
     try:

@@ -51,7 +51,7 @@ def print_models(models: list[RoutedModel], prices: Sequence[Price]) -> None:
     print_table(headings, map(_cells, rows))
     if any(row["price"]["currency"] for row in rows):
         click.echo("Prices are for a million tokens: input/cached/output. ~ marks a list price.")
-    # No thread is told of these, since the user has not asked for them.
+    # Threads get no notice of these losses, because Codex sends both by default. So they are listed here.
     for what, lacking in (
         ("Codex's built-in web search", [row["model"] for row in rows if "search" not in row["abilities"]]),
         ("A reasoning effort", [row["model"] for row in rows if not row["efforts"]]),

@@ -34,7 +34,7 @@ class _ReplayCase:
     form: str
     where: str
     report: Json = field(default_factory=dict)
-    """What came of it, as `--json` has it."""
+    """The result, in the form that `--json` prints."""
 
 
 @click.command()
@@ -103,7 +103,7 @@ def _edit(request: LoadedRequest, output: Path | None, models: tuple[str, ...]) 
     edited = _from_editor(content, path)
     changed = replace(exchange, request=edited.request, is_translation=edited.is_translation)
     if changed.text_field("model") != exchange.text_field("model"):
-        changed = replace(changed, target=None, channel=None, url="")  # It goes by the routes.
+        changed = replace(changed, target=None, channel=None, url="")  # A new model is routed anew.
     flags = [word for model in models for word in ("--model", model)]
     if name := request.channel or (not models and changed.channel):
         flags += ["--channel", name]
@@ -161,7 +161,7 @@ def _send(request: LoadedRequest, cases: list[_ReplayCase], offline: bool) -> li
             warn(f"{exchange.label} is not sent to {case.where}: {error}")
             continue
         ready.append((case, sent, sending.sender_for(settings, replace(case.chosen, target=sent.target), offline)))
-    # Nothing is sent, and paid for, until every request has its channel and its key.
+    # Send only after every case has its channel and key, so that a later error wastes no paid request.
     return [replace(case, report=_report(sender.send(sent), case, request)) for case, sent, sender in ready]
 
 

@@ -67,7 +67,10 @@ class _ParentLogHandler(logging.Handler):
 
 
 def _serve_parent(descriptor: int) -> None:
-    """Serve until standard input closes, as it does even at a `kill -9`. Its first line has variables."""
+    """Serve until standard input closes, which happens even if the parent is killed.
+
+    The first line of input holds environment variables, as JSON.
+    """
     reporter = _ParentLogHandler()
     logging.getLogger("relaycore").addHandler(reporter)
 
@@ -87,7 +90,8 @@ def _serve_parent(descriptor: int) -> None:
 
 
 def _stop_when_input_ends(stop: Callable[[], None]) -> None:
-    # On Windows a waiting read blocks all else that touches the pipe, as a library does with standard input on loading.
+    # On Windows a waiting read blocks every other use of the pipe, and some libraries touch standard input on import.
+    # So read from a copy, and point standard input at the null device.
     pipe = os.dup(sys.stdin.fileno())
     with Path(os.devnull).open("rb") as nothing:
         os.dup2(nothing.fileno(), sys.stdin.fileno())

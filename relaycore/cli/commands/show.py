@@ -152,7 +152,7 @@ def _print_answer(request: LoadedRequest, most: int | None) -> None:
 
 
 def _print_lines(lines: Iterable[StyledLine]) -> None:
-    # Written at once, and styled only for a terminal: a turn can have tens of thousands.
+    # A turn can have tens of thousands of lines, so write them in one call, and style them only for a terminal.
     styles = _STYLES if sys.stdout.isatty() else {}
     texts = (click.style(text, **styles[kind]) if kind in styles else text for kind, text in lines)
     click.echo("".join(f"{text}\n" for text in texts), nl=False)

@@ -80,7 +80,7 @@ def _restore(path: Path, record: Installation, settings: Settings, dry_run: bool
     done, profile = record.files.get(path.name, InstalledEdits()), path.name.removesuffix("config.toml").rstrip(".")
     relay_config = CodexOverrides(settings, configuration(path.parent, profile), "key")
     text = toml_files.edited(record.original_text(path), path, partial(_reset_models, done, record, relay_config))
-    text = done.layout.restored(text)  # Exact again, if the choice of a model was the only change.
+    text = done.layout.restored(text)  # Gives the original bytes if only the model had changed.
     if not dry_run:
         remove_drafts(path)
     if text != toml_files.read_text(path):
@@ -115,7 +115,7 @@ def _reset_models(done: InstalledEdits, record: Installation, relay_config: Code
 
 
 def _needs_relay(model: str, provider: str, record: Installation, relay_config: CodexOverrides) -> bool:
-    """Whether the provider's own address does not know the model. Codex's own models are known there."""
+    """Whether a model works only through the relay, because the provider itself does not serve it by that name."""
     router = relay_config.settings.router
     if model not in record.routed_models and (model in record.own_models or not router.route_for(model)):
         return False

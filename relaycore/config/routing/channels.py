@@ -167,7 +167,7 @@ def _key_variables(fields: dict[str, str], profile: Profile, url: SplitResult) -
     if len(sources) > 1:
         raise SettingError(f"give only one of {' and '.join(sources)}")
     if "key_env" not in fields:
-        # If the profile can use the client's key, its own key goes only to its own host.
+        # With a custom `url`, a profile that accepts the client's key does not send its own key to that other host.
         own = urlsplit(profile.url or "")
         is_own_host = url.scheme == own.scheme and address_of(url) == address_of(own)
         is_elsewhere = "url" in fields and profile.takes_client_key and not is_own_host

@@ -101,7 +101,7 @@ class Keys:
         return KeyRemover((*of_codex, *others), lambda: self._secrets)
 
     def _key_holder(self, channel: Channel, client: ClientIdentity, addressed: Sequence[Channel]) -> Channel:
-        """Return the channel whose key to use: for a provider that sends none, the channel at its address."""
+        """Return the channel whose key to use. If a Codex provider sent no key, that may be the configured channel."""
         if channel.provider and channel.provider.account not in ("", digest(client.chatgpt_account)):
             message = "Codex's login has changed, and with it the workspace's address and region."
             raise RelayError(f"{message} Run `relaycore codex` or `relaycore install` again.", "login_changed")
@@ -127,7 +127,7 @@ class Keys:
             return ""
         if client.key == REDACTED:
             raise RelayError(f"A replay has no key for channel {channel.name}; give it a key_env.", "missing_key")
-        # By name, so that no profile of the user's can ask for the login.
+        # Check the profile's name, so that no profile of the user's can obtain the ChatGPT login.
         is_own_login = client.chatgpt_account and channel.profile.name == "chatgpt"
         if provider and not is_own_login:
             if not (client.key and channel.profile.serves_codex_models):
@@ -191,9 +191,9 @@ def _source_of(channel: Channel) -> _Source:
 
 
 def key_id(channel: Channel, credential: Credential, owner: str) -> str:
-    """Return a hash that stands for the key of a request. `owner` stands for the client's, if that is passed on.
+    """Return a hash that identifies a request's key. If the client's key is forwarded, `owner` is hashed instead.
 
-    A command may give a new token every hour for one account, so the command stands for its tokens.
+    A key command may give a new token every hour for one account, so the command is hashed, not its token.
     """
     if channel.key_command:
         return digest(json_text([channel.url, channel.key_command]), 12)

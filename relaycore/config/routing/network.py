@@ -49,7 +49,10 @@ def system_proxies() -> dict[str, str]:
 
 
 def hosts_to_exempt(relay: str) -> str:
-    """Return what Codex's NO_PROXY must gain. On Windows it replaces the system's exceptions, so it repeats them."""
+    """Return the hosts to add to Codex's NO_PROXY.
+
+    On Windows NO_PROXY replaces the system's proxy exceptions, so those are included.
+    """
     hosts = [relay]
     if sys.platform == "win32" and not proxy_setting("NO_PROXY", plain_codex_environment()):
         with suppress(OSError, ImportError):

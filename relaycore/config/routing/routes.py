@@ -110,7 +110,7 @@ class Router:
         return routed
 
     def default_channel(self, client: ClientIdentity, addressed: Sequence[Channel]) -> Channel:
-        """Return the channel for an unrouted model. A request for a host with no default model stays there."""
+        """Return the channel for a model with no route: an addressed one that takes any model, or else OpenAI's."""
         if addressed and addressed[0].provider:
             return addressed[0]
         default = self.channels["chatgpt" if client.chatgpt_account else "openai"]
@@ -126,9 +126,9 @@ class Router:
         return self._via.get(key, [])
 
     def channels_behind(self, origin: str, base: str, path: str) -> list[Channel]:
-        """Like `channels_via`, for a reverse proxy to `origin` that is asked for `path`, which begins with `base`.
+        """Like `channels_via`, for a reverse proxy to `origin`. `path` is the request's, and begins with `base`.
 
-        OpenAI's address has none, because its channels are the defaults, one for each kind of login.
+        Return [] for OpenAI's address, whose channels are the defaults anyway, one for each kind of login.
         """
         parts, url = urlsplit(origin), origin + base
         usual = (NO_TARGET, self.channels["openai"].url, built_in("openai").url or "")

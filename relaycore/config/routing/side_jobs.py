@@ -45,7 +45,7 @@ class CodexMetadata(NamedTuple):
         return cls(*(one if isinstance(one, str) else "" for one in (*given, *ids)))
 
     def merged_with(self, body: Json) -> "CodexMetadata":
-        """The body's come first, since they are whole where a header may be left out for its length."""
+        """Merge in the body's `client_metadata`. Its values win, since a header may be left out for its length."""
         own = CodexMetadata.read(body.get("client_metadata") or {})
         return CodexMetadata(*(one or other for one, other in zip(own, self, strict=True)))
 

@@ -153,7 +153,7 @@ class ItemAssembler:
         if draft.is_call:
             draft.opening = {key: event[key] for key in ("name", "call_id") if event.get(key)} | draft.opening
         if is_delta and not draft.is_call and self._queue:
-            # The user's text must not be held up in case the final output fills an empty item.
+            # Stop waiting for the final output to fill in empty items, since that would hold up the text that follows.
             self._skipped_empty.update(other for other in self.drafts if other.closing)
         part, events = draft.take_text(event, field)
         if draft.is_announced:
@@ -399,7 +399,7 @@ def _is_retyped_duplicate(draft: ItemDraft, call: Json) -> bool:
 
 
 def _has_passed_on_its_id(draft: ItemDraft, event: Json) -> bool:
-    """Whether a closed item's id now belongs to a new item. Some servers give every item the same id."""
+    """Whether the event belongs to a new item that reuses this closed item's id, as some servers do."""
     if not draft.closing:
         return False
     has_other_index = event.get("output_index") not in (None, draft.upstream_index) and draft.upstream_index is not None

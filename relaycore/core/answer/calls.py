@@ -93,7 +93,7 @@ def restore_item(item: Json, names: ToolNames) -> Json:
     if tool.namespace:
         call["namespace"] = tool.namespace
     if tool.encrypted_arguments:
-        call["encrypted_function_args"] = []  # Or Codex would pass the plain text on as ciphertext.
+        call["encrypted_function_args"] = []  # Otherwise Codex passes the plain text on as ciphertext.
     if item["type"] == "function_call" and tool.kind == "custom":
         call = _retyped(call, "custom_tool_call", "ctc", input=_raw_input(item.get("arguments") or ""))
     elif item["type"] == "function_call" and tool.kind == "tool_search":
@@ -330,7 +330,7 @@ def _with_usual_markers(patch: str) -> str:
     body = lines[first:last]
     if last == len(lines) or not body or not _FILE.fullmatch(body[0]):
         return patch
-    if first and lines[0].rstrip().endswith(" ***"):  # Then these stars are not part of a file's name.
+    if first and lines[0].rstrip().endswith(" ***"):  # Then a file line's trailing stars are not part of its name.
         body = [line.removesuffix(" ***") if _FILE.fullmatch(line) else line for line in body]
     has_one_of_each = (first, last) == (1, len(lines) - 1)
     is_usual = text is patch and has_one_of_each and (lines[0].strip(), lines[-1]) == (_BEGIN, _END)

@@ -174,7 +174,7 @@ class ItemDraft:
         if part.has_text_done:
             return part, []
         text, before = self._final_text(part, event[field.key])
-        # Some clients run a call at this event.
+        # Some clients run a call at its done event, so that is sent only if the arguments are valid JSON.
         is_json = field.name == "arguments"
         part.has_text_done = json_or_none(text) is not None if is_json else bool(text or field.part_type)
         done = [with_fields(event, {field.key: text})] if part.has_text_done else []
@@ -199,7 +199,7 @@ class ItemDraft:
         if step == "added":
             return part, [self._with_part(with_fields(event, place), event["part"])]
         if self.kind == "reasoning" and self.opening and not self._context.fills_defaults:
-            return part, []  # No client needs it.
+            return part, []  # No client needs the added event of a reasoning part.
         self._context.need(MISSING_EVENT)
         return part, [field.part_event("added", place, field.part(""))]
 
@@ -281,7 +281,7 @@ class ItemDraft:
         item = self.item()
         payload, versions = item_text(item), list(filter(None, (self.closing, self.final)))
         is_stated = any(map(item_text, versions)) or any(part.stated for part in self.parts)
-        # One that is closed with no name runs nothing, and Codex tells the model so.
+        # A call that was closed without a name is safe to pass on: Codex runs nothing, and tells the model so.
         if not (item["name"] or (versions and is_completed)) or (self.has_gap and not is_stated):
             return False
         if self.kind == "function_call" and isinstance(value := json_or_none(payload), dict):
@@ -329,7 +329,7 @@ class ItemDraft:
 def _continues(part: TextPart, has_its_index: bool, step: str) -> bool:
     if step == "added":
         return has_its_index and not part.is_done
-    # A new number begins a new paragraph of a summary. In other text it is more often a count of the deltas.
+    # In a summary a new index begins a new paragraph. In other text, servers often just count deltas with it.
     is_new_paragraph = part.field.name == "summary" and not has_its_index
     return not is_new_paragraph and (step == "done" or not part.is_done)
 

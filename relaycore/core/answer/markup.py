@@ -37,7 +37,7 @@ def outside_fences(pattern: re.Pattern[str], text: str) -> Iterator[re.Match[str
 
 
 MAX_OPENERS = 50
-"""How many openers in one text are examined, since each costs a pass over it."""
+"""The most opening tags of call markup to examine in one text, since each costs a pass over the text."""
 
 
 class Untyped(str):
@@ -62,7 +62,7 @@ class _TagParser:
     def __init__(self, start: str, argument: str, argument_end: str, end: str, has_own_lines: bool = False) -> None:
         self._start, self._end = re.compile(rf"\s*+{start}"), re.compile(rf"\s*+{end}")
         self._argument, self._has_own_lines = re.compile(rf"\s*+{argument}"), has_own_lines
-        # The very next tag must close it, or a lost closer would swallow the arguments after it.
+        # An argument must end at the very next tag, or a missing closing tag would swallow later arguments.
         self._next_tag = re.compile(f"(?P<closer>{argument_end})|{argument}")
 
     def __call__(self, text: str, position: int) -> _ParseResult:
@@ -260,9 +260,9 @@ _IGNORED = bytes(set(range(128)) - set(f"{string.ascii_lowercase}{string.digits}
 def may_hold_markup(given: Json, sent: Json, bare_names: Collection[str] = ()) -> bool:
     """Whether the client's request, or the form of it that was sent, may hold call markup in any spelling.
 
-    The model may have copied it from there. A wrong yes costs one question, so doubt means yes.
+    If so, the model may have only copied its markup. A wrong True costs one confirmation request, so doubt gives True.
     `bare_names` are tools that the answer calls in bare JSON. Any data that names a tool can be rewritten as such a
-    call, so there the name itself counts as markup, in a user's message or a tool's output.
+    call, so these names count as markup in a user's message or a tool's output.
     """
     if has_stored_history(sent) or sent.get("prompt"):
         return True
@@ -318,7 +318,7 @@ def _normalized(text: str) -> str:
         text = _ESCAPE.sub(_unescaped, unquote(html.unescape(_shortened_entities(text))))
         if text == before:
             return text.lower().encode().translate(None, _IGNORED).decode()
-    return "tool_call"  # What is escaped more deeply than this cannot be shown to be clean.
+    return "tool_call"  # Too deeply escaped to check, so treat it as markup.
 
 
 def _as_ascii(run: re.Match[str]) -> str:

@@ -37,7 +37,7 @@ class FinishReasonTracker:
         self._has_sent_one, self.sends_none = True, False
 
     def note_none(self, request: Json) -> None:
-        """Record a text answer that closed cleanly with no ending. Two for one request show a habit."""
+        """Record a text answer that ended with no finish reason. Two for one request show that none is ever sent."""
         if self._has_sent_one or self.sends_none:
             return
         # A client's retry may also hold what the model wrote before the failure.
@@ -149,7 +149,7 @@ class ResponseBuilder:
         return not (self._context.fills_defaults or self._client.request.get("stream"))
 
     def _is_answer(self, item: Json) -> bool:
-        if item["type"] == "message":  # GPT may end a turn with an empty one.
+        if item["type"] == "message":  # GPT may end a turn with an empty message.
             return self._context.profile.reads_ciphertext or not is_blank(item)
         return bool(item["type"] != "reasoning")
 

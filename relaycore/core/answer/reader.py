@@ -51,7 +51,7 @@ class AnswerReader:
         holds_written_calls: bool = False,
         finish_reasons: FinishReasonTracker | None = None,
     ) -> None:
-        """At `full_from` input tokens or more, the client is told that the context is full.
+        """From `full_from` input tokens on, the answer reports a full context, which makes Codex compact.
 
         With `holds_written_calls`, the caller must `settle` any `proposal`. Without it, unconfirmed calls stay text.
         """
@@ -239,7 +239,7 @@ class AnswerReader:
         elif kind in OPENINGS:
             self._run_stages(self._assembly.take(self._outcome.opened(event)))
             if self.answer.is_in_background:
-                self._sent += self._client.open()  # Its id is all that the client needs.
+                self._sent += self._client.open()  # A background response: the client needs only its id.
         else:
             events = self._assembly.take(event, follows_gap)
             if kind == ITEM_DONE and self._parser.skipped_types:

@@ -16,12 +16,12 @@ OTHER_MODEL = "Another model answered"
 
 _USUAL_ADVICE = "Choose a model with a larger context, or enlarge the server's."
 _SMALLEST_WINDOW = 1000
-"""A lower count is a placeholder, or only the uncached part of the prompt."""
+"""A token count below this is not a context window: it is a placeholder, or only the prompt's uncached part."""
 _FAR_FEWER = 0.9
-"""A share of `count_words`, which is itself a lower bound."""
+"""A prompt was cut if the server counts fewer tokens than this share of `count_words`, which is a lower bound."""
 _LEAST_GROWTH = 1000
 _WORDS_PER_TURN = 100_000
-"""Counting more would hold up the answer. The next turns count the rest of a long history."""
+"""The most words to count in one turn, so as not to delay the answer. Later turns count the rest."""
 _CACHE_READS = ("input_tokens_details.cached_tokens", "cache_read_input_tokens", "prompt_cache_hit_tokens")
 _CACHE_WRITES = ("input_tokens_details.cache_write_tokens", "cache_creation_input_tokens")
 
@@ -34,7 +34,7 @@ def advice_on_context(profile: Profile, prompt_tokens: int) -> str:
 
 @dataclass
 class _Plateau:
-    """A count that later answers have stayed near."""
+    """An input token count that stays level while the prompt grows, which suggests that the server cuts the prompt."""
 
     tokens: int
     with_cache: int
@@ -78,7 +78,7 @@ class ReceiptChecker:
         allows_cut = sent.get("truncation") == "auto" or sent.get("context_management")
         if answer.is_estimated or allows_cut:
             return ""
-        # A cut leaves half of the window or more. A steeper fall means that only uncached tokens are counted.
+        # A server that cuts a prompt keeps half its window or more. A lower count covers only uncached tokens.
         self._highest = max(self._highest, tokens)
         if tokens < max(_SMALLEST_WINDOW, 0.45 * self._highest):
             self._plateau = None
@@ -95,7 +95,7 @@ class ReceiptChecker:
         return ""
 
     def _count(self, sent: Json, server: str) -> int:
-        """Return the words in a request, and forget the plateau if the count has an honest reason to fall."""
+        """Return the number of words in a request. Reset the plateau if the tokens may fall for another reason."""
         opening = server, sent.get("instructions"), sent.get("tools")
         if opening != self._opening:
             if opening[:1] != self._opening[:1]:

@@ -32,7 +32,7 @@ class ExtractSummary(Stage):
         summary = "\n\n".join(prose).strip()
         has_call = any(item["type"] in CALL_TYPES for item in self._items) or prose != texts
         repaired, new_id = self._context.repaired, self._context.client.new_id
-        # The last try has no tools, and then prose counts as the summary even if a call follows it.
+        # The last attempt at a summary declares no tools. Then the text counts even if a call follows it.
         if status != "completed" or not summary or (has_call and repaired.body.get("tools")):
             return []
         item: Json = {"type": "compaction", "id": new_id("cmp"), "encrypted_content": make_envelope(summary)}

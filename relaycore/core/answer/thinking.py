@@ -70,7 +70,7 @@ class _ThinkingMessage:
 
 class SeparateThinking(Stage):
     def __init__(self, context: AnswerContext, mark: str) -> None:
-        """`mark`, if any, is the `encrypted_content` by which a dialect knows to send the thought back in tags."""
+        """`mark`, if any, becomes the reasoning's `encrypted_content`, and tells a dialect to send it back in tags."""
         self._context, self._mark = context, mark
         self._messages: dict[object, _ThinkingMessage] = {}
         self._is_plain = True
@@ -91,7 +91,7 @@ class SeparateThinking(Stage):
         return (text[: closer.start()].strip(), text[closer.end() :].lstrip("\r\n ")) if closer else None
 
     def _lone_closer(self, text: str) -> re.Match[str] | None:
-        """Find the end of a thought that the prompt's template opened, unless the tag may be part of the answer."""
+        """Find a closing think tag whose opening tag was in the prompt's template, unless it may be answer text."""
         if self._has_reasoning or "</think" not in text or "<think" in text:
             return None
         closer = next(outside_fences(_LONE_CLOSER, text), None)

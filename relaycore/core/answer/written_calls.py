@@ -168,7 +168,7 @@ class RecoverCalls(Stage):
             return self.settle(is_meant=True)  # The calls were also sent properly, so just drop the markup.
         if visible and visible[-1] is not candidate.item:
             return self.settle(is_meant=False)
-        # Servers leave earlier reasoning out of a prompt, so a thought is shown to the model as a message.
+        # Servers drop earlier reasoning from prompts, so the confirmation request shows it as a message.
         thought = [] if candidate.message else [message_item("assistant", item_text(candidate.item))]
         self.proposal = ProposedCalls(
             calls=[self._item(call) for call in new],

@@ -22,7 +22,7 @@ class CallPiece:
     name: str = ""
     arguments: str = ""
     extra: Json | None = None
-    """Gemini's signature."""
+    """The thought signature that Gemini attaches to a call."""
 
 
 class ArgumentBuffer:

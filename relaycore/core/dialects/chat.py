@@ -146,7 +146,7 @@ def _with_text(preserved: Json, thought: str) -> Json:
 
 
 def _with_reasoning(field: str, thought: str, text: str) -> Json:
-    """Return the fields that carry the thought. An empty `field` means that it is in one of `ENTRY_FIELDS`."""
+    """Return the message fields that carry reasoning. `field` is empty if one of `ENTRY_FIELDS` carries it."""
     if field == "think_tags":
         return {"content": f"<think>{thought}</think>{text}"}
     if field == "thinking_part":
@@ -156,7 +156,10 @@ def _with_reasoning(field: str, thought: str, text: str) -> Json:
 
 
 def _add_marks(messages: list[PositionedMessage], mark: Json, is_opening: bool) -> None:
-    """Mark the instructions and the ends of requests. All text becomes parts, so that only marks move between turns."""
+    """Put cache marks on the instructions and on the last messages of this request and the previous one.
+
+    String content becomes parts even where it gets no mark, so that only the marks change between turns.
+    """
     instructions = list(takewhile(lambda at: messages[at][1]["role"] == "system", range(len(messages))))
     marked = {*(instructions[-1:] if is_opening else ()), *dialect.request_ends(messages)}
     for at, (_, message) in enumerate(messages):

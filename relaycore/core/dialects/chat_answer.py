@@ -41,7 +41,7 @@ class ReasoningEntries:
         entry |= {key: value for key, value in piece.items() if value}
         if text and piece.get("signature") and text == "".join(words):
             return ""
-        # MiniMax's pieces are cumulative. Elsewhere, a very short first piece may begin the next by chance.
+        # MiniMax's pieces are cumulative. Elsewhere, the second piece may start with a very short first one by chance.
         is_known_to_repeat = str(entry.get("format")).startswith("MiniMax")
         if len(words) == 1 and text.startswith(words[0]) and (is_known_to_repeat or len(words[0].strip()) > 3):
             words[0], text = text, text[len(words[0]) :]
@@ -125,7 +125,7 @@ class ChatDecoder(AnswerDecoder):
         return events + self._last_events(reason, calls, calls[-1] if calls else None, self._advice(reason))
 
     def _calls_done(self, calls: list[StreamedCall]) -> list[Json]:
-        """Put a reasoning item before the calls, if there are signatures that none has carried yet."""
+        """Return the calls' done events, after a reasoning item for any signatures that have not been sent yet."""
         if any(call.extra for call in calls):
             self._preserved["calls"] = [call.extra for call in calls]
         preserved, events = self._all_preserved(), super()._calls_done(calls)
@@ -170,7 +170,7 @@ class ChatDecoder(AnswerDecoder):
             other_calls = other.calls.finished()
             if other_calls and not own:
                 calls += other_calls
-                # The first choice's good ending says nothing about this one's calls.
+                # A normal finish reason on the first choice does not show that this choice's calls are complete.
                 reason = max(reason, other.reason) if other.reason.stop or reason.stop > StopKind.GOOD else other.reason
             elif any(call.content not in own for call in other_calls):
                 self.notes.leave_out("tool calls in a second choice")
@@ -277,7 +277,7 @@ class ChatDecoder(AnswerDecoder):
 
     def _close(self, events: list[Json], is_last: bool = False) -> None:
         if self._open_type == REASONING_DELTA:
-            # The lists grow with the answer, so they are not sealed again for each of many reasoning items.
+            # The signature lists grow with the answer, so only the first and last reasoning items carry them.
             is_first = len(self._thought) == len(self._streamed[REASONING_DELTA])
             self._sealed = self._all_preserved() if is_last or is_first else dict(self._preserved)
             events.append(self._reasoning_done(self._sealed))

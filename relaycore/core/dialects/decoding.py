@@ -92,7 +92,7 @@ def _ending_for(reason: StopReason, usage: Json | None, advice: str) -> Json:
             return _terminal_event("incomplete", usage, incomplete_details={"reason": "max_output_tokens"})
         case StopKind.OVERFLOW:
             code, message = OVERFLOW_CODE, f"The answer exceeded the model's context window ({given})."
-        case StopKind.FILTER:  # Codex asks again after any code but this one.
+        case StopKind.FILTER:  # Codex would retry after `server_error`, but not after this code.
             code, message = "invalid_prompt", f"The upstream's content filter stopped the answer ({given})."
         case _:
             code, message = "server_error", f"The upstream broke off its answer ({given}).{advice}"
@@ -171,7 +171,7 @@ class AnswerDecoder(ABC):
     """
 
     think_tags = ""
-    """The `encrypted_content` for reasoning that is read from tags in the text, so that it goes back in them."""
+    """The `encrypted_content` that marks reasoning read from think tags, so that it is sent back in tags."""
 
     def __init__(self, envelopes: ReasoningEnvelopes) -> None:
         self.notes = DecoderNotes()

@@ -42,7 +42,7 @@ class EncodedHistory:
     """The byte offset in `text` of each message, and of the end."""
     text: memoryview | bytes = b""
     mark: Json | None = None
-    """The cache mark that the relay added, which also says that the items have none."""
+    """The cache mark that the relay added, if any. It adds one only if the client's items have none."""
 
 
 class Encoded(NamedTuple):
@@ -109,7 +109,7 @@ class RequestSettings:
     def finish(self, translated: Json) -> Json:
         """Merge the remaining fields into the translated ones. Objects merge, null removes, and others replace."""
         for path in UNFIT_SETTINGS[self._api]:
-            self.take(path)  # With repair on, they are gone already, and have been reported.
+            self.take(path)  # If repair is on, it has already removed and reported these.
         for name in (*_MUST_BE_CARRIED, "messages"):
             if self.take(name):
                 raise cannot_carry(self._api, f"`{name}`", name)

@@ -28,6 +28,6 @@ def may_open_compaction(item: Json, body: Json, profile: Profile) -> bool:
     """Whether the upstream might decrypt this compaction, judging without the session log."""
     if not (profile.takes_ciphertext and profile.accepts("items", item["type"])):
         return False
-    # Codex gets compactions by sending a trigger. An upstream that is never sent one cannot have made this.
+    # Codex obtains a compaction by sending a trigger item. An upstream that accepts none cannot have made this one.
     is_out_of_reach = is_from_codex(body) and not profile.accepts("items", TRIGGER)
     return profile.reads_ciphertext or not (is_out_of_reach or vendor_of(item) in profile.foreign_ciphertext)

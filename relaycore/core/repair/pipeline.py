@@ -122,7 +122,7 @@ def _repair_history(items: list[Json], run: RepairContext, cache: RepairCache) -
     put_in_order = arrange_in_rounds if run.profile.order == "rounds" else pair_calls
 
     def repair_segment(positions: range, before: RepairedSegment) -> RepairedSegment:
-        # A segment's changes are cached with it.
+        # Collect the segment's changes apart from the request's, because they are cached with the segment.
         request_changes, run.changes = run.changes, []
         segment = put_in_order(run.repair_items(items, positions), before, run)
         segment = replace(segment, items=run.apply_hooks("repair_ordered_items", segment.items))

@@ -71,7 +71,7 @@ class RepairCache:
         # JSON has no raw NUL, so this marks the place.
         head, tail = orjson.dumps({**body, "input": [orjson.Fragment(b"\0"), *items[len(known) :]]}).split(b"\0")
         if len(self.written) == 1 and self.written[0].text is None:
-            # On a thread's first turn, keep a view: copying megabytes would cost as much as serialising them.
+            # On a thread's first turn, cache a memoryview: copying megabytes costs as much as serialising them.
             whole = orjson.dumps(body)
             self.written[0].text = memoryview(whole)[len(head) : -len(tail)]
             return whole
@@ -122,7 +122,7 @@ def repair_in_segments(
 
 def _ends_round(item: Json) -> bool:
     if item.get("role") == "user" and type_of(item) == "message":
-        return bool(text_of(item.get("content")).strip())  # An empty one may be left out.
+        return bool(text_of(item.get("content")).strip())  # Repair may drop an empty user message.
     return item.get("type") in OUTPUT_TYPES
 
 

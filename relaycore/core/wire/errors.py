@@ -98,7 +98,7 @@ def error_in(document: Any) -> ApiError:
     if isinstance(raw := value_at(error, "metadata", "raw"), str):
         quoted = read_error(raw.encode())  # A gateway quotes its provider.
         message = f"{message}: {quoted.message}"
-        if error.get("code") not in (None, 429):  # A quota that the provider names is the gateway's, not the user's.
+        if error.get("code") not in (None, 429):  # In a 429, the provider's quota is the gateway's, not the user's.
             kind = kind or quoted.code
     param = _text(error.get("param") or error.get("field") or error.get("path"))
     rest = {name: value for name, value in error.items() if name in _RETRY_FIELDS}

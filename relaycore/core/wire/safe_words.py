@@ -159,7 +159,7 @@ class _SafeWordFilter:
 
     def safe_form(self, found: re.Match[str]) -> str:
         token = found[0]
-        # A tool or a property may be named by a word that the error also uses as a word.
+        # Replace a name only before a closing quote, since the error may also use it as an ordinary word.
         if token in self._stand_ins and self._message[found.end() : found.end() + 1] in ("'", '"', "`"):
             return self._stand_ins[token]
         if self._is_word(token) or self._is_limit(found) or (found.start() == 0 and token in _STATUSES):

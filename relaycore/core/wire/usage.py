@@ -65,7 +65,7 @@ def read_usage(usage: Json, cost_header: str = "", request: bytes = b"") -> Usag
         count(written, *(f"{group}.ephemeral_{lifetime}_input_tokens" for group in _WRITES_BY_LIFETIME))
         for lifetime in ("5m", "1h")
     )
-    if written and not (short or long) and b'"ttl":"1h"' in request:  # Gateways report only the sum.
+    if written and not (short or long) and b'"ttl":"1h"' in request:  # Gateways do not split writes by lifetime.
         long = written
     return Usage(prompt, cached, count(_MOST_TOKENS, "output_tokens"), written, long, _dollars(usage, cost_header))
 
@@ -108,7 +108,7 @@ def with_counts(usage: Json) -> Json:
 
 
 def with_extra(usage: Json, extra: Json) -> Json:
-    """Add another request's counts, but not to the total, which Codex takes for the size of its context."""
+    """Add the `extra` usage to this one, except to `total_tokens`, which Codex takes for the size of its context."""
     added: Json = {name: usage[name] + extra[name] for name in ("input_tokens", "output_tokens")}
     for group in _DETAILS:
         if more := extra.get(group):

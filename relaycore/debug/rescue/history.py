@@ -31,7 +31,7 @@ NOTICE = left_out("an item", "the user asked for that")
 ORIGIN = "relaycore_origin"
 """A temporary field that says where an item came from, since repair moves and copies items."""
 
-# Codex writes the rest of each request itself, and cannot store what these rules would make.
+# A rollout stores only history. These rules change other parts of a request, or make items that Codex cannot store.
 _TOOL_RULES = ["flat-name", "hidden-tools", "tool-search", "kept-tools", "unread-tool", "many-tools"]
 _NOT_FOR_A_ROLLOUT = [*_TOOL_RULES, "one-system-message", "late-system", "unread-role", "unread-field", "profile-edit"]
 _BYTES_PER_TOKEN = 3
@@ -206,7 +206,7 @@ class _CompactionOpener:
             at = next((at for at, item in enumerate(items) if is_sealed(item)), None)
             if at is None:
                 break
-            if any(map(is_from_model, items[:at])):  # It was appended, so what it stands for is still there.
+            if any(map(is_from_model, items[:at])):  # It follows the history that it summarises, so just drop it.
                 items, self.opened = items[:at] + items[at + 1 :], self.opened + 1
             elif (opened := self._open(items, at, self._logged_behind(items[at]))) is not items:
                 items = opened
@@ -243,7 +243,7 @@ class _CompactionOpener:
         return []
 
     def _unless_left_out(self, item: Json) -> Json:
-        """Leave out the original of a message that the user left out and a compaction had kept."""
+        """Return the item, or a notice if it is the original of a message that the user left out."""
         is_twin = item["type"] == "message" and {text_of(item.get("content")), item.get("id")} & self.copy.left_out
         return _left_out(item) if is_twin else item
 

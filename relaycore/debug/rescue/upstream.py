@@ -154,7 +154,10 @@ def judged_threads(
 
 
 def _in_time(found: list[CodexThread], deadline: float) -> Iterator[CodexThread]:
-    """Yield threads until the deadline: the newest first, and failed ones before others. The first few always pass."""
+    """Yield the threads to judge, until the deadline: newest first, and failed ones before others.
+
+    The first few are yielded even after the deadline. Very large ones are skipped.
+    """
     newest, older = (sorted(part, key=lambda one: not one.error) for part in (found[:_NEWEST], found[_NEWEST:]))
     total = 0
     for rank, thread in enumerate(newest + older):

@@ -149,7 +149,7 @@ def _item_line(given: Json) -> Json:
     elif item["type"] == "reasoning":
         item["summary"] = item.get("summary") or []
     elif output := item.get("output"):
-        # The output was truncated once already, so allow all of it. Each part rounds up to whole tokens.
+        # Set a limit that keeps Codex from truncating this output again. Each part rounds up to whole tokens.
         tokens = len(text_of(output).encode()) // BYTES_PER_TOKEN + (len(output) if isinstance(output, list) else 1)
         line["metadata"] = {OUTPUT_LIMIT: tokens + 1}
     return line

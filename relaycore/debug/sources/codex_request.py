@@ -71,7 +71,7 @@ def _opening(rollout: Rollout, items: list[Json], logged: LoggedTurn | None) -> 
     if logged and not logged.settings.get("tools") and not _declared(items):
         opening += [item for item in logged.items[:1] if item.get("type") == "additional_tools"]
     prompt, tools = rollout.base_prompt, (logged.settings.get("tools") if logged else None) or []
-    # Codex's own prompt loses what it says of a tool that is off by default.
+    # Codex removes the planning section from its own prompt when `update_plan` is off, as it is by default.
     if rollout.prompt_source == "model" and all(one.get("name") != "update_plan" for one in (*tools, *items)):
         prompt = _ON_PLANNING.sub("", prompt)
     return [*opening, message("developer", prompt)] if prompt else opening

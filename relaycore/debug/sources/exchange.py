@@ -54,7 +54,7 @@ class Exchange:
     accepted_items: int | None = None
     """How many items it shares with the thread's last accepted request, if that is known."""
     earlier: "Exchange | None" = None
-    """The request before it of the same thread, in the same file."""
+    """The same thread's last accepted request before this one, in the same file."""
     reply: bytes = b""
     """The answer as the client got it, if that is not `answer`."""
     entry: JournalEntry | None = None
@@ -110,7 +110,7 @@ class Exchange:
             return self.failure
         if self.status >= 300:
             return read_error(self.answer)
-        # The client's side is in the Responses form whatever the upstream speaks, but has words of the relay's added.
+        # The relay rewords errors, so read the client's copy only if the upstream's is not in the Responses form.
         is_translated = self.repaired is not None or self.is_translation
         content = self.reply if is_translated else self.answer
         if not content or not (failure := read_saved(content).failure):

@@ -162,7 +162,7 @@ _KNOWN_LINES = {*_ITEM_LINES, "session_meta", "compacted", "event_msg", "turn_co
 _KNOWN_LINES |= {"token_usage_record", "inter_agent_communication_metadata", "dynamic_tools_updated"}
 _KNOWN_LINES |= {"security_risk_score", "retained_context"}
 _BYTES_KEPT_BY_AN_OLD_COMPACTION = 80_000
-# Most of a large file. The first reading needs nothing from them, and checks their shape only near the start.
+# These items make up most of a large file. The first pass needs nothing from them, and validates only the early ones.
 _BULKY, _CHECKED_BYTES = (*CALL_TYPES, *OUTPUT_TYPES, "reasoning"), 8 * MIB
 _END = 2**63
 
@@ -180,7 +180,7 @@ class Compaction(NamedTuple):
     """Whether it holds the history that follows it. Older ones hold only a summary."""
     is_sealed: bool
     is_first: bool
-    """Whether it precedes all that the model said, so that what it replaced is not in this rollout."""
+    """Whether it comes before any model output, which means that the history it replaced is not in this rollout."""
 
 
 class Rollout:
@@ -281,7 +281,7 @@ class Rollout:
             elif item := _item_in(line):
                 has_answer = has_answer or is_from_model(item)
                 if typed_text(item) is not None:
-                    # The context before the first message outlasts any rollback.
+                    # A turn begins with its context items, except the first turn: no rollback removes its context.
                     turns.append(line.position if opening is None or not turns else opening)
                 is_context = item["type"] == "message" and without_context(item) is None
                 opening = (opening or line.position) if is_context else None

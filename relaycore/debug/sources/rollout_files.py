@@ -191,7 +191,7 @@ class RolloutLines:
 
     def _scan(self, file: _File, offset: int) -> Iterator[RolloutLine]:
         wanted, name, damaged, file.end = file.end, file.path.name, [], 0
-        # An editor that changes line endings moves every offset, and leaves the ordinals.
+        # Changed line endings shift every byte offset. Then use the lines' ordinals, which stay the same.
         by_ordinal = wanted and file.end_ordinal is not None and not _starts_line(file.path, wanted)
         try:
             for number, (at, raw) in enumerate(_raw_lines(file.path), 1):
@@ -250,7 +250,7 @@ def _parent(base: Any, finder: _RolloutFinder) -> _File:
             ordinal = base.get("end_ordinal_exclusive")
         case _:
             raise UnreadableSource("its history_base is in a format that this release of relaycore does not know")
-    # Despite its name, `thread_id` is the last id in a file's name.
+    # Despite its name, `thread_id` holds a rollout's id: the last id in the file's name.
     if not (path := finder.find(rollout_id)):
         raise UnreadableSource(
             f"its parent, the rollout {rollout_id}, is missing: it is not beside it or in {codex_home()}"

@@ -197,7 +197,7 @@ class SavedRequests:
             exchange.number = number
             if thread := exchange.thread or exchange.text_field("prompt_cache_key"):
                 exchange.earlier = last_of_thread.get(thread)
-                if exchange.status < 300 and not exchange.failure:  # What was refused was not cached.
+                if exchange.status < 300 and not exchange.failure:  # Only an accepted request can have been cached.
                     last_of_thread[thread] = exchange
         return exchanges
 

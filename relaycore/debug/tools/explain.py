@@ -85,7 +85,7 @@ class Explanation:
     earlier_turn: JournalEntry | None = None
     """The thread's last accepted turn before this one."""
     proof: Provenance | None = None
-    """Where `after` comes from; None if the request is no longer kept."""
+    """Whether the sent request was saved, rebuilt or planned. None if the request is no longer kept."""
     next_step: str = ""
 
     @property
@@ -106,7 +106,7 @@ def explain(
     error = exchange.recorded_error()
     if sent.changes:
         problems = problems_in(sent.changes)
-    else:  # Repair may have been off. A request that was accepted was not rejected, whatever a rule expects.
+    else:  # Repair may have been off, so look for faults. Without an error, ignore those that predict a rejection.
         problems = [change for change in _possible_causes(sent) if error or change.effect != "rejected"]
     marked = {change.position for change in problems if change.position is not None}
     explanation = Explanation(exchange.label, sent.client["model"], str(sent.target), status=exchange.status)
@@ -117,7 +117,7 @@ def explain(
     explanation.adapted, explanation.proof = _adapted(sent.changes), sent.proof
     if has_happened:
         explanation.turn, explanation.earlier_turn = exchange.entry, earlier_turn
-    # A rebuild that is known to be wrong would show a break that there never was.
+    # A rebuild that failed its checksum could show a cache break that never happened.
     if earlier and "mismatch" not in (sent.proof, earlier.proof):
         explanation.cache_break = cache_break(earlier.body, sent.body)
     if error:

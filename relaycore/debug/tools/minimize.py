@@ -34,7 +34,7 @@ _USUAL = {Feature("parts", "input_text"), Feature("field", "stream"), Feature("i
 _REMEDIES_TRIED = 6
 _LONGEST_QUOTE = 200
 _SHARE_FOR_PROOF = 12
-"""One request in so many is kept back from the search, to test its result."""
+"""One in this many requests of the budget is reserved for testing the search's result."""
 BUDGET_SPENT = "the budget is spent"
 
 
@@ -196,11 +196,11 @@ class Minimizer:
 
     def _by_remedy(self, error: ApiError) -> Culprit | None:
         smallest, verdict, profile = self.shrinker.best, self.failure.verdict, self.target.profile
-        if verdict and verdict.cause is Cause.MODERATION:  # It is never evaded.
+        if verdict and verdict.cause is Cause.MODERATION:  # Never look for a way around moderation.
             return None
         sent = SentRequest.foreseen(smallest, self.target, repairs=not self.is_raw)
         suspects = _suspects_in(sent.body, profile, sent.translate_error(error), verdict.remedies if verdict else ())
-        if self.is_raw and self.budget.is_accepted(smallest, self.target):  # Then any remedy would seem to work.
+        if self.is_raw and self.budget.is_accepted(smallest, self.target):  # Repair alone fixes it.
             is_only_fault = self.budget.is_accepted(self.original, self.target)
             return Culprit("something that the relay repairs", is_known=True, is_only_fault=is_only_fault)
         for description, remedy in suspects[:_REMEDIES_TRIED]:
@@ -210,7 +210,7 @@ class Minimizer:
         return None
 
     def _by_items(self) -> Culprit | None:
-        """Blame the items that could not be emptied. The model's own were accepted once, so they come last."""
+        """Blame the items whose text had to stay. Suspect the model's own last, since they were accepted once."""
         items = input_items(self.shrinker.best)
         worded = [at for at, item in enumerate(items) if heading_and_text(item).text not in ("", *SHORTENED)]
         suspects = [at for at in worded if not is_from_model(items[at])] or worded

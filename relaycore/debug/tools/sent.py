@@ -134,7 +134,7 @@ def rebuilt(settings: Settings, exchange: Exchange) -> SentRequest | None:
         return None
     recipe, entry, candidates = exchange.recipe, exchange.entry, []
     for client in _forms_of(exchange.body()):
-        # The record of a turn with no repairs does not say whether repair was on.
+        # If the journal lists no repairs, repair may have been on or off, so try both.
         for repairs in (True,) if entry is None or entry.repairs else (True, False):
             sent = _rebuild(settings, exchange.logged, client, exchange.target, repairs)
             if recipe and RequestChecksums().of(sent.body, sent.translation) == recipe.checksum:
@@ -153,7 +153,7 @@ def recorded_changes(entry: JournalEntry, likely: list[Change]) -> list[Change]:
 
 
 def _recorded(rule: str, position: int | None, detail: str, entry: JournalEntry | None) -> Change:
-    has_effects = entry is not None and entry.longest_silence_ms is not None  # Both came with format 3.
+    has_effects = entry is not None and entry.longest_silence_ms is not None  # Format 3 added both fields.
     effect = entry.effects.get(rule, "adapted") if entry and has_effects else RULES[rule].effect
     return Change(RULES[rule], position, detail, is_precaution=effect == "adapted", is_refusal=effect == "rejected")
 
@@ -173,7 +173,7 @@ def _rebuild(settings: Settings, turn: LoggedTurn, client: Json, target: Target,
     destination = Destination(Channel(header.channel, target.profile, ""), target.model)
     credential = Credential(None, header.details.get("account", ""))
     with closing(planner.history) as history:
-        # Recall would otherwise look at the thread's latest turn. Few turns need theirs, and loading it takes a while.
+        # Recall must see this turn's parent, not the thread's latest turn. Loading is slow, so only if it matters.
         last, is_compaction = turn, "client_metadata" in client
         if history.log and header.parent_id and (header.details.get("late_tools") or is_compaction):
             last = history.log.load(header.owner, header.parent_id) or turn
@@ -182,7 +182,7 @@ def _rebuild(settings: Settings, turn: LoggedTurn, client: Json, target: Target,
         try:
             plan = asyncio.run(planner.plan_for_target(request, client, destination, target, credential))
             sent = SentRequest.of(plan, "unchecked")
-        except RelayError:  # What it named has been deleted since.
+        except RelayError:  # A response or item that the request refers to has since been deleted.
             sent = SentRequest.foreseen(client, target, repairs)
     return replace(sent, repaired=replace(sent.repaired, body=without(sent.body, "client_metadata")))
 
@@ -294,7 +294,7 @@ class LoadedRequest:
         if not self.has_other_target and (sent := as_saved(self.exchange) or rebuilt(self.settings, self.exchange)):
             return sent
         chosen = self.replay_target()
-        # A shared file has the profile that it was made with.
+        # Plan anew only for another target. A shared file keeps the profile that it was made with.
         if self.exchange.target != chosen.target:
             with suppress(RelayError):
                 return self.planned(chosen)

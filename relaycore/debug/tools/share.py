@@ -106,7 +106,7 @@ _SIGNED |= {"reasoning_details", "reasoning_opaque", "thinking_blocks"}
 _REASONING_FIELDS = ("", "reasoning_content", "reasoning", "reasoning_text", "thinking_part", "think_tags")
 _UNKNOWN = "?"
 """Stands for the field's name everywhere inside a free-form or unknown field."""
-# The schema lets these hold nothing but its own words.
+# Profile keys that hold only a boolean or a fixed choice, and so are safe to share.
 _CHOICES = {
     name
     for name, field in Profile.model_fields.items()
@@ -195,7 +195,7 @@ class Scrubber:
             return orjson.Fragment(str(10**20))
         if field in _SETTINGS:
             return _rounded(value, self._maxima)
-        # A schema is judged by whether a number is whole, and by its sign.
+        # Keep only the sign and whether the number is whole, since schema checks depend on nothing else.
         return ((value > 0) - (value < 0)) * (type(value)(1) if value == int(value) else 0.5)
 
     def _string(self, text: str, field: str) -> str:
@@ -331,7 +331,7 @@ def share(exchange: Exchange, target: Target, keep: Collection[str] = ()) -> tup
 
 def findings_of(body: Json, target: Target) -> list[list[Any]]:
     changes = problems_in(repair(body, target).changes)
-    # A refused image is known by its bytes, which are never shared.
+    # Leave out refused images: they are identified by their bytes, which a shared copy lacks.
     return [[change.rule.name, change.position] for change in changes if change.rule is not RefusedImage]
 
 

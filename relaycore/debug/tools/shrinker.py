@@ -46,7 +46,7 @@ class Shrinker:
         self._has_tried_texts = cuts_texts
         for path in self.needed_texts():
             self._cut_text(path)
-        while not self.is_finished:  # A part may have been needed only by one that has gone since.
+        while not self.is_finished:  # Repeat, since removing one part can make another removable.
             before = self.best
             self._shrink(())
             self.is_finished = self.best is before

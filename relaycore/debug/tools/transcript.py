@@ -135,7 +135,7 @@ def _source(source: Any) -> str:
 
 
 def _encrypted_text(text: str) -> str:
-    """Return the text of an `encrypted_content` that is readable: a sub-agent's task, or a summary of the relay's."""
+    """Return the readable text of an `encrypted_content`, or a placeholder with its length if it is ciphertext."""
     summary = open_envelope(text)
     return f"[encrypted, {len(text):,} characters]" if summary is None else summary
 

@@ -77,7 +77,7 @@ def for_the_body(error: ParsedError, body: Json) -> Iterator[Remedy]:
     size = len(json_text(body).encode())
     if stated := error.limit_below(size, 1000):
         yield Remedy({"limits": {"body_bytes": stated}}, may_cut=True)
-    # A guessed limit may be far below the real one, so other threads are not held to it.
+    # A guessed limit may be far below the real one, so it applies to this thread only.
     for limit in (size * 3 // 4, size // 2, size // 4, size // 16):
         yield Remedy({"limits": {"body_bytes": max(1, limit)}}, scope="history", may_cut=True)
 
@@ -133,16 +133,16 @@ def _for_images(error: ParsedError, sent: RequestInventory) -> Iterator[Json]:
 
 def _shorter(name: str, length: int, error: ParsedError) -> Iterator[Remedy]:
     least = _LEAST_LENGTH.get(name, _LEAST_TEXT)
-    stated = error.limit_below(length, least) if error.limits else None  # Only a number that it calls a limit counts.
+    stated = error.limit_below(length, least) if error.limits else None  # Ignore errors that state no limit.
     if not stated and error.mentions("byte"):  # A character may take three bytes.
         stated = min((int(one) // 3 for one in error.limits if length <= one < length * 4), default=None)
-    # A declared name can be shortened only where names are restored in the answer.
+    # Shortened tool names are restored in the answer only if tools are flattened, so flatten them too.
     restores_names = PLAIN_FUNCTIONS if name == "name" else {}
     if stated and stated >= least:
         yield Remedy({"limits": {name: stated}} | restores_names, may_cut=True)
     elif name in _LOSSLESS_LENGTH:
         yield Remedy({"limits": {name: min(_LOSSLESS_LENGTH[name], max(least, length // 2))}} | restores_names)
-    elif name == "text":  # A message is split, and not cut.
+    elif name == "text":  # This limit splits a message into parts, and loses no text.
         yield from (Remedy({"limits": {"text": size}}) for size in (length // 2, length // 8) if size >= least)
 
 
@@ -230,7 +230,7 @@ class RemedyFinder:
             yield from (PLAIN_SCHEMAS, combined([PLAIN_TOOLS, PLAIN_SCHEMAS]))
         if error.mentions(r"instructions\W+(\w+ )?(required|missing)|(missing|required)[^.]{0,24}instructions"):
             yield {"fill": {"instructions": _USUAL_VALUES["instructions"]}}
-        if error.mentions("without its required"):  # An id ties an item to one that the client has dropped.
+        if error.mentions("without its required"):  # The item's id links it to an item that the client dropped.
             yield self._without([Feature("field", "input[].id")])
         if error.mentions(_ABOUT_THE_ENCODING) and self._profile.compression:
             yield {"compression": []}
@@ -290,7 +290,7 @@ class RemedyFinder:
         """List the overlays for an error that names this exact place."""
         path, value, holders = place
         name = path.rpartition(".")[2].removesuffix("[]")
-        if "tools[]" in path:  # Tools are the same to a profile wherever they are declared.
+        if "tools[]" in path:  # A profile uses the same path for tools wherever they are declared.
             path = "tools[]" + path.rpartition("tools[]")[2]
         if "parameters" in path:
             yield self._without([Feature("schema_keywords", name)])

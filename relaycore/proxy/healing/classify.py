@@ -50,7 +50,7 @@ class Cause(Enum):
     """The upstream has failed, and says no more. If that keeps coming, the request's form may be why."""
     NO_ENDPOINT = auto()
     OTHER = auto()
-    """Neither waiting nor another form would help: a model that does not exist, for one."""
+    """Neither waiting nor a remedy would help, as when the model does not exist."""
 
 
 class Verdict(NamedTuple):
@@ -71,7 +71,7 @@ class Verdict(NamedTuple):
     is_understood: bool = True
     """False if only its status is known, and that status is also used for a bad key or a spent account."""
     suspicion: "Verdict | None" = None
-    """What its words hint at. That replaces this verdict once an experiment has confirmed it."""
+    """The verdict that the error's words hint at. It replaces this one once a repeat or a control confirms it."""
 
     @property
     def likeliest_cause(self) -> Cause:
@@ -85,7 +85,7 @@ def classify(
     if error.code == REDIRECT_CODE:
         return Verdict(Cause.OTHER, message=error.message)
     conversation = conversation_of(sent)
-    if status < 300 and error.code in _STATUSES_IN_A_STREAM:  # A gateway that has sent its 200 gives the status so.
+    if status < 300 and error.code in _STATUSES_IN_A_STREAM:  # After its 200, a gateway puts the status here.
         status = int(error.code)
     outer = error._replace(message=without_echoes(_PREFACE.sub("", error.message), conversation))
     wait = stated_wait(headers, f"{outer.message} {error.rest}", now)
@@ -146,7 +146,7 @@ class _Classifier:
 
     @cached_property
     def _named_remedies(self) -> Remedies:
-        """The remedies for what the error names. They hold for other threads only if it refuses the whole kind."""
+        """The remedies for what the error names. A drop holds for other threads only if the whole kind is refused."""
         is_of_kind = self._says(phrases.REFUSING_THE_KIND)
         return tuple(
             one._replace(scope="history") if one.overlay.keys() & {"drop", "refuses"} and not is_of_kind else one
@@ -189,7 +189,7 @@ class _Classifier:
         codes = self._error.code, self._error.kind
         if cause := _listed_cause([self._profile.errors], codes, self._message, is_own=True):
             return cause
-        # The same number means different things to different vendors, and their statuses tell them apart.
+        # Vendors' numeric codes clash, so use them only for an unknown server's 400, where the status is no help.
         takes_numbers = self._profile.url is None and self._status == 400
         foreign_codes = [one for one in codes if takes_numbers or not one.isdecimal()]
         if cause := _listed_cause(_vendors_errors(), foreign_codes, self._message, is_own=False):
@@ -256,7 +256,7 @@ class _Classifier:
             return Cause.OVERFLOW
         if is_failure or self._says(phrases.TRY_AGAIN) or self._status in NO_ENDPOINT_STATUSES:
             return None
-        # Neither waiting nor another target is the answer to a mistake in the channel.
+        # A wrong model or path is a mistake in the channel's settings. Neither waiting nor failover should hide it.
         is_wrong_model = self._status >= 500 and self._says(phrases.WRONG_MODEL)
         is_wrong_path = self._status <= 500 and self._says(phrases.WRONG_PATH)
         return Cause.OTHER if is_wrong_model or is_wrong_path else None
@@ -291,7 +291,7 @@ class _Classifier:
             return self._says(phrases.SERVER_ERROR)
         if cause is not Cause.BUSY or self._says(phrases.SHORT_PERIOD) or not self._message:
             return True
-        # Vendors give the type of a rate limit to all their 429s, so only a code of its own says more than the status.
+        # Vendors give every 429 the type of a rate limit, so count the code only if it differs from the type.
         code = self._error.code if self._error.code != self._error.kind else ""
         is_limit = self._has_short_wait() or self._speaks_of_load(code, self._message) or self._says(phrases.LOAD)
         return is_limit and not self._says(phrases.ABOUT_A_QUOTA)

@@ -200,7 +200,7 @@ _START_OF_A_QUOTATION = re.compile(r"[^\\'\"`”’…]{1,24}")
 _WORD = re.compile(r"[\w@#$%&+/.-]*\w")
 _MASKS = re.compile(r"\*\*\*(?: \*\*\*)+")
 _HOLD_TEXT = ("input", "instructions", "content", "output", "summary", "text", "arguments")
-# So many words in a row, or letters in one, are seldom in both the error and the conversation by chance.
+# Text this long is seldom in both the error and the conversation by chance: words in a row, a word, a quotation.
 _RUN_OF_WORDS, _DISTINCTIVE_LETTERS, _LEAST_QUOTATION = 4, 16, 8
 
 
@@ -301,7 +301,7 @@ def _in_text(text: str, now: float) -> float | None:
     if _ABOUT_A_RESET.search(text) and (found := _MOMENT.search(text)):
         with suppress(ValueError):
             moment = datetime.fromisoformat(found[0])
-            # Vendors in China name no zone. Asking too early costs one refusal, so the earlier reading is taken.
+            # Vendors in China name no time zone. Take the earlier time: retrying too early costs only one refusal.
             zones = [moment.tzinfo] if moment.tzinfo else [_CHINA, UTC]
             waits = [moment.replace(tzinfo=zone).timestamp() - now for zone in zones]
             return min((wait for wait in waits if wait > 0), default=0)

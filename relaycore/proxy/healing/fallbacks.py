@@ -1,4 +1,4 @@
-"""Fallbacks: the remedies for an error that names nothing. None cuts text or withholds two kinds of thing."""
+"""Fallbacks: remedies for an error that names nothing. No fallback cuts text, or drops more than one kind of thing."""
 
 from collections.abc import Iterator
 from enum import IntEnum, auto
@@ -56,7 +56,7 @@ _COMMON_TOOL_LIMIT, _FEW_TOOLS = 128, 8
 
 
 class Priority(IntEnum):
-    """Decides which batches are sent when too few requests are left for all. Those listed first are kept."""
+    """Which batches to send when too few requests are left for all. Earlier members win."""
 
     COMBINED = auto()
     """Several changes at once, which are the likeliest to pass, and also get past a second fault."""
@@ -92,7 +92,7 @@ def batches_for(body: Json, profile: Profile, accepted: Json, may_lose: bool) ->
         return batches
     losses, transcript = _lossy_fallbacks(sent, RequestInventory(accepted)), _transcript(body)
     keeping_the_cache = [one for one in forms if one.fallback != CACHE_KEY]
-    # One message needs parts, into which a long text can be split.
+    # Sending one message needs content parts, to split a long text into, so leave out the strings fallback.
     one_message = (*(one for one in forms if one.fallback != STRINGS), transcript, _AS_ONE_MESSAGE)
     return [
         *batches,
@@ -142,7 +142,7 @@ def makes_a_transcript(overlay: Json) -> bool:
 
 
 def _lossy_fallbacks(sent: RequestInventory, accepted: RequestInventory) -> list[Remedy]:
-    """Return the fallbacks that each withhold one kind of thing. What the `accepted` request also had comes last."""
+    """Return fallbacks that each drop one kind of thing. Kinds that the `accepted` request also had come last."""
     likely: list[Remedy] = []
     unlikely: list[Remedy] = []
 

@@ -157,7 +157,7 @@ def without_feature(feature: Feature, inventory: RequestInventory, profile: Prof
         return NO_REASONING_ITEMS
     refuses = dict(TEXT_AS_STRINGS) if name == "input_text" else {category: [name]}
     if category == "parts" and Feature("items", "agent_message") in inventory.features:
-        refuses["items"] = ["agent_message"]  # Its parts are repaired once it is a message.
+        refuses["items"] = ["agent_message"]  # Its parts are repaired only after it becomes a plain message.
     return {"refuses": refuses}
 
 

@@ -1,4 +1,4 @@
-"""Lessons: remedies that have passed, their store, and the evidence that makes, widens and ends one."""
+"""Lessons, which are remedies that worked: their store, and when one is learned, widened or forgotten."""
 
 import logging
 import time
@@ -52,16 +52,16 @@ class Lesson(BaseModel, frozen=True, defer_build=True):
     error: str
     """The refusal that taught it, with only the words that are known to be safe."""
     is_confirmed: bool = False
-    """If not, it is a guess: requests go without it until they are refused. Format 1 has only those."""
+    """False for a guess, which is applied only after a request is refused. Format 1 has only guesses."""
     is_general: bool = False
-    """The error refused a kind of thing, and not something in one history."""
+    """Whether the error refused a whole kind of thing, and not something specific to one history."""
     loses: tuple[LossKind, ...] = ()
     values: dict[str, str] = {}
-    """A hash of each setting's value that was refused. It holds only for requests that have the same."""
+    """A hash of each refused setting's value. The lesson applies only to requests with the same values."""
     refused_bytes: int = 0
     """The size of a body that was too large, if the error stated no limit."""
     complaint: str = ""
-    """The id of the fault that the error reported."""
+    """The id of the fault that the remedy fixed, as in `Remedy.tried_for`."""
     fallback: str = ""
 
     @model_validator(mode="before")
@@ -69,7 +69,7 @@ class Lesson(BaseModel, frozen=True, defer_build=True):
     def _migrate(cls, stored: Any) -> Any:
         if not (isinstance(stored, dict) and stored.get("format") in (1, 2) and isinstance(stored.get("remedy"), dict)):
             return stored
-        # Those releases could take any large number in an error for the window.
+        # Formats 1 and 2 could mistake any large number in an error for the context window, so distrust theirs.
         is_confirmed = stored.get("is_confirmed", False) and "context" not in stored["remedy"]
         return stored | {"is_confirmed": is_confirmed, "is_general": not stored.get("thread")}
 
@@ -126,9 +126,9 @@ class LessonStore:
         return [one for one in lessons if one.address == address and self.expiry(one) > now]
 
     def confirmed(self, destination: Destination, key: str) -> Json:
-        """Return the overlay that holds for every request under a key.
+        """Return the combined overlay of the confirmed lessons that apply to every request with this key.
 
-        A command may not know the client's key, so it takes the server's protocol from the lessons of any.
+        Lessons about the server's endpoints count under any key, since a command may not know the client's.
         """
         found = [one for one in self.about(destination, None, "") if one.is_confirmed and not one.values]
         return combined(one.remedy for one in found if one.key == key or one.is_about_an_endpoint)
@@ -196,7 +196,7 @@ class LessonStore:
 
 RECHECK_SECONDS = 3600
 _THREADS_FOR_A_CHANNEL = 2
-# Their values differ from request to request, so it is the field that was refused.
+# These fields' values differ between requests, so a refusal is about the field and not its value.
 _IDENTIFIERS = ("client_metadata", "metadata", "prompt_cache_key", "user", "safety_identifier")
 
 
@@ -207,12 +207,12 @@ class TurnLessons(NamedTuple):
     """The `key_id` whose lessons these are."""
     applied: tuple[Lesson, ...] = ()
     guesses: tuple[Lesson, ...] = ()
-    """These are left out, and tried first if the request is refused."""
+    """Lessons that are not applied at first, but are tried first if the request is refused."""
     endpoint_has_answered: bool = False
     """Whether the server has ever answered on the endpoint that the client asked for."""
 
     def in_doubt(self, includes_stale: bool) -> list[Lesson]:
-        """Return the costly lessons that no known key taught, and optionally those not confirmed for an hour."""
+        """Return the lossy or endpoint lessons to test again: those with no key and, optionally, the stale ones."""
         costly = (one for one in self.applied if one.loses or one.is_about_an_endpoint)
         return [one for one in costly if not one.key or (includes_stale and is_stale(one))]
 
@@ -275,7 +275,7 @@ class AcceptedRequest:
             return False
         if images := remedy.get("refused_images"):
             return self._images.issuperset(images)
-        # Another history says nothing of what was wrong with this one, unless a control was refused too.
+        # Another history's success cannot disprove a lesson about one history, unless a control confirmed it.
         if not (lesson.is_general or (lesson.is_confirmed and lesson.loses)):
             return False
         if limits := remedy.get("limits"):
@@ -320,11 +320,14 @@ class LessonUpdater(NamedTuple):
             if accepted.disproves(lesson, was_applied=lesson in self.known.applied):
                 self._forget(lesson)
             elif lesson.refused_bytes and accepted.size > (lesson.body_limit or 0):
-                # Its limit was only a guess below the refused size, and this is a better one.
+                # The lesson's size limit was a guess. A larger body has now passed, so raise the limit to its size.
                 self.store.keep(lesson.model_copy(update={"remedy": {"limits": {"body_bytes": accepted.size}}}))
 
     def settle_guesses(self, remedies: Remedies) -> None:
-        """Renew the doubted lessons that were needed again, and forget the rest. `learn` confirms a needed guess."""
+        """Renew the doubted lessons that were needed again, and forget the other doubted ones and thread guesses.
+
+        Unconfirmed guesses for the whole channel stay. `learn` confirms a guess that was needed.
+        """
         needed = [one.overlay for one in remedies]
         for guess in self.known.guesses:
             if guess.remedy in needed and guess.is_confirmed and guess.key:
@@ -340,11 +343,11 @@ class LessonUpdater(NamedTuple):
         if any(one.is_confirmed and one.key for one in guesses):
             return
         is_guessed_size = remedy.scope == "history" and "body_bytes" in remedy.overlay.get("limits", ())
-        if is_guessed_size:  # Each turn may guess another size, but the refusal is the same.
+        if is_guessed_size:  # Each turn may guess another size, so match any earlier size lesson.
             guesses = [one for one in (*self.known.guesses, *self.known.applied) if one.body_limit]
         if remedy.scope == "channel":
             is_confirmed = bool(guesses) or not self.known.endpoint_has_answered
-        elif "refused_images" in remedy.overlay:  # They were refused again after a control had passed.
+        elif "refused_images" in remedy.overlay:  # These images were refused again after a control passed.
             is_confirmed = True
         else:
             is_confirmed = is_proven and (remedy.is_sure or bool(guesses))
@@ -354,7 +357,7 @@ class LessonUpdater(NamedTuple):
             self._widen(lesson)
 
     def learn_window(self, window: int, error: str, configured: int | None) -> None:
-        """Keep the window that an error states in place of any other, if it is below the `configured` one."""
+        """Store the context window that an error states, if it is below the `configured` one. Forget other windows."""
         windows = [one for one in self.store.about(self.destination, self.known.key) if one.window]
         for other in windows:
             if other.window != window or not other.key:

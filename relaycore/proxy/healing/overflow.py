@@ -62,7 +62,7 @@ def evidence_in(error: ParsedError, status: int, names_a_part: bool) -> Overflow
     if is_in_tokens and error.says_too_much and (is_of_prompt or not is_of_part):
         is_clear = is_of_prompt and status < 500 and not phrases.ABOUT_A_QUOTA.is_in(text)
         return OverflowEvidence.EXPLICIT if is_clear else OverflowEvidence.HINT
-    # A body that is too large in bytes may pass with smaller images, which no compaction would bring about.
+    # A body with too many bytes is no overflow: smaller images may fix it, and a compaction would not.
     if is_of_part or phrases.BYTES.is_in(text) or phrases.SERVER_ERROR.is_in(error.original):
         return OverflowEvidence.NONE
     large = {amount for amount in error.amounts if amount >= _LEAST_WINDOW}

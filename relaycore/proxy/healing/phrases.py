@@ -1,6 +1,6 @@
-"""The words by which kinds of error are known, whoever sends them. One vendor's own codes are in its profile.
+"""Phrases that identify kinds of error from any upstream. A vendor's own codes are in its profile.
 
-No list has to be complete. Words only spare a request: an error that fits none is settled by a repeat and a control.
+No list has to be complete. A match only saves requests: other errors are classified by a repeat and a control.
 """
 
 import re
@@ -46,7 +46,7 @@ ACCOUNT = Phrases(
     r"余额不足|额度不足|额度已|欠费|使用上限|套餐已",
 )
 ABOUT_A_QUOTA = Phrases(r"quota|balance|credit|budget|billing|\bplan\b|subscription|usage|额度|配额")
-"""These do not show that an account is spent, but they put in doubt an error that calls itself a rate limit."""
+"""These do not prove that an account is spent, but they cast doubt on an error that claims to be a rate limit."""
 LONG_PERIOD = Phrases(
     r"(\b|_|(?-i:(?=P)))per.?(day|week|month)",
     r"(hour|hourly|day|daily|week|weekly|month|monthly)\W(\w+ ){0,2}(limit|quota|allowance)|\b[tr]pd\b",
@@ -92,7 +92,7 @@ SERVER_ERROR = Phrases(
     r"cannot be reached|unreachable|connection (\w+ )?(reset|refused|closed|error)",
 )
 TRY_AGAIN = Phrases(r"try (it )?again|retry|unavailable|稍后|重试")
-"""Errors of every kind say this."""
+"""Errors of every kind use these words, so they prove little."""
 REFUSING = Phrases(
     r"not (\w+ ){0,2}(support|allow|permit|accept|implement|enabled|recogni)|n't (support|allow|accept)|that support",
     r"unsupported|unknown|unrecogni[sz]ed|unexpected|invalid|\bextra\b|\bmust\b|required|missing|forbidden|disabled",
@@ -115,7 +115,7 @@ OVERFLOW = Phrases(
     r"context[ _]too[ _](large|long)|reduce the length of the messages|上下文.{0,4}(长度|窗口)",
 )
 LOADING = Phrases(r"(failed|unable) to (load|allocate)|(out of|insufficient|not enough) (\w+ )?memory")
-"""A server that cannot load a model names the context that it was to have."""
+"""An error about loading a model often mentions the context size, and so can look like an overflow."""
 PROMPT = Phrases(
     rf"prompt(?!_cache)|\b{_CONTEXT}\b|conversation|history|\binputs?\b(?! should)|input_tokens|\bmessages\b",
     r"sequence|total tokens|输入|上下文|提示词|对话",

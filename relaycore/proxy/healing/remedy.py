@@ -19,7 +19,7 @@ type Loss = tuple[LossKind, object]
 """A kind of loss, and the item, tool or field that is lost."""
 type Remedies = tuple[Remedy, ...]
 
-# What a remedy may lose: more as the error says more.
+# What a remedy may lose. The more specific the error, the more is allowed.
 LOSSLESS: frozenset[LossKind] = frozenset()
 ON_A_GUESS: frozenset[LossKind] = frozenset({"image", "tool", "reasoning", "effort", "setting"})
 WHEN_NAMED: frozenset[LossKind] = ON_A_GUESS | {"file", "history"}
@@ -65,7 +65,7 @@ class Remedy(NamedTuple):
 
     @property
     def is_sure(self) -> bool:
-        """Whether it is lossless and the error named its object, so that a mistake would cost nothing."""
+        """Whether the remedy is lossless and aims at what the error named, so that a mistake is harmless."""
         return not (self.fallback or self.loses)
 
     def __str__(self) -> str:
@@ -101,14 +101,14 @@ def is_restriction(path: str, value: Any) -> bool:
     if isinstance(value, str) and (path, value) in _RESTRICTS_NOTHING:
         return False
     if path.startswith(("prompt_cache_retention", "prompt_cache_options")):
-        return True  # They say how long the text may be kept.
+        return True  # These fields limit how long the upstream may keep the prompt.
     has_effect = bool(losses_of_edit(path.split("."), value))
     return has_effect and (isinstance(value, dict | list) or bool(_RESTRICTING_NAME.search(path)))
 
 
 def restrictions_in(body: Json, is_codex: bool = False) -> dict[str, Any]:
     found = {path: value for path, value in settings_of(body) if is_restriction(path, value)}
-    if is_codex:  # It runs parallel calls whatever it has asked for.
+    if is_codex:  # Codex runs parallel calls whatever it asked for, so this restricts nothing.
         found.pop("parallel_tool_calls", None)
     return found
 
@@ -152,16 +152,16 @@ def losses_in(changes: Iterable[Change]) -> frozenset[Loss]:
 
 
 def added_losses(overlay: Json, before: frozenset[Loss], after: frozenset[Loss]) -> frozenset[Loss]:
-    """Return the losses that an overlay adds. A lower limit counts again for what an earlier one has cut."""
+    """Return the losses that an overlay adds. Lowering a limit counts even for items that were already cut."""
     lowered = {_KIND_OF_LIMIT.get(name) for name in overlay.get("limits", ())}
     again = {loss for loss in after if loss[0] in lowered or loss[1] in overlay.get("clamp", ())}
     if "reasoning.effort" in (*overlay.get("clamp", ()), *overlay.get("drop", ())):
-        again.add(("effort", "reasoning.effort"))  # A higher one is not what the user chose either.
+        again.add(("effort", "reasoning.effort"))  # Any change from the user's effort is a loss, even a rise.
     return frozenset(loss for loss in (after - before) | again if not _is_unknown_field(loss))
 
 
 def _is_unknown_field(loss: Loss) -> bool:
-    """Whether the loss is of a field that no known API has. Refused by this one, it can have no effect."""
+    """Whether the lost field is in no known API. If this upstream refuses it too, dropping it loses nothing."""
     kind, path = loss[0], str(loss[1])
     name = path.rpartition(".")[2]
     return kind == "setting" and is_field_name(name) and path not in _TUNING and name not in FIELD_NAMES

@@ -70,7 +70,7 @@ class RemedySearch:
         self._guesses = tuple(one for one in guesses if one.tried_for in (self._fault, ""))
         # Remedies that were tried for this fault have not helped, so they are dropped.
         self._kept = tuple(one for one in refusals[-1].remedies if one.tried_for != self._fault)
-        # An error that gave way to another may have ended by itself, unless it has come back since.
+        # Keep the remedies known to help. An error may have ended by itself, unless it came back later.
         self.proven = tuple(
             one for one in self._kept if one.is_sure or not one.tried_for or _came_back(one.tried_for, faults)
         )
@@ -91,12 +91,12 @@ class RemedySearch:
 
     def named_steps(self) -> Iterator[Resend | TryRemedies]:
         """List the remedies for what the error names: lossless ones, then a repeat, then lossy ones."""
-        # A size that passed in the last turn spares the uploads that would find it again.
+        # First try the size limits that worked in the last turn, which saves the uploads needed to find them again.
         sizes = [one for one in self._guesses if one.may_cut]
         for guess in sizes:
             yield from self._steps_for((guess,), WHEN_MEASURED)
         yield from self.lossless_named_steps()
-        if not sizes:  # Otherwise the last turn's refusal stands for the repeat.
+        if not sizes:  # With a size from the last turn, that turn's refusal counts as the repeat.
             yield from self._repeat(2)
         # Calls that go as text lose no word, but a model does not read them as it does calls. So they come last.
         transcripts = [one for one in self._verdict.remedies if makes_a_transcript(one.overlay)]
@@ -131,7 +131,7 @@ class RemedySearch:
         if self._was_tried(remedies):
             return
         added = tuple(one._replace(tried_for=self._fault) for one in remedies)
-        # The error gets a moment to end by itself before the first loss on a guess.
+        # Before the first lossy fallback, wait a moment, in case the error ends by itself.
         has_lost = any(remedy.loses for refusal in self._same for remedy in refusal.remedies)
         wait = 2 * _WAIT_SECONDS if may_lose and remedies[-1].fallback and not has_lost else 0
         yield TryRemedies((*self.proven, *added), may_lose, wait)
@@ -139,7 +139,7 @@ class RemedySearch:
             yield TryRemedies((*self._kept, *added), may_lose, wait)
 
     def _repeat(self, times: int) -> Iterator[Resend]:
-        """Repeat the unchanged request until it has been refused `times` times alike, or too often in any words."""
+        """Yield a plain resend, unless this fault has come `times` times or the request was resent too often."""
         alike = sum(not self._tried_in(refusal) for refusal in self._same)
         in_all = sum(refusal.remedies == self._kept for refusal in self._refusals)
         if alike < times and in_all <= _MOST_REPEATS:

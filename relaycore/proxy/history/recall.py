@@ -24,15 +24,15 @@ class HistoryScan:
     """The places in a history that the log may know more about. Each turn extends the last turn's scan."""
 
     with_ids: bool = False
-    """Whether `marks` has the ids of readable reasoning, which only some upstreams are sent."""
+    """Whether `marks` includes the ids of readable reasoning, which only some upstreams receive."""
     history_index: HistoryIndex = field(default_factory=HistoryIndex)
     marks: frozenset[str] = frozenset()
-    """The ciphertexts and ids by which the makers of items can be looked up."""
+    """The ciphertexts and ids to look up in the log, to find which account made each item."""
     gaps: tuple[tuple[int, int], ...] = ()
     """For each round without reasoning: where it starts, and where its first message or call is."""
     round_start: int | None = None
     round_is_settled: bool = False
-    """Whether the last round, which starts there, has reasoning or is already among the gaps."""
+    """Whether the last round, which begins at `round_start`, has reasoning or is already in `gaps`."""
 
     @property
     def encrypted_compactions(self) -> list[str]:

@@ -141,7 +141,7 @@ class HistoryStore:
         if wants_reasoning:
             cache.dropped.restore(result)
         if not is_current:
-            cache.dropped = DroppedReasoning()  # The last turn's reasoning is yet to reach the log.
+            cache.dropped = DroppedReasoning()  # The last turn is not logged yet, so look again next time.
         if repairs and RecalledTools.is_on(profile):
             await self._recall_tools(result, context, cache)
         scan = cache.rescanned(result.body, scan) if isinstance(result.body.get("input"), list) else scan
@@ -269,7 +269,7 @@ def save(log: SessionLog, record: HistoryRecord) -> None:
         details["client_model"] = body["model"]
     if record.is_resolvable:
         details["resolvable"] = True
-    # A background response is recorded for where it went, before it has any output.
+    # The log lacks this turn's earlier history or, for a background response, its output.
     if has_stored_history(body) or answer.is_in_background:
         details["partial"] = True
     if record.detour:

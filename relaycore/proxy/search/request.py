@@ -58,7 +58,7 @@ class SearchSettings(_FrozenModel):
 
     @property
     def mode(self) -> Literal["cached", "indexed", "live"]:
-        """Codex's `web_search`. A mode that is not known here counts as the strictest."""
+        """The search mode that Codex's `web_search` setting asks for. An unknown one counts as the strictest."""
         if self.external_web_access is True or self.external_web_access == "live":
             return "live"
         return "indexed" if self.external_web_access == "indexed" else "cached"

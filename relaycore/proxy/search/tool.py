@@ -41,7 +41,7 @@ _CACHE_CHARACTERS, _CACHE_SECONDS = 8_000_000, 3600
 _SMALLEST_ENTRY = 1000
 _DEFAULT_TOKENS, _MAX_TOKENS = 2500, 10_000
 _BYTES_PER_TOKEN = 3.5
-"""Codex counts four, which leaves room for headings."""
+"""Codex counts four bytes to a token. The lower figure leaves room for headings."""
 _MAX_DAYS = 36_500
 _HOW_TO_GO_LIVE = 'The user can allow that with web_search = "live" in Codex\'s config.toml.'
 _SEARCH_SECONDS, _SECONDS_FOR_OPENAI = 30, 300
@@ -59,7 +59,7 @@ class Page(NamedTuple):
     title: str
     text: str
     is_fetched: bool
-    """False for the search index's copy."""
+    """Whether the page was fetched live. If not, it is the search index's copy."""
 
     def lines(self) -> list[str]:
         """Return the page's lines. Long ones are split, so that every part can be reached by its number."""
@@ -148,7 +148,7 @@ class WebToolCall:
 
     async def output(self) -> str:
         commands = self._commands
-        # The tool's description tells the model to take back a call with an empty query.
+        # The tool's description tells the model to cancel a call by sending an empty query.
         queries = [query for query in commands.search_query or () if query.q.strip()]
         readings = [*(commands.open or ()), *(commands.find or ())]
         notes = []
@@ -273,7 +273,7 @@ class SearchRequestHandler:
     context: SearchContext
     keys: Keys
     channel: Channel
-    """The one that `relay_search` names."""
+    """The search channel, which `relay_search` names."""
     headers: Mapping[str, str]
     addressed: Sequence[Channel]
     thread: str
@@ -284,14 +284,14 @@ class SearchRequestHandler:
         self._redactor = self.keys.redactor(self._client.key, self._client.chatgpt_account)
 
     async def answer(self, own: Post | None) -> ClientReply:
-        """Answer through the search channel, unless the thread's upstream answers its `own` request."""
+        """Send `own`, if given, to the thread's upstream. If that has no search endpoint, use the search channel."""
         try:
             if own:
                 reply = await self._send("search", own, _SECONDS_FOR_OPENAI, may_lack_it=True)
                 if reply.status not in NO_ENDPOINT_STATUSES:
                     return ClientReply(reply.status, JSON, self._redactor(reply.content))
             request, web = SearchRequest.model_validate(self.body), self.channel.profile.web
-            assert web  # The settings have checked that.
+            assert web  # Loading the settings checked that the search channel has `web`.
             thread = f"{self._client.owner} {self.thread}"
             output = await WebToolCall(request, web, self._ask, self.context.pages, thread).output()
         except SearchError as error:

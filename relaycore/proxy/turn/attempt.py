@@ -52,7 +52,7 @@ class Unreachable(NamedTuple):
 
     error: ApiError
     may_pass: bool = False
-    """It may end by itself, as an outage of the network does."""
+    """Whether the failure may end by itself, as a network outage does."""
     needs_attention: bool = False
     """A wrong setting is the likelier cause."""
 
@@ -89,7 +89,7 @@ class Purpose(StrEnum):
 
 
 class _OutputBegan(Exception):
-    """Leaving a transport's block by an exception ends the request at once."""
+    """Raised at the model's first output, to leave the transport's block and so end the request at once."""
 
 
 async def _discard(events: list[ClientEvent]) -> None:
@@ -139,7 +139,7 @@ class Attempt:
     """The request that asked the model whether its answer's markup is a call."""
     is_confirmed: bool = False
     is_counted: bool = False
-    """Its cost has been added to the journal's spending, for a budget."""
+    """Whether its cost has been added to the journal's spending, for a budget."""
     likely_cached: int = 0
     """The tokens of the thread's last prompt to this model."""
 
@@ -199,7 +199,7 @@ class Attempt:
 
     @property
     def fails_only_with_the_relay(self) -> bool:
-        """Whether the relay has rejected an answer with which the client alone would have gone on."""
+        """Whether the relay rejected an answer that the client, without the relay, would have accepted."""
         match self.outcome:
             case Cut(kind="empty" | "no_summary"):
                 return True
@@ -224,7 +224,7 @@ class Attempt:
         if not usage.input:
             prompt = estimate_prompt_tokens(self.plan.repaired.content)
             usage = usage._replace(input=prompt, cached=min(prompt, self.likely_cached), is_estimated=True)
-        if usage.output <= 1:  # Messages opens with a count of one.
+        if usage.output <= 1:  # A Messages stream reports one output token at its start.
             output = streamed_tokens(b"".join(self.received))
             usage = usage._replace(output=output, is_estimated=True) if output > 1 else usage
         return usage

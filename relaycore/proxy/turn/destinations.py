@@ -51,7 +51,7 @@ class DestinationChooser:
         try:
             await self._check_route(request, threads, options)
         except RelayError:
-            # The job that makes a title quotes this turn, and must be refused with it.
+            # Record the refused turn, so that the title job that quotes it is refused too.
             gone = ThreadRoute(model, _GONE, model, thread=metadata.forked_from or thread)
             self._affinity.record_turn(owner, thread, gone, typed, is_users=False)
             raise
@@ -107,7 +107,7 @@ class DestinationChooser:
             check_logged_route(settings, last, model, options)
 
     async def _binding_route(self, request: ClientRequest, threads: list[str]) -> ThreadRoute | None:
-        """Return the route of the first of these threads that has one, if this request must keep to it."""
+        """Return the first route found for these threads, or None if this request need not keep to it."""
         for thread in filter(None, threads):
             key = request.owner, thread
             if last := self._affinity.routes.get(key) or await self._history.route_of(*key):
@@ -148,7 +148,7 @@ class DestinationChooser:
             case "extraction" if rollout := side_jobs.rollout_in(request.body):
                 if last := await self._last_route(owner, rollout[1]):
                     return last
-                # The session log may be off, or have lost it, or know it under another login.
+                # Ask Codex's own files, since the session log may be off, or lack the thread under this login.
                 model = await asyncio.to_thread(self._affinity.saved_model, *rollout)
                 return ThreadRoute(model, "", model) if model else None
             case "extraction":
@@ -186,6 +186,6 @@ class DestinationChooser:
 
 
 def _may_go_back(last: ThreadRoute, request: ClientRequest) -> bool:
-    """Whether a thread may return to its first target: only between tasks, as that model has not seen this one."""
+    """Whether a thread may return to its first target: once its detour has expired, and only at a user's message."""
     until = (last.detour or {}).get("until")
     return until is not None and time.time() >= until and request.is_users_turn

@@ -74,13 +74,13 @@ class ControlSender:
             turn.controls.append(Control(question, result, attempt, len(turn.attempts)))
             if attempt:
                 self._fresh[question] = result
-            # Some servers refuse any limit on the output. A stream can do without, as it is dropped at its first word.
+            # Some servers refuse any output limit, so retry without one. A stream is dropped at its first word anyway.
             if not (result is ControlResult.INCONCLUSIVE and attempt and _may_refuse_the_limit(attempt)):
                 break
         return turn.controls[-1]
 
     async def check_guesses(self, turn: Turn, transport: Transport) -> None:
-        """Send a control for each guess that the answer would make a lesson, if it takes a whole kind of thing away."""
+        """Before a guess becomes a lesson, send a control to test that the kind of thing it drops is refused."""
         plan = turn.attempts[-1].plan
         for remedy in filter(plan.lessons.has_guessed, plan.remedies):
             refused = turn.refusal_before(remedy)
@@ -134,7 +134,7 @@ async def _run_control(
         case Completed() | Cut(kind="empty"):
             return ControlResult.PASSED
         case Refused(_, verdict) if ControlQuestion.about(control).error == ControlQuestion.about(refused).error:
-            # An error that names a field of the plain control is about what both requests have.
+            # If the error names a field of the plain control, both requests share a fault that a remedy may fix.
             if sample or not (verdict.is_exact and verdict.remedies and control.status != 413):
                 return ControlResult.REFUSED_ALIKE
     return ControlResult.INCONCLUSIVE
@@ -171,7 +171,7 @@ def _beside_a_function(body: Json, tools: list[Json]) -> Json:
     return {"tools": tools} if tools else {}
 
 
-# It repeats nothing of the markup, which would then stand in the user's voice.
+# The question does not quote the markup, or the model might take it for the user's instruction.
 QUESTION = (
     "This is an automatic check, not a message from the user. Your last message ends in text that has the form of a "
     "tool call. Nothing has been run for it. If you were quoting, showing or only considering it, or do not want it "
@@ -185,7 +185,10 @@ _PATIENCE_SECONDS = 120
 async def settle_written_calls(
     turn: Turn, planner: Planner, budgets: BudgetGuard, transport: Transport, pass_on: PassOn, recovers_dsml: bool
 ) -> None:
-    """End the last attempt's answer, if it ends in markup: with calls on the model's own word, or else as text."""
+    """Finish an answer whose text ends in call markup: as calls if the model meant them, or else as text.
+
+    If that is in doubt, a confirmation request asks the model.
+    """
     attempt = turn.attempts[-1]
     if not (proposal := attempt.reader.proposal):
         return

@@ -44,7 +44,7 @@ class TurnLearner:
             turn.warnings.append(f"healed in {len(turn.attempts)} attempts, by: {'; '.join(map(str, plan.remedies))}")
         suspected, cache.suspected = cache.suspected, frozenset()
         for remedy in (one for one in plan.remedies if one.refused_ciphertexts):
-            # That the upstream cannot open its own ciphertext is believed once it has said so in two turns.
+            # Trust that the upstream cannot decrypt its own ciphertext only after it has refused it in two turns.
             if remedy.fallback and not suspected & remedy.refused_ciphertexts:
                 cache.suspected = remedy.refused_ciphertexts
             else:

@@ -26,11 +26,11 @@ _PAGE = re.compile(r"<(!doctype|html)", re.IGNORECASE)
 _PAGE_TITLE = re.compile(r"<title>([^<]*)", re.IGNORECASE)
 _CODEX_VERSION = re.compile(r"[^/]*/(\d{1,6})\.(\d{1,6})\.")
 _KNOWS_PARTIAL_ANSWERS = (0, 169)
-"""An older Codex may drop a message of that phase. It folds nothing away, so commentary stays on its screen."""
+"""The first Codex version that knows the `partial_answer` phase. Older ones get commentary, which they never hide."""
 
 
 class Notices:
-    """Tells Codex's user of things once in a thread, in messages that stay on screen."""
+    """Shows notices to Codex's user, each once in a thread, as messages that stay on screen."""
 
     def __init__(self, home: Path, threads: ThreadStore) -> None:
         self._home, self._threads = home, threads
@@ -45,7 +45,7 @@ class Notices:
             state.untold[topic] = printable(turn.redactor.text(text))
 
     def watch(self, turn: Turn, attempt: Attempt) -> None:
-        """Have the turn's stream show what there is to tell, if this attempt is the one that answers."""
+        """Connect the turn's stream to the pending notices, so that they show if this attempt answers."""
         stream, headers, has_begun = turn.stream, turn.incoming.headers, False
 
         def take() -> list[str]:
@@ -76,7 +76,7 @@ class Notices:
             for topic, change in new.items():
                 self.tell(turn, topic, self._line(change, plan))
         for line in attempt.reader.notices if _can_show(turn, plan) else ():
-            # These are told again after each thing that the user says.
+            # The topic counts the user's messages, so that these notices are repeated after each new one.
             self.tell(turn, f"{sum(item.get('role') == 'user' for item in items)} {line}", line)
 
     def _thread_state(self, turn: Turn) -> ThreadState:
@@ -167,7 +167,7 @@ def own_headers(turn: Turn) -> dict[str, str]:
         return headers
     plan = attempt.plan
     if plan.target.profile.api != "responses":
-        headers[REASONING_INCLUDED] = "true"  # Or Codex would count signatures toward its compaction.
+        headers[REASONING_INCLUDED] = "true"  # Otherwise Codex counts signatures toward its compaction limit.
     if attempt.error:
         return headers
     if plan.remedies:
@@ -192,13 +192,13 @@ def _topic(change: Change) -> str:
 
 
 def _can_show(turn: Turn, plan: Plan) -> bool:
-    """Whether a person will see this answer in Codex. A program reads a summary, and a side job's answer."""
+    """Whether a person will see this answer in Codex. Summaries and side jobs' answers are read only by a program."""
     is_codex_stream = turn.client.is_codex and bool(plan.request.body.get("stream")) and not turn.replay
     return is_codex_stream and plan.is_repaired and not (plan.is_summary or turn.is_side_job)
 
 
 def _failover(turn: Turn, plan: Plan) -> list[str]:
-    """Name the target that answers, after each user's message: Codex's status line still shows the first."""
+    """Return a notice that a later target is answering, since Codex's status line still shows the first."""
     if plan.destination not in turn.options[1:] or not (turn.warnings or plan.request.is_users_turn):
         return []
     detour = turn.detour or {}

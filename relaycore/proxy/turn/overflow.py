@@ -1,7 +1,7 @@
 """Make Codex compact a thread that has outgrown its model, and go on within the same turn.
 
-Codex compacts when the last `total_tokens` is past its limit. It does not after `context_length_exceeded`: it then
-counts the window less all that the thread has ever used, which is nothing in any long thread.
+Codex compacts when the last `total_tokens` is past its limit. `context_length_exceeded` does not make it compact: it
+then sets that count to the window minus all that the thread has ever used, which leaves zero in any long thread.
 """
 
 from collections.abc import Iterable
@@ -22,7 +22,7 @@ _KEPT_BYTES = 80_000
 
 
 class ForcedCompactions:
-    """Remembers which of Codex's turns were asked to compact, so that none is asked for ever."""
+    """Remembers which of Codex's turns were made to compact, so that none is made to compact endlessly."""
 
     def __init__(self) -> None:
         self._asked: LRUCache[str, list[str]] = LRUCache(1024)
@@ -41,10 +41,10 @@ class ForcedCompactions:
         return "The thread no longer fits the model's context, so Codex will compact it and go on." + _at_risk(items)
 
     def trusted_window(self, body: Json, configured: int | None, lessons: Iterable[Lesson]) -> int | None:
-        """Return the window by which Codex may be made to compact before the upstream refuses a request.
+        """Return the context window to use for making Codex compact early, before the upstream refuses a request.
 
-        A learned one counts only in a turn of Codex's that has overflowed, and for an hour. Other turns grow until they
-        are refused, or the relay would never see that the user has enlarged the server's context.
+        A learned window counts only for an hour, and only in a Codex turn that has already overflowed. Other turns grow
+        until they are refused, or the relay would never notice that the user has enlarged the server's context.
         """
         learned = [one.window for one in lessons if one.window and not is_stale(one)]
         place = _turn_and_window(body) if learned else None
@@ -62,9 +62,9 @@ def full_window() -> Json:
 
 
 def full_from(body: Json, context: int | None) -> int | None:
-    """Return the count of input tokens from which an answer reports a full window, or None for never.
+    """Return the input token count from which an answer reports a full window, or None for never.
 
-    A Codex that knew the window would have compacted before it sent so many.
+    If Codex knew the real window, it would have compacted before sending that many.
     """
     if not (context and _turn_and_window(body) and _has_rounds(input_items(body))):
         return None
@@ -87,7 +87,7 @@ def _has_rounds(items: list[Json]) -> bool:
 
 
 def _has_bulk(items: list[Json]) -> bool:
-    """Whether a compaction would shrink the history. The newest message is not cut down merely so that it fits."""
+    """Whether the history has a compaction, or more user text before its last item than a compaction keeps."""
     earlier = items[:-1]
     has_compaction = any(item.get("type") in COMPACTION_TYPES for item in items)
     return has_compaction or sum(_size(item) for item in earlier if item.get("role") == "user") > _KEPT_BYTES

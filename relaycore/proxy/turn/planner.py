@@ -34,13 +34,13 @@ from relaycore.proxy.history.store import HistoryStore
 from relaycore.proxy.turn.threads import ThreadCache, ThreadStore
 from storage import SessionLog
 
-# Past these, the work would hold up other threads' streams for longer than handing it to a thread costs.
+# Larger work goes to a worker thread, since it would delay other streams for longer than the handover takes.
 _INLINE_BYTES = MIB
 _INLINE_ITEMS = 500
 _CACHE_FOR_AN_HOUR = {"cache": {"ttl": "1h"}}
 _NO_STREAM_OR_STORE = {"drop": ["stream", "store"]}
 _DEFAULT_EFFORTS = ("low", "medium")
-"""Those of Codex's own models."""
+"""The default reasoning efforts of Codex's own models."""
 _DEFAULT_SEARCH_FIELDS = {"type", "external_web_access", "search_content_types"}
 
 
@@ -224,7 +224,7 @@ class Planner:
             return plan
         keeps = partial(keeps_the_essentials, sent=plan.repaired.body, is_codex=request.client.is_codex)
         if not (plan.repaired.summary or keeps({**body, "model": destination.model})):
-            # Lessons from other requests must not lift this one's restrictions. Its profile may.
+            # If the lessons lift one of this request's restrictions and the profile alone does not, plan without them.
             plain = await self._plan(request, destination, credential, known._replace(applied=(), guesses=()))
             if not keeps(plain.repaired.body):
                 return plain
@@ -327,7 +327,7 @@ class Planner:
 
 
 def _needs_repair(target: Target, repairs: bool) -> bool:
-    # No other protocol can carry a request that has not been repaired for it.
+    # Chat and Messages need repair even when it is switched off, or the request could not be translated.
     return repairs or target.profile.api != "responses"
 
 
@@ -345,9 +345,9 @@ def _encoded(repaired: Repaired, target: Target, cache: ThreadCache) -> Encoded:
 
 
 def _is_worth_an_hour(request: ClientRequest) -> bool:
-    """Whether an hour's cache is likely to repay its dearer writes.
+    """Whether the one-hour prompt cache is likely to be worth its higher write price.
 
-    It does in a thread that pauses for a person, unless the model searches for tools: each find empties the cache.
+    It is in a thread that waits for a person, unless the model searches for tools, since each find breaks the cache.
     """
     is_helper = request.metadata.subagent or request.metadata.parent or request.side_job
     has_searched = any(item.get("type") == "tool_search_output" for item in input_items(request.body))
@@ -355,7 +355,7 @@ def _is_worth_an_hour(request: ClientRequest) -> bool:
 
 
 def _has_effect(lesson: Lesson, request: ClientRequest, lost: Set[LossKind | None]) -> bool:
-    """Tell whether a request without this lesson would differ, and so put it to the test."""
+    """Whether leaving out this lesson would change the request, and so test whether the lesson is still needed."""
     if "endpoints" in lesson.remedy:
         return request.endpoint == "compact"
     if "api" in lesson.remedy:

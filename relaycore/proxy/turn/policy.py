@@ -27,7 +27,7 @@ AS_TRANSCRIPT = Remedy(TRANSCRIPT, "the summary from a transcript", "turn")
 _WAITS = (0.5, 1, 2, 4, 8, 8)
 _SERVER_ERRORS_BEFORE_HEALING = 4
 _REFUSALS_BEFORE_HEALING = 3
-"""For an error that speaks of a server's failure, but not under a server error's status."""
+"""Used for an error that describes a server failure, but has no 5xx status."""
 _LAST_CHANCE_SECONDS = 2
 """The wait before the request that decides whether an unexplained error lasts."""
 _RECONNECT_SECONDS = 0.5, 5
@@ -98,7 +98,7 @@ class SendControl(NamedTuple):
 
 
 class Reconnect(NamedTuple):
-    """Try again from the first of the latest attempts that reached nobody. They cost nothing of the budget."""
+    """Try the unreachable targets again, from the first. Attempts that reached nobody do not use up the budget."""
 
     attempts: int
     """How many attempts reached nobody: one for each target that was tried."""
@@ -113,7 +113,7 @@ class GiveUp(NamedTuple):
     shown: int
     """The index of the attempt whose error the client gets."""
     forbidden: Remedy | None = None
-    """It would end the refusal, but only the user may allow it."""
+    """A remedy that would end the refusal, but lifts a restriction, so only the user may allow it."""
     is_final: bool = False
     """The client must not retry, since each retry would buy one more answer that the relay rejects."""
     wait: float = 0
@@ -147,17 +147,17 @@ class RetryContext(NamedTuple):
     """Its thread has been served before, and so keeps its target through an outage."""
     moves_in_an_outage: bool = False
     refreshes_login: bool = False
-    """Codex answers a 401 for a ChatGPT login by refreshing its token."""
+    """Whether the client's ChatGPT login is forwarded. Codex refreshes that token after a 401."""
     is_retry: bool = False
     """The client is sending a request again on which an earlier turn has given up."""
     was_searched: bool = False
-    """That turn has tried other forms of it."""
+    """Whether that earlier turn already tried remedies."""
     control: ControlResult | None = None
     """What a control request has shown about the last error. None until one has been sent."""
     is_control_newest: bool = False
     """No real request has followed that control yet."""
     extra_answers: int = 0
-    """How many more answers have been paid for than the client alone would have asked for."""
+    """How many more answers have been paid for than the client would have asked for without the relay."""
     waits_for_network: bool = False
     outage_seconds: float = 0
     """How long the turn has been waiting for the network."""
@@ -166,7 +166,7 @@ class RetryContext(NamedTuple):
     may_be_billed: bool = False
     """The model may have worked for the last attempt."""
     fails_only_with_the_relay: bool = False
-    """The relay has rejected the last answer, with which the client alone would have gone on."""
+    """Whether the relay rejected the last answer, though the client would have accepted it without the relay."""
     is_codex: bool = False
     accepted: Json | None = None
     """The thread's last request that this model accepted."""
@@ -220,7 +220,7 @@ def _after_a_cut(kind: str, here: list[PastAttempt], budget: RetryBudget, contex
         return
     cuts = sum(isinstance(one.outcome, Cut) for one in here)
     moves = [Move(other, "gave no answer", _OUTAGE_SECONDS) for other in context.others if context.moves_in_an_outage]
-    # The last answer that may be bought is better bought elsewhere.
+    # Only one more paid answer is allowed, and another target is likelier to give it.
     if context.extra_answers == MAX_EXTRA_ANSWERS - 1:
         yield from moves
     if kind != "silence":
@@ -239,7 +239,7 @@ def confirmed_suspicion(attempts: Sequence[PastAttempt], control: ControlResult 
     is_repeated = _times_seen(attempts) > 1
     if suspicion.cause is Cause.OVERFLOW:
         is_confirmed = is_repeated and control is ControlResult.PASSED
-    elif last.status == 429:  # What is left of a quota may be enough for a control.
+    elif last.status == 429:  # A control proves nothing here: it may fit in what is left of a quota.
         is_confirmed = is_repeated
     else:
         is_confirmed = control is ControlResult.REFUSED_ALIKE
@@ -294,7 +294,7 @@ def _find_who_is_at_fault(here: list[PastAttempt], context: RetryContext) -> Ite
 
 
 def _when_all_is_refused(here: list[PastAttempt], context: RetryContext) -> Iterator[Step]:
-    """List the steps after a control was refused alike, which shows that no remedy can help."""
+    """List the steps after a control got the same error, which shows that no remedy can help."""
     if here[-1].status not in NO_ENDPOINT_STATUSES:  # A wrong address is for the user to correct.
         yield from (Move(other, _REFUSES_EVERYTHING) for other in context.others)
     if _times_seen(here) == 1 and not context.is_retry:
@@ -306,7 +306,7 @@ def _heal(verdict: Verdict, here: list[PastAttempt], budget: RetryBudget, contex
     if context.control is ControlResult.REFUSED_ALIKE:
         if last.status < 500:
             yield from _when_all_is_refused(here, context)
-        # A server that blames something which the control does not have is failing, and may recover.
+        # Treat it as transient: a server that blames something the control lacks is failing, and may recover.
         if last.status >= 500 or (verdict.remedies and last.status != 401):
             yield from _after_a_transient_error(verdict, here, budget, context)
         return
@@ -327,7 +327,7 @@ def _heal(verdict: Verdict, here: list[PastAttempt], budget: RetryBudget, contex
 def _after_a_transient_error(
     verdict: Verdict, here: list[PastAttempt], budget: RetryBudget, context: RetryContext
 ) -> Iterator[Step]:
-    """Wait and retry. Before that come the steps for an error that has lasted too long to be taken as transient."""
+    """List the steps after a transient error: wait and retry, but first move or heal if the error has lasted."""
     # Retry without unproven remedies.
     remedies = _search(here, budget, context).proven
     failed = here if context.control is ControlResult.REFUSED_ALIKE else filter(_may_be_transient, here)
@@ -358,7 +358,7 @@ def _after_a_transient_error(
 def _heal_a_server_error(
     here: list[PastAttempt], failures: int, can_wait: bool, budget: RetryBudget, context: RetryContext
 ) -> Iterator[Step]:
-    """List other forms of a request on which the server keeps failing, while it answers a control."""
+    """List the remedies to try when the server keeps failing on this request, although it answers a control."""
     last = here[-1]
     is_5xx = last.status >= 500
     if can_wait and not last.lessons.guesses:
@@ -373,7 +373,7 @@ def _heal_a_server_error(
         # The control may have passed because the errors have ended.
         yield Resend(_search(here, budget, context).proven)
 
-    # A 5xx may be an outage that only large requests meet: nothing is given up for it, and its retries are kept.
+    # A 5xx may be an outage that hits only large requests, so allow no loss, and reserve attempts for its retries.
     may_lose = not is_5xx and context.control is ControlResult.PASSED
     retries_left = len(_WAITS) + 1 - failures if can_wait and not may_lose else 0
     if budget.attempts <= retries_left:
@@ -409,11 +409,11 @@ def _for_a_missing_endpoint(here: list[PastAttempt], context: RetryContext) -> I
     last = here[-1]
     channel = last.destination.channel
     has_learned_chat = any("api" in one.remedy for one in last.lessons.applied)
-    # A proxy may answer so while the server behind it restarts.
+    # If the endpoint has worked before, retry: a proxy may report it missing while the server behind it restarts.
     has_answered = last.lessons.endpoint_has_answered or has_learned_chat
     if has_answered and len(here) < _REFUSALS_BEFORE_HEALING and not context.is_retry:
         yield Resend(last.remedies, _WAITS[len(here) - 1])
-    # A profile that has an address describes a server that is known to have the protocol.
+    # A profile with its own URL describes a known server, so its protocol is not in doubt.
     is_unknown_server = channel.profile.url is None and not channel.states_api(last.destination.model)
     if last.endpoint == "compact":
         yield TryRemedies((*last.remedies, _WITHOUT_COMPACT), WHEN_NAMED)
@@ -424,7 +424,7 @@ def _for_a_missing_endpoint(here: list[PastAttempt], context: RetryContext) -> I
 
 
 def _without_ciphertext(here: list[PastAttempt], context: RetryContext) -> Iterator[Step]:
-    """Leave out ciphertext that another account may have made, and the upstream's own only after a repeat."""
+    """List steps that drop ciphertext: first what may be another account's, then, after a repeat, all of it."""
     first = here[0]
     sent = frozenset(ciphertexts_and_ids_in(input_items(first.sent))) if first.profile.takes_ciphertext else frozenset()
     kept = tuple(one for one in here[-1].remedies if not one.refused_ciphertexts)
@@ -454,7 +454,7 @@ def _giving_up(attempts: Sequence[PastAttempt], here: list[PastAttempt], context
 
 
 def is_refused_like(attempt: PastAttempt, last: PastAttempt) -> bool:
-    """Tell whether a form was refused. A transient error does not count, unless that is what is being healed."""
+    """Whether `attempt` failed the way `last` did. A transient error counts only if that is what is being healed."""
     if not isinstance(attempt.outcome, Refused):
         return isinstance(last.outcome, Cut)
     return not _is_transient(attempt) or (attempt.cause is Cause.SERVER_ERROR and _is_transient(last))

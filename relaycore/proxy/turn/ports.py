@@ -17,7 +17,7 @@ class Post(NamedTuple):
     """A request to an upstream."""
 
     channel: Channel
-    """It decides the proxy, and whose certificates are trusted."""
+    """The channel, which decides the proxy and the trusted certificates."""
     url: str
     headers: Mapping[str, str]
     content: bytes

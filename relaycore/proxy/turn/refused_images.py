@@ -40,13 +40,13 @@ _OTHER_FORMS = (
 def with_image_trials(
     steps: list[Step], attempts: Sequence[PastAttempt], room: int, context: RetryContext
 ) -> list[Step]:
-    """Put the search for single images into the policy's steps. `room` is the number of requests that are left."""
+    """Insert steps that look for the refused image into the policy's steps. `room` is how many requests are left."""
     last, here, control = attempts[-1], at_last_target(attempts), context.image_control
     if not (sample := image_sample(here[0].sent)) or control is ControlResult.REFUSED_ALIKE:
         return steps
     images, new = _suspects(here[0])
     was_accepted = context.accepted is not None
-    # Under an error that points nowhere, images that the upstream has not seen before are the first suspects.
+    # If the error names nothing, first suspect the images that the upstream has not seen before.
     unseen = new if was_accepted else images
     goes_first = bool(unseen) and context.control is ControlResult.PASSED and last.status < 500
     amends = (step for step in steps if isinstance(step, TryRemedies))
@@ -69,7 +69,7 @@ def with_image_trials(
         own = [TryRemedies((*kept, one._replace(tried_for=fault)), ON_A_GUESS) for one in trials]
 
     position = steps.index(trigger)
-    if len(here) > 1:  # The repeat after the control stands for the policy's own.
+    if len(here) > 1:  # The resend after the control replaces the policy's own resend.
         position = next((index for index, one in enumerate(steps[:position]) if isinstance(one, Resend)), position)
     rest = [
         one._replace(remedies=_narrowed(one.remedies, images)) if isinstance(one, TryRemedies) else one
@@ -106,7 +106,7 @@ def _suspects(attempt: PastAttempt) -> tuple[list[str], list[str]]:
 
 
 def _trials(suspects: list[str], new: list[str], here: list[PastAttempt], room: int) -> Iterator[Remedy]:
-    """List what to leave out next: the least for which there are requests, and with the last request every suspect."""
+    """List the image sets to leave out next: as small as `room` allows, and all suspects for the last request."""
     tried = [{*one.overlay.get("refused_images", ())} for attempt in here for one in attempt.remedies]
     yield from (one for one in here[0].lessons.as_remedies() if "refused_images" in one.overlay)
     if room > 1:
@@ -124,7 +124,7 @@ def _without(images: Sequence[str]) -> Remedy:
 
 
 def _narrowed(remedies: Remedies, images: list[str]) -> Remedies:
-    """Replace a remedy that withholds every image, later ones too, by one for this request's images."""
+    """Narrow any remedy that withholds all images, even future ones, to withhold only this request's."""
     return tuple(_without(images)._replace(tried_for=one.tried_for) if _refuses_all(one) else one for one in remedies)
 
 
@@ -138,5 +138,5 @@ def _withholds_images(step: TryRemedies) -> bool:
 
 
 def _is_blind(step: TryRemedies) -> bool:
-    """Tell whether it is one of the forms that are tried for an error that points nowhere."""
+    """Whether the step is a fallback, which is tried for an error that names nothing."""
     return step.remedies[-1].fallback in fallbacks.FALLBACK_NAMES and step.remedies[-1].scope == "thread"

@@ -31,24 +31,25 @@ from relaycore.proxy.turn.policy import GiveUp
 from relaycore.proxy.turn.ports import EVENT_STREAM, JSON, ClientReply, Receiver, deliver, for_the_client
 from relaycore.proxy.turn.turn import Turn
 
-# Until the stream is open, an error can keep its own status. Before the upstream's 200 that is likelier to be needed.
+# How long to delay opening the client's stream, after and before the upstream's 200. Until it opens, an error can still
+# be sent with its own HTTP status.
 _HOLD_SECONDS, _HOLD_FOR_A_STATUS_SECONDS = 5, 10
-# Codex retries an error status five times as often as a failed stream. So its retry waits out a gateway's timeout,
-# though not its own five minutes of patience.
+# Codex retries an error status five times as often as a failed stream. So when it is retrying, delay for long enough to
+# get a gateway's timeout error, but for less than Codex's own five-minute timeout.
 _HOLD_FOR_A_RETRY_SECONDS = 150
 _OF_THE_BODY = ("content-type", "content-length")
-# Trouble that is over by then costs the client neither its status nor the upstream's headers.
+# Showing Codex's status line opens the stream. Wait first, so that brief trouble keeps the HTTP status and headers.
 _SECONDS_BEFORE_A_STATUS = 3
 # A response's end, with the usage that a notice may depend on, follows its last message at once.
 _HOLD_A_MESSAGE_SECONDS = 1
-# In a failed stream, Codex retries after the stated wait for the first code. It stops for the others, though it would
-# have retried them under a 5xx status.
+# In a failed stream, Codex retries `rate_limit_exceeded` after the stated wait. It gives up on the overload codes,
+# although it would retry them under a 5xx status.
 _RATE_LIMIT_CODE = "rate_limit_exceeded"
 _OVERLOAD_CODES = ("server_is_overloaded", "slow_down")
 
 
 class ResponseWriter:
-    """Holds the status line back while that can still change, and keeps an open stream alive."""
+    """Writes the client's response. It delays the HTTP status while that may change, and keeps a stream alive."""
 
     def __init__(self, turn: Turn, receiver: Receiver, keep_alive_seconds: float) -> None:
         self._turn, self._receiver, self._interval = turn, receiver, keep_alive_seconds
@@ -128,7 +129,7 @@ class ResponseWriter:
         if turn.client.is_codex and not is_overflow:
             status, error = _as_shown_by_codex(shown, error)
         is_as_given = error[:2] == given[:2]
-        # A 200 that never was a response is no stream either, except for Codex, which would retry a 502 far more often.
+        # A 200 that held no response becomes a 502, except for Codex, which would retry a 502 far more often.
         is_stream = turn.client.is_codex or bool(shown.answer.id) or isinstance(shown.outcome, Refused)
         is_response = 0 < shown.status < 300 and is_stream
         if self._is_open or (self._streams and is_response):
@@ -211,7 +212,7 @@ class ResponseWriter:
         attempt = self._turn.attempt
         assert attempt
         own = own_headers(self._turn)
-        is_of_a_refusal = self._is_open and attempt.status >= 300  # Its Retry-After does not hold for this stream.
+        is_of_a_refusal = self._is_open and attempt.status >= 300  # A refusal's Retry-After does not apply here.
         upstreams = () if is_of_a_refusal else for_the_client(attempt.headers, attempt.plan.credential)
         return (*(pair for pair in upstreams if pair[0] not in own and pair[0] not in _OF_THE_BODY), *own.items())
 
@@ -222,7 +223,7 @@ def _as_shown_by_codex(attempt: Attempt, error: ApiError) -> tuple[int, ApiError
         return attempt.status, error
     if attempt.status == 400 or (attempt.status == 429 and "retry-after" not in dict(attempt.headers)):
         return 400, error._replace(code=PLAIN_CODE)
-    return 502 if attempt.status == 500 else attempt.status, error  # For a 500 it shows a text of its own.
+    return 502 if attempt.status == 500 else attempt.status, error  # Codex hides a 500's message.
 
 
 def _as_event(shown: Attempt, error: ApiError) -> ApiError:
@@ -252,7 +253,7 @@ def _error_reply(shown: Attempt, status: int, error: ApiError, is_as_given: bool
 
 
 def _ending_retries(turn: Turn, error: ApiError) -> list[ClientEvent]:
-    """End the stream so that Codex asks no more. An empty answer ends its turn, as it would without the relay."""
+    """End the stream so that Codex does not retry. An empty answer ends its turn, as it would without the relay."""
     attempt = turn.attempts[-1]
     is_empty = isinstance(attempt.outcome, Cut) and attempt.outcome.kind == "empty"
     if is_empty and attempt.plan.is_repaired and not turn.is_side_job:

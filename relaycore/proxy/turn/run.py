@@ -76,10 +76,9 @@ class Engine:
 
 
 class TurnRunner:
-    """Owns one turn: making it begins the turn, and `prepare`, `run` and `end` follow.
+    """Owns one turn. Creating the runner begins the turn; then call `prepare`, `run` and `end`.
 
-    As a context manager it ends the turn by itself, as a file closes. A caller whose turn spans several callbacks
-    calls `end`.
+    As a context manager it calls `end` on exit. A caller whose turn spans several callbacks calls `end` itself.
     """
 
     def __init__(
@@ -207,7 +206,7 @@ class TurnRunner:
                     await outage.begin_pause(step)
                     await sleep(step.wait)
                     self._begin_attempt(*await outage.end_pause(step))
-                    del turn.attempts[-step.attempts - 1 : -1]  # It replaces those that reached nobody.
+                    del turn.attempts[-step.attempts - 1 : -1]  # The new attempt replaces the failed ones.
                 case _:
                     await writer.report(activity_of(turn, step))
                     await sleep(step.wait)
@@ -255,7 +254,7 @@ class TurnRunner:
 
     def _check_receipt(self, attempt: Attempt) -> None:
         turn, plan = self.turn, attempt.plan
-        if turn.is_edited or plan.endpoint:  # Then the usage is not of the prompt that was planned.
+        if turn.is_edited or plan.endpoint:  # Then the usage does not measure the planned prompt.
             return
         sent, profile, server = plan.repaired.body, plan.target.profile, str(plan.destination)
         self._warn(plan.cache.receipts.check(sent, attempt.answer, attempt.reader.model, profile, server))
@@ -271,7 +270,7 @@ _SECONDS_BEFORE_A_NOTICE = 60
 
 
 class OutageWait:
-    """Keeps a turn's wait visible, and its record as short after a day as after a second."""
+    """Shows the user that a turn is waiting for the network, and keeps its record from growing with each retry."""
 
     def __init__(
         self, turn: Turn, writer: ResponseWriter, planner: Planner, newest: Callable[[], tuple[Router, Planner]]
@@ -288,12 +287,12 @@ class OutageWait:
             logger.warning("%s waiting: %s", turn.id, printable(what, 600))
         turn.waiting = Waiting(what, turn.waiting.since if turn.waiting else time.time())
         await self._writer.report(f"Waiting to connect: {printable(what, 300)}")
-        # Each move among these attempts has left a warning, and the next round begins before them all.
+        # Drop the warnings about this round's moves, since the next round starts again at the first target.
         del turn.warnings[len(turn.warnings) - (step.attempts - 1) :]
         is_long = self._note_the_wait() >= _SECONDS_BEFORE_A_NOTICE
         plan = failed[0].plan
         if plan.is_summary or turn.is_side_job:
-            # A program reads this answer, so only an error can tell the cause.
+            # No user sees a notice here, so end a long wait with an error that gives the cause.
             turn.waits_for_network = turn.waits_for_network and not is_long
         elif (is_long or any(map(_needs_attention, failed))) and plan.is_repaired and not self._has_told:
             self._has_told = True

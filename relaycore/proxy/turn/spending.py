@@ -32,7 +32,7 @@ class BudgetRefusal(RelayError):
 
 
 class BudgetSpent(BudgetRefusal):
-    """Unlike a fault in the settings, this lets the route's next target answer."""
+    """A budget is used up. Unlike after other refusals by a budget, the route's next target may answer."""
 
 
 class BudgetGuard:
@@ -64,7 +64,7 @@ class BudgetGuard:
         plan = turn.attempts[-1].plan
         try:
             await self._count(turn)
-            if turn.label or turn.replay:  # Nobody may be reading.
+            if turn.label or turn.replay:  # No user may see a warning here, and each is given only once.
                 return {}
             budgets = self._covering(turn, plan.destination)
             return await asyncio.to_thread(self._warnings, budgets, plan.recalled.thread)
@@ -94,7 +94,7 @@ class BudgetGuard:
                 self._journal.spend(self._unstored)
                 self._unstored = []
 
-        # A client that leaves must not take the count with it.
+        # Shielded, so that the spending is stored even if the client disconnects.
         await asyncio.shield(asyncio.to_thread(store))
 
     def _refusal(

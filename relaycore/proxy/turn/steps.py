@@ -54,7 +54,7 @@ class StepChooser:
     ) -> None:
         self._turn, self._options, self._planner = turn, options, planner
         self._threads, self._learner, self._budgets = threads, learner, budgets
-        # A replay shows what its one request gets.
+        # A replay gets no retries, so that it shows the result of exactly one request.
         self._budget = RetryBudget(0 if turn.replay else MAX_ATTEMPTS - 1, options.retry_seconds)
 
     async def first_plan(self, request: ClientRequest, destination: Destination) -> Plan:
@@ -168,7 +168,7 @@ class StepChooser:
         )
 
     def _here(self) -> list[Attempt]:
-        """Return the attempts at the last one's target."""
+        """Return the attempts that went to the same destination as the last one."""
         attempts = self._turn.attempts
         return [one for one in attempts if one.plan.destination == attempts[-1].plan.destination]
 
@@ -259,7 +259,10 @@ async def _fingerprint_of(turn: Turn) -> bytes:
 
 
 def _if_allowed(plan: Plan, step: TryRemedies, earlier: list[Plan]) -> Plan | None:
-    """Return the plan with its newest remedy's losses, unless it was refused, lifts a restriction or loses too much."""
+    """Return the plan, noting what its newest remedy loses.
+
+    Return None if the same request was refused before, or if the plan lifts a restriction or loses too much.
+    """
     first, (*kept, newest) = earlier[0], plan.remedies
     if any(_as_sent(plan) == _as_sent(one) for one in earlier):
         return None

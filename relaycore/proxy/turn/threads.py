@@ -31,7 +31,7 @@ _MOST_CACHES = 64
 _SEEN_THREADS = 64
 _MOST_THREADS = 4096
 _LONG_TOKENS = 8192
-"""Twice the longest prompt that any Claude leaves uncached."""
+"""Cache misses count only for prompts this long: twice the longest prompt that any Claude leaves uncached."""
 _MISSES_IN_A_ROW = 3
 _SHORTEST_LIFE_SECONDS = 300
 
@@ -95,7 +95,7 @@ class ThreadCache:
     encoded: Encoded | None = None
     """What a dialect made of the last request."""
     suspected: frozenset[str] = frozenset()
-    """Ciphertexts of the upstream's own that it refused in the last turn."""
+    """The upstream's own ciphertexts that it refused in the last turn."""
     checksums: RequestChecksums = field(default_factory=RequestChecksums)
     """Only the recorder's worker thread uses these."""
 
@@ -107,7 +107,7 @@ class RetryState(NamedTuple):
     given_up_in: str = ""
     """The earlier turn that has already waited and retried for this same request."""
     was_searched: bool = False
-    """That turn has tried other forms of it."""
+    """Whether remedies have already been tried for this request."""
 
 
 class FailedRequest(NamedTuple):
@@ -156,7 +156,7 @@ class Affinity:
         self._seen[owner, thread] = SeenTurn(route, time.monotonic(), typed or (before.typed if before else ()))
         if is_users and thread != self._users_thread:
             self._users_thread = thread
-            # `relaycore codex` offers to resume this thread.
+            # `relaycore codex` reads this log record, to print the command that resumes the thread.
             logger.info("now serving thread %s", printable(thread, 80), extra={"users_thread": thread})
 
     def recent_turns(self, owner: str) -> list[SeenTurn]:
@@ -197,9 +197,9 @@ class ThreadStore:
         self._refused[thread, account] = self.refused_ciphertexts(thread, account) | ciphertexts
 
     def cache_of(self, owner: str, thread: str, size: int, adds: bool = False) -> ThreadCache:
-        """Return a thread's cache, charged with a request's `size`. One that `adds` is only the end of its history."""
+        """Return a thread's cache, and set its weight to the request's `size`. With `adds`, add to the weight."""
         cache = self._caches.pop((owner, thread), None) or ThreadCache()
-        # A single thread that is larger than the budget is remembered alone.
+        # Cap the weight, so that an oversized thread is still cached, and evicts all others.
         cache.size = int(min(size + (cache.size if adds else 0), self._caches.maxsize))
         self._caches[owner, thread] = cache
         if len(self._caches) > _MOST_CACHES:

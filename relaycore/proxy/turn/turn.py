@@ -102,7 +102,7 @@ class Turn:
     is_established: bool = True
     """Its thread has been served before."""
     follows_a_failure: bool = False
-    """Codex is retrying."""
+    """Whether Codex is retrying after a failed request."""
     waits_for_network: bool = False
     is_edited: bool = False
     """Another addon or the user has changed what is sent, so no other form may take its place."""
@@ -237,7 +237,7 @@ def record_of(turn: Turn, status: int, ending: Ending, error: str, works_for: st
         client_model=turn.client_model,
         channel=destination.channel.name if destination else "",
         upstream_model=destination.model if destination else "",
-        # Codex hides the message of these two, and so is given another status.
+        # Record the upstream's 429 or 500, although Codex was sent another status so that it shows the message.
         status=turn.shown.status if status >= 300 and turn.shown and turn.shown.status in (429, 500) else status,
         ending=ending.value,
         error=redacted(error),
@@ -254,12 +254,12 @@ def record_of(turn: Turn, status: int, ending: Ending, error: str, works_for: st
 
 
 def recipe_of(turn: Turn) -> Callable[[], Recipe] | None:
-    """Return a function that makes the recipe of a logged turn. That takes a moment, so a worker thread calls it."""
+    """Return a function that builds the turn's `Recipe`. Building is slow, so a worker thread calls it."""
     if not (turn.attempt and turn.attempt.answer.id):
         return None
     plan, redactor = turn.attempts[-1].plan, turn.redactor
     target, body, checksums = plan.target, plan.repaired.body, plan.cache.checksums
-    # An edit is no more in the log than a translation is, and must not pass for what repair makes.
+    # For an edit or a translation, checksum the bytes that were sent, since they differ from the repaired body.
     is_as_repaired = target.profile.api == "responses" and not turn.is_edited
     content = None if is_as_repaired else turn.attempts[-1].post.content
     given = plan.request.body

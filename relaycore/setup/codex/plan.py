@@ -66,7 +66,7 @@ class InstallPlan:
         self._for_relay[providers.FILE_NAME] = providers.as_text(dict.fromkeys(relayed))
 
     def write(self) -> None:
-        # First a record of these changes and the earlier ones, so that `uninstall` can undo all that follows.
+        # First record both these changes and the earlier ones, so that `uninstall` can undo a run that stops halfway.
         both = self.record.model_copy(deep=True)
         if earlier := Installation.load(self._home):
             for name, done in earlier.files.items():

@@ -22,7 +22,7 @@ from relaycore.profiles.library import built_in
 OWN_PROVIDER = "relaycore"
 """The provider for a user with no login, for whom the built-in one would show the sign-in screen."""
 OWN_PROFILE = "relaycore"
-"""The launcher's profile. Codex saves a `/model` choice to the active profile's file, which spares config.toml."""
+"""The Codex profile that `relaycore codex` uses. Codex saves a `/model` choice there, and not in config.toml."""
 _NO_WORKSPACE = "Warning: Codex could not look up your ChatGPT workspace, so GPT requests are not kept to its region."
 _SEARCH = "standalone_web_search"
 _CHATGPT_PATH = "/backend-api/codex"
@@ -122,7 +122,7 @@ class CodexOverrides:
             values["model_providers", OWN_PROVIDER, "name"] = OWN_PROVIDER
             values["model_providers", OWN_PROVIDER, "base_url"] = self._base_url(origin, BUILT_IN_PROVIDER)
             values["model_providers", OWN_PROVIDER, "supports_websockets"] = self.settings.options.websocket
-            if self.login:  # So that threads begun without a login can go on with one.
+            if self.login:  # So that threads begun without a login can continue after the user logs in.
                 values["model_providers", OWN_PROVIDER, "requires_openai_auth"] = True
         given = self.configuration
         features = given.get("features")

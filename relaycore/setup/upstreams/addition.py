@@ -83,7 +83,7 @@ class Addition:
         self.models = _with_slugs(settings.router, name, found.models)
         layer = self._discovered_layer(channel, found.api)
         if not channel.key_source and channel.profile.takes_client_key:
-            # Otherwise it would be sent Codex's key for OpenAI, or that of the vendor whose profile it extends.
+            # Otherwise the new server would get Codex's OpenAI key, or the key of the vendor whose profile it extends.
             no_key: Json = {"key_env": []} if channel.profile.key_env else {}
             layer = {"takes_client_key": False, **no_key, **layer}
         if layer and name.lower() not in library.names:
@@ -95,7 +95,7 @@ class Addition:
         return channel
 
     def _change_channel(self) -> Channel:
-        """Change what the arguments name. Only with none at all are the server's new models added."""
+        """Apply the arguments to an existing channel. If they ask for no change, add the server's new models."""
         settings, arguments, name = self._settings, self._arguments, self._name
         old = settings.router.channels[name]
         self.changes = SettingsEdit(settings, _own_profile_name(settings, name))
@@ -174,7 +174,7 @@ class Addition:
         self.changes.profile.update(without(layer, "models", *own) | ({"models": entries} if entries else {}))
 
     def _add_routes(self) -> None:
-        """Add a route for each model that /model would not show: one that only a glob reaches, or none at all."""
+        """Add a route for each model that /model would not show, because it has no route or matches only a glob."""
         router, routes = self.changes.router(), []
         channel = router.channels[self._name]
         for slug, model in self.models:

@@ -318,7 +318,7 @@ def _has_endpoint(channel: Channel, client: MetadataClient, api: str, model: str
     except TransportError as failure:
         if not failure.was_reached:
             raise
-        return True  # Something there read the request, and failed on it.
+        return True  # The server got the request and then failed, so the endpoint exists.
     error = read_error(reply.content)
     words = f"{error.code} {error.message}"
     if reply.status in NO_ENDPOINT_STATUSES:

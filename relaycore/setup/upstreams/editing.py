@@ -125,10 +125,10 @@ def _slot_of(word: str) -> str:
 
 
 def entry_with(router: Router, profile: Profile, slug: str, model: str, traits: Json) -> Json:
-    """Return the entry under `models` that adds these traits to one model.
+    """Return the entry under a profile's `models` that adds these traits to one model.
 
-    Listing a model by its own name gives it a route. A model that must get none is listed by the client's name or,
-    where a glob for its own name would win over that, by a glob that fits it alone.
+    Listing a model by its upstream name gives it a route. If it must not get one, it is listed by `slug` or, if a glob
+    for the upstream name would win over that, by a glob that matches only this model.
     """
     if slug == model or router.route_for(model):
         name = model

@@ -77,7 +77,7 @@ def ask_balances(channels: Sequence[Channel], client: MetadataClient) -> dict[st
     found = {channel.name: AccountBalance(f"unknown: no answer in {client.seconds:g} s") for channel in channels}
 
     def ask(channel: Channel) -> None:
-        # asyncio looks names up in a thread that the process must wait for. This one can be left behind.
+        # Resolve the name here: asyncio would use a thread that the process must wait for at exit, unlike this one.
         proxy = proxy_for(channel)
         try:
             socket.getaddrinfo(proxy.hostname if proxy else channel.address[0], None)

@@ -88,7 +88,7 @@ def drop_models(changes: SettingsEdit, name: str, patterns: Sequence[str]) -> No
 
 
 def hold_back_threads(changes: SettingsEdit, name: str) -> None:
-    """Tell the relay that a wider route, which takes over under these edits, is not meant for the channel's threads."""
+    """Mark the channel's threads, so that the relay refuses them if a wider route takes over after these edits."""
     with closing(LostRouteGuard(changes.settings.home)) as guard:
         guard.hold_back(name, changes.settings.router, changes.router())
 

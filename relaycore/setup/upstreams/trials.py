@@ -188,7 +188,7 @@ def run_trials(prober: Prober) -> Iterator[TrialResult]:
     ):
         found = _run_trial(trial)
         if first.verdict != "yes" and found.verdict != "yes":
-            found = found._replace(change={})  # Such a model's failure says nothing of its server.
+            found = found._replace(change={})  # The model failed the first trial too, so this proves nothing.
         prober.profile = prober.changed(found.change)
         yield found._replace(name=name)
 

@@ -75,7 +75,7 @@ class UnreadItem(Rule, when=lambda profile: profile.restricts("items")):
         kind, reads_calls = type_of(item), self.profile.reads_calls
         self.note(kind, is_precaution=bool(self.run.summary) and not reads_calls, loss=_loss_as_message(item))
         if kind == "configuration_update":
-            return None  # It reaches the request as `reasoning`.
+            return None  # The request's `reasoning` field already carries this setting.
         if kind == "local_shell_call":
             item = function_call(item, self.run.names.flat("", "local_shell"), item.get("action"))
         elif kind == "local_shell_call_output":

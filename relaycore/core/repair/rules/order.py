@@ -1,8 +1,8 @@
 """Give each call a result and each result a call, and put them in the order that the upstream needs.
 
-Where order is free they pair by `call_id`, whatever stands between them. Otherwise they are arranged in rounds:
-reasoning, preamble, calls, results. That takes one pass and never looks ahead, so the start of the prompt stays the
-same, and cached, as a thread grows.
+If the upstream accepts any order, they are only paired by `call_id`. Otherwise they are arranged in rounds: reasoning,
+preamble, calls, results. That takes one pass and never looks ahead, so the start of the prompt stays the same, and
+cached, as a thread grows.
 """
 
 from collections.abc import Callable, Container, Iterable, Iterator
@@ -181,7 +181,7 @@ def pair_calls(entries: Iterable[RepairedItem], before: RepairedSegment, run: Re
         if run.try_rule(MissingOutput, position, paired[index]["call_id"], "anywhere")
     }
     items = list(_with_missing_results(paired, lacking, run)) if lacking else paired
-    # An output may yet come for a call that has none, however much later.
+    # With an unanswered call the segment is not final: the output may still come, however much later.
     return RepairedSegment(items, run.changes, before.calls | expected, is_final=not unanswered)
 
 
@@ -277,9 +277,9 @@ def arrange_in_rounds(entries: Iterable[RepairedItem], before: RepairedSegment, 
 
 
 def mark_required_reasoning(changes: list[Change], run: RepairContext) -> list[Change]:
-    """Mark changes after the last user message as required.
+    """Mark the reasoning repairs after the last user message as required, and not as precautions.
 
-    Only there must a plain message have reasoning, which a cached segment cannot know.
+    Only there does a plain message need reasoning, and a cached segment cannot know where that part begins.
     """
     if not (run.profile.needs_reasoning and run.thinking and run.given.get("tools")):
         return changes
@@ -330,7 +330,7 @@ class _RoundBuilder:
             if item is not None:
                 (handlers.get(item.get("type")) or self._handler_of_message(given, item))(position, item)
             elif given.get("type") == "reasoning":
-                self._may_move(SplitBatch, position)  # As given, it would have cut a call off from its result.
+                self._may_move(SplitBatch, position)  # The removed reasoning may have split a call from its result.
         self.is_answered = not self._waiting
         self._give_up_waiting()
 
@@ -364,7 +364,7 @@ class _RoundBuilder:
 
     def _reasoning(self, position: int, item: Json) -> None:
         current = self._round
-        # An earlier request may have ended here, and its prompt already called these results unknown.
+        # Stop waiting for results: an earlier request may have ended here, and its cached prompt calls them unknown.
         if self._just_answered or current.after:
             self._give_up_waiting()
         if not self._may_move(SplitBatch, position):

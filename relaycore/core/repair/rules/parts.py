@@ -124,7 +124,7 @@ class BadPart(Rule, when=lambda profile: _restricts_parts(profile) or profile.re
         return item if parts == content else {**item, name: parts}
 
     def _was_made_by_repair(self) -> bool:
-        """Whether the current item was made from one that the upstream would have skipped, faults and all."""
+        """Whether repair made this item from an `agent_message`, which the upstream would have skipped unchecked."""
         return self.run.given_type == "agent_message"
 
     def _part(self, part: Json, role: str) -> Json:

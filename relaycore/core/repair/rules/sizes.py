@@ -101,7 +101,7 @@ class LongHistory(Rule, when=lambda profile: bool(profile.limits.history_bytes o
         room = min(filter(None, (limits.history_bytes, of_body)), default=None)
         if room is None or (excess := text_bytes(items) - room) <= 0:
             return items
-        # Cut in large steps, so that the cache seldom breaks. For a summary cut the least: what it misses is gone.
+        # Cut in large steps, so that the cache seldom breaks. For a summary cut little: what it misses is gone.
         is_summary, items = summary_wanted(self.run.given, items), items.copy()
         slack = 0 if is_summary else room // 4
         excess = excess if is_summary else math.ceil(excess / (room / 4)) * room // 4

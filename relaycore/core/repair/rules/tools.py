@@ -240,7 +240,7 @@ def _collect(body: Json, run: RepairContext) -> tuple[list[ToolDeclaration], lis
         holder = run.given_type
         if holder and not run.is_on(HiddenTools if holder == "additional_tools" else ToolSearch):
             continue
-        is_read = holder != "additional_tools"  # What the upstream never reads, it cannot reject.
+        is_read = holder != "additional_tools"  # The upstream skips that item, so cannot reject its tools.
         for definition in tools:
             kind = definition["type"]
             is_ignored = not run.is_on(FlatName if kind == "namespace" else ToolSearch)
