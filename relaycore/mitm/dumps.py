@@ -61,7 +61,8 @@ def annotate_request(flow: http.HTTPFlow, turn: Turn, shown: http.Request) -> No
             notes["accepted_items"] = shared_length(input_items(last.request), input_items(plan.request.body))
         notes |= {"url": attempt.post.url.partition("?")[0], "edited": turn.is_edited}
         content = plain_body(shown)
-        notes["checksums"] = [zlib.crc32(one) for one in (content, turn.redactor(content))]  # As shown; as saved.
+        # A saved flow has the redacted body, and a shown one the plain body.
+        notes["checksums"] = [zlib.crc32(one) for one in (content, turn.redactor(content))]
         if plan.content is not None or turn.is_edited:
             given = decode_body(turn.incoming.content, turn.incoming.encoding)
             notes["request"] = given or orjson.dumps(plan.request.body)

@@ -56,7 +56,7 @@ class RouteSnapshot(NamedTuple):
     def is_elsewhere(self, options: Sequence[Destination]) -> bool:
         return any(_address_of(one) not in self.addresses for one in options)
 
-    def before_takeover(self, router: Router) -> "RouteSnapshot":
+    def marked_lost(self, router: Router) -> "RouteSnapshot":
         """Return a copy that lists the model's route in `router` among `later_routes`, so that it counts as lost."""
         route = router.route_for(self.model)
         return self._replace(later_routes=[*self.later_routes, _name_of(route)]) if route else self
@@ -115,7 +115,7 @@ class LostRouteGuard:
             return None
         return RouteSnapshot(**json.loads(row[0])) if row else None
 
-    def hold_back(self, channel: str, before: Router, after: Router) -> None:
+    def mark_routes_lost(self, channel: str, before: Router, after: Router) -> None:
         """Mark the threads that only this channel served, so that they are refused and not rerouted.
 
         Raises `StorageError`.
@@ -129,7 +129,7 @@ class LostRouteGuard:
                 if is_only_target(before, routing.model, channel) and routing.is_elsewhere(
                     after.destinations(routing.model)
                 ):
-                    marked = json.dumps(routing.before_takeover(after)._asdict())
+                    marked = json.dumps(routing.marked_lost(after)._asdict())
                     connection.execute("UPDATE routings SET routing = ? WHERE rowid = ?", (marked, row))
 
     def close(self) -> None:

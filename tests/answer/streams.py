@@ -104,10 +104,14 @@ def without_events(events, *endings):
     return [event for event in events if not event["type"].endswith(endings)]
 
 
-def reader_for(profile="openai", body=BODY, ledger=None, decoder=None, recovers_dsml=True, full_from=None, **overlay):
+def reader_for(
+    profile="openai", body=BODY, ledger=None, decoder=None, recovers_dsml=True, compaction_threshold=None, **overlay
+):
     holds = overlay.pop("holds_written_calls", False)
     target, ledger = target_for(profile, **overlay), ledger or ClientStream(body, "turn", 1)
-    return AnswerReader(ledger, repair(body, target), target.profile, decoder, recovers_dsml, full_from, holds)
+    return AnswerReader(
+        ledger, repair(body, target), target.profile, decoder, recovers_dsml, compaction_threshold, holds
+    )
 
 
 def fed(reader, chunks):

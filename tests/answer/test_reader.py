@@ -279,11 +279,10 @@ def test_usage_in_the_terms_of_chat_is_read():
     assert answer.is_estimated is False
 
 
-@pytest.mark.parametrize(("full_from", "total"), [(9, FULL_CONTEXT_TOKENS), (10, 12)])
-def test_the_client_is_told_when_the_context_is_full(full_from, total):
-    assert (
-        events_of(through(EVENTS, full_from=full_from).sent.decode())[-1]["response"]["usage"]["total_tokens"] == total
-    )
+@pytest.mark.parametrize(("compaction_threshold", "total"), [(9, FULL_CONTEXT_TOKENS), (10, 12)])
+def test_the_client_is_told_when_the_context_is_full(compaction_threshold, total):
+    sent = through(EVENTS, compaction_threshold=compaction_threshold).sent
+    assert events_of(sent.decode())[-1]["response"]["usage"]["total_tokens"] == total
 
 
 @pytest.mark.parametrize("fed", range(len(EVENTS)))

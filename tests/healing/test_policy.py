@@ -48,7 +48,7 @@ def case(name, attempts, step, budget=PLENTY, others=(), **context):
     return pytest.param(attempts, budget, RetryContext(others, **context), step, id=name)
 
 
-AWAY = attempt(Unreachable(ERROR, may_pass=True), 0)
+AWAY = attempt(Unreachable(ERROR, may_be_temporary=True), 0)
 CLOSED, CUT = attempt(Cut(ERROR, "connection"), 0), attempt(Cut(ERROR, "cut"), 200)
 BAD_KEY, BUSY, FAILING = refused(401, Cause.KEY), refused(429, Cause.BUSY), refused(500, Cause.SERVER_ERROR)
 UNEXPLAINED = refused(400, Cause.REQUEST)

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from relaycore.core.repair.placeholders import NOTICE_HEADING
-from relaycore.proxy.turn.overflow import ForcedCompactions, full_from
+from relaycore.proxy.turn.overflow import ForcedCompactions, compaction_threshold
 from tests.build import capture, history, message, request, user
 
 IMAGE = {"type": "message", "role": "user", "content": [{"type": "input_image", "image_url": "data:,"}]}
@@ -35,7 +35,7 @@ def test_real_turns_are_asked_to_compact(name):
 )
 def test_where_compacting_cannot_help_the_overflow_stays_an_error(body):
     assert ForcedCompactions().ask_to_compact(body) is None
-    assert full_from(body, 1000) is None
+    assert compaction_threshold(body, 1000) is None
 
 
 def test_a_thread_gets_past_an_earlier_paste_that_never_fitted():
@@ -70,5 +70,5 @@ def test_the_user_hears_what_may_never_reach_the_model(items, ending):
 
 
 def test_an_answer_counts_as_full_from_where_codex_would_have_compacted():
-    assert full_from(from_codex("U A U"), 32_000) == 28_800
-    assert full_from(from_codex("U A U"), None) is None
+    assert compaction_threshold(from_codex("U A U"), 32_000) == 28_800
+    assert compaction_threshold(from_codex("U A U"), None) is None

@@ -14,7 +14,7 @@ from relaycore.config.models import RoutedModel, RoutedModels
 from relaycore.config.routing.environment import codex_home
 from relaycore.config.settings import Settings
 from relaycore.setup.upstreams.addition import AddArguments, Addition
-from relaycore.setup.upstreams.removal import hold_back_threads
+from relaycore.setup.upstreams.removal import mark_threads_lost
 
 _SMALL_CONTEXT = 16_384
 
@@ -62,7 +62,7 @@ def add(
         if not yes:
             click.confirm("Go ahead?", abort=True)
         if dropped:
-            hold_back_threads(changes, name)
+            mark_threads_lost(changes, name)
         changes.write()
         RoutedModels(routed.router, home=settings.home).listed()  # Caches the models' context sizes on disk.
         if not addition.is_new:

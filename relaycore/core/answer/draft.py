@@ -90,8 +90,8 @@ class TextPart:
         if len(self.pieces) != 1 or not text.startswith(last) or (text == last and not self._held):
             return self._emit([*self._take_held(), delta]) if text or not self._held else []
         self._held.append(delta)
-        is_sure = len(self._held) >= 3 and len(text) >= _SURELY_CUMULATIVE and len(set(text)) > 3
-        return self.flush("") if is_sure else []
+        is_harmless = len(self._held) >= 3 and len(text) >= _SURELY_CUMULATIVE and len(set(text)) > 3
+        return self.flush("") if is_harmless else []
 
     def flush(self, stated: str) -> list[Json]:
         """Decide whether the held deltas are cumulative, using the complete text if known, and return them."""

@@ -36,7 +36,7 @@ class FinishReasonTracker:
     def note_ending(self) -> None:
         self._has_sent_one, self.sends_none = True, False
 
-    def note_none(self, request: Json) -> None:
+    def note_missing_reason(self, request: Json) -> None:
         """Record a text answer that ended with no finish reason. Two for one request show that none is ever sent."""
         if self._has_sent_one or self.sends_none:
             return
@@ -62,8 +62,9 @@ class AnswerFailure(NamedTuple):
 class ResponseBuilder:
     """Builds an attempt's final response, and decides whether it is an answer or a failure."""
 
-    def __init__(self, context: AnswerContext, full_from: int | None, notes: DecoderNotes) -> None:
-        self._context, self._client, self._full_from, self._findings = context, context.client, full_from, notes
+    def __init__(self, context: AnswerContext, compaction_threshold: int | None, notes: DecoderNotes) -> None:
+        self._context, self._client, self._notes = context, context.client, notes
+        self._compaction_threshold = compaction_threshold
         self.answer = Answer(items=context.client.items)
         self.failure: AnswerFailure | None = None
         self.ending: Json | None = None
@@ -143,7 +144,7 @@ class ResponseBuilder:
     def _may_be_empty(self) -> bool:
         if self._context.repaired.summary:
             return False
-        if self._findings.ends_turn and not self._findings.notices and _ends_in_result(self._client.request):
+        if self._notes.ends_turn and not self._notes.notices and _ends_in_result(self._client.request):
             return not any(item_text(item).strip() for item in self.answer.items)
         # OpenAI sometimes returns an empty answer, and a non-streaming client can handle that itself.
         return not (self._context.fills_defaults or self._client.request.get("stream"))
@@ -161,7 +162,7 @@ class ResponseBuilder:
             counts = {"input_tokens": prompt, "output_tokens": usage["output_tokens"] or estimate_tokens(written)}
             usage = complete_usage(usage | counts | {"total_tokens": max(usage["total_tokens"], sum(counts.values()))})
             self.answer.response["usage"], self.answer.is_estimated = usage, True
-        if self._full_from and usage["input_tokens"] >= self._full_from:
+        if self._compaction_threshold and usage["input_tokens"] >= self._compaction_threshold:
             usage["total_tokens"] = FULL_CONTEXT_TOKENS
 
     def _fail_as_empty(self) -> None:
@@ -171,7 +172,7 @@ class ResponseBuilder:
             self._context.warnings.append("the model thought, but gave no answer")
             self.fail("empty", "the model thought, but gave no answer")
         else:
-            self.fail("empty", ". ".join(["the upstream's answer is empty", *self._findings.notices]))
+            self.fail("empty", ". ".join(["the upstream's answer is empty", *self._notes.notices]))
 
     def _record_failure(self, failure: AnswerFailure) -> None:
         answer, error, self.failure = self.answer, failure.error, failure

@@ -47,11 +47,11 @@ class AnswerReader:
         profile: Profile,
         decoder: AnswerDecoder | None,
         recovers_dsml: bool,
-        full_from: int | None = None,
+        compaction_threshold: int | None = None,
         holds_written_calls: bool = False,
         finish_reasons: FinishReasonTracker | None = None,
     ) -> None:
-        """From `full_from` input tokens on, the answer reports a full context, which makes Codex compact.
+        """From `compaction_threshold` input tokens on, the answer reports a full context, which makes Codex compact.
 
         With `holds_written_calls`, the caller must `settle` any `proposal`. Without it, unconfirmed calls stay text.
         """
@@ -70,7 +70,7 @@ class AnswerReader:
         self.notices = notes.notices
         """Notices for the user about this answer. The list grows as the answer is read."""
         self._deltas = DeltaFastPath(client, self._stages)
-        self._outcome = ResponseBuilder(context, full_from, notes)
+        self._outcome = ResponseBuilder(context, compaction_threshold, notes)
         self.answer: Answer = self._outcome.answer
         """The answer as the client gets it."""
         self.repairs = context.counts
@@ -315,7 +315,7 @@ class AnswerReader:
         if saw_done or not notes.lacks_only_ending:
             return
         was_known = seen.sends_none
-        seen.note_none(self._client.request)
+        seen.note_missing_reason(self._client.request)
         if seen.sends_none and self._context.use(MISSING_ENDING):
             if not was_known:
                 self.notices.append(NO_ENDING_NOTICE)

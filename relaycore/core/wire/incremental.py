@@ -24,13 +24,13 @@ class HistoryIndex:
     """An index of a history's uncommon items, images and ids. Each turn extends the previous turn's index."""
 
     items: list[Json] = field(default_factory=list)
-    rare: list[int] = field(default_factory=list)
+    uncommon_positions: list[int] = field(default_factory=list)
     """The positions of all but messages, reasoning, and function and custom calls with their outputs."""
     images: list[PartPlace] = field(default_factory=list)
     first_with_id: dict[str, int] = field(default_factory=dict)
 
     def positions_of(self, *types: str | None) -> list[int]:
-        return [position for position in self.rare if self.items[position].get("type") in types]
+        return [position for position in self.uncommon_positions if self.items[position].get("type") in types]
 
     def references(self) -> list[int]:
         """Return the positions of the item references, which may leave out their type."""
@@ -63,19 +63,23 @@ def index_of(items: list[Json], earlier: HistoryIndex | None = None) -> HistoryI
 
 def extend_index(earlier: HistoryIndex, items: list[Json]) -> HistoryIndex:
     """Extend an index to `items`, which must start with the items that it covers."""
-    rare, images, first_with_id = earlier.rare.copy(), earlier.images.copy(), earlier.first_with_id.copy()
+    uncommon_positions, images, first_with_id = (
+        earlier.uncommon_positions.copy(),
+        earlier.images.copy(),
+        earlier.first_with_id.copy(),
+    )
     for position in range(len(earlier.items), len(items)):
         item = items[position]
         kind = item.get("type")
         if kind not in _COMMON_TYPES and (kind or "role" not in item):
-            rare.append(position)
+            uncommon_positions.append(position)
         if item_id := item.get("id"):
             first_with_id.setdefault(item_id, position)
         if (name := _PARTS_FIELD.get(kind)) and type(parts := item.get(name)) is list:
             for index, part in enumerate(parts):
                 if type(part) is dict and part.get("type") == "input_image":
                     images.append((position, name, index))
-    return HistoryIndex(items, rare, images, first_with_id)
+    return HistoryIndex(items, uncommon_positions, images, first_with_id)
 
 
 class CacheBreak(NamedTuple):

@@ -19,7 +19,7 @@ from relaycore.core.wire.item_types import is_from_model, split_rounds
 from relaycore.core.wire.items import Json, json_text, message, text_of, without
 from relaycore.core.wire.limits import MIB
 from relaycore.debug.sources.codex_request import ThreadRequest
-from relaycore.debug.sources.rollout import Rollout, StoredItem, is_known, is_sealed, last_that_fit
+from relaycore.debug.sources.rollout import Rollout, StoredItem, is_encrypted_compaction, is_known, last_that_fit
 from relaycore.profiles import Profile
 from relaycore.profiles.layers import with_remedy
 from relaycore.proxy.healing.classify import Cause, cause_of
@@ -193,7 +193,7 @@ class _CompactionOpener:
 
     def _open_from_rollout(self, items: list[Json]) -> list[Json]:
         for at, item in enumerate(items):
-            if is_sealed(item) and item[ORIGIN]["position"] is None:
+            if is_encrypted_compaction(item) and item[ORIGIN]["position"] is None:
                 # Only the end of a large file can fit, so the rest is read only if that end is too little.
                 is_large = self.rollout.compactions[-1].position > 2 * _TAIL_BYTES
                 totals = accumulate(map(_cost, self._stored_behind(_TAIL_BYTES)))
@@ -203,7 +203,7 @@ class _CompactionOpener:
 
     def _open_from_log(self, items: list[Json]) -> list[Json]:
         for _ in range(MAX_NESTED):
-            at = next((at for at, item in enumerate(items) if is_sealed(item)), None)
+            at = next((at for at, item in enumerate(items) if is_encrypted_compaction(item)), None)
             if at is None:
                 break
             if any(map(is_from_model, items[:at])):  # It follows the history that it summarises, so just drop it.

@@ -38,7 +38,7 @@ def is_known(item: Any) -> bool:
     return item.get("type") in _TYPES and item.get("role") != "system"
 
 
-def is_sealed(item: Json) -> bool:
+def is_encrypted_compaction(item: Json) -> bool:
     """Whether this is a compaction that only its upstream can decrypt."""
     return item.get("type") in COMPACTION_TYPES and open_envelope(item.get("encrypted_content") or "") is None
 
@@ -178,7 +178,7 @@ class Compaction(NamedTuple):
     position: int
     has_history: bool
     """Whether it holds the history that follows it. Older ones hold only a summary."""
-    is_sealed: bool
+    is_encrypted_compaction: bool
     is_first: bool
     """Whether it comes before any model output, which means that the history it replaced is not in this rollout."""
 
@@ -225,7 +225,9 @@ class Rollout:
         last = len(self.compactions) - 1
         if last >= 0 and not self.compactions[last].is_first:
             end = self.compactions[last].position
-            readable = (at for at, one in enumerate(self.compactions[:last]) if one.is_first or not one.is_sealed)
+            readable = (
+                at for at, one in enumerate(self.compactions[:last]) if one.is_first or not one.is_encrypted_compaction
+            )
             not_before = max((at for at in self._checkpoints if reach and at <= end - reach), default=0)
             yield from self._from_compaction(max(readable, default=-1), end, not_before)
 
@@ -274,7 +276,7 @@ class Rollout:
                 given = history if isinstance(history, list) else []
                 items = list(filter(is_known, given))
                 skipped.update(["an item in a compaction"] * (len(given) - len(items)))
-                sealed = any(map(is_sealed, items))
+                sealed = any(map(is_encrypted_compaction, items))
                 self.compactions.append(Compaction(line.position, isinstance(history, list), sealed, not has_answer))
             elif line.type == "response_item" and has_answer and kind in _BULKY and line.position > _CHECKED_BYTES:
                 opening = None

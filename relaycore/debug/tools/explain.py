@@ -293,7 +293,7 @@ def place_named_by(error: ApiError, sent: Json) -> str | None:
         named = next((one["name"] for one in (value, *holders[::-1]) if isinstance(one, dict) and one.get("name")), "")
         return printable(f"{path}, in the tool {named}" if path.startswith("tools[]") and named else path)
     inventory = RequestInventory(sent)
-    found = [feature for word in parsed.quoted for feature in inventory.called(word)]
+    found = [feature for word in parsed.quoted for feature in inventory.features_named(word)]
     return ", ".join(map(in_words, found)) or None
 
 

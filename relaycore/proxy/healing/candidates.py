@@ -72,7 +72,7 @@ _ABOUT_A_BOUND = r"[<>]|between|range|at (least|most)|than|max|min|limit|exceed|
 _ABOUT_THE_ENCODING = r"content.?encoding|zstd|gzip|utf-?8|(decod|pars)\w+ (the )?(request |json )?body|invalid json"
 
 
-def for_the_body(error: ParsedError, body: Json) -> Iterator[Remedy]:
+def body_limit_remedies(error: ParsedError, body: Json) -> Iterator[Remedy]:
     """List body limits to try after a 413. Repair meets one with the images first, then the oldest outputs."""
     size = len(json_text(body).encode())
     if stated := error.limit_below(size, 1000):
@@ -175,7 +175,7 @@ class RemedyFinder:
     @cached_property
     def is_exact(self) -> bool:
         """Whether the error names a path in the request, or a name that cannot be ordinary prose."""
-        return bool(self._exact) or any(self._sent.called(word.rpartition(".")[2]) for word in self._names())
+        return bool(self._exact) or any(self._sent.features_named(word.rpartition(".")[2]) for word in self._names())
 
     def remedies(self) -> list[Remedy]:
         """Return the remedies without duplicates, the likeliest first."""
@@ -257,7 +257,9 @@ class RemedyFinder:
     def _for_names(self, words: Iterable[str]) -> Iterator[Remedy]:
         sent, settings = self._sent, self._sent.settings
         for word in dict.fromkeys(words):
-            features = sent.called(word) or sent.called(word.rpartition(".")[2]) or self._tools_like(word)
+            features = (
+                sent.features_named(word) or sent.features_named(word.rpartition(".")[2]) or self._tools_like(word)
+            )
             for category in sorted({feature.category for feature in features}, key=self._rank):
                 found = [feature for feature in features if feature.category == category]
                 if found[0].name in settings:

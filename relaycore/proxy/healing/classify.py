@@ -15,7 +15,7 @@ from relaycore.profiles import Profile
 from relaycore.profiles.library import BUILT_IN_NAMES, built_in
 from relaycore.profiles.schema import Errors
 from relaycore.proxy.healing import overflow, phrases
-from relaycore.proxy.healing.candidates import RemedyFinder, for_the_body
+from relaycore.proxy.healing.candidates import RemedyFinder, body_limit_remedies
 from relaycore.proxy.healing.error_text import conversation_of, parse_error, redact_error, stated_wait, without_echoes
 from relaycore.proxy.healing.features import RequestInventory
 from relaycore.proxy.healing.overflow import OverflowEvidence, TokenCounts
@@ -172,13 +172,13 @@ class _Classifier:
     def _verdict_for(self, cause: Cause) -> Verdict:
         if cause is Cause.OVERFLOW:
             counts = overflow.token_counts_in(self._parsed, self._sent)
-            remedies = tuple(overflow.for_the_reserve(self._parsed, counts, self._sent))
+            remedies = tuple(overflow.output_limit_remedies(self._parsed, counts, self._sent))
             return Verdict(cause, remedies, token_counts=counts)
         if cause is not Cause.REQUEST:
             return Verdict(cause)
         blames_the_body = self._parsed.says_too_much and self._parsed.mentions(r"body|payload|entity")
         if (self._status == 413 or (blames_the_body and not self._named_remedies)) and not self._finder.is_exact:
-            return Verdict(cause, tuple(for_the_body(self._parsed, self._sent)), is_exact=True)
+            return Verdict(cause, tuple(body_limit_remedies(self._parsed, self._sent)), is_exact=True)
         return Verdict(cause, self._named_remedies, self._finder.is_exact)
 
     def _says(self, words: phrases.Phrases) -> bool:

@@ -62,7 +62,7 @@ class RequestInventory:
         for feature in self.features:
             self._by_word.setdefault(feature.word, []).append(feature)
 
-    def called(self, word: str) -> list[Feature]:
+    def features_named(self, word: str) -> list[Feature]:
         """Return the features that an error may mean by this word."""
         return self._by_word.get(word, [])
 

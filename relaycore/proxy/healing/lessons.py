@@ -216,7 +216,7 @@ class TurnLessons(NamedTuple):
         costly = (one for one in self.applied if one.loses or one.is_about_an_endpoint)
         return [one for one in costly if not one.key or (includes_stale and is_stale(one))]
 
-    def doubting(self, doubted: Iterable[Lesson]) -> "TurnLessons":
+    def with_as_guesses(self, doubted: Iterable[Lesson]) -> "TurnLessons":
         """Return a copy in which these lessons count as guesses."""
         doubted = tuple(doubted)
         trusted = tuple(one for one in self.applied if one not in doubted)
@@ -350,7 +350,7 @@ class LessonUpdater(NamedTuple):
         elif "refused_images" in remedy.overlay:  # These images were refused again after a control passed.
             is_confirmed = True
         else:
-            is_confirmed = is_proven and (remedy.is_sure or bool(guesses))
+            is_confirmed = is_proven and (remedy.is_harmless or bool(guesses))
         lesson = self._lesson(remedy, error, is_confirmed, refused_bytes if is_guessed_size else 0)
         self.store.keep(lesson)
         if lesson.is_confirmed and lesson.thread and lesson.is_general:

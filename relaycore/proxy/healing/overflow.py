@@ -109,7 +109,7 @@ def token_counts_in(error: ParsedError, body: Json) -> TokenCounts:
     return TokenCounts(window, over[0] - reserve if is_sum else next(iter(over), None))
 
 
-def for_the_reserve(error: ParsedError, counts: TokenCounts, body: Json) -> Iterator[Remedy]:
+def output_limit_remedies(error: ParsedError, counts: TokenCounts, body: Json) -> Iterator[Remedy]:
     """List lower output limits, for a prompt that fits the window but not beside its reserve."""
     reserve, (window, prompt) = body.get(_RESERVE) or 0, counts
     if window and prompt:
@@ -129,7 +129,7 @@ def _counts_another_reserve(error: ParsedError, reserve: int) -> bool:
     return len(counts) > 2 and reserve not in counts
 
 
-def for_a_summary(counts: TokenCounts, history_bytes: int) -> Iterator[Remedy]:
+def shorter_history_remedies(counts: TokenCounts, history_bytes: int) -> Iterator[Remedy]:
     """List ever shorter histories for a compaction that overflows, which would otherwise end the thread."""
     window, prompt = counts
     share = 0.9 * window / prompt if window and prompt and prompt > window else 0.5

@@ -64,7 +64,7 @@ class Remedy(NamedTuple):
     """What it loses, which is known once a request has been repaired with it."""
 
     @property
-    def is_sure(self) -> bool:
+    def is_harmless(self) -> bool:
         """Whether the remedy is lossless and aims at what the error named, so that a mistake is harmless."""
         return not (self.fallback or self.loses)
 
@@ -113,7 +113,7 @@ def restrictions_in(body: Json, is_codex: bool = False) -> dict[str, Any]:
     return found
 
 
-def keeps_the_essentials(given: Json, sent: Json, is_codex: bool = False) -> bool:
+def keeps_restrictions_and_tools(given: Json, sent: Json, is_codex: bool = False) -> bool:
     """Whether `sent` restricts the model and the upstream at least as `given` does, and still has tools."""
     now = dict(settings_of(sent))
     for path, value in restrictions_in(given, is_codex).items():
@@ -130,7 +130,7 @@ def keeps_the_essentials(given: Json, sent: Json, is_codex: bool = False) -> boo
 
 
 def lifts_a_restriction(overlay: Json, body: Json, is_codex: bool) -> bool:
-    """Whether an overlay visibly lifts a restriction. `keeps_the_essentials` checks the resulting request."""
+    """Whether an overlay visibly lifts a restriction. `keeps_restrictions_and_tools` checks the resulting request."""
     raised = [path for path, bound in overlay.get("clamp", {}).items() if path not in _CAPS or type(bound) is not int]
     edited = {*overlay.get("drop", ()), *overlay.get("set", ()), *raised}
     if "tool_choice" in overlay or "forced-tool" in overlay.get("select", ()):

@@ -72,7 +72,7 @@ class RemedySearch:
         self._kept = tuple(one for one in refusals[-1].remedies if one.tried_for != self._fault)
         # Keep the remedies known to help. An error may have ended by itself, unless it came back later.
         self.proven = tuple(
-            one for one in self._kept if one.is_sure or not one.tried_for or _came_back(one.tried_for, faults)
+            one for one in self._kept if one.is_harmless or not one.tried_for or _came_back(one.tried_for, faults)
         )
 
     @property

@@ -51,7 +51,7 @@ class Unreachable(NamedTuple):
     """No connection has carried the request to the upstream."""
 
     error: ApiError
-    may_pass: bool = False
+    may_be_temporary: bool = False
     """Whether the failure may end by itself, as a network outage does."""
     needs_attention: bool = False
     """A wrong setting is the likelier cause."""
@@ -135,7 +135,7 @@ class Attempt:
     received: list[bytes] = field(default_factory=list)
     outcome: Outcome | None = None
     """None until the attempt has ended, which it never does if it is cancelled."""
-    question: "Attempt | None" = None
+    confirmation: "Attempt | None" = None
     """The request that asked the model whether its answer's markup is a call."""
     is_confirmed: bool = False
     is_counted: bool = False
@@ -153,7 +153,7 @@ class Attempt:
         stream: ClientStream | None = None,
         post: Post | None = None,
         recovers_dsml: bool = True,
-        full_from: int | None = None,
+        compaction_threshold: int | None = None,
         finish_reasons: FinishReasonTracker | None = None,
     ) -> Self:
         """Build the request for a plan, and the reader of its answer.
@@ -167,7 +167,7 @@ class Attempt:
             profile,
             DIALECTS[profile.api].decoder(plan.repaired, plan.target),
             recovers_dsml,
-            full_from,
+            compaction_threshold,
             holds_written_calls=purpose in (Purpose.ANSWER, Purpose.CONFIRMATION),
             finish_reasons=finish_reasons,
         )
@@ -265,7 +265,11 @@ class Attempt:
 
     async def settle(self, is_meant: bool, pass_on: PassOn) -> None:
         """End an answer that `make` has left waiting, because its text ends in calls."""
-        usage = self.question.answer.response.get("usage") if self.question and self.question.answer.ending else None
+        usage = (
+            self.confirmation.answer.response.get("usage")
+            if self.confirmation and self.confirmation.answer.ending
+            else None
+        )
         await pass_on(self.reader.settle(is_meant, usage))
         self.outcome = await self._outcome_of(None)
 

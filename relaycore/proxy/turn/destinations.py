@@ -63,12 +63,12 @@ class DestinationChooser:
             self._affinity.record_turn(owner, thread, route, typed, is_users=metadata.source == "user")
         return chosen, last
 
-    def keep(self, turn: Turn, plan: Plan) -> None:
+    def bind_thread(self, turn: Turn, plan: Plan) -> None:
         """Bind the thread to the target of a new attempt."""
         model, thread = turn.client_model, plan.recalled.thread
         channel, upstream_model = plan.destination
         self._affinity.routes[turn.owner, thread] = ThreadRoute(model, channel.name, upstream_model, turn.detour)
-        self._guard.keep(thread, RouteSnapshot.of(self._settings.router, model, turn.options, plan.destination))
+        self._guard.keep(thread, RouteSnapshot.of(self._settings.router, model, turn.destinations, plan.destination))
 
     def thread_behind(self, plan: Plan) -> str:
         """Return the thread that a sub-agent or a side job works for, as far as that is known by now."""

@@ -198,9 +198,9 @@ async def settle_written_calls(
     )
     if not is_meant and _may_ask(turn, attempt) and not await budgets.refusal(turn, attempt.plan):
         with suppress(RelayError, TimeoutError):
-            attempt.question = await _question(turn, attempt, proposal, planner, recovers_dsml)
-            await _ask(attempt.question, attempt, transport)
-            is_meant = attempt.is_confirmed = proposal.is_confirmed_by(attempt.question.answer)
+            attempt.confirmation = await _question(turn, attempt, proposal, planner, recovers_dsml)
+            await _ask(attempt.confirmation, attempt, transport)
+            is_meant = attempt.is_confirmed = proposal.is_confirmed_by(attempt.confirmation.answer)
     await attempt.settle(is_meant, pass_on)
 
 

@@ -44,7 +44,7 @@ class Notices:
         if turn.client.is_codex and not turn.replay and topic not in state.told:
             state.untold[topic] = printable(turn.redactor.text(text))
 
-    def watch(self, turn: Turn, attempt: Attempt) -> None:
+    def attach_to_stream(self, turn: Turn, attempt: Attempt) -> None:
         """Connect the turn's stream to the pending notices, so that they show if this attempt answers."""
         stream, headers, has_begun = turn.stream, turn.incoming.headers, False
 
@@ -172,7 +172,7 @@ def own_headers(turn: Turn) -> dict[str, str]:
         return headers
     if plan.remedies:
         headers["x-relay-healed"] = f"attempts={len(turn.attempts)}"
-    if plan.destination in turn.options[1:]:
+    if plan.destination in turn.destinations[1:]:
         headers["x-relay-failover"] = str(plan.destination)
     if lost := [*plan.loss_phrases, *attempt.reader.notices]:
         headers["x-relay-lost"] = turn.redactor.text("; ".join(lost))
@@ -199,10 +199,12 @@ def _can_show(turn: Turn, plan: Plan) -> bool:
 
 def _failover(turn: Turn, plan: Plan) -> list[str]:
     """Return a notice that a later target is answering, since Codex's status line still shows the first."""
-    if plan.destination not in turn.options[1:] or not (turn.warnings or plan.request.is_users_turn):
+    if plan.destination not in turn.destinations[1:] or not (turn.warnings or plan.request.is_users_turn):
         return []
     detour = turn.detour or {}
     back = " The thread goes back once its limit is reset." if detour.get("until") else ""
     return [
-        printable(f"{plan.destination} is answering, because {turn.options[0]} {detour.get('why', 'failed')}.{back}")
+        printable(
+            f"{plan.destination} is answering, because {turn.destinations[0]} {detour.get('why', 'failed')}.{back}"
+        )
     ]

@@ -61,7 +61,7 @@ def full_window() -> Json:
     }
 
 
-def full_from(body: Json, context: int | None) -> int | None:
+def compaction_threshold(body: Json, context: int | None) -> int | None:
     """Return the input token count from which an answer reports a full window, or None for never.
 
     If Codex knew the real window, it would have compacted before sending that many.

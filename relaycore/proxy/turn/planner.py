@@ -28,7 +28,7 @@ from relaycore.core.wire.request import SurrogateFreeBody, parse_request, parse_
 from relaycore.profiles import Profile
 from relaycore.profiles.layers import for_model, with_remedy
 from relaycore.proxy.healing.lessons import RECHECK_SECONDS, Lesson, LessonStore, TurnLessons, lessons_for_turn
-from relaycore.proxy.healing.remedy import Remedies, combined, keeps_the_essentials
+from relaycore.proxy.healing.remedy import Remedies, combined, keeps_restrictions_and_tools
 from relaycore.proxy.history.recall import RecallContext, Recalled
 from relaycore.proxy.history.store import HistoryStore
 from relaycore.proxy.turn.threads import ThreadCache, ThreadStore
@@ -222,7 +222,7 @@ class Planner:
         plan = await self._plan(request, destination, credential, known)
         if not known.applied:
             return plan
-        keeps = partial(keeps_the_essentials, sent=plan.repaired.body, is_codex=request.client.is_codex)
+        keeps = partial(keeps_restrictions_and_tools, sent=plan.repaired.body, is_codex=request.client.is_codex)
         if not (plan.repaired.summary or keeps({**body, "model": destination.model})):
             # If the lessons lift one of this request's restrictions and the profile alone does not, plan without them.
             plain = await self._plan(request, destination, credential, known._replace(applied=(), guesses=()))
@@ -231,7 +231,7 @@ class Planner:
         lost = {change.loss for change in plan.losses}
         in_doubt = known.in_doubt(includes_stale=may_recheck and _is_cache_cold(plan))
         if doubted := [one for one in in_doubt if _has_effect(one, request, lost)]:
-            return await self._plan(request, destination, credential, known.doubting(doubted))
+            return await self._plan(request, destination, credential, known.with_as_guesses(doubted))
         return plan
 
     def _lessons_for(self, request: ClientRequest, destination: Destination, credential: Credential) -> TurnLessons:

@@ -150,7 +150,7 @@ class RetryContext(NamedTuple):
     """Whether the client's ChatGPT login is forwarded. Codex refreshes that token after a 401."""
     is_retry: bool = False
     """The client is sending a request again on which an earlier turn has given up."""
-    was_searched: bool = False
+    has_tried_remedies: bool = False
     """Whether that earlier turn already tried remedies."""
     control: ControlResult | None = None
     """What a control request has shown about the last error. None until one has been sent."""
@@ -175,7 +175,7 @@ class RetryContext(NamedTuple):
 
     @property
     def may_heal(self) -> bool:
-        return self.heals and not self.was_searched
+        return self.heals and not self.has_tried_remedies
 
 
 def next_steps(attempts: Sequence[PastAttempt], budget: RetryBudget, context: RetryContext) -> Iterator[Step]:
@@ -208,7 +208,7 @@ def at_last_target(attempts: Sequence[PastAttempt]) -> list[PastAttempt]:
 
 def _wait_for_the_network(attempts: Sequence[PastAttempt], context: RetryContext) -> Iterator[Step]:
     failures = list(takewhile(lambda one: isinstance(one, Unreachable), (one.outcome for one in reversed(attempts))))
-    if any(isinstance(one, Unreachable) and one.may_pass for one in failures):
+    if any(isinstance(one, Unreachable) and one.may_be_temporary for one in failures):
         shortest, longest = _RECONNECT_SECONDS
         yield Reconnect(len(failures), min(max(context.outage_seconds, shortest), longest))
 
@@ -401,7 +401,7 @@ def _for_an_overflow(verdict: Verdict, here: list[PastAttempt], context: RetryCo
         size = last.profile.limits.history_bytes or max(
             text_bytes(input_items(body)) for body in (last.recalled, last.sent)
         )
-        for remedy in (*overflow.for_a_summary(verdict.token_counts, size), AS_TRANSCRIPT):
+        for remedy in (*overflow.shorter_history_remedies(verdict.token_counts, size), AS_TRANSCRIPT):
             yield TryRemedies((*last.remedies, remedy), WHEN_MEASURED)
 
 

@@ -25,7 +25,7 @@ from relaycore.proxy.turn.destinations import DestinationChooser, own_thread
 from relaycore.proxy.turn.experiments import ControlSender, settle_written_calls
 from relaycore.proxy.turn.learning import TurnLearner
 from relaycore.proxy.turn.notices import Notices, activity_of, error_message
-from relaycore.proxy.turn.overflow import full_from
+from relaycore.proxy.turn.overflow import compaction_threshold
 from relaycore.proxy.turn.planner import ClientRequest, Plan, Planner
 from relaycore.proxy.turn.policy import Finish, GiveUp, Reconnect, SendControl
 from relaycore.proxy.turn.ports import IncomingRequest, Post, Receiver, Transport
@@ -120,16 +120,16 @@ class TurnRunner:
         turn.client_model, turn.thread = body["model"], request.thread
         turn.stream = ClientStream(body, f"{turn.id} {turn.began_at}", int(turn.began_at))
 
-        turn.options = router.destinations(body["model"], router.default_channel(turn.client, request.addressed))
-        destination, last = await self._engine.destinations.choose(request, turn.options)
+        turn.destinations = router.destinations(body["model"], router.default_channel(turn.client, request.addressed))
+        destination, last = await self._engine.destinations.choose(request, turn.destinations)
         turn.is_established = last is not None and not self._threads.state_of(turn.owner, turn.thread).is_unreached
-        if not turn.is_established and last and destination in turn.options:
-            destination = turn.options[0]
+        if not turn.is_established and last and destination in turn.destinations:
+            destination = turn.destinations[0]
         turn.destination = destination
-        turn.detour = last.detour if last and destination in turn.options[1:] else None
+        turn.detour = last.detour if last and destination in turn.destinations[1:] else None
 
         plan = await self._steps.first_plan(request, destination)
-        if not turn.is_established and len(turn.options) > 1:
+        if not turn.is_established and len(turn.destinations) > 1:
             self._threads.state_of(turn.owner, plan.recalled.thread).is_unreached = True
         self._begin_attempt(plan)
         turn.follows_a_failure = self._steps.follows_a_failure()
@@ -223,15 +223,15 @@ class TurnRunner:
             stream=turn.stream,
             post=next((one.post for one in turn.attempts if one.plan is plan), None),
             recovers_dsml=self._options.recover_dsml,
-            full_from=full_from(body, window) if plan.is_repaired else None,
+            compaction_threshold=compaction_threshold(body, window) if plan.is_repaired else None,
             finish_reasons=engine.finish_reasons.setdefault(server, FinishReasonTracker()),
         )
         attempt.timing.waited = waited
         turn.attempts.append(attempt)
         turn.thread, turn.destination = plan.recalled.thread, plan.destination
-        engine.notices.watch(turn, attempt)
+        engine.notices.attach_to_stream(turn, attempt)
         if not turn.replay:
-            engine.destinations.keep(turn, plan)
+            engine.destinations.bind_thread(turn, plan)
 
     def _learn(self) -> Future[None] | None:
         """Store what the answer has shown, once. Return the log's write if the client's next request may need it."""
@@ -307,7 +307,7 @@ class OutageWait:
             plan = corrected
         else:
             turn.waits_for_network = False  # Codex gets an error, and its retry is routed anew.
-        if plan.destination == turn.options[0]:
+        if plan.destination == turn.destinations[0]:
             turn.detour = None
         return plan, seconds
 
@@ -328,7 +328,7 @@ class OutageWait:
         if planner is self._planner or turn.is_edited or old.channel.provider:
             return plan
         new = old._replace(channel=router.channels.get(old.channel.name, old.channel))
-        options = [new if one == old else one for one in turn.options]
+        options = [new if one == old else one for one in turn.destinations]
         if options != router.destinations(turn.client_model, options[0].channel):
             return None
         try:
@@ -338,7 +338,7 @@ class OutageWait:
             plan = plan if new == old else await self._planner.plan(plan.request, new, credential)
         except RelayError:
             return None
-        turn.options = options
+        turn.destinations = options
         return plan
 
 

@@ -12,7 +12,7 @@ from relaycore.config.routing.routes import Destination
 from relaycore.config.settings import Options
 from relaycore.core.wire.errors import RelayError
 from relaycore.core.wire.items import without
-from relaycore.proxy.healing.remedy import added_losses, keeps_the_essentials, losses_in
+from relaycore.proxy.healing.remedy import added_losses, keeps_restrictions_and_tools, losses_in
 from relaycore.proxy.healing.remedy_search import Resend, TryRemedies
 from relaycore.proxy.turn.attempt import Attempt, Completed, Refused, Unreachable
 from relaycore.proxy.turn.learning import TurnLearner
@@ -85,7 +85,7 @@ class StepChooser:
             self._learner.learn_from_refusal(turn)
 
         earlier = await self._retry_state()
-        turn.searched_in = earlier.given_up_in
+        turn.given_up_in = earlier.given_up_in
         attempts, context = [*map(_as_past, turn.attempts)], self._retry_context(earlier)
         for step in await asyncio.to_thread(_possible_steps, attempts, self._budget, context):
             if isinstance(step, GiveUp):
@@ -132,7 +132,7 @@ class StepChooser:
             # The client's retry of an answer that only the relay rejects is an extra answer too.
             earlier.extra_answers + (1 if turn.attempts[-1].fails_only_with_the_relay else 0),
             earlier.given_up_in or (turn.id if has_retried else ""),
-            earlier.was_searched or any(one.plan.remedies for one in turn.attempts),
+            earlier.has_tried_remedies or any(one.plan.remedies for one in turn.attempts),
         )
         self._thread_state().failure = FailedRequest(
             await _fingerprint_of(turn), turn.metadata.turn, time.time(), state
@@ -153,7 +153,7 @@ class StepChooser:
             moves_in_an_outage=self._options.outage_failover,
             refreshes_login=bool(turn.client.chatgpt_account) and last.plan.credential.key is None,
             is_retry=bool(earlier.given_up_in),
-            was_searched=earlier.was_searched,
+            has_tried_remedies=earlier.has_tried_remedies,
             extra_answers=earlier.extra_answers,
             waits_for_network=turn.waits_for_network,
             outage_seconds=time.time() - turn.waiting.since if turn.waiting else 0,
@@ -173,7 +173,7 @@ class StepChooser:
         return [one for one in attempts if one.plan.destination == attempts[-1].plan.destination]
 
     def _untried(self, current: Destination) -> list[Destination]:
-        options = self._turn.options
+        options = self._turn.destinations
         if current not in options:
             return []
         tried, start = {current, *(one.plan.destination for one in self._turn.attempts)}, options.index(current)
@@ -217,9 +217,9 @@ class StepChooser:
             return None
         why = turn.redactor.text(f"{move.why} ({said[:200]})" if said else move.why)
         turn.warnings.append(f"channel {left.channel.name} {why}, so this thread moves to {move.destination}")
-        if left == turn.options[0]:
+        if left == turn.destinations[0]:
             turn.detour = {"why": why, "until": None if move.back_in is None else time.time() + move.back_in}
-        elif move.destination == turn.options[0]:
+        elif move.destination == turn.destinations[0]:
             turn.detour = None
         return plan
 
@@ -268,7 +268,7 @@ def _if_allowed(plan: Plan, step: TryRemedies, earlier: list[Plan]) -> Plan | No
         return None
     if not (
         plan.repaired.summary
-        or keeps_the_essentials(first.repaired.body, plan.repaired.body, plan.request.client.is_codex)
+        or keeps_restrictions_and_tools(first.repaired.body, plan.repaired.body, plan.request.client.is_codex)
     ):
         return None
     before = losses_in(first.losses).union(*(one.loses for one in kept))

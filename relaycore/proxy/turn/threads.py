@@ -106,7 +106,7 @@ class RetryState(NamedTuple):
     extra_answers: int = 0
     given_up_in: str = ""
     """The earlier turn that has already waited and retried for this same request."""
-    was_searched: bool = False
+    has_tried_remedies: bool = False
     """Whether remedies have already been tried for this request."""
 
 

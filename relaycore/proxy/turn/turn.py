@@ -97,7 +97,7 @@ class Turn:
     # These are set once the request has been read and routed.
     client_model: str = ""
     stream: ClientStream = field(init=False)
-    options: list[Destination] = field(default_factory=list)
+    destinations: list[Destination] = field(default_factory=list)
     """The targets of its route."""
     is_established: bool = True
     """Its thread has been served before."""
@@ -118,7 +118,7 @@ class Turn:
     """Set from the first failure to connect until the upstream answers."""
     activity: str = ""
     """What the relay is doing about a failure, in words for the user, until the upstream answers."""
-    searched_in: str = ""
+    given_up_in: str = ""
     """The earlier turn that gave up on this same request."""
     shown: Attempt | None = None
     """The attempt whose error the client gets, once that is decided."""
@@ -160,7 +160,7 @@ class Turn:
         """List every request in the order in which it was sent, without an outage's repeated tries to connect."""
         for number, attempt in enumerate(self.attempts, 1):
             controls = (control.attempt for control in self.controls if control.after == number)
-            yield from filter(None, (attempt, attempt.question, *controls))
+            yield from filter(None, (attempt, attempt.confirmation, *controls))
 
     def control_result(self, refused: Attempt, kind: str = "") -> ControlResult | None:
         """Return what this turn's controls have found out about an error, or None if none has asked."""
@@ -300,8 +300,8 @@ def _timing_fields(turn: Turn, attempt: Attempt, ending: Ending) -> Json:
 
 def _attempt_notes(turn: Turn) -> list[Json]:
     """Describe each request of a turn that took more than one, or that is the client's retry."""
-    questions = [_question_notes(turn, one, one.question) for one in turn.attempts if one.question]
-    is_retry = bool(turn.follows_a_failure or turn.searched_in)
+    questions = [_question_notes(turn, one, one.confirmation) for one in turn.attempts if one.confirmation]
+    is_retry = bool(turn.follows_a_failure or turn.given_up_in)
     if not (len(turn.attempts) > 1 or is_retry or turn.controls or questions):
         return []
     notes = [_request_notes(turn, one) for one in turn.attempts]
@@ -311,8 +311,8 @@ def _attempt_notes(turn: Turn) -> list[Json]:
         sent = _result_notes(turn, control.attempt) if control.attempt else {}
         found = {"kind": turn.redactor.text(control.question.kind), "result": control.result.value}
         notes[control.after - 1].setdefault("controls", []).append(found | sent)
-    if turn.searched_in and len(notes) == 1 and turn.attempts[0].error:
-        notes[0]["remedy"] = f"no remedy, since none worked in turn {turn.searched_in}"
+    if turn.given_up_in and len(notes) == 1 and turn.attempts[0].error:
+        notes[0]["remedy"] = f"no remedy, since none worked in turn {turn.given_up_in}"
     return notes + questions
 
 

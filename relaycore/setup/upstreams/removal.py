@@ -50,7 +50,7 @@ class Removal:
         self.threads = affected_threads(settings, router, name)
 
     def carry_out(self) -> None:
-        hold_back_threads(self.changes, self._name)
+        mark_threads_lost(self.changes, self._name)
         self.changes.write()
         for lesson in self.lessons:
             self._store.forget(lesson)
@@ -87,10 +87,10 @@ def drop_models(changes: SettingsEdit, name: str, patterns: Sequence[str]) -> No
             raise SettingError(f"{kept[0]} cannot be dropped: a profile that is built in or shared names it")
 
 
-def hold_back_threads(changes: SettingsEdit, name: str) -> None:
+def mark_threads_lost(changes: SettingsEdit, name: str) -> None:
     """Mark the channel's threads, so that the relay refuses them if a wider route takes over after these edits."""
     with closing(LostRouteGuard(changes.settings.home)) as guard:
-        guard.hold_back(name, changes.settings.router, changes.router())
+        guard.mark_routes_lost(name, changes.settings.router, changes.router())
 
 
 def served_by(router: Router, name: str) -> dict[str, str]:
@@ -117,7 +117,7 @@ def affected_threads(settings: Settings, router: Router, name: str) -> list[Affe
                 continue
             is_refused = not router.route_for(model)
             if routing := guard.read(turn.thread, model):
-                routing = routing.before_takeover(router) if is_only_target(settings.router, model, name) else routing
+                routing = routing.marked_lost(router) if is_only_target(settings.router, model, name) else routing
                 is_refused = routing.is_elsewhere(options) and routing.is_lost(router)
             affected.append(AffectedThread(turn, None if is_refused else options[0]))
     return affected

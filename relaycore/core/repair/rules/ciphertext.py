@@ -63,8 +63,8 @@ class Sealed(Rule, when=always):
         text = part.get("encrypted_content") or ""
         can_open = self.profile.reads_ciphertext and text not in self.run.foreign
         is_readable = can_open and self.profile.accepts("items", "agent_message")
-        is_sealed = text.startswith(OPENAI_CIPHERTEXT_PREFIX)
-        if not is_sealed or (is_readable and self.profile.accepts("parts", part["type"])):
+        is_encrypted_compaction = text.startswith(OPENAI_CIPHERTEXT_PREFIX)
+        if not is_encrypted_compaction or (is_readable and self.profile.accepts("parts", part["type"])):
             return part
         self.note("a message from another agent", loss="text")
         return text_part(left_out("an encrypted message") + " Ask its sender to repeat it another way.")

@@ -165,7 +165,9 @@ class UnreadReasoning(Rule, when=lambda profile: not keeps_reasoning(profile)):
         text = _reasoning_text(item, self.run) if self.profile.reasoning != "none" else ""
         ciphertext, vendor = item.get("encrypted_content"), vendor_of(item)
         may_be_own = self.profile.reads_ciphertext or vendor is None
-        is_sealed = ciphertext and may_be_own and ciphertext not in self.run.foreign and not item.get("content")
-        is_lost = is_sealed or (not text and has_readable_reasoning(item))
+        is_encrypted_compaction = (
+            ciphertext and may_be_own and ciphertext not in self.run.foreign and not item.get("content")
+        )
+        is_lost = is_encrypted_compaction or (not text and has_readable_reasoning(item))
         self.note(is_precaution=self.profile.accepts("items", "reasoning"), loss="reasoning" if is_lost else None)
         return message("assistant", f"[Earlier reasoning]\n{text}") if text.strip() else None
