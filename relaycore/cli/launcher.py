@@ -10,6 +10,7 @@ from pathlib import Path
 import orjson
 
 from relaycore import shell
+from relaycore.cli import imports
 from relaycore.cli.common import CommandError, chosen_settings, shown_settings_arguments
 from relaycore.cli.output import warn
 from relaycore.cli.processes import ChildRelay, run_in_foreground
@@ -23,9 +24,8 @@ from relaycore.config.routing import providers
 from relaycore.config.routing.environment import codex_home, relay_environment
 from relaycore.config.routing.keys import Keys
 from relaycore.config.routing.routes import DEFAULT_DEEPSEEK_MODEL
-from relaycore.config.settings import Settings
+from relaycore.config.settings import RUN_VARIABLE, Settings
 from relaycore.core.wire.items import Json
-from relaycore.records.journal import RUN_VARIABLE, Journal
 from relaycore.setup.codex.relay_config import OWN_PROFILE, OWN_PROVIDER, CodexOverrides, as_flags
 from storage import StorageError
 
@@ -79,6 +79,8 @@ def run_relayed(program: CodexProgram, given: CodexArguments, relay: ChildRelay,
 
 
 def _print_cost(settings: Settings, run: str, began_at: float) -> None:
+    with imports.without_unused_extras():  # At the top, this import would delay Codex's start.
+        from relaycore.records.journal import Journal
     with closing(Journal(settings.home)) as journal:
         turns = [one.priced(settings.prices) for one in journal.entries(since=began_at) if one.run == run]
     prompt, cached = (sum(charge.tokens[index] for charges in turns for charge in charges) for index in (0, 1))

@@ -23,6 +23,8 @@ from relaycore.profiles.library import ProfileLibrary
 from storage import Config
 
 CONF_NAME = "mitm.conf"
+RUN_VARIABLE = "RELAYCORE_RUN"
+"""Gives a relay the id that it writes into `JournalEntry.run`."""
 _PREFIX = "relay_"
 _LOCATION_OPTIONS = ("relay_home", "relay_session_blob_dir", "mode", "listen_host", "listen_port")
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}

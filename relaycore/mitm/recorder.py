@@ -12,14 +12,14 @@ from functools import partial
 from mitmproxy import http
 from mitmproxy.io import tnetstring
 
-from relaycore.config.settings import Settings
+from relaycore.config.settings import RUN_VARIABLE, Settings
 from relaycore.core.wire.errors import FOR_THE_USER
 from relaycore.core.wire.text import printable
 from relaycore.proxy.turn.spending import spending_of
 from relaycore.proxy.turn.turn import Turn, TurnRecord, recipe_of
 from relaycore.records.failures import FailureDumps
 from relaycore.records.in_flight import REFRESH_SECONDS, InFlightFile, TurnInFlight
-from relaycore.records.journal import RUN_VARIABLE, Journal, JournalEntry
+from relaycore.records.journal import Journal, JournalEntry
 from storage import StorageError
 
 logger = logging.getLogger("relaycore")

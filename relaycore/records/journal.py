@@ -18,8 +18,6 @@ from storage.database import Database, sql_migrations
 _DAY = 86_400
 RETENTION_SECONDS = 90 * _DAY
 STALLED_SECONDS = 30
-RUN_VARIABLE = "RELAYCORE_RUN"
-"""Gives a relay the id that it writes into `JournalEntry.run`."""
 UNCACHED_TOKENS = 512
 """Up to this many uncached tokens is not a cache miss: upstreams cache in blocks, and never a prompt's end."""
 _IDS = ("id", "response_id", "request_id", "thread")

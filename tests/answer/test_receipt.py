@@ -149,6 +149,11 @@ def test_an_item_is_counted_once(monkeypatch):
     assert counted == ["new"]
 
 
+def test_many_small_items_are_counted_over_several_turns():
+    checker, sent = ReceiptChecker(), {"input": [said("one")] * 5000}
+    assert [bool(check(checker, sent, 4000)) for _ in range(3)] == [False, False, True]
+
+
 def test_accents_and_other_alphabets_do_not_split_words():
     assert count_words("déjà vu, größer привет नमस्ते") == 6  # With the comma.
 

@@ -52,6 +52,12 @@ def test_completion_offers_the_commands_without_importing_them():
     assert "relaycore.cli.commands.explain" not in printed
 
 
+def test_the_launcher_starts_codex_without_importing_the_slow_libraries():
+    command = [sys.executable, "-c", "import sys, relaycore.cli.launcher; print(*sys.modules)"]
+    imported = set(subprocess.check_output(command, env=clean_environment(), text=True).split())
+    assert not imported & {"sqlite_utils", "mitmproxy", "aiohttp", "genai_prices"}
+
+
 def test_serve_prints_a_working_address_and_one_line_a_turn(world, tmp_path):
     (tmp_path / "mitm.conf").write_text("relay_route: ['mine=deepseek:deepseek-v4-pro']\nlisten_port: 0\n")
     command = [sys.executable, "-u", "-m", "relaycore", "--home", tmp_path, *as_flags(world.settings[:3])]

@@ -20,7 +20,7 @@ _SMALLEST_WINDOW = 1000
 _FAR_FEWER = 0.9
 """A prompt was cut if the server counts fewer tokens than this share of `count_words`, which is a lower bound."""
 _LEAST_GROWTH = 1000
-_WORDS_PER_TURN = 100_000
+_WORDS_PER_TURN, _ITEMS_PER_TURN = 100_000, 2000
 """The most words to count in one turn, so as not to delay the answer. Later turns count the rest."""
 _CACHE_READS = ("input_tokens_details.cached_tokens", "cache_read_input_tokens", "prompt_cache_hit_tokens")
 _CACHE_WRITES = ("input_tokens_details.cache_write_tokens", "cache_creation_input_tokens")
@@ -111,7 +111,7 @@ class ReceiptChecker:
             self._plateau = None
             del self._words[known + 1 :]
         most_words = self._words[-1] + _WORDS_PER_TURN
-        for item in items[known:]:
+        for item in items[known : known + _ITEMS_PER_TURN]:
             if self._words[-1] >= most_words:
                 break
             kind = type_of(item)
