@@ -21,7 +21,7 @@ _FAR_FEWER = 0.9
 """A prompt was cut if the server counts fewer tokens than this share of `count_words`, which is a lower bound."""
 _LEAST_GROWTH = 1000
 _WORDS_PER_TURN, _ITEMS_PER_TURN = 100_000, 2000
-"""The most words to count in one turn, so as not to delay the answer. Later turns count the rest."""
+"""The most to count in one turn, so as not to delay the answer. Later turns count the rest."""
 _CACHE_READS = ("input_tokens_details.cached_tokens", "cache_read_input_tokens", "prompt_cache_hit_tokens")
 _CACHE_WRITES = ("input_tokens_details.cache_write_tokens", "cache_creation_input_tokens")
 

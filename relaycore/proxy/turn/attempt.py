@@ -265,11 +265,8 @@ class Attempt:
 
     async def settle(self, is_meant: bool, pass_on: PassOn) -> None:
         """End an answer that `make` has left waiting, because its text ends in calls."""
-        usage = (
-            self.confirmation.answer.response.get("usage")
-            if self.confirmation and self.confirmation.answer.ending
-            else None
-        )
+        reply = self.confirmation.answer if self.confirmation else None
+        usage = reply.response.get("usage") if reply and reply.ending else None
         await pass_on(self.reader.settle(is_meant, usage))
         self.outcome = await self._outcome_of(None)
 

@@ -44,7 +44,7 @@ class DestinationChooser:
         if request.side_job and self._settings.router.is_codex_model(request.body["model"], options):
             return await self._for_side_job(request, options[0])
         client, owner, thread, metadata = request.client, request.owner, request.thread, request.metadata
-        model, typed = request.body["model"], side_jobs.typed_texts(request.body)
+        model = request.body["model"]
         threads = [thread, metadata.parent or client.parent_thread]
         if not client.thread and (previous := request.body.get("previous_response_id")):
             threads = [await self._history.thread_of(owner, previous)]
@@ -53,13 +53,14 @@ class DestinationChooser:
         except RelayError:
             # Record the refused turn, so that the title job that quotes it is refused too.
             gone = ThreadRoute(model, _GONE, model, thread=metadata.forked_from or thread)
-            self._affinity.record_turn(owner, thread, gone, typed, is_users=False)
+            self._affinity.record_turn(owner, thread, gone, side_jobs.typed_texts(request.body), is_users=False)
             raise
         last = await self._binding_route(request, threads) if len(options) > 1 else None
         kept = (one for one in options if last and (one.channel.name, one.model) == (last.channel, last.upstream_model))
         chosen = next(kept, options[0])
         if client.thread and not request.side_job and not metadata.parent:
             route = ThreadRoute(model, chosen.channel.name, chosen.model, thread=thread)
+            typed = side_jobs.typed_texts(request.body)
             self._affinity.record_turn(owner, thread, route, typed, is_users=metadata.source == "user")
         return chosen, last
 
@@ -109,8 +110,7 @@ class DestinationChooser:
     async def _binding_route(self, request: ClientRequest, threads: list[str]) -> ThreadRoute | None:
         """Return the first route found for these threads, or None if this request need not keep to it."""
         for thread in filter(None, threads):
-            key = request.owner, thread
-            if last := self._affinity.routes.get(key) or await self._history.route_of(*key):
+            if last := await self._owners_route(request.owner, thread):
                 return last if last.client_model == request.body["model"] and not _may_go_back(last, request) else None
         return None
 
@@ -119,11 +119,14 @@ class DestinationChooser:
         channels = (*(one.channel for one in options), default, *self._settings.router.channels.values())
         return next((Destination(one, last.upstream_model) for one in channels if one.name == last.channel), None)
 
+    async def _owners_route(self, owner: str, thread: str) -> ThreadRoute | None:
+        """Return where a thread was last served under this login, from memory or else from the session log."""
+        return self._affinity.routes.get((owner, thread)) or await self._history.route_of(owner, thread)
+
     async def _last_route(self, owner: str, thread: str) -> ThreadRoute | None:
         if not thread:
             return None
-        last = self._affinity.routes.get((owner, thread)) or await self._history.route_of(owner, thread)
-        last = last or await self._guard.last_route(thread)
+        last = await self._owners_route(owner, thread) or await self._guard.last_route(thread)
         return last._replace(thread=thread) if last else None
 
     async def _for_side_job(self, request: ClientRequest, asked: Destination) -> tuple[Destination, ThreadRoute | None]:

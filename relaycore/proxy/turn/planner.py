@@ -349,9 +349,9 @@ def _is_worth_an_hour(request: ClientRequest) -> bool:
 
     It is in a thread that waits for a person, unless the model searches for tools, since each find breaks the cache.
     """
-    is_helper = request.metadata.subagent or request.metadata.parent or request.side_job
-    has_searched = any(item.get("type") == "tool_search_output" for item in input_items(request.body))
-    return request.client.is_interactive and not (is_helper or has_searched)
+    if not request.client.is_interactive or request.metadata.subagent or request.metadata.parent or request.side_job:
+        return False
+    return not any(item.get("type") == "tool_search_output" for item in input_items(request.body))
 
 
 def _has_effect(lesson: Lesson, request: ClientRequest, lost: Set[LossKind | None]) -> bool:
